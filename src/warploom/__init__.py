@@ -1,0 +1,48 @@
+"""Fused tensor-core operators for PyTorch inference on NVIDIA Hopper."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from warploom.integrations.optimize import compare, optimize, restore
+    from warploom.ops.linear.dispatch import linear
+    from warploom.ops.norm.dispatch import Norm
+    from warploom.runtime.counters import FallbackError, FallbackWarning, stats
+    from warploom.runtime.settings import configure
+
+__version__ = "0.1.0"
+__all__ = [
+    "FallbackError",
+    "FallbackWarning",
+    "Norm",
+    "compare",
+    "configure",
+    "linear",
+    "optimize",
+    "restore",
+    "stats",
+]
+
+# Names load on first use, so that importing the package needs no torch, makes no CUDA call and writes no file.
+_HOMES = {
+    "FallbackError": "runtime.counters",
+    "FallbackWarning": "runtime.counters",
+    "Norm": "ops.norm.dispatch",
+    "compare": "integrations.optimize",
+    "configure": "runtime.settings",
+    "linear": "ops.linear.dispatch",
+    "optimize": "integrations.optimize",
+    "restore": "integrations.optimize",
+    "stats": "runtime.counters",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'warploom' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"warploom.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The matrix-product kernels that every linear operator shares. Private."""

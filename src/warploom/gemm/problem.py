@@ -1,0 +1,68 @@
+"""A fused product as the planner sees it: layouts and options, and no tensors."""
+
+from typing import NamedTuple
+
+import torch
+
+from warploom.gemm.program import Program
+from warploom.runtime.arguments import Number, Record, view
+from warploom.runtime.layout import Layout
+
+VECTOR = 8  # 16-bit elements that a thread moves at once
+
+
+class NormLayout(NamedTuple):
+    centre: bool  # LayerNorm subtracts the mean; RMSNorm does not
+    weight: Layout | None
+    bias: Layout | None
+    first_number: int  # the slot of eps, which offset follows
+
+    @classmethod
+    def of(
+        cls, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None, *, first_slot: int, first_number: int
+    ) -> "NormLayout":
+        layouts = [None if t is None else Layout.of(t, slot) for slot, t in enumerate((weight, bias), first_slot)]
+        return cls(centre, layouts[0], layouts[1], first_number)
+
+    def record(self) -> Record:
+        """For include/norm.cuh."""
+        return Record(
+            "NormArguments",
+            CENTRE=self.centre,
+            HAS_WEIGHT=bool(self.weight),
+            HAS_BIAS=bool(self.bias),
+            weight=self.weight and view("NormWeight", self.weight, vector=VECTOR),
+            bias=self.bias and view("NormBias", self.bias, vector=VECTOR),
+            eps=Number(self.first_number),
+            offset=Number(self.first_number + 1),
+        )
+
+
+class Segment(NamedTuple):
+    """A run of output columns that comes from one block of weight rows, or from two parts when gated."""
+
+    column: int
+    weights: tuple[Layout, ...]
+    biases: tuple[Layout | None, ...]
+
+    @property
+    def width(self) -> int:
+        return self.weights[0].shape[0]
+
+
+class Problem(NamedTuple):
+    x: Layout
+    norm: NormLayout | None
+    segments: tuple[Segment, ...]
+    program: Program  # from the products, with their biases, to the result; its numbers are the call's first
+    operands: tuple[Layout, ...]  # expanded to the result's shape
+    out: Layout
+    constant_weight: bool = False
+
+    @property
+    def parts(self) -> int:
+        return len(self.segments[0].weights)
+
+    @property
+    def weights(self) -> list[Layout]:
+        return [weight for segment in self.segments for weight in segment.weights]

@@ -1,0 +1,272 @@
+"""Turns an element-wise PyTorch function into a Program, by running it on stand-ins for tensors.
+
+A function is traced on every call. That costs about a microsecond an operation, and means that a changed closure,
+global or module attribute can never leave a stale kernel in use.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, NoReturn
+
+import torch
+
+from warploom.gemm.program import NUMBER, OPERAND, PRIMITIVES, PRODUCT, Program, Step
+
+MAX_STEPS = 256
+
+
+class Untranslatable(ValueError):
+    """An epilogue does something that the kernel cannot."""
+
+
+def _refuse(operation: str, why: str = "") -> NoReturn:
+    raise Untranslatable(f"epilogue uses {operation}, which warploom cannot translate{why and ': '}{why}")
+
+
+class Trace:
+    """The steps so far. Tensors that the function closes over join the operands, and are read live like them."""
+
+    def __init__(self, operands: Sequence[Any] = ()) -> None:
+        self.steps: list[Step] = []
+        self.numbers: list[float] = []
+        self.operands = list(operands)
+
+    def emit(self, step: Step, boolean: bool = False) -> "Value":
+        if len(self.steps) == MAX_STEPS:
+            raise Untranslatable(f"epilogue is longer than the limit of {MAX_STEPS} steps")
+        self.steps.append(step)
+        return Value(self, len(self.steps) - 1, boolean)
+
+    def operand(self, index: int) -> "Value":
+        return self.emit((OPERAND, index), self.operands[index].dtype is torch.bool)
+
+    def value(self, item: object) -> "Value":
+        if isinstance(item, Value):
+            if item.trace is not self:
+                _refuse("a value kept from an earlier call")
+            return item
+        if isinstance(item, float | int | Real):
+            self.numbers.append(float(item))
+            return self.emit((NUMBER, len(self.numbers) - 1), isinstance(item, bool))
+        if not isinstance(item, torch.Tensor):
+            _refuse(f"a {type(item).__name__} as a value")
+        self.operands.append(item)
+        return self.operand(len(self.operands) - 1)
+
+    def apply(self, name: str, *items: object) -> "Value":
+        """Record one primitive."""
+        values = [self.value(item) for item in items]
+        closed = name in ("mul", "maximum", "minimum", "where", "add") and all(v.boolean for v in values[-2:])
+        if closed and name == "add":  # in PyTorch, True + True is True
+            name = "logical_or"
+        return self.emit((name, *[value.index for value in values]), closed or PRIMITIVES[name].boolean)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> "Value":
+        """Record the PyTorch function, tensor method or operator of this name."""
+        in_place = kwargs.pop("inplace", False) or (name.endswith("_") and not name.endswith("__"))
+        plain = ALIASES.get(name.strip("_"), name.strip("_"))
+        if plain in COMPOSITES:
+            try:
+                result = COMPOSITES[plain](self, *args, **kwargs)
+            except TypeError:
+                _refuse(f"`{name}` with {', '.join(f'{key}=' for key in kwargs) or 'these arguments'}")
+        elif plain not in PRIMITIVES:
+            _refuse(f"`{name}`")
+        elif kwargs or len(args) != PRIMITIVES[plain].arity:
+            _refuse(f"`{name}` with {', '.join(f'{key}=' for key in kwargs) or 'these arguments'}")
+        else:
+            result = self.apply(plain, *args)
+        if not in_place:
+            return result
+        if not isinstance(args[0], Value) or self.steps[args[0].index][0] == OPERAND:
+            _refuse(f"`{name}` on an operand", "operands are never written")
+        args[0].index = result.index
+        return args[0]
+
+    def finish(self, result: object) -> Program:
+        if not isinstance(result, Value):
+            raise Untranslatable(f"epilogue must return one tensor computed from its arguments, not {type(result)}")
+        return Program(tuple(self.steps[: self.value(result).index + 1]), tuple(self.numbers))
+
+
+class Value:
+    """Stands in for an fp32 or boolean tensor."""
+
+    __slots__ = ("boolean", "index", "trace")
+    __array_ufunc__ = None  # so that `numpy_scalar * value` comes to __rmul__
+
+    def __init__(self, trace: Trace, index: int, boolean: bool) -> None:
+        self.trace, self.index, self.boolean = trace, index, boolean
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bool if self.boolean else torch.float32
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> "Value":
+        kwargs = kwargs or {}
+        for item in (*args, *kwargs.values()):
+            if isinstance(item, Value):
+                return item.trace.call(function.__name__, *args, **kwargs)
+        _refuse(f"`{function.__name__}`")
+
+    def __getattr__(self, name: str) -> Callable[..., "Value"]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        plain = name.rstrip("_")
+        if plain not in PRIMITIVES and plain not in COMPOSITES and plain not in ALIASES:
+            _refuse(f"`{name}`")
+        if plain == "where":  # the method takes the condition second
+            return lambda condition, other: self.trace.call(name, condition, self, other)
+        return partial(self.trace.call, name, self)
+
+    def __bool__(self) -> NoReturn:
+        _refuse("a tensor in `if`, `and`, `or`, `min` or `max`", "use torch.where, torch.minimum or torch.maximum")
+
+    def __float__(self) -> NoReturn:
+        _refuse("a tensor as a Python number", "use torch's functions, not math's")
+
+
+def _define_operators() -> None:
+    def define(method: str, name: str, order: int = 1) -> None:
+        setattr(Value, f"__{method}__", lambda *values: values[0].trace.call(name, *values[::order]))
+
+    for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor", "floordiv", "mod", "matmul"):
+        define(name, name)
+        define(f"r{name}", name, order=-1)
+        define(f"i{name}", f"{name}_")
+    for name in ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "setitem", "len"):
+        define(name, name)
+
+
+_define_operators()
+
+
+def _add(trace: Trace, name: str, a: Any, b: Any, alpha: float = 1) -> Value:
+    return trace.apply(name, a, b if alpha == 1 else trace.apply("mul", b, alpha))
+
+
+def _div(trace: Trace, a: Any, b: Any, *, rounding_mode: None = None) -> Value:
+    if rounding_mode:
+        _refuse("`div` with rounding_mode=")
+    return trace.apply("div", a, b)
+
+
+def _pow(trace: Trace, base: Any, exponent: Any) -> Value:
+    if not isinstance(exponent, int | float) or exponent not in (0.5, 2, 3):
+        return trace.apply("pow", base, exponent)
+    if exponent == 0.5:
+        return trace.apply("sqrt", base)
+    square = trace.apply("mul", base, base)
+    return square if exponent == 2 else trace.apply("mul", square, base)
+
+
+def _clamp(trace: Trace, a: Any, min: Any = None, max: Any = None) -> Value:
+    a = a if min is None else trace.apply("maximum", a, min)
+    return trace.value(a if max is None else trace.apply("minimum", a, max))
+
+
+def _extreme(trace: Trace, name: str, a: Any, b: Any = None, **reduction: Any) -> Value:
+    if reduction or not isinstance(b, Value | torch.Tensor):
+        _refuse(f"`{name[:3]}` over a dimension")
+    return trace.apply(name, a, b)
+
+
+def _bitwise(trace: Trace, name: str, *items: Any) -> Value:
+    values = [trace.value(item) for item in items]
+    if not all(value.boolean for value in values):
+        _refuse(f"bitwise `{name}` on numbers", "only masks can be combined")
+    return trace.apply(f"logical_{name}", *values)
+
+
+def _cast(trace: Trace, a: Any, dtype: torch.dtype) -> Value:
+    if dtype is torch.bool:
+        return trace.apply("ne", a, 0)
+    if dtype is torch.float32:
+        return trace.apply("mul", a, 1) if a.boolean else a
+    if dtype is not torch.float16 and dtype is not torch.bfloat16:
+        _refuse(f"`to` {dtype}")
+    return trace.apply("half" if dtype is torch.float16 else "bfloat16", a)
+
+
+def _gelu(trace: Trace, a: Any, approximate: str = "none") -> Value:
+    if approximate not in ("none", "tanh"):
+        _refuse(f"`gelu` with approximate={approximate!r}")
+    return trace.apply("gelu" if approximate == "none" else "gelu_tanh", a)
+
+
+def _softplus(trace: Trace, a: Any, beta: float = 1, threshold: float = 20) -> Value:
+    scaled = a * beta
+    return trace.apply("where", scaled > threshold, a, scaled.exp().log1p() / beta)
+
+
+# Operations that are spelled in primitives. Parameters carry PyTorch's names, since callers may use them as keywords.
+COMPOSITES: dict[str, Callable[..., Value]] = {
+    "add": lambda t, a, other, *, alpha=1: _add(t, "add", a, other, alpha),
+    "sub": lambda t, a, other, *, alpha=1: _add(t, "sub", a, other, alpha),
+    "rsub": lambda t, a, other, *, alpha=1: _add(t, "sub", other, a, alpha),
+    "div": _div,
+    "pow": _pow,
+    "square": lambda t, a: t.apply("mul", a, a),
+    "reciprocal": lambda t, a: t.apply("div", 1, a),
+    "pos": lambda t, a: a,
+    "clone": lambda t, a: t.apply("mul", a, True),
+    "clamp": _clamp,
+    "clamp_min": lambda t, a, min: _clamp(t, a, min=min),
+    "clamp_max": lambda t, a, max: _clamp(t, a, max=max),
+    "max": lambda t, *args, **kwargs: _extreme(t, "maximum", *args, **kwargs),
+    "min": lambda t, *args, **kwargs: _extreme(t, "minimum", *args, **kwargs),
+    "masked_fill": lambda t, a, mask, value: t.apply("where", mask, value, a),
+    "addcmul": lambda t, a, b, c, *, value=1: _add(t, "add", a, t.apply("mul", b, c), value),
+    "lerp": lambda t, a, end, weight: t.apply("add", a, t.apply("sub", end, a) * weight),
+    "isnan": lambda t, a: t.apply("ne", a, a),
+    "zeros_like": lambda t, a: t.value(False if a.boolean else 0),
+    "ones_like": lambda t, a: t.value(True if a.boolean else 1),
+    "full_like": lambda t, a, fill_value: t.value(bool(fill_value) if a.boolean else float(fill_value)),
+    "and": lambda t, a, b: _bitwise(t, "and", a, b),
+    "or": lambda t, a, b: _bitwise(t, "or", a, b),
+    "xor": lambda t, a, b: _bitwise(t, "xor", a, b),
+    "invert": lambda t, a: _bitwise(t, "not", a),
+    "to": _cast,
+    "type_as": lambda t, a, other: _cast(t, t.value(a), other.dtype),
+    "float": lambda t, a: _cast(t, a, torch.float32),
+    "bool": lambda t, a: _cast(t, a, torch.bool),
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "mish": lambda t, a: a * _softplus(t, a).tanh(),
+    "leaky_relu": lambda t, a, negative_slope=0.01: t.apply("where", a > 0, a, a * negative_slope),
+    "elu": lambda t, a, alpha=1.0: t.apply("where", a > 0, a, a.expm1() * alpha),
+    "hardtanh": lambda t, a, min_val=-1.0, max_val=1.0: _clamp(t, a, min_val, max_val),
+    "relu6": lambda t, a: _clamp(t, a, 0, 6),
+    "hardsigmoid": lambda t, a: _clamp(t, a + 3, 0, 6) / 6,
+    "hardswish": lambda t, a: a * _clamp(t, a + 3, 0, 6) / 6,
+}
+ALIASES = {
+    "absolute": "abs",
+    "bitwise_and": "and",
+    "bitwise_not": "invert",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+    "clip": "clamp",
+    "divide": "div",
+    "multiply": "mul",
+    "negative": "neg",
+    "special_erf": "erf",
+    "special_expit": "sigmoid",
+    "subtract": "sub",
+    "true_divide": "div",
+    "truediv": "div",
+}
+
+
+def trace_function(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Program, tuple[Any, ...]]:
+    """The program of `function(h, *operands)`, and the tensors that its operand leaves stand for.
+
+    Anything with a `dtype` serves as a tensor here. Python numbers among the operands are passed as they are.
+    """
+    trace = Trace([item for item in operands if not isinstance(item, Real)])
+    indices = iter(range(len(operands)))
+    h = trace.emit((PRODUCT, 0))
+    result = function(h, *[item if isinstance(item, Real) else trace.operand(next(indices)) for item in operands])
+    return trace.finish(result), tuple(trace.operands)

@@ -1,0 +1,91 @@
+"""Argument checks that the operators share. Each error names the argument."""
+
+from collections.abc import Sequence
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MAX_EXTENT = 2**31 - 2**16  # rows and columns are counted in 32 bits, with room for a last tile to overhang
+_OVERLAP_EFFORT = 100_000  # steps of NumPy's exact solver, after which two views count as overlapping
+
+
+def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not {'nested' if value.is_nested else value.layout}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}, but must be {' or '.join(map(str, dict.fromkeys(dtypes)))}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but x is on {device}")
+
+
+def check_number(name: str, value: Any) -> None:
+    if not isinstance(value, Real | torch.SymFloat | torch.SymInt):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+
+
+def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int], meaning: str) -> None:
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be {list(shape)} ({meaning})")
+
+
+def check_broadcasts(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(size != full and size != 1 for size, full in sizes):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, which does not broadcast to the result's {list(shape)}"
+        )
+
+
+def check_extent(name: str, extent: int, what: str) -> None:
+    if extent > MAX_EXTENT:
+        raise ValueError(f"{name} has {extent} {what}, above the limit of {MAX_EXTENT}")
+
+
+def check_distinct_elements(name: str, tensor: torch.Tensor) -> None:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach and tensor.numel():
+            raise ValueError(f"{name} has elements that share memory (strides {list(tensor.stride())})")
+        reach += stride * (size - 1)
+
+
+def _end(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes
+    last = sum(stride * (size - 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _phantom(tensor: torch.Tensor) -> np.ndarray:
+    """An array with the tensor's addresses, for reasoning about. It is never read."""
+    size = tensor.element_size()
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"<u{size}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors share a byte. Interleaved views, such as two halves of each row, do not."""
+    if _end(a) <= b.data_ptr() or _end(b) <= a.data_ptr() or not a.numel() or not b.numel():
+        return False
+    try:
+        return bool(np.shares_memory(_phantom(a), _phantom(b), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.data_ptr() != b.data_ptr() or a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return all(size == 1 or s == t for size, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))

@@ -1,0 +1,1 @@
+"""`wl.linear`: checks, reference, plan and dispatch."""

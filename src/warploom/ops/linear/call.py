@@ -1,0 +1,147 @@
+"""One call of `wl.linear` with its arguments in a regular form, and the checks on them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from warploom.gemm.program import Program
+from warploom.ops import checks
+from warploom.ops.checks import FLOATS, check_broadcasts, check_extent, check_shape, check_tensor
+from warploom.ops.norm.dispatch import Norm, check_norm
+from warploom.runtime.arguments import C_TYPES
+
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+MAX_BLOCKS = 8
+MAX_OPERANDS = 8
+# Positions in Call.tensors(), which are also the plan's address slots. Weights, biases and operands follow.
+X, OUT, SCALE, RESIDUAL, NORM_WEIGHT, NORM_BIAS, FIRST_WEIGHT = range(7)
+
+
+class Call(NamedTuple):
+    x: torch.Tensor
+    weights: tuple[torch.Tensor, ...]
+    biases: tuple[torch.Tensor | None, ...]  # none, one for all the blocks, or one a block
+    norm: Norm | None
+    activation: str | None
+    gated: bool
+    scale: torch.Tensor | None
+    factor: float | None  # scale, when it is a number
+    residual: torch.Tensor | None
+    program: Program | None
+    operands: tuple[torch.Tensor, ...]
+    out: torch.Tensor | None
+    out_dtype: torch.dtype | None
+    constant_weight: bool
+
+    def tensors(self) -> tuple[torch.Tensor | None, ...]:
+        norm = self.norm
+        weight, bias = (None, None) if norm is None else (norm.weight, norm.bias)
+        return self.x, self.out, self.scale, self.residual, weight, bias, *self.weights, *self.biases, *self.operands
+
+    def names(self) -> list[str]:
+        """What the caller calls each of `tensors()`."""
+        fixed = ["x", "out", "scale", "residual", "norm's weight", "norm's bias"]
+        operands = [f"operands[{index}]" for index in range(len(self.operands))]
+        return [*fixed, *_numbered("weight", self.weights), *_numbered("bias", self.biases), *operands]
+
+    def numbers(self) -> tuple[float, ...]:
+        """The program's, then the scale, then the norm's eps and offset."""
+        own = () if self.program is None else self.program.numbers
+        if self.norm is None:
+            return *own, self.factor
+        return *own, self.factor, self.norm.eps, self.norm.offset
+
+    @property
+    def weight_rows(self) -> int:
+        return sum(weight.shape[0] for weight in self.weights)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return *self.x.shape[:-1], self.weight_rows // (2 if self.gated else 1)
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.out_dtype or (self.x if self.out is None else self.out).dtype
+
+
+def _numbered(name: str, items: tuple[Any, ...]) -> list[str]:
+    return [name] if len(items) == 1 else [f"{name}[{index}]" for index in range(len(items))]
+
+
+def _check_weights(call: Call) -> None:
+    x = call.x
+    if not 1 <= len(call.weights) <= MAX_BLOCKS:
+        raise ValueError(f"weight has {len(call.weights)} blocks, but must have 1 to {MAX_BLOCKS}")
+    for name, weight in zip(_numbered("weight", call.weights), call.weights, strict=True):
+        check_tensor(name, weight, (x.dtype,), x.device)
+        if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+            hint = "; pass a weight that is stored [K, N] as weight.T" if weight.shape[:1] == x.shape[-1:] else ""
+            raise ValueError(f"{name} has shape {list(weight.shape)}, but must be [N, {x.shape[-1]}] to match x{hint}")
+    if call.gated and call.weight_rows % 2:
+        raise ValueError(f"gated=True needs an even number of weight rows, not {call.weight_rows}")
+
+
+def _check_biases(call: Call) -> None:
+    if len(call.biases) not in (0, 1, len(call.weights)):
+        raise ValueError(f"bias has {len(call.biases)} blocks, but weight has {len(call.weights)}")
+    widths = [call.weight_rows] if len(call.biases) == 1 else [weight.shape[0] for weight in call.weights]
+    dtypes: tuple[torch.dtype, ...] = (call.x.dtype, torch.float32)
+    for name, bias, width in zip(_numbered("bias", call.biases), call.biases, widths, strict=False):
+        if bias is not None:
+            check_tensor(name, bias, dtypes, call.x.device)
+            check_shape(name, bias, (width,), "one value for each row of the weight")
+            dtypes = (bias.dtype,)
+
+
+def _check_result(call: Call) -> None:
+    allowed = FLOATS if call.x.dtype is torch.float64 else FLOATS[:-1]
+    if call.out_dtype is not None and call.out_dtype not in allowed:
+        raise TypeError(f"out_dtype is {call.out_dtype!r}, but must be {' or '.join(map(str, allowed))}")
+    if call.out is not None:
+        check_tensor("out", call.out, allowed if call.out_dtype is None else (call.out_dtype,), call.x.device)
+        check_shape("out", call.out, call.result_shape, "the result's")
+
+
+def check_call(call: Call) -> None:
+    """Everything that follows from shapes, dtypes and devices. torch.compile traces through this."""
+    x, norm = call.x, call.norm
+    check_norm(x, None if norm is None else norm.weight, None if norm is None else norm.bias)
+    _check_weights(call)
+    _check_biases(call)
+    if call.activation is not None and call.activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {call.activation!r}, but must be None or one of {', '.join(ACTIVATIONS)}")
+    shape = call.result_shape
+    if call.factor is not None:
+        checks.check_number("scale", call.factor)
+    if call.scale is not None:
+        check_tensor("scale", call.scale, FLOATS, x.device)
+        if call.scale.dim() > 1 or call.scale.numel() != 1:
+            check_shape("scale", call.scale, shape[-1:], "one value for each column of the result")
+    if call.residual is not None:
+        check_tensor("residual", call.residual, FLOATS, x.device)
+        check_broadcasts("residual", call.residual, shape)
+    if len(call.operands) > MAX_OPERANDS:
+        raise ValueError(f"epilogue reads {len(call.operands)} operands, above the limit of {MAX_OPERANDS}")
+    for index, operand in enumerate(call.operands):
+        check_tensor(f"operands[{index}]", operand, tuple(C_TYPES), x.device)
+        check_broadcasts(f"operands[{index}]", operand, shape)
+    _check_result(call)
+
+
+def check_limits(call: Call) -> None:
+    """What can be asked only of real tensors."""
+    check_extent("x", math.prod(call.x.shape[:-1]), "rows")
+    check_extent("x", call.x.shape[-1], "columns")
+    check_extent("weight", call.weight_rows, "rows")
+    if call.out is not None:
+        checks.check_distinct_elements("out", call.out)
+
+
+def check_aliasing(call: Call, out: torch.Tensor) -> None:
+    """Depends on addresses, so it runs on every call that has an `out`."""
+    for slot, tensor in enumerate(call.tensors()):
+        if tensor is None or slot == OUT or (slot == RESIDUAL and checks.same_elements(out, tensor)):
+            continue
+        if checks.overlap(out, tensor):
+            raise ValueError(f"out overlaps {call.names()[slot]}; it may share memory only by being exactly residual")

@@ -1,0 +1,197 @@
+"""`wl.linear`: from the caller's arguments to a kernel, a traced operator or the reference."""
+
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from warploom.gemm.program import loads
+from warploom.gemm.tracer import trace_function
+from warploom.ops import routing
+from warploom.ops.checks import check_tensor
+from warploom.ops.linear.call import Call, check_aliasing, check_call, check_limits
+from warploom.ops.linear.plan import every_kernel, plan_linear
+from warploom.ops.linear.reference import reference
+from warploom.ops.norm.dispatch import Norm
+from warploom.runtime.arguments import C_TYPES
+from warploom.runtime.device import describe
+from warploom.runtime.launch import Remembered, Runner, signature
+from warploom.runtime.plan import rehearsals
+from warploom.runtime.settings import settings
+
+_remembered = Remembered()
+_SEQUENCES = (tuple, list)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | Sequence[Tensor],
+    bias: Tensor | Sequence[Tensor | None] | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    scale: float | Tensor | None = None,
+    residual: Tensor | None = None,
+    epilogue: Callable[..., Tensor] | None = None,
+    operands: Sequence[Tensor | float] = (),
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    constant_weight: bool = False,
+) -> Tensor:
+    """A linear layer and what surrounds it. `norm(x)` rounds to x's dtype; all after it is fp32:
+
+        h = norm(x) @ weight.T + bias
+        h = act(h[..., :N//2]) * h[..., N//2:] if gated else act(h)
+        h = h * scale + residual
+        h = epilogue(h, *operands)
+
+    x: [..., K], with any strides.
+    weight: [N, K], or a tuple of such row blocks (q, k, v or gate, up), for which bias may be a tuple too.
+    activation: "relu", "gelu", "gelu_tanh" or "silu".
+    scale: a number, or one value for each column of the result.
+    epilogue: an element-wise PyTorch function. Its operands, like the residual, broadcast against h.
+    out: where to write. It may be exactly `residual`, and must overlap no other input.
+    constant_weight: a promise that no kernel still in flight writes the weight, so that it may load early.
+    """
+    weights: Any = tuple(weight) if isinstance(weight, _SEQUENCES) else (weight,)
+    biases: Any = () if bias is None else tuple(bias) if isinstance(bias, _SEQUENCES) else (bias,)
+    factor: Any = None
+    if scale is not None and not isinstance(scale, Tensor):
+        factor, scale = scale, None
+    if norm is not None and not isinstance(norm, Norm):
+        raise TypeError(f"norm must come from wl.Norm.rms or wl.Norm.layer, not be a {type(norm).__name__}")
+    call = Call(x, weights, biases, norm, activation, gated, scale, factor, residual, None, (), out, out_dtype,
+                constant_weight)  # fmt: skip
+    if epilogue is not None or type(operands) is not tuple or operands:
+        _check_epilogue(epilogue, operands)
+    if is_compiling():
+        return _in_graph(call, epilogue, operands)
+    if epilogue is not None:
+        program, read = trace_function(epilogue, operands)
+        call = call._replace(program=program, operands=read)
+    tensors = call.tensors()
+    if not routing.all_plain(tensors):
+        check_call(call)
+        if routing.being_traced(tensors):
+            return _in_graph(call, None, ())
+    if torch.is_grad_enabled() and (wanting := routing.wanting_gradients(tensors)):
+        with torch.no_grad():
+            result = _run(call, tensors)
+        return routing.GradientGuard.apply(result, *wanting) if out is None else routing.guard_in_place(out, wanting)
+    return _run(call, tensors)
+
+
+def _check_epilogue(epilogue: Any, operands: Any) -> None:
+    if not isinstance(operands, _SEQUENCES):
+        raise TypeError(f"operands must be a tuple, not a {type(operands).__name__}")
+    if epilogue is None and operands:
+        raise ValueError("operands were given without an epilogue to read them")
+    if epilogue is not None and not callable(epilogue):
+        raise TypeError(f"epilogue must be a function, not a {type(epilogue).__name__}")
+    for index, operand in enumerate(operands):
+        if isinstance(operand, Tensor) or not isinstance(operand, Real):
+            check_tensor(f"operands[{index}]", operand, tuple(C_TYPES))
+
+
+def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
+    """A call that looks like an earlier one has passed the same checks, and goes straight to its launches."""
+    _, weights, biases, norm, activation, gated, _, factor, _, program, _, out, out_dtype, constant_weight = call
+    key = [len(weights), len(biases), norm and norm._centre, activation, gated, type(factor), program and program.steps,
+           program and len(program.numbers), out_dtype, constant_weight]  # fmt: skip
+    runner = None
+    if routing.all_plain(tensors) and "linear" not in settings.disable:
+        try:
+            addresses = signature(tensors, key)
+            runner = _remembered.runners.get(tuple(key))
+        except (RuntimeError, TypeError):  # a sparse tensor or an unhashable option, which the checks name
+            pass
+    if runner is None:
+        check_call(call)
+        check_limits(call)
+    if out is not None and routing.all_plain(tensors) and not out.is_meta:
+        check_aliasing(call, out)
+    if runner is None:
+        if not routing.has_kernel("linear", call.x, tensors):
+            _rehearse(call)
+            return reference(call)
+        plan = plan_linear(call, describe(call.x.get_device()))
+        runner = _remembered.add(tuple(key), Runner(plan, call.x.device, call.result_shape, call.result_dtype))
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    return runner(addresses, call.numbers(), out)
+
+
+def _rehearse(call: Call) -> None:
+    if rehearsals and call.x.dtype in routing.KERNEL_DTYPES:
+        device, every_size, kernels = rehearsals[-1]
+        kernels.update(launch.kernel for launch in plan_linear(call, device).launches)
+        if every_size:
+            kernels.update(every_kernel(call, device))
+
+
+def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequence[Any]) -> Tensor:
+    """The call as graph nodes. A function is left to the compiler's tracer, and warploom's backend fuses it again."""
+    check_call(call._replace(operands=call.operands or tuple(item for item in operands if isinstance(item, Tensor))))
+    exact, norm = routing.exact_dtype(call.x.dtype), call.norm
+    wanting = routing.wanting_gradients(call.tensors())
+    with torch.no_grad():
+        h = torch.ops.warploom.linear(
+            call.x,
+            list(call.weights),
+            list(call.biases),
+            None if norm is None else norm._centre,
+            *((None, None, 0.0, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps, norm.offset)),
+            call.activation,
+            bool(call.gated),
+            call.scale,
+            call.factor,
+            call.residual,
+            None if call.program is None else call.program.dumps(),
+            list(call.operands),
+            call.result_dtype if epilogue is None else exact,
+            bool(call.constant_weight),
+        )
+    if wanting:
+        h = routing.GradientGuard.apply(h, *wanting)
+    if epilogue is not None:
+        widened = [
+            item.to(exact) if isinstance(item, Tensor) and item.dtype != torch.bool else item for item in operands
+        ]
+        h = epilogue(h, *widened).to(call.result_dtype).expand(call.result_shape).contiguous()
+    return h if call.out is None else call.out.copy_(h)
+
+
+_SCHEMA = """linear(
+    Tensor x, Tensor[] weights, Tensor?[] biases, bool? norm_centre, Tensor? norm_weight, Tensor? norm_bias, float eps,
+    float offset, str? activation, bool gated, Tensor? scale, float? factor, Tensor? residual, str? program,
+    Tensor[] operands, ScalarType? out_dtype, bool constant_weight) -> Tensor"""
+
+
+def _from_schema(*arguments: Any) -> Call:
+    x, weights, biases, centre, norm_weight, norm_bias, eps, offset, *middle, text, operands, dtype, constant = (
+        arguments
+    )
+    norm = None if centre is None else Norm(centre, norm_weight, norm_bias, eps, offset)
+    program = None if text is None else loads(text)
+    return Call._make(
+        (x, tuple(weights), tuple(biases), norm, *middle, program, tuple(operands), None, dtype, constant)
+    )
+
+
+def _operator(*arguments: Any) -> Tensor:
+    call = _from_schema(*arguments)
+    return _run(call, call.tensors())
+
+
+def _fake(*arguments: Any) -> Tensor:
+    call = _from_schema(*arguments)
+    if call.x.device.type == "meta":
+        _rehearse(call)
+    return call.x.new_empty(call.result_shape, dtype=call.result_dtype)
+
+
+routing.define(_SCHEMA, _operator, _fake)

@@ -1,0 +1,31 @@
+"""The meaning of `wl.linear`, in plain PyTorch."""
+
+import torch
+
+from warploom.gemm.program import PRIMITIVES
+from warploom.ops.linear.call import Call
+from warploom.ops.norm.reference import normalise
+from warploom.ops.routing import exact_dtype
+
+
+def reference(call: Call) -> torch.Tensor:
+    x, norm, exact = call.x, call.norm, exact_dtype(call.x.dtype)
+    if norm is not None:
+        x = normalise(x, norm._centre, norm.weight, norm.bias, norm.eps, norm.offset)
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        blocks = [x.to(exact) @ weight.to(exact).T for weight in call.weights]
+    if len(call.biases) != len(blocks):
+        blocks = [torch.cat(blocks, -1)]
+    biases = call.biases or (None,)
+    h = torch.cat([block if bias is None else block + bias for block, bias in zip(blocks, biases, strict=True)], -1)
+
+    h, up = h.tensor_split(2, -1) if call.gated else (h, None)
+    if call.activation is not None:
+        h = PRIMITIVES[call.activation].reference(h)
+    for factor in (up, call.factor, None if call.scale is None else call.scale.to(exact)):
+        h = h if factor is None else h * factor
+    if call.residual is not None:
+        h = h + call.residual.to(exact)
+    if call.program is not None:
+        h = call.program.evaluate([h], call.operands)
+    return h.to(call.result_dtype).contiguous() if call.out is None else call.out.copy_(h)

@@ -1,0 +1,1 @@
+"""`wl.Norm`: checks, reference, plan and dispatch."""

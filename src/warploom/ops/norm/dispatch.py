@@ -1,0 +1,115 @@
+"""`wl.Norm`: RMSNorm and LayerNorm over the last dimension, alone or as an argument of `wl.linear`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warploom.gemm.problem import NormLayout
+from warploom.ops import routing
+from warploom.ops.checks import FLOATS, check_extent, check_number, check_shape, check_tensor
+from warploom.ops.norm.plan import plan_norm
+from warploom.ops.norm.reference import normalise
+from warploom.runtime.launch import Remembered, Runner, signature
+from warploom.runtime.layout import Layout
+from warploom.runtime.plan import Plan, rehearsals
+from warploom.runtime.settings import settings
+
+_remembered = Remembered()
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """A norm and its parameters, which are read live. Make one with `Norm.rms` or `Norm.layer`."""
+
+    _centre: bool
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    eps: float
+    offset: float
+
+    @classmethod
+    def rms(cls, weight: torch.Tensor | None, eps: float, *, offset: float = 0.0) -> "Norm":
+        """x / sqrt(mean(x²) + eps) * (weight + offset), all in fp32. Gemma's offset is 1."""
+        return cls(False, weight, None, eps, offset)
+
+    @classmethod
+    def layer(cls, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float) -> "Norm":
+        """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, all in fp32."""
+        return cls(True, weight, bias, eps, 0.0)
+
+    def __post_init__(self) -> None:
+        if type(self.eps) is not float or type(self.offset) is not float:
+            check_number("eps", self.eps)
+            check_number("offset", self.offset)
+        if not self.eps >= 0:
+            raise ValueError(f"eps must not be negative or NaN, but is {self.eps}")
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """The normalised x: contiguous, and of x's dtype."""
+        tensors = x, self.weight, self.bias
+        traced = torch.compiler.is_compiling()
+        if traced or not routing.all_plain(tensors):
+            check_norm(x, self.weight, self.bias)
+            traced = routing.being_traced(tensors)
+        run = torch.ops.warploom.norm if traced else _run
+        if not (wanting := routing.wanting_gradients(tensors)):
+            return run(x, self._centre, self.weight, self.bias, self.eps, self.offset)
+        with torch.no_grad():
+            result = run(x, self._centre, self.weight, self.bias, self.eps, self.offset)
+        return routing.GradientGuard.apply(result, *wanting)
+
+
+def check_norm(x: Any, weight: Any, bias: Any) -> None:
+    check_tensor("x", x, FLOATS)
+    if x.dim() == 0:
+        raise ValueError("x must have at least one dimension")
+    for name, tensor in (("norm's weight", weight), ("norm's bias", bias)):
+        if tensor is not None:
+            check_tensor(name, tensor, (x.dtype, torch.float32), x.device)
+            check_shape(name, tensor, x.shape[-1:], "x's last dimension")
+
+
+def _plan(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None) -> Plan:
+    layout = Layout.of(x, 0)
+    check_extent("x", layout.rows, "rows")
+    check_extent("x", layout.shape[-1], "columns")
+    norm = NormLayout.of(centre, weight, bias, first_slot=1, first_number=0)
+    return Plan((plan_norm(layout, norm, Layout.dense(3, layout.shape, x.dtype)),) if x.numel() else ())
+
+
+def _run(
+    x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float, offset: float
+) -> torch.Tensor:
+    tensors = x, weight, bias
+    key: list[Any] = [centre]
+    if routing.all_plain(tensors) and "norm" not in settings.disable:
+        try:
+            addresses = signature(tensors, key)
+            runner = _remembered.runners.get(tuple(key))
+        except RuntimeError:  # a sparse or nested tensor, which the checks name
+            runner = None
+        if runner:
+            return runner(addresses, (eps, offset), None)
+    check_norm(x, weight, bias)
+    if not routing.has_kernel("norm", x, tensors):
+        _rehearse(x, centre, weight, bias)
+        return normalise(x, centre, weight, bias, eps, offset)
+    runner = Runner(_plan(x, centre, weight, bias), x.device, tuple(x.shape), x.dtype)
+    return _remembered.add(tuple(key), runner)(addresses, (eps, offset), None)
+
+
+def _rehearse(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None) -> None:
+    if rehearsals and x.dtype in routing.KERNEL_DTYPES:
+        rehearsals[-1].kernels.update(launch.kernel for launch in _plan(x, centre, weight, bias).launches)
+
+
+def _fake(x: torch.Tensor, centre: bool, weight: Any, bias: Any, eps: float, offset: float) -> torch.Tensor:
+    if x.device.type == "meta":
+        _rehearse(x, centre, weight, bias)
+    return x.new_empty(x.shape)
+
+
+routing.define(
+    "norm(Tensor x, bool centre, Tensor? weight, Tensor? bias, float eps, float offset) -> Tensor", _run, _fake
+)

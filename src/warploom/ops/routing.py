@@ -1,0 +1,95 @@
+"""Where a call runs, other than straight on a kernel: in a traced graph, behind a gradient guard, or on the reference."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from warploom.runtime.counters import fall_back
+from warploom.runtime.device import unsupported
+from warploom.runtime.settings import settings
+
+KERNEL_DTYPES = (torch.float16, torch.bfloat16)
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+
+# The low-level registration: torch.library.custom_op would add about 10 microseconds to every call.
+library = torch.library.Library("warploom", "FRAGMENT")
+
+
+def define(schema: str, run: Callable[..., torch.Tensor], fake: Callable[..., torch.Tensor]) -> None:
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"warploom::{name}", fake, lib=library)
+
+
+def _refuse_gradient(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    raise RuntimeError("warploom's operators are for inference and have no gradient; detach their inputs")
+
+
+# An operator rather than a plain raise, because torch.compile traces the backward pass whether or not it will run.
+define("refuse_gradient(Tensor gradient, SymInt[] shape) -> Tensor", _refuse_gradient, torch.Tensor.new_empty)
+
+
+class GradientGuard(torch.autograd.Function):
+    """Ties a result to the inputs that want gradients, so that backward raises and never omits them in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.shapes = [tensor.shape for tensor in inputs]
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *[torch.ops.warploom.refuse_gradient(gradient, shape) for shape in ctx.shapes]
+
+
+class _WrittenGuard(GradientGuard):
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.shapes = [tensor.shape for tensor in inputs]
+        ctx.mark_dirty(result)
+        return result
+
+
+def guard_in_place(out: torch.Tensor, wanting: list[torch.Tensor]) -> torch.Tensor:
+    """GradientGuard for a caller's own `out`."""
+    return _WrittenGuard.apply(out, *wanting)
+
+
+def wanting_gradients(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    if not torch.is_grad_enabled():
+        return []
+    wanting: list[torch.Tensor] = []
+    for tensor in tensors:  # torch.compile refuses an autograd function that is given one tensor twice
+        if tensor is not None and tensor.requires_grad and not any(tensor is seen for seen in wanting):
+            wanting.append(tensor)
+    return wanting
+
+
+def all_plain(tensors: Iterable[object]) -> bool:
+    return _PLAIN.issuperset(map(type, tensors))
+
+
+def being_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
+    return torch.compiler.is_compiling() or any(is_fake(tensor) for tensor in tensors)
+
+
+def has_kernel(operator: str, x: torch.Tensor, tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether a checked call can run on a kernel. If it is on a GPU and cannot, that is reported as a fallback."""
+    if x.device.type in ("cpu", "meta") or operator in settings.disable:
+        return False
+    reason = unsupported(x.device)
+    if x.dtype not in KERNEL_DTYPES:
+        reason = reason or f"x is {x.dtype}, and the kernels take torch.float16 and torch.bfloat16"
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            reason = reason or f"an argument is a {type(tensor).__name__}, not a plain tensor"
+    if reason:
+        fall_back(operator, reason)
+    return not reason
+
+
+def exact_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a reference computes."""
+    return torch.promote_types(dtype, torch.float32)

@@ -1,0 +1,151 @@
+"""A kernel's arguments as one tree of values, from which come both its C++ struct and its bytes."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from warploom.runtime.layout import VECTOR_BYTES, Layout
+
+C_TYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "int",
+    torch.int64: "i64",
+}
+MAP_BYTES = 128
+_MAP_MAX_PITCH = 2**40
+
+
+class Long(int):
+    """An i64 field; a plain int is 32 bits."""
+
+
+class Number(NamedTuple):
+    """A float that each call supplies."""
+
+    slot: int
+
+
+class Address(NamedTuple):
+    """A pointer that each call supplies, or null without a slot."""
+
+    dtype: torch.dtype
+    slot: int | None = None
+    offset: int = 0
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Address":
+        return cls(layout.dtype, layout.slot, layout.offset)
+
+
+class TensorMap(NamedTuple):
+    """A TMA descriptor of a matrix, whose address each call supplies. Boxes are swizzled by their width in bytes."""
+
+    matrix: Layout
+    box_rows: int
+    box_columns: int
+
+    @staticmethod
+    def can_address(layout: Layout) -> bool:
+        (rows, stride), *outer = layout.row_axes()
+        apart = rows == 1 or layout.shape[-1] <= stride < _MAP_MAX_PITCH // layout.dtype.itemsize
+        return not outer and apart and 0 not in layout.shape and layout.rows_aligned(VECTOR_BYTES)
+
+
+class Record:
+    """A struct. Fields named in capitals are compile-time constants of its type, and take no bytes."""
+
+    def __init__(self, type_name: str, /, **fields: Any) -> None:
+        self.type_name = type_name
+        self.constants = {name: value for name, value in fields.items() if name.isupper()}
+        self.fields = {name: value for name, value in fields.items() if not name.isupper() and value not in (None, [])}
+
+
+_SCALARS = {int: ("int", "i"), Long: ("i64", "q"), Number: ("float", "f"), Address: ("", "Q")}
+
+
+def constant(name: str, value: bool | int | torch.dtype, prefix: str = "") -> str:
+    if isinstance(value, torch.dtype):
+        return f"using {name} = {C_TYPES[value]};"
+    return f"{prefix}constexpr {type(value).__name__} {name} = {str(value).lower()};"
+
+
+def _c_type(value: Any) -> str:
+    if isinstance(value, Record):
+        return value.type_name
+    if isinstance(value, Address):
+        return f"{C_TYPES[value.dtype]}*"
+    return "TensorMap" if isinstance(value, TensorMap) else _SCALARS[type(value)][0]
+
+
+def declare(record: Record) -> str:
+    """C++ for the record's type, after that of the records in it. The items of a list share one type."""
+    inner, members = [], [constant(name, value, "static ") for name, value in record.constants.items()]
+    for name, value in record.fields.items():
+        while isinstance(value, list):
+            name, value = f"{name}[{len(value)}]", value[0]
+        if isinstance(value, Record):
+            inner.append(declare(value))
+        members.append(f"{_c_type(value)} {name};")
+    return "".join(inner) + f"struct {record.type_name} {{\n" + "".join(f"  {line}\n" for line in members) + "};\n"
+
+
+def _children(value: Any) -> list[Any] | None:
+    return list(value.fields.values()) if isinstance(value, Record) else value if isinstance(value, list) else None
+
+
+def _alignment(value: Any) -> int:
+    if children := _children(value):
+        return max(map(_alignment, children))
+    return MAP_BYTES if isinstance(value, TensorMap) else struct.calcsize(_SCALARS[type(value)][1])
+
+
+class Packed:
+    """A record laid out by C's rules: the bytes that are known now, and where each call's values go."""
+
+    def __init__(self, record: Record) -> None:
+        self.data = bytearray()
+        self.blanks: list[tuple[int, Address | Number | TensorMap]] = []
+        self._append(record)
+
+    def _append(self, value: Any) -> None:
+        alignment = _alignment(value)
+        self.data += bytes(-len(self.data) % alignment)
+        if children := _children(value):
+            for child in children:
+                self._append(child)
+            self.data += bytes(-len(self.data) % alignment)
+        elif isinstance(value, int):
+            self.data += struct.pack(_SCALARS[type(value)][1], value)
+        else:
+            self.blanks.append((len(self.data), value))
+            self.data += bytes(alignment)
+
+    def of_kind(self, kind: type) -> Iterator[tuple[int, Any]]:
+        return ((position, value) for position, value in self.blanks if isinstance(value, kind))
+
+
+def view(type_name: str, layout: Layout, *, vector: int = 1, any_rows: bool = False) -> Record:
+    """A tensor of any strides seen as a matrix, for include/view.cuh.
+
+    vector: how many neighbours in a row the kernel would like to move at once.
+    any_rows: keep the same type whether or not the rows differ.
+    """
+    axes = layout.row_axes()
+    return Record(
+        type_name,
+        ROW_AXES=len(axes) if any_rows or any(stride for _, stride in axes) else 0,
+        VECTORS=vector > 1 and layout.whole_vectors(vector),
+        data=Address.of(layout),
+        column_stride=Long(layout.strides[-1]),
+        row_strides=[Long(stride) for _, stride in axes],
+        row_sizes=[size for size, _ in axes],
+    )

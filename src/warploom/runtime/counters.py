@@ -1,0 +1,46 @@
+"""What the library has done in this process: `wl.stats`, and the rule for fallbacks."""
+
+import warnings
+from dataclasses import dataclass
+
+from warploom.runtime.settings import settings
+
+
+class FallbackWarning(UserWarning):
+    """An operator ran its PyTorch reference on a GPU."""
+
+
+class FallbackError(RuntimeError):
+    """An operator would have run its PyTorch reference on a GPU, and WARPLOOM_STRICT forbids that."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    launches: int
+    compiles: int
+    fallbacks: int
+
+
+class Counters:
+    launches = 0
+    compiles = 0
+    fallbacks = 0
+
+
+counters = Counters()
+_warned: set[str] = set()
+
+
+def stats() -> Stats:
+    """Kernel launches, NVRTC compiles and GPU fallbacks so far. Replaying a CUDA graph adds nothing."""
+    return Stats(counters.launches, counters.compiles, counters.fallbacks)
+
+
+def fall_back(operator: str, reason: str) -> None:
+    message = f"warploom's {operator} has no kernel for this call: {reason}"
+    if settings.strict:
+        raise FallbackError(f"{message} (WARPLOOM_STRICT is set)")
+    counters.fallbacks += 1
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"{message}; running the PyTorch reference", FallbackWarning, stacklevel=4)

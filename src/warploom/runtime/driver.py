@@ -1,0 +1,144 @@
+"""The CUDA driver calls that load and launch a kernel. Imported only when a tensor is on a Hopper GPU."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from warploom.runtime.arguments import MAP_BYTES, Address, Number, TensorMap
+from warploom.runtime.cache import fetch
+from warploom.runtime.compiler import Kernel, nvrtc_version
+from warploom.runtime.counters import counters
+from warploom.runtime.layout import VECTOR_BYTES
+from warploom.runtime.plan import Launch
+from warploom.runtime.versions import dotted
+
+_SWIZZLES = {
+    64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+_MAP_TYPES = {  # TMA only moves bits
+    2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+}
+_MAX_STREAMS = 256
+_replace_address, _launch_kernel = cu.cuTensorMapReplaceAddress, cu.cuLaunchKernelEx
+
+
+class DriverError(RuntimeError):
+    """A CUDA driver call failed."""
+
+
+def checked(action: str, result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise DriverError(f"warploom could not {action}: {result[0].name}")
+    return result[-1]
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    version = checked("ask the driver's version", cu.cuDriverGetVersion())
+    if version // 1000 < nvrtc_version()[0]:
+        raise DriverError(
+            f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}, but NVRTC is "
+            f"{dotted(nvrtc_version())}: update the driver, or install a torch built for CUDA {version // 1000}"
+        )
+    handle = checked("find the device", cu.cuDeviceGet(device))
+    return checked("open the device", cu.cuDevicePrimaryCtxRetain(handle))
+
+
+def adopt_thread(device: int) -> None:
+    """PyTorch gives a new thread its context lazily, inside the runtime API, which the driver API never passes."""
+    if not int(checked("read the thread's context", cu.cuCtxGetCurrent())):
+        checked("set the thread's context", cu.cuCtxSetCurrent(_primary_context(device)))
+
+
+@cache
+def _load(kernel: Kernel, shared_bytes: int, device: int) -> Any:
+    """Modules are never unloaded: a captured graph may use one at any later time."""
+    _primary_context(device)
+    module = checked(f"load {kernel.name}", cu.cuModuleLoadData(fetch(kernel)))
+    function = checked(f"find {kernel.name}", cu.cuModuleGetFunction(module, kernel.name.encode()))
+    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(f"give {kernel.name} its shared memory", cu.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+def _encode(spec: TensorMap, address: int) -> bytes:
+    ((rows, stride),), columns, size = spec.matrix.row_axes(), spec.matrix.shape[-1], spec.matrix.dtype.itemsize
+    pitch = stride * size if rows > 1 else -(-columns * size // VECTOR_BYTES) * VECTOR_BYTES
+    encoded = cu.cuTensorMapEncodeTiled(
+        _MAP_TYPES[size],
+        2,
+        address,
+        [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
+        [cu.cuuint64_t(pitch)],
+        [cu.cuuint32_t(spec.box_columns), cu.cuuint32_t(spec.box_rows)],
+        [cu.cuuint32_t(1)] * 2,
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        _SWIZZLES[spec.box_columns * size],
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(checked("describe a tensor to TMA", encoded).getPtr(), MAP_BYTES)
+
+
+class Launcher:
+    """A launch with its kernel loaded and its arguments packed. It belongs to one thread, which may patch it freely."""
+
+    def __init__(self, launch: Launch, device: int, addresses: list[int]) -> None:
+        self.launch, self.clusters = launch, launch.clusters
+        self.function = _load(launch.kernel, launch.shared_bytes, device)
+        self.configs: dict[int, Any] = {}
+        if launch.persistent and launch.cluster_blocks > 1:
+            resident = cu.cuOccupancyMaxActiveClusters(self.function, self._configure(0))
+            self.clusters = max(1, min(launch.clusters, checked("size the grid", resident)))
+
+        packed = launch.arguments
+        self.storage = ctypes.create_string_buffer(len(packed.data) + MAP_BYTES)
+        skip = -ctypes.addressof(self.storage) % MAP_BYTES
+        self.pointer = ctypes.c_void_p(ctypes.addressof(self.storage) + skip)
+        self.table = ctypes.addressof(self.pointer)
+        data = memoryview(self.storage).cast("B")[skip : skip + len(packed.data)]
+        data[:] = packed.data
+        self.words, self.floats = data.cast("Q"), data.cast("f")
+        self.pointers = [(at // 8, to.slot, to.offset) for at, to in packed.of_kind(Address) if to.slot is not None]
+        self.numbers = [(at // 4, number.slot) for at, number in packed.of_kind(Number)]
+        self.maps = []
+        for at, spec in packed.of_kind(TensorMap):
+            data[at : at + MAP_BYTES] = _encode(spec, addresses[spec.matrix.slot] + spec.matrix.offset)
+            handle = cu.CUtensorMap(_ptr=ctypes.addressof(self.storage) + skip + at)
+            self.maps.append((handle, spec.matrix.slot, spec.matrix.offset))
+
+    def _configure(self, stream: int) -> Any:
+        launch, config = self.launch, cu.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = self.clusters * launch.cluster_blocks, launch.threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
+        dependent, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+        dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x = launch.cluster_blocks
+        cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
+        attributes = [dependent, cluster] if launch.cluster_blocks > 1 else [dependent]
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def __call__(self, addresses: list[int], numbers: tuple[float, ...], stream: int) -> None:
+        for index, slot, offset in self.pointers:
+            self.words[index] = addresses[slot] + offset
+        for index, slot in self.numbers:
+            self.floats[index] = numbers[slot]
+        for handle, slot, offset in self.maps:
+            if (result := _replace_address(handle, addresses[slot] + offset))[0]:
+                checked("point TMA at a tensor", result)
+        config = self.configs.get(stream)
+        if config is None:
+            if len(self.configs) == _MAX_STREAMS:
+                self.configs.clear()
+            config = self.configs[stream] = self._configure(stream)
+        if (result := _launch_kernel(config, self.function, self.table, 0))[0]:
+            checked(f"launch {self.launch.kernel.name}", result)
+        counters.launches += 1

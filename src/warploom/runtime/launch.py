@@ -1,0 +1,74 @@
+"""Running a plan on a call's tensors, and remembering it for the next call that looks the same."""
+
+import threading
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+
+from warploom.runtime.layout import VECTOR_BYTES
+from warploom.runtime.plan import Plan
+
+MAX_REMEMBERED = 8192
+
+
+class Runner:
+    """A plan bound to a device and a thread. It keeps no tensor alive."""
+
+    def __init__(self, plan: Plan, device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.plan, self.device, self.index = plan, device, device.index
+        self.shape, self.dtype = shape, dtype
+        self.launchers: list[Any] | None = None
+
+    def __call__(self, addresses: list[int], numbers: tuple[float, ...], out: torch.Tensor | None) -> torch.Tensor:
+        if torch._C._cuda_getDevice() != self.index:
+            with torch.cuda.device(self.index):
+                return self(addresses, numbers, out)
+        if out is None:
+            out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        addresses.append(out.data_ptr())
+        if self.plan.scratch_bytes:
+            # Scratch lives for one call. PyTorch's allocator orders its reuse by stream and gives a graph that is
+            # being captured its own pool, so no two streams or graphs can share it and none can outlive it.
+            scratch = torch.empty(self.plan.scratch_bytes, dtype=torch.uint8, device=self.device)
+            addresses.append(scratch.data_ptr())
+        if self.launchers is None:
+            self.launchers = self._bind(addresses)
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        for launcher in self.launchers:
+            launcher(addresses, numbers, stream)
+        return out
+
+    def _bind(self, addresses: list[int]) -> list[Any]:
+        """Load every kernel before the first is launched, so that a failure leaves nothing half done."""
+        from warploom.runtime import driver
+
+        driver.adopt_thread(self.index)
+        return [driver.Launcher(launch, self.index, addresses) for launch in self.plan.launches]
+
+
+class Remembered(threading.local):
+    """Runners by signature. Each thread has its own, so a warm call takes no lock and finds its context current."""
+
+    def __init__(self) -> None:
+        self.runners: dict[Hashable, Runner] = {}
+
+    def add(self, key: Hashable, runner: Runner) -> Runner:
+        if len(self.runners) == MAX_REMEMBERED:
+            del self.runners[next(iter(self.runners))]
+        self.runners[key] = runner
+        return runner
+
+
+def signature(tensors: Iterable[torch.Tensor | None], key: list[Any]) -> list[int]:
+    """Add to `key` all that a check or a plan may ask of these tensors, and return their addresses."""
+    addresses = []
+    for tensor in tensors:
+        if tensor is None:
+            key.append(None)
+            addresses.append(0)
+        else:
+            address = tensor.data_ptr()
+            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % VECTOR_BYTES
+            addresses.append(address)
+    return addresses

@@ -1,0 +1,68 @@
+"""A plan: the launches that make up one call, as data that any machine can build, test and compile."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from warploom.runtime.arguments import Packed, Record, constant, declare
+from warploom.runtime.compiler import Kernel
+from warploom.runtime.device import Device
+
+
+class Launch(NamedTuple):
+    """Every kernel is launched as a dependent, so each must call wait_for_previous_kernel before it touches memory."""
+
+    kernel: Kernel
+    arguments: Packed
+    clusters: int
+    threads: int
+    shared_bytes: int = 0
+    cluster_blocks: int = 1
+    persistent: bool = False  # the blocks loop over the work, so the grid may shrink to what the card holds at once
+
+
+class Plan(NamedTuple):
+    """The address slots are the call's tensors, then a fresh result if it needs one, then the scratch."""
+
+    launches: tuple[Launch, ...]
+    scratch_bytes: int = 0
+
+
+def assemble(
+    name: str, header: str, constants: dict[str, bool | int | torch.dtype], arguments: Record, *generated: str
+) -> tuple[Kernel, Packed]:
+    """The kernel in `header`, behind the constants, argument struct and generated code that it is written against."""
+    packed = Packed(arguments)
+    lines = [
+        '#include "include/types.cuh"',
+        *(constant(*item) for item in constants.items()),
+        declare(arguments),
+        f"static_assert(sizeof({arguments.type_name}) == {len(packed.data)});",
+        *generated,
+        f'#include "{header}"\n',
+    ]
+    return Kernel(name, "\n".join(lines)), packed
+
+
+class Rehearsal(NamedTuple):
+    device: Device
+    every_size: bool
+    kernels: set[Kernel]
+
+
+rehearsals: list[Rehearsal] = []
+
+
+@contextlib.contextmanager
+def rehearse(device: Device, *, every_size: bool = True) -> Iterator[set[Kernel]]:
+    """Collect the kernels that calls on CPU or meta tensors would need on `device`.
+
+    every_size: also those that the same calls would need with any other number of rows.
+    """
+    rehearsals.append(Rehearsal(device, every_size, set()))
+    try:
+        yield rehearsals[-1].kernels
+    finally:
+        rehearsals.pop()

@@ -1,0 +1,78 @@
+"""Process-wide settings: `wl.configure` and the environment variables behind it."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from types import EllipsisType
+
+OPERATORS = ("linear", "norm")
+ON_MISS = ("compile", "raise")
+
+
+def _checked_on_miss(value: str, source: str) -> str:
+    if value not in ON_MISS:
+        raise ValueError(f"{source} must be 'compile' or 'raise', not {value!r}")
+    return value
+
+
+def _checked_operators(names: str | Iterable[str], source: str) -> frozenset[str]:
+    if isinstance(names, str):
+        names = names.replace(",", " ").split()
+    if not isinstance(names, Iterable):
+        raise TypeError(f"{source} must list operator names, not be {names!r}")
+    chosen = tuple(names)
+    for name in chosen:
+        if name not in OPERATORS:
+            raise ValueError(f"{source} names {name!r}, but the operators are {', '.join(OPERATORS)}")
+    return frozenset(chosen)
+
+
+def _checked_folder(path: object) -> Path | None:
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike) or path == "":
+        raise TypeError(f"cache must be a folder's path, or None to keep kernels in memory only, not {path!r}")
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+class Settings:
+    cache: Path | None
+    on_miss: str
+    disable: frozenset[str]
+
+    def read_environment(self) -> None:
+        on_miss = os.environ.get("WARPLOOM_ON_MISS", "").strip().lower() or "compile"
+        self.on_miss = _checked_on_miss(on_miss, "WARPLOOM_ON_MISS")
+        self.disable = _checked_operators(os.environ.get("WARPLOOM_DISABLE", "").lower(), "WARPLOOM_DISABLE")
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "warploom")
+        self.cache = _checked_folder(os.environ.get("WARPLOOM_CACHE") or default)
+
+    @property
+    def strict(self) -> bool:
+        return os.environ.get("WARPLOOM_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+settings = Settings()
+settings.read_environment()
+
+
+def configure(
+    *,
+    cache: str | os.PathLike[str] | EllipsisType | None = ...,
+    on_miss: str | EllipsisType = ...,
+    disable: Iterable[str] | EllipsisType = ...,
+) -> None:
+    """Change the settings that are given and keep the others. With no argument, return to the defaults.
+
+    cache: the folder of compiled kernels, or None for memory only (WARPLOOM_CACHE; default ~/.cache/warploom).
+    on_miss: "compile" a kernel that the cache lacks, or "raise" (WARPLOOM_ON_MISS; default "compile").
+    disable: operators that run their PyTorch reference in place of a kernel (WARPLOOM_DISABLE; default none).
+    """
+    if cache is ... and on_miss is ... and disable is ...:
+        settings.read_environment()
+        return
+    settings.cache, settings.on_miss, settings.disable = (
+        settings.cache if cache is ... else _checked_folder(cache),
+        settings.on_miss if on_miss is ... else _checked_on_miss(on_miss, "on_miss"),
+        settings.disable if disable is ... else _checked_operators(disable, "disable"),
+    )
