@@ -1,0 +1,18 @@
+import os
+import tempfile
+
+import pytest
+
+# Before warploom reads its settings: tests, and the processes they start, never touch the user's cache.
+_cache = tempfile.TemporaryDirectory(prefix="warploom-tests-")
+os.environ.setdefault("WARPLOOM_CACHE", _cache.name)
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
