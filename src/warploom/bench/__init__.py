@@ -1,0 +1,16 @@
+"""Measurement and reports, for the commands. Private. Importing the package itself needs no torch."""
+
+import sys
+
+
+class Refusal(Exception):
+    """A request that cannot be met, with a one-line reason that is fit to show to the user."""
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,25 @@
+"""What a measurement ran on."""
+
+import platform
+
+import torch
+
+import warploom
+from warploom.runtime.compiler import nvrtc_version
+from warploom.runtime.device import unsupported
+from warploom.runtime.versions import dotted
+
+
+def why_no_kernels() -> str | None:
+    """Why warploom's kernels cannot run on the current GPU, or None if they can."""
+    if not torch.cuda.is_available():
+        return "torch sees no CUDA GPU"
+    return unsupported(torch.device("cuda", torch.cuda.current_device()))
+
+
+def describe_machine() -> dict[str, str]:
+    facts = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "none"}
+    facts |= {"warploom": warploom.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
+    if not why_no_kernels():
+        facts |= {"cuda": str(torch.version.cuda), "nvrtc": dotted(nvrtc_version())}
+    return facts

@@ -1,0 +1,145 @@
+"""A benchmark run and its saved form. Needs no torch, so that a saved run can be read anywhere."""
+
+import json
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from warploom.bench import Refusal
+
+FORMAT, VERSION = "warploom-bench", 1
+OURS = "warploom"
+
+
+@dataclass
+class Result:
+    suite: str
+    variant: str
+    shape: list[int]
+    dtype: str
+    method: str
+    microseconds: dict[str, float] = field(default_factory=dict)  # ours and each peer's; empty after a fault
+    flops: int = 0
+    nbytes: int = 0
+    error: float = 0.0
+    allowed_error: float = 0.0
+    extra_bytes: int = 0
+    compile_seconds: list[float] = field(default_factory=list)
+    fault: str | None = None
+
+    @property
+    def case(self) -> str:
+        return f"{self.variant} {'x'.join(map(str, self.shape))}"
+
+    @property
+    def label(self) -> str:
+        """What identifies a race from one run to the next."""
+        return f"{self.suite} {self.case} {self.dtype}"
+
+    @property
+    def fastest_peer(self) -> str:
+        return min((name for name in self.microseconds if name != OURS), key=self.microseconds.__getitem__)
+
+    @property
+    def speedup(self) -> float:
+        """Over the fastest peer. A race with a fault scores 0."""
+        return 0.0 if self.fault else self.microseconds[self.fastest_peer] / self.microseconds[OURS]
+
+
+@dataclass
+class Run:
+    machine: dict[str, str]
+    results: list[Result]
+
+    def by_suite(self) -> dict[str, list[Result]]:
+        suites: dict[str, list[Result]] = {}
+        for result in self.results:
+            suites.setdefault(result.suite, []).append(result)
+        return suites
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "machine": self.machine,
+            "results": [asdict(result) | {"speedup": result.speedup} for result in self.results],
+            "scores": {suite: score(results) for suite, results in self.by_suite().items()},
+        }
+
+
+def score(results: list[Result]) -> float:
+    speedups = [result.speedup for result in results]
+    return statistics.geometric_mean(speedups) if all(speedups) else 0.0
+
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
+def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(test, value))
+
+
+def _map_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
+
+
+_TEXT: Rule = (lambda value: isinstance(value, str), "text")
+_AMOUNT: Rule = (_is_amount, "a number, 0 or more")
+_RUN_RULES: dict[str, Rule] = {
+    "machine": (_map_of(_TEXT[0]), "an object whose values are text"),
+    "results": (lambda value: bool(value) and _list_of(lambda item: isinstance(item, dict))(value), "a list of races"),
+}
+_RESULT_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("suite", "variant", "dtype", "method"), _TEXT),
+    **dict.fromkeys(("flops", "nbytes", "error", "allowed_error", "extra_bytes"), _AMOUNT),
+    "shape": (_list_of(lambda size: type(size) is int), "a list of whole numbers"),
+    "microseconds": (_map_of(lambda value: _is_amount(value) and value > 0), "an object of positive numbers"),
+    "compile_seconds": (_list_of(_is_amount), "a list of numbers"),
+    "fault": (lambda value: value is None or isinstance(value, str), "text or null"),
+}
+
+
+def _fields(data: dict[str, Any], rules: dict[str, Rule], prefix: str) -> dict[str, Any]:
+    """Other keys are ignored, so that a later release can add some without a new version."""
+    for key, (test, expected) in rules.items():
+        if key not in data:
+            raise ValueError(f"{prefix}{key} is missing")
+        if not test(data[key]):
+            raise ValueError(f"{prefix}{key} must be {expected}, not {data[key]!r:.60}")
+    return {key: data[key] for key in rules}
+
+
+def _parse(data: Any) -> Run:
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ValueError(f'it lacks "format": "{FORMAT}", so `warploom bench --save` did not write it')
+    if data.get("version") != VERSION:
+        raise ValueError(f"its format version is {data.get('version')!r}, and this warploom reads version {VERSION}")
+    run = Run(_fields(data, _RUN_RULES, "")["machine"], [])
+    for index, item in enumerate(data["results"]):
+        result = Result(**_fields(item, _RESULT_RULES, f"results[{index}]."))
+        if not result.fault and (OURS not in result.microseconds or len(result.microseconds) < 2):
+            raise ValueError(f"results[{index}].microseconds must hold the time of {OURS} and of a peer")
+        run.results.append(result)
+    return run
+
+
+def load(path: Path) -> Run:
+    try:
+        return _parse(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise Refusal(f"cannot read {path}: {error.strerror}") from error
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise Refusal(f"cannot read {path}: it is not JSON in UTF-8 or UTF-16 ({error})") from error
+    except ValueError as error:
+        raise Refusal(f"cannot read {path}: {error}") from error
+
+
+def save(run: Run, path: Path) -> None:
+    path.write_text(json.dumps(run.as_dict(), indent=1) + "\n", encoding="utf-8")

@@ -1,0 +1,79 @@
+"""Clocks, and a race that reads them in turn, since a card's speed drifts with its power and temperature."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+InputSets = Sequence[tuple[Any, ...]]
+Clock = Callable[[], float]  # takes one reading, in microseconds a call
+
+ROUNDS = 9
+READING_MICROSECONDS = 10_000  # long enough to hide the cost of starting and stopping
+WARM_UP_CALLS = 3
+
+
+def _repeats(microseconds: float) -> int:
+    return max(1, round(READING_MICROSECONDS / microseconds))
+
+
+def graph_clock(function: Function, sets: InputSets) -> Clock:
+    """GPU time alone: replays a CUDA graph that calls `function` once on each input set."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_CALLS):  # on the capturing stream, because cuBLAS sets up a workspace for each
+            function(*sets[0])
+        with torch.cuda.graph(graph, stream=stream):
+            for inputs in sets:
+                function(*inputs)
+
+    def replay(times: int) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(times):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    replay(1)  # the first one uploads the graph
+    repeats = _repeats(replay(1))
+    return lambda: replay(repeats) / (repeats * len(sets))
+
+
+def _loop(function: Function, sets: InputSets, *, wait: bool) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for inputs in sets:
+        function(*inputs)
+    if wait:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6
+
+
+def wall_clock(function: Function, sets: InputSets) -> Clock:
+    """What a caller's loop sees: host and GPU time, overlapping where they can."""
+    _loop(function, [sets[0]] * WARM_UP_CALLS, wait=True)
+    calls = list(sets) * _repeats(_loop(function, sets, wait=True))
+    return lambda: _loop(function, calls, wait=True) / len(calls)
+
+
+def host_clock(function: Function, sets: InputSets) -> Clock:
+    """Host time alone. The sets must be too few to fill the launch queue, or this would wait for the GPU."""
+    _loop(function, sets, wait=True)
+    return lambda: _loop(function, sets, wait=False) / len(sets)
+
+
+def race(clocks: Mapping[str, Clock], rounds: int = ROUNDS) -> dict[str, float]:
+    """The median of each clock. Each round starts one place further on, so that none always goes first."""
+    names = list(clocks)
+    readings: dict[str, list[float]] = {name: [] for name in names}
+    for first in range(rounds):
+        for place in range(len(names)):
+            name = names[(first + place) % len(names)]
+            readings[name].append(clocks[name]())
+    return {name: statistics.median(values) for name, values in readings.items()}

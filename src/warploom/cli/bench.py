@@ -1,0 +1,142 @@
+"""`warploom bench`."""
+
+import argparse
+import math
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.table import Table
+
+from warploom.bench import Refusal, baseline, record
+from warploom.bench.record import OURS, Result, Run
+from warploom.bench.suites import NAMES
+from warploom.cli import options
+from warploom.cli.output import Outcome, facts, table
+
+_METHODS = {"graph": "GPU time under CUDA graph replay", "host": "host time of a warm call"}
+_HEADERS = ("case", "peers, us", "warploom, us", "speed-up", "rate", "extra MiB", "compile, s")
+
+
+def _suite(text: str) -> str:
+    if text not in NAMES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(NAMES)}")
+    return text
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(options.positive(size) for size in re.split("[xX,]", text))
+
+
+def _tolerance(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a fraction from 0 up to 1, such as 0.1")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suites", nargs="*", type=_suite, metavar="SUITE", help=f"any of {', '.join(NAMES)} (default: all)")
+    add("--shape", type=_shape, action="append", default=[], help="MxNxK (for norm, MxK) to race on; may be repeated")
+    options.add_dtype(parser, None, "default: bfloat16")
+    add("--save", type=Path, metavar="FILE", help="write the run as JSON")
+    add("--load", type=Path, metavar="FILE", help="show a saved run in place of racing; needs no GPU")
+    add("--baseline", type=Path, metavar="FILE", help="exit with 1 if anything is worse than in this saved run")
+    add("--tolerance", type=_tolerance, default=0.1, help="the fraction by which it may be worse (default: 0.1)")
+    add("--chart", type=Path, metavar="FILE", help="draw the speed-ups as .png, .svg or .pdf")
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Before the race, which takes minutes."""
+    for path in filter(None, (arguments.save, arguments.chart)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise Refusal(f"cannot write {path}: it must be a file in a folder that exists and is writable")
+    if arguments.chart:
+        try:
+            from warploom.bench import chart
+        except ImportError as error:
+            raise Refusal(f"--chart needs matplotlib ({error}): run `pip install matplotlib`") from error
+        chart.check_format(arguments.chart)
+
+
+def _obtain(arguments: argparse.Namespace) -> Run:
+    if not arguments.load:
+        from warploom.bench import runner, suite
+
+        return runner.run_entries(suite.select(arguments.suites, arguments.shape), arguments.dtype or "bfloat16")
+    saved = record.load(arguments.load)
+    saved.results = [
+        result
+        for result in saved.results
+        if (not arguments.suites or result.suite in arguments.suites)
+        and (not arguments.shape or tuple(result.shape) in arguments.shape)
+        and arguments.dtype in (None, result.dtype)
+    ]
+    if not saved.results:
+        raise Refusal(f"{arguments.load} has no race of the chosen suites, shapes and dtype")
+    return saved
+
+
+def _rate(result: Result) -> str:
+    if result.method != "graph":
+        return ""
+    seconds = result.microseconds[OURS] / 1e6
+    if result.flops > 200 * result.nbytes:  # about where a Hopper card stops waiting for memory
+        return f"{result.flops / seconds / 1e12:.0f} TFLOP/s"
+    return f"{result.nbytes / seconds / 1e12:.2f} TB/s"
+
+
+def _row(result: Result) -> list[str]:
+    if result.fault:
+        return [result.case, "", "", "failed"]
+    return [
+        result.case,
+        ", ".join(f"{name} {time:.1f}" for name, time in result.microseconds.items() if name != OURS),
+        f"{result.microseconds[OURS]:.1f}",
+        f"{'loss ' if round(result.speedup, 2) < 1 else ''}{result.speedup:.2f}x",
+        _rate(result),
+        f"{result.extra_bytes / 2**20:.1f}",
+        " + ".join(f"{seconds:.2f}" for seconds in result.compile_seconds),
+    ]
+
+
+def _describe(measured: Run) -> list[str | Table]:
+    parts: list[str | Table] = [facts(measured.machine)]
+    for name, results in measured.by_suite().items():
+        method = _METHODS.get(results[0].method, results[0].method)
+        parts += [f"\n{name}: {results[0].dtype}, {method}", table(_HEADERS, map(_row, results), text_columns=2)]
+        parts += [f"{result.case} failed: {result.fault}" for result in results if result.fault]
+        parts.append(f"Geometric mean against the fastest peer: {record.score(results):.2f}x")
+    return parts
+
+
+def _describe_comparison(found: baseline.Comparison) -> list[str]:
+    lines = [f"\nAgainst the baseline: {len(found.regressions)} of {found.compared} races regressed."]
+    lines += [f"  REGRESSION {label}: {why}" for label, why in found.regressions.items()]
+    lines += [f"  not in the baseline: {label}" for label in found.unmatched]
+    return lines + [f"  {key} changed: {change}" for key, change in found.machine_changes.items()]
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    _check_outputs(arguments)
+    earlier = record.load(arguments.baseline) if arguments.baseline else None
+    measured = _obtain(arguments)
+    if arguments.save:
+        record.save(measured, arguments.save)
+    if arguments.chart:
+        from warploom.bench import chart
+
+        chart.draw(measured, arguments.chart)
+    data, parts = measured.as_dict(), _describe(measured)
+    failed = any(result.fault for result in measured.results)
+    if earlier:
+        found = baseline.compare(measured, earlier, arguments.tolerance)
+        data["baseline"] = asdict(found)
+        parts += _describe_comparison(found)
+        failed |= bool(found.regressions)
+    return Outcome(data, parts, failed)

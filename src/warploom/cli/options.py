@@ -1,0 +1,23 @@
+"""Argument types that several commands share."""
+
+import argparse
+
+DTYPES = ("float16", "bfloat16")
+_SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_dtype(parser: argparse.ArgumentParser, default: str | None, meaning: str) -> None:
+    parser.add_argument(
+        "--dtype", type=lambda text: _SHORT_DTYPES.get(text, text), choices=DTYPES, default=default, help=meaning
+    )
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder from save_pretrained")
+    add_dtype(parser, None, "default: bfloat16 if the checkpoint is, and otherwise float16")

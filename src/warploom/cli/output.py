@@ -1,0 +1,41 @@
+"""What a command hands back, and how it is shown. All text is shown as it is, never read as markup."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+_PIPED_WIDTH = 400  # a log has no edge to wrap at
+
+
+@dataclass
+class Outcome:
+    data: dict[str, Any]  # for --json
+    parts: Sequence[str | Table]  # for people
+    failed: bool = False
+
+    def show(self) -> None:
+        console = Console(markup=False, emoji=False, highlight=False)
+        if not console.is_terminal:
+            console.width = _PIPED_WIDTH
+        for part in self.parts:
+            console.print(part, soft_wrap=isinstance(part, str))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> Table:
+    """The columns after the first `text_columns` hold figures, and align right."""
+    columns = [
+        Column(header, justify="left" if index < text_columns else "right", overflow="fold")
+        for index, header in enumerate(headers)
+    ]
+    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        made.add_row(*row)
+    return made
+
+
+def facts(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in values.items())
