@@ -1,0 +1,1 @@
+"""The graph rewrites behind the torch.compile backend. Private."""

@@ -1,0 +1,25 @@
+"""What became of one layer of a graph, and the rule for which tensors the operators take."""
+
+from typing import NamedTuple
+
+import torch
+
+from warploom.ops.routing import KERNEL_DTYPES
+from warploom.runtime.device import unsupported
+from warploom.runtime.settings import settings
+
+
+class Outcome(NamedTuple):
+    operator: str
+    source: int | None  # which of the graph's inputs holds the layer's weight
+    fusions: tuple[str, ...] = ()
+    reason: str | None = None  # why the layer was left to Inductor
+
+
+def obstacle(operator: str, like: torch.Tensor) -> str | None:
+    """Why `operator` must not be given such a tensor. A CPU is no obstacle: the operator runs its reference there."""
+    if operator in settings.disable:
+        return f"{operator} is disabled by wl.configure or WARPLOOM_DISABLE"
+    if like.dtype not in KERNEL_DTYPES:
+        return f"it is {like.dtype}, and the kernels take torch.float16 and torch.bfloat16"
+    return None if like.device.type in ("cpu", "meta") else unsupported(like.device)

@@ -1,0 +1,83 @@
+"""`wl.optimize`, `wl.restore` and `wl.compare`: an existing model on warploom, in place."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from warploom.integrations.accuracy import Comparison, largest_error, run_apart, temporarily
+from warploom.integrations.patches import Decoding, Forward, Patch, Session
+from warploom.integrations.report import Report
+
+_PATCHES = "_warploom_patches"
+
+
+def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
+    """Make the model's `forward` and `generate` compile with warploom's backend, each on its first call.
+
+    No module or weight is replaced or copied. Optimising a model again returns the same report.
+    """
+    _check_model(model)
+    if quantize is not None:
+        raise ValueError(f"quantize is {quantize!r}, but must be None: this version has no quantised kernels")
+    if patches := _patches(model):
+        return patches[0].session.report
+    for name, module in model.named_modules():
+        if _patches(module):
+            raise ValueError(f"model's part {name!r} is already optimised; call wl.restore on that part first")
+        if isinstance(vars(module).get("forward"), Forward) and vars(module)["forward"].session.active:
+            raise ValueError("model is part of a model that is already optimised")
+    session = Session(model)
+    report = session.report
+    for module in _entrances(model):
+        patches.append(Forward(module, session))
+        if hasattr(type(module), Decoding.method):
+            patches.append(Decoding(module, session))
+    vars(model)[_PATCHES] = patches
+    return report
+
+
+def restore(model: nn.Module) -> None:
+    """Undo `optimize`. A model that is not optimised stays as it is."""
+    _check_model(model)
+    for patch in vars(model).pop(_PATCHES, ()):
+        patch.session.active = False
+        patch.remove()
+
+
+def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
+    """The error of an optimised model's `model(*args, **kwargs)` against fp32, beside stock PyTorch's.
+
+    The model runs three times in eval mode. The fp32 run needs memory for an fp32 copy of the weights.
+    """
+    _check_model(model)
+    if not (patches := _patches(model)):
+        raise ValueError("model is not optimised: call wl.optimize(model) first")
+    with temporarily(patches[0].session, "active", False):
+        exact = run_apart(model, args, kwargs, exact=True)
+        stock_error = largest_error(run_apart(model, args, kwargs), exact)
+    return Comparison(largest_error(run_apart(model, args, kwargs), exact), stock_error)
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("model is a TorchScript module, which torch.compile cannot trace; pass the original")
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        raise TypeError('model came from torch.compile; pass the original, or compile it with backend="warploom"')
+
+
+def _patches(model: nn.Module) -> list[Patch]:
+    return vars(model).get(_PATCHES, [])
+
+
+def _entrances(model: nn.Module) -> list[nn.Module]:
+    """The modules that are called from outside: `generate` goes straight past wrappers, and to the encoder."""
+    found = [model]
+    for module in model.modules():
+        if hasattr(type(module), "prepare_inputs_for_generation") and hasattr(type(module), Decoding.method):
+            found.append(module)
+            if getattr(module.config, "is_encoder_decoder", False):
+                found.append(module.get_encoder())  # type: ignore[operator]
+    return list(dict.fromkeys(found))

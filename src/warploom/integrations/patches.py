@@ -1,0 +1,162 @@
+"""The methods that `wl.optimize` lays over a module's own. They live on the instance, so no other model sees them."""
+
+import inspect
+import itertools
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.fx import GraphModule
+
+from warploom.integrations.backend import _compile, backend
+from warploom.integrations.report import Report
+
+GRAPH_LIMIT = 64
+_serials = itertools.count()
+
+
+class Session:
+    """What the patches of one model share."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.active = True
+        self._report: Report | None = None
+
+    @property
+    def report(self) -> Report:
+        if self._report is None:
+            self._report = Report(self.model)
+        return self._report
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_report": None}
+
+
+def _enter(function: Callable[..., Any], unmasked: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if unmasked:  # made inside the graph, the same mask can be proved to hide nothing
+        kwargs = {**kwargs, "attention_mask": torch.ones_like(kwargs["attention_mask"])}
+    return function(*args, **kwargs)
+
+
+class _Compiled:
+    """torch.compile with a cache of its own, since Dynamo counts graphs and learns shapes by code object."""
+
+    def __init__(self, report: Report, **settings: Any) -> None:
+        def warploom(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+            compiled, outcomes = _compile(graph, inputs, **settings)
+            report._record(inputs, outcomes)
+            return compiled
+
+        vars(warploom).update(vars(backend))
+        name = f"warploom_{next(_serials)}"
+        self.code = _enter.__code__.replace(co_name=name, co_qualname=name)
+        self.entry = torch.compile(types.FunctionType(self.code, globals()), backend=warploom, **settings)
+        self.report, self.graphs_seen = report, 0
+
+    def __call__(self, function: Callable[..., Any], unmasked: bool, /, *args: Any, **kwargs: Any) -> Any:
+        config = torch._dynamo.config
+        limit = max(config.recompile_limit, GRAPH_LIMIT)
+        # Without the guards, a hook that is added after the first call would never run.
+        with config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
+            result = self.entry(function, unmasked, args, kwargs)
+        if self.graphs_seen != self.report._graphs:
+            self.graphs_seen = self.report._graphs
+            if len(torch._dynamo.eval_frame._debug_get_cache_entry_list(self.code)) >= limit:
+                message = (
+                    f"The model has compiled {limit} times, which is the limit: new kinds of call will run without "
+                    "warploom. Set TORCH_LOGS=recompiles to see why, or raise torch._dynamo.config.recompile_limit."
+                )
+                self.report._note(message)
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return result
+
+
+class Patch:
+    """Stands in for one method. A copied or unpickled model gets patches of its own, which compile afresh."""
+
+    method: str
+
+    def __init__(self, module: nn.Module, session: Session) -> None:
+        self.module, self.session = module, session
+        self.covered = vars(module).get(self.method)  # accelerate and tensor parallelism patch instances too
+        self.compiled: dict[str, _Compiled] = {}
+        vars(module)[self.method] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "compiled": {}}
+
+    def original(self) -> Callable[..., Any]:
+        if self.covered is not None:
+            return self.covered
+        return types.MethodType(getattr(type(self.module), self.method), self.module)
+
+    def remove(self) -> None:
+        """If another library has since wrapped the patch, it stays in place, and its idle session makes it inert."""
+        self.compiled.clear()
+        if vars(self.module).get(self.method) is self:
+            del vars(self.module)[self.method]
+            if self.covered is not None:
+                vars(self.module)[self.method] = self.covered
+
+    def compiler(self, **settings: Any) -> _Compiled:
+        key = repr(settings)
+        if key not in self.compiled:
+            self.compiled[key] = _Compiled(self.session.report, **settings)
+        return self.compiled[key]
+
+
+class Forward(Patch):
+    method = "forward"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` chooses what to pass by reading it."""
+        return inspect.signature(self.original())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not self.session.active:
+            return self.original()(*args, **kwargs)
+        return self.compiler()(self.original(), self._hides_nothing(kwargs), *args, **kwargs)
+
+    def _hides_nothing(self, kwargs: dict[str, Any]) -> bool:
+        """Eager Transformers makes this check, and its synchronisation, to reach the faster unmasked attention."""
+        mask = kwargs.get("attention_mask")
+        if type(mask) is not Tensor or mask.dim() != 2 or mask.is_meta or mask.is_floating_point():
+            return False
+        if hasattr(self.module, "generate") or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        return bool((mask == 1).all())
+
+
+class Decoding(Patch):
+    """With a static cache, `generate` compiles the decoding step itself, and would do so with plain Inductor."""
+
+    method = "get_compiled_call"
+
+    def __call__(self, compile_config: Any = None) -> Callable[..., Any]:
+        chosen = compile_config or self.module._default_compile_config()  # type: ignore[operator]
+        settings = chosen.to_dict()
+        if not self.session.active or settings.pop("backend") not in ("inductor", "warploom"):
+            return self.original()(compile_config)
+        return partial(self._step, self.compiler(**settings))
+
+    def _step(self, compiled: _Compiled, /, *args: Any, **kwargs: Any) -> Any:
+        _pin(kwargs.get("past_key_values"))
+        return compiled(self.module, False, *args, **kwargs)
+
+
+def _pin(cache: Any) -> None:
+    """CUDA graphs need the cache's addresses marked as fixed, which Transformers omits when the prefill is compiled."""
+    for part in ("self_attention_cache", "cross_attention_cache"):
+        if hasattr(cache, part):
+            _pin(getattr(cache, part))
+    for layer in getattr(cache, "layers", ()):
+        for tensor in vars(layer).values() if getattr(layer, "is_compileable", False) else ():
+            if isinstance(tensor, Tensor) and not hasattr(tensor, "_dynamo_static_input_type"):
+                torch._dynamo.mark_static_address(tensor)

@@ -1,0 +1,118 @@
+"""What `wl.optimize` did to a model, layer by layer."""
+
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from warploom.integrations.fusion.outcome import Outcome, obstacle
+
+_UNMET = "no graph was compiled for it: the calls so far skipped it, or it lies behind a graph break"
+
+
+class _Row(NamedTuple):
+    operator: str | None
+    fusions: tuple[str, ...] = ()
+    reason: str | None = None
+
+
+def _is_linear(module: nn.Module) -> bool:
+    transposed = type(module).__name__ == "Conv1D" and hasattr(module, "nf")  # GPT-2's; this only predicts the report
+    return isinstance(module, nn.Linear) or transposed
+
+
+def _forecast(module: nn.Module) -> _Row | None:
+    """What should become of a module, from its own parameters alone."""
+    matrices = [item for item in module.parameters(recurse=False) if nn.parameter.is_lazy(item) or item.dim() > 1]
+    if not matrices:
+        return None
+    if _is_linear(module):
+        return _Row("linear", reason=obstacle("linear", matrices[0]))
+    return _Row(None, reason=f"warploom has no operator for {type(module).__name__}")
+
+
+class Report:
+    """Which layers run on warploom and which do not. It is a forecast at first, and fills in as graphs compile."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)  # Dynamo's caches hold the report, and must not keep the weights alive
+        self._rows = {name: _forecast(module) for name, module in model.named_modules()}
+        self._title = type(model).__name__
+        self._met: set[str] = set()
+        self._graphs = 0
+        self._notes: list[str] = []
+        if any(parameter.device.type == "cpu" for parameter in model.parameters()):
+            self._note("On a CPU the operators run their PyTorch reference, which is no faster.")
+
+    def _note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
+
+    def _record(self, inputs: Sequence[Any], outcomes: Iterable[Outcome]) -> None:
+        """Take in one compiled graph. Layers are known by their weights, since wrappers and graph breaks hide names."""
+        self._graphs += 1
+        model = self._model()
+        owners: dict[int, list[str]] = {}
+        for name, module in () if model is None else model.named_modules():
+            if not isinstance(module, nn.Embedding):  # which may share its weight with the output layer
+                for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                    owners.setdefault(id(tensor), []).append(name)
+        for operator, source, fusions, reason in outcomes:
+            for name in [] if source is None else owners.get(id(inputs[source]), []):
+                earlier = self._rows.get(name) if name in self._met else None
+                if earlier and not earlier.reason and not reason:
+                    self._rows[name] = _Row(operator, tuple(dict.fromkeys(earlier.fusions + fusions)))
+                else:
+                    self._rows[name] = _Row(operator, fusions, reason)
+                self._met.add(name)
+
+    def _current(self) -> Iterable[tuple[str, _Row]]:
+        for name, row in self._rows.items():
+            if row is not None:
+                unmet = self._graphs and name not in self._met and not row.reason
+                yield name or self._title, row._replace(reason=_UNMET) if unmet else row
+
+    def as_dict(self) -> dict[str, Any]:
+        """The report as plain data. While `graphs` is 0, it is a forecast and lists no fusions."""
+        rows = list(self._current())
+        return {
+            "model": self._title,
+            "graphs": self._graphs,
+            "replaced": [
+                {"name": name, "operator": row.operator, "fusions": list(row.fusions)}
+                for name, row in rows
+                if not row.reason
+            ],
+            "left": [
+                {"name": name, "operator": row.operator, "reason": row.reason} for name, row in rows if row.reason
+            ],
+            "notes": list(self._notes),
+        }
+
+    def __repr__(self) -> str:
+        rows = list(self._current())
+        linear = [row for _, row in rows if row.operator == "linear"]
+        verb = "run" if self._graphs else "will run"
+        lines = [
+            f"{self._title}: {sum(not r.reason for r in linear)} of {len(linear)} linear layers {verb} on warploom"
+        ]
+        replaced = [(name, ", ".join([str(row.operator), *row.fusions])) for name, row in rows if not row.reason]
+        lines += _table("Replaced", "Operator and fusions", replaced)
+        lines += _table("Left", "Why", [(name, row.reason) for name, row in rows if row.reason])
+        notes = [*([] if self._graphs else ["Fusions are listed once the first call has compiled."]), *self._notes]
+        return "\n".join(lines + ["", *notes] * bool(notes))
+
+
+def _table(left: str, right: str, rows: list[tuple[str, str]]) -> list[str]:
+    """Rows that differ only in a layer's number become one."""
+    if not rows:
+        return []
+    keys = [(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), text) for name, text in rows]
+    counts = Counter(keys)
+    merged = {key: key[0] if counts[key] > 1 else name for key, (name, _) in zip(keys, rows, strict=True)}
+    cells = [(left, "Count", right), *((name, str(counts[key]), key[1]) for key, name in merged.items())]
+    width = max(len(name) for name, _, _ in cells)
+    return ["", *(f"{name:<{width}}  {count:>5}  {text}" for name, count, text in cells)]
