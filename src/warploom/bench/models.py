@@ -1,0 +1,109 @@
+"""The Hugging Face models that the commands take: finding one, telling its kind, and making inputs for it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING
+
+from warploom.bench import Refusal, one_line
+from warploom.runtime.versions import require
+
+ENCODER, CAUSAL, IMAGE = "text encoder", "causal language model", "image model"
+_SUPPORTED = "text encoders, causal language models and image models are supported"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    config: Any
+    model_class: Any
+    kind: str
+    dtype: torch.dtype
+
+    def load(self) -> Any:
+        try:
+            model = self.model_class.from_pretrained(self.name, dtype=self.dtype, trust_remote_code=False)
+        except Exception as error:  # each weight format's reader has exceptions of its own
+            raise Refusal(f"cannot load the weights of {self.name}: {one_line(error)}") from error
+        return model.eval()
+
+    def length(self, asked: int | None) -> int:
+        """Tokens, or the side of an image in pixels."""
+        if self.kind == IMAGE:
+            size = getattr(self.config, "image_size", None) or 224
+            return asked or (size if isinstance(size, int) else size[0])
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        if asked and 0 < limit < asked:
+            raise Refusal(f"--length is {asked}, but {self.name} has only {limit} positions")
+        return asked or (limit if 0 < limit < 128 else 128)
+
+    def inputs(self, batch: int, length: int, device: str) -> dict[str, torch.Tensor]:
+        """Random, unpadded, and the same on every run."""
+        generator = torch.Generator().manual_seed(0)
+        if self.kind == IMAGE:
+            pixels = torch.randn(batch, getattr(self.config, "num_channels", 3), length, length, generator=generator)
+            return {"pixel_values": pixels.to(device, self.dtype)}
+        tokens = torch.randint(self.config.get_text_config().vocab_size, (batch, length), generator=generator)
+        return {"input_ids": tokens.to(device)}
+
+    def cannot_run(self, error: Exception) -> Refusal:
+        given = "pixel_values" if self.kind == IMAGE else "input_ids"
+        return Refusal(f"{self.name} does not run in stock PyTorch on these {given} alone: {one_line(error)}")
+
+
+def _read_config(name: str) -> Any:
+    path = Path(name)
+    if (path.exists() or name.startswith((".", "/"))) and not (path / "config.json").is_file():
+        raise Refusal(f"{name} is not a folder with a config.json, as save_pretrained writes")
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # from the hub, the file system, JSON, or the configuration's own checks
+        if isinstance(error.__cause__, GatedRepoError):
+            raise Refusal(f"{name} is gated: accept its terms on huggingface.co, and run `hf auth login`") from error
+        if "trust_remote_code" in str(error) or "custom code" in str(error):
+            raise Refusal(f"{name} needs code of its own, which warploom never runs") from error
+        raise Refusal(f"cannot open the model {name}: {one_line(error)}") from error
+
+
+def base_class(config: Any) -> Any:
+    """What AutoModel would choose, or None."""
+    found = MODEL_MAPPING.get(type(config), None)
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _model_class(name: str, config: Any) -> Any:
+    """The class that saved the checkpoint, so that all its weights are used."""
+    for architecture in config.architectures or ():
+        found = getattr(transformers, architecture, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    if (found := base_class(config)) is None:
+        raise Refusal(f"Transformers has no model class for {name}, a {config.model_type}")
+    return found
+
+
+def _kind(name: str, config: Any, model_class: Any) -> str:
+    if config.is_encoder_decoder:
+        raise Refusal(f"{name} is an encoder-decoder model ({config.model_type}); {_SUPPORTED}")
+    if getattr(config, "quantization_config", None):
+        raise Refusal(f"{name} is quantised, and only floating-point weights are supported")
+    if model_class.main_input_name == "pixel_values":
+        return IMAGE
+    if model_class.main_input_name != "input_ids" or not hasattr(config.get_text_config(), "vocab_size"):
+        raise Refusal(f"{name} takes neither text nor images alone ({config.model_type}); {_SUPPORTED}")
+    return CAUSAL if model_class.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() else ENCODER
+
+
+def find(name: str, dtype: str | None) -> Checkpoint:
+    """Reads only the configuration."""
+    require("transformers")
+    name = str(Path(name).expanduser()) if name.startswith("~") else name
+    config = _read_config(name)
+    model_class = _model_class(name, config)
+    default = torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
+    chosen = getattr(torch, dtype) if dtype else default
+    return Checkpoint(name, config, model_class, _kind(name, config, model_class), chosen)

@@ -1,0 +1,106 @@
+"""One model on eager PyTorch, Inductor and warploom: the measurement behind `warploom try`."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+import warploom as wl
+from warploom.bench import Refusal, one_line, progress, timing
+from warploom.bench.interpreted import interpreted
+from warploom.bench.machine import why_no_kernels
+from warploom.bench.models import Checkpoint
+from warploom.integrations.accuracy import largest_error, run_apart
+from warploom.integrations.report import Report
+
+
+@dataclass
+class Trial:
+    report: Report
+    batch: int
+    length: int
+    errors: dict[str, float]  # by contender
+    launches: int  # in one call
+    fallbacks: int
+    microseconds: dict[str, dict[str, float]] = field(default_factory=dict)  # by method, then contender
+    notes: list[str] = field(default_factory=list)
+
+
+def _mask_if_needed(**options: Any) -> Any:
+    """Eager Transformers' own rule for unpadded inputs, which it gives up when it is compiled or captured."""
+    may_skip = options.get("allow_is_causal_skip", True) or options.get("allow_is_bidirectional_skip", False)
+    keys, window = options["kv_length"], options.get("local_size")
+    whole = options.get("q_length") == keys and (window is None or keys < window)
+    return None if may_skip and whole and options.get("attention_mask") is None else sdpa_mask(**options)
+
+
+@contextlib.contextmanager
+def _no_idle_masks() -> Iterator[None]:
+    """A mask that hides nothing can triple attention's time, and would handicap some contenders and not others."""
+    before = AttentionMaskInterface()["sdpa"]
+    AttentionMaskInterface.register("sdpa", _mask_if_needed)
+    try:
+        yield
+    finally:
+        AttentionMaskInterface.register("sdpa", before)
+
+
+def _time(contenders: dict[str, timing.Function], trial: Trial) -> None:
+    progress("Timing on the wall clock ...")
+    trial.microseconds["wall"] = timing.race({name: timing.wall_clock(call, [()]) for name, call in contenders.items()})
+    # Last, because a failed capture can leave PyTorch's CUDA state unfit for more work.
+    progress("Timing under CUDA graph replay ...")
+    clocks = {}
+    for name, call in contenders.items():
+        try:
+            clocks[name] = timing.graph_clock(call, [()])
+        except RuntimeError as error:
+            cause = one_line(error.__context__ or error)
+            trial.notes.append(f"Nothing was timed under a CUDA graph, because {name} cannot be captured: {cause}")
+            return
+    trial.microseconds["graph"] = timing.race(clocks)
+
+
+@torch.no_grad()
+def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None) -> Trial:
+    reason = why_no_kernels()
+    device = "cpu" if reason else "cuda"
+    batch, length = batch or (1 if reason else 8), checkpoint.length(length)
+    model, inputs = checkpoint.load(), checkpoint.inputs(batch, length, device)
+    try:
+        exact = run_apart(model.to(device), (), inputs, exact=True)
+    except torch.OutOfMemoryError as error:
+        raise Refusal(f"the GPU has no room for {checkpoint.name} and an fp32 copy at batch {batch}") from error
+    except Exception as error:  # a model can fail in any way on inputs that it was not made for
+        raise checkpoint.cannot_run(error) from error
+
+    # All three share the weights: optimize lays a new forward over the instance, and leaves this one as it was.
+    stock = model.forward
+    report = wl.optimize(model)
+    contenders: dict[str, timing.Function] = {"eager": partial(stock, **inputs)}
+    if not reason:
+        contenders["inductor"] = partial(torch.compile(stock, dynamic=False), **inputs)
+    contenders["warploom"] = partial(model.forward, **inputs)
+
+    with _no_idle_masks(), interpreted() if reason else contextlib.nullcontext():
+        errors = {}
+        for name, call in contenders.items():
+            progress(f"Running {name} ..." if name == "eager" else f"Compiling {name} ...")
+            before = wl.stats()
+            errors[name] = largest_error(call(), exact)
+        after = wl.stats()
+        trial = Trial(
+            report, batch, length, errors, after.launches - before.launches, after.fallbacks - before.fallbacks
+        )
+        if reason:
+            trial.notes.append(
+                f"No Hopper GPU ({reason}), so warploom ran its PyTorch reference path on the CPU. "
+                "Nothing was timed, and no speed-up is claimed."
+            )
+        else:
+            _time(contenders, trial)
+    return trial

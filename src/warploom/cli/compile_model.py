@@ -1,0 +1,103 @@
+"""`warploom compile`."""
+
+import argparse
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warploom.bench import Refusal, progress
+from warploom.cli import options
+from warploom.cli.output import Outcome
+
+if TYPE_CHECKING:
+    from warploom.runtime.compiler import Kernel
+    from warploom.runtime.device import Device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("--cache", type=Path, metavar="FOLDER", help="default: $WARPLOOM_CACHE, or ~/.cache/warploom")
+    parser.add_argument("--card", help="such as h100-pcie or h200 (default: this machine's Hopper card, or h100-sxm)")
+
+
+def _card(name: str | None) -> "Device":
+    import torch
+
+    from warploom.bench.machine import why_no_kernels
+    from warploom.runtime.device import CARDS, H100, describe
+
+    if name is None:
+        return H100 if why_no_kernels() else describe(torch.cuda.current_device())
+    if name.lower() not in CARDS:
+        raise Refusal(f"--card is {name!r}, but must be one of {', '.join(CARDS)}")
+    return CARDS[name.lower()]
+
+
+def _writable_cache(chosen: Path | None) -> Path:
+    """A library call would carry on in memory, but here the files are the whole point."""
+    from warploom.runtime.settings import configure, settings
+
+    configure(cache=chosen or settings.cache)
+    if (folder := settings.cache) is None:
+        raise Refusal("the cache is in memory only: name a folder with --cache")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise Refusal(f"cannot write the cache in {folder} ({error.strerror}): name another with --cache") from error
+    return folder
+
+
+def _fill(kernels: "set[Kernel]") -> int:
+    """Returns how many the cache lacked."""
+    from warploom.runtime.cache import entry_path, fetch, read_entry
+
+    def absent() -> "list[Kernel]":
+        return [kernel for kernel in kernels if not ((path := entry_path(kernel)) and read_entry(path))]
+
+    missing = absent()
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for index, _ in enumerate(pool.map(partial(fetch, on_miss="compile"), missing)):
+            progress(f"[{index + 1}/{len(missing)}] compiled {missing[index].name}")
+    if lost := absent():
+        raise Refusal(f"{len(lost)} of {len(kernels)} kernels could not be written to the cache; is its disk full?")
+    return len(missing)
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    from warploom.bench import models
+    from warploom.runtime.compiler import CompilerError, nvrtc_version
+    from warploom.runtime.versions import dotted
+
+    start, card = time.perf_counter(), _card(arguments.card)
+    try:
+        nvrtc = dotted(nvrtc_version())
+    except CompilerError as error:
+        raise Refusal(str(error)) from error
+    checkpoint = models.find(arguments.model, arguments.dtype)
+    folder, dtype = _writable_cache(arguments.cache), str(checkpoint.dtype).removeprefix("torch.")
+
+    from warploom.cli.rehearsal import kernels_for
+
+    kernels = kernels_for(checkpoint, card)
+    compiled = _fill(kernels)
+    data = {
+        "model": checkpoint.name,
+        "dtype": dtype,
+        "card": card.name,
+        "nvrtc": nvrtc,
+        "cache": str(folder),
+        "kernels": len(kernels),
+        "compiled": compiled,
+        "seconds": time.perf_counter() - start,
+    }
+    lines = [
+        f"{checkpoint.name} in {dtype} needs {len(kernels)} kernels on {card.name}: "
+        f"{compiled} compiled, {len(kernels) - compiled} already there.",
+        f"To use them, run with WARPLOOM_CACHE={folder} and NVRTC {nvrtc}.",
+    ]
+    return Outcome(data, lines)

@@ -1,0 +1,72 @@
+"""Finding the kernels that a model needs, from its configuration alone."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Interpreter
+from torch.utils._pytree import tree_map_only
+from transformers.initialization import no_init_weights
+
+import warploom as wl
+from warploom.bench import progress
+from warploom.bench.interpreted import interpreted
+from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class
+from warploom.runtime.compiler import Kernel
+from warploom.runtime.device import Device
+from warploom.runtime.plan import rehearse
+
+# An axis of size 1 drops out of a graph and of a tensor's layout, so each is tried both ways.
+BATCHES, LENGTHS = (1, 3), (1, 7)
+
+
+def _twin(tensor: torch.Tensor) -> torch.Tensor:
+    """A meta tensor of the same layout."""
+    storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.element_size(), dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+class _PlanOnly(Interpreter):
+    """Has warploom's operators plan their calls and return zeros, so that their weights are never read."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(target, "namespace", None) != "warploom":
+            return super().call_function(target, args, kwargs)
+        planned = super().call_function(target, *tree_map_only(torch.Tensor, _twin, (args, kwargs)))
+        return tree_map_only(torch.Tensor, partial(torch.zeros_like, device="cpu"), planned)
+
+
+def _calls(checkpoint: Checkpoint, model: Any) -> dict[str, Callable[[], Any]]:
+    calls: dict[str, Callable[[], Any]] = {}
+    for batch in BATCHES:
+        for length in (checkpoint.length(None),) if checkpoint.kind == IMAGE else LENGTHS:
+            calls[f"batch {batch}, length {length}"] = partial(model, **checkpoint.inputs(batch, length, "cpu"))
+    if checkpoint.kind == CAUSAL and model.can_generate():
+        for batch in BATCHES:  # it keeps only the last token's logits, which is another layout
+            prompts = checkpoint.inputs(batch, LENGTHS[-1], "cpu")["input_ids"]
+            options = {"max_new_tokens": 2, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+            calls[f"generate, batch {batch}"] = partial(
+                model.generate, prompts, attention_mask=torch.ones_like(prompts), **options
+            )
+    return calls
+
+
+@torch.no_grad()
+def kernels_for(checkpoint: Checkpoint, card: Device) -> set[Kernel]:
+    # Without its head a model ends in other fusions, and that is how AutoModel loads it.
+    classes = dict.fromkeys(filter(None, (checkpoint.model_class, base_class(checkpoint.config))))
+    with rehearse(card) as kernels, interpreted(_PlanOnly):
+        for model_class in classes:
+            with no_init_weights():  # memory that is never written takes no room
+                model = model_class._from_config(checkpoint.config, dtype=checkpoint.dtype).eval()
+            wl.optimize(model)
+            for label, call in _calls(checkpoint, model).items():
+                progress(f"Tracing {model_class.__name__}: {label} ...")
+                try:
+                    call()
+                except torch._dynamo.exc.BackendCompilerFailed:
+                    raise
+                except Exception as error:  # a model can fail in any way on inputs that it was not made for
+                    raise checkpoint.cannot_run(error) from error
+    return kernels
