@@ -8,6 +8,10 @@ _cache = tempfile.TemporaryDirectory(prefix="warploom-tests-")
 os.environ.setdefault("WARPLOOM_CACHE", _cache.name)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "heavy: needs about 20 GiB of GPU memory")
+
+
 def pytest_collection_modifyitems(items):
     import torch
 

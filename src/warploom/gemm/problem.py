@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from warploom.gemm.program import Program
-from warploom.runtime.arguments import Number, Record, view
+from warploom.runtime.arguments import Number, Record, TensorMap, view
 from warploom.runtime.layout import Layout
 
 VECTOR = 8  # 16-bit elements that a thread moves at once
@@ -58,6 +58,21 @@ class Problem(NamedTuple):
     operands: tuple[Layout, ...]  # expanded to the result's shape
     out: Layout
     constant_weight: bool = False
+
+    @property
+    def depth(self) -> int:
+        """K. A packed copy of x may be wider."""
+        return self.segments[0].weights[0].shape[1]
+
+    @property
+    def gather(self) -> bool:
+        """Whether the weight has to be read without TMA."""
+        return not self.transposed and not all(map(TensorMap.can_address, self.weights))
+
+    @property
+    def transposed(self) -> bool:
+        """Whether TMA reads the weight as it is stored [K, N]."""
+        return all(weight.strides[1] != 1 and TensorMap.can_address(weight.transposed()) for weight in self.weights)
 
     @property
     def parts(self) -> int:

@@ -27,13 +27,14 @@ def _refuse(operation: str, why: str = "") -> NoReturn:
 class Trace:
     """The steps so far. Tensors that the function closes over join the operands, and are read live like them."""
 
-    def __init__(self, operands: Sequence[Any] = ()) -> None:
+    def __init__(self, operands: Sequence[Any] = (), limit: int | None = MAX_STEPS) -> None:
+        self.limit = limit
         self.steps: list[Step] = []
         self.numbers: list[float] = []
         self.operands = list(operands)
 
     def emit(self, step: Step, boolean: bool = False) -> "Value":
-        if len(self.steps) == MAX_STEPS:
+        if len(self.steps) == self.limit:
             raise Untranslatable(f"epilogue is longer than the limit of {MAX_STEPS} steps")
         self.steps.append(step)
         return Value(self, len(self.steps) - 1, boolean)

@@ -20,6 +20,7 @@ C_TYPES = {
     torch.int32: "int",
     torch.int64: "i64",
 }
+_PACKABLE = (torch.float16, torch.bfloat16, torch.float32)
 MAP_BYTES = 128
 _MAP_MAX_PITCH = 2**40
 
@@ -75,7 +76,7 @@ _SCALARS = {int: ("int", "i"), Long: ("i64", "q"), Number: ("float", "f"), Addre
 def constant(name: str, value: bool | int | torch.dtype, prefix: str = "") -> str:
     if isinstance(value, torch.dtype):
         return f"using {name} = {C_TYPES[value]};"
-    return f"{prefix}constexpr {type(value).__name__} {name} = {str(value).lower()};"
+    return f"[[maybe_unused]] {prefix}constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
 
 def _c_type(value: Any) -> str:
@@ -86,16 +87,20 @@ def _c_type(value: Any) -> str:
     return "TensorMap" if isinstance(value, TensorMap) else _SCALARS[type(value)][0]
 
 
-def declare(record: Record) -> str:
-    """C++ for the record's type, after that of the records in it. The items of a list share one type."""
-    inner, members = [], [constant(name, value, "static ") for name, value in record.constants.items()]
+def _declarations(record: Record) -> Iterator[str]:
+    members = [constant(name, value, "static ") for name, value in record.constants.items()]
     for name, value in record.fields.items():
         while isinstance(value, list):
             name, value = f"{name}[{len(value)}]", value[0]
         if isinstance(value, Record):
-            inner.append(declare(value))
+            yield from _declarations(value)
         members.append(f"{_c_type(value)} {name};")
-    return "".join(inner) + f"struct {record.type_name} {{\n" + "".join(f"  {line}\n" for line in members) + "};\n"
+    yield f"struct {record.type_name} {{\n" + "".join(f"  {line}\n" for line in members) + "};\n"
+
+
+def declare(record: Record) -> str:
+    """C++ for the record's type, after that of the records in it. The items of a list share one type."""
+    return "".join(dict.fromkeys(_declarations(record)))
 
 
 def _children(value: Any) -> list[Any] | None:
@@ -133,17 +138,18 @@ class Packed:
         return ((position, value) for position, value in self.blanks if isinstance(value, kind))
 
 
-def view(type_name: str, layout: Layout, *, vector: int = 1, any_rows: bool = False) -> Record:
+def view(type_name: str, layout: Layout, *, vector: int = 1, general: bool = False) -> Record:
     """A tensor of any strides seen as a matrix, for include/view.cuh.
 
     vector: how many neighbours in a row the kernel would like to move at once.
-    any_rows: keep the same type whether or not the rows differ.
+    general: keep the same type whether or not the tensor is broadcast.
     """
     axes = layout.row_axes()
     return Record(
         type_name,
-        ROW_AXES=len(axes) if any_rows or any(stride for _, stride in axes) else 0,
-        VECTORS=vector > 1 and layout.whole_vectors(vector),
+        ROW_AXES=len(axes) if general or any(stride for _, stride in axes) else 0,
+        COLUMNS_DIFFER=general or layout.strides[-1] != 0,
+        VECTORS=vector > 1 and layout.dtype in _PACKABLE and layout.whole_vectors(vector),
         data=Address.of(layout),
         column_stride=Long(layout.strides[-1]),
         row_strides=[Long(stride) for _, stride in axes],

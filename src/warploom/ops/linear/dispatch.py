@@ -130,7 +130,7 @@ def _rehearse(call: Call) -> None:
         device, every_size, kernels = rehearsals[-1]
         kernels.update(launch.kernel for launch in plan_linear(call, device).launches)
         if every_size:
-            kernels.update(every_kernel(call, device))
+            kernels.update(every_kernel(call))
 
 
 def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequence[Any]) -> Tensor:

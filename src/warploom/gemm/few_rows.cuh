@@ -1,0 +1,49 @@
+// Few rows: the weight's bandwidth is all that counts. The weight takes wgmma's 64-row side and x the narrow one, and a
+// block needs under half an SM, so that the next kernel can move in and start fetching before this one ends.
+#include "gemm/epilogue.cuh"
+#include "gemm/mainloop.cuh"
+
+// A thread's accumulators are the transpose of its results.
+constexpr int PART_BLOCKS = MMA_BLOCKS / PARTS;
+
+constexpr int BLOCK_PAIRS = BLOCK_VALUES / 2;  // a pair is two neighbouring rows of one column
+
+template <class Use> INLINE void each_pair(const Tile& tile, Use use) {
+  const int first_column = tile.column + Math::warp() * WARP_ROWS + patch_row();
+  UNROLL for (int b = 0; b < PART_BLOCKS; b++) UNROLL for (int pair = 0; pair < BLOCK_PAIRS; pair++)
+    use(b, pair, pair / 2 * PATCH_COLUMNS + patch_column(), first_column + b * MMA_ROWS + pair % 2 * PATCH_HALF);
+}
+
+INLINE void multiply_tiles(const Arguments& a, const Block& block) {
+  Accumulators sums = {};  // left unset, CUDA 12 serialises the wgmmas
+  Stages ring;
+  wait_for_previous_kernel();
+  ROLLED for (int unit = block.first_unit; unit < block.units; unit += block.unit_stride) {
+    const Tile tile = block.locate(a, unit);
+    const Segment& segment = a.segments[tile.segment];
+    Inputs<1> inputs[PART_BLOCKS][BLOCK_PAIRS];
+    const auto read = [&](int b, int pair, int row, int column) { inputs[b][pair].read(a, segment, {row, row + 1}, column); };
+    if (READ_AHEAD) each_pair(tile, read);
+    else prefetch_inputs<TILE_ROWS / GROUP_WARPS>(a, tile, Math::warp() * TILE_ROWS / GROUP_WARPS);
+    multiply<WeightSide, XSide, 0>(sums, ring, block, 0, [] {});
+    if (!sum_splits(sums, block)) break;
+    if (!READ_AHEAD) each_pair(tile, read);
+    each_pair(tile, [&](int b, int pair, int row, int column) {
+      UNROLL for (int i = 0; i < 2; i++) {
+        const float result = inputs[b][pair].result(a, i, 0, [&](int part) { return sums[part * PART_BLOCKS + b][2 * pair + i]; });
+        if (row + i < a.rows && column < segment.width)
+          *element(a.out, row_start(a.out, row + i), segment.column + column) = narrow<Output>(result);
+      }
+    });
+  }
+}
+
+template <class A> void normalise_tiles(const A& a, const Block& block);
+
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_few_rows(const __grid_constant__ Arguments a) {
+  const Block block(a.schedule);
+  start_block(block);
+  if (Math::is_mine()) multiply_tiles(a, block);
+  else if (Loader::is_mine()) load_tiles(a, block);
+  else if constexpr (FUSED_NORM) normalise_tiles(a, block);
+}

@@ -1,0 +1,138 @@
+// The loader fills the ring. A slot holds SLABS slabs of x and of the weight; a gated weight's has its parts in turn.
+#pragma once
+#include "gemm/schedule.cuh"
+#include "include/mma.cuh"
+#include "include/tma.cuh"
+#include "include/view.cuh"
+
+constexpr int STEP_DEPTH = SLABS * SLAB;
+constexpr int X_SLAB_BYTES = TILE_ROWS * LINE_BYTES;
+constexpr int PART_BYTES = TILE_COLUMNS * LINE_BYTES, WEIGHT_SLAB_BYTES = PARTS * PART_BYTES;
+
+// Each block that shares a tile fetches an equal run of its lines for them all.
+template <class A> struct Copier {
+  const A& a;
+  int x_line, weight_line;
+  u16 x_receivers, weight_receivers;
+  u64 x_policy, weight_policy;
+
+  INLINE Copier(const A& a, const Block& block)
+      : a(a),
+        x_line(block.column_rank * TILE_ROWS / a.schedule.cluster_columns),
+        weight_line(block.row_rank * (TRANSPOSED ? SLAB : TILE_COLUMNS) / a.schedule.cluster_rows),
+        x_receivers(block.x_receivers()),
+        weight_receivers(block.weight_receivers()),
+        x_policy(cache_policy(false)),
+        weight_policy(cache_policy(a.weight_read_once)) {}
+
+  template <class Use> INLINE void each_weight_box(const Tile& tile, int step, Use use) const {
+    UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int part = 0; part < PARTS; part++) {
+      const TensorMap& map = a.weight_maps[tile.segment][part];
+      const int k = step * STEP_DEPTH + slab * SLAB;
+      const u32 to = Stages::WEIGHT + slab * WEIGHT_SLAB_BYTES + part * PART_BYTES + weight_line * LINE_BYTES;
+      if constexpr (TRANSPOSED) {
+        UNROLL for (int square = 0; square < TILE_COLUMNS / SLAB; square++)
+          use(Box{map, tile.column + square * SLAB, k + weight_line}, to + square * SQUARE_BYTES);
+      } else {
+        use(Box{map, k, tile.column + weight_line}, to);
+      }
+    }
+  }
+
+  INLINE void copy_weight(const Stages& ring, const Tile& tile, int step) const {
+    each_weight_box(tile, step, [&](const Box& box, u32 to) {
+      box.load(shared_address(ring.offset() + to), ring.full().address, weight_receivers, weight_policy);
+    });
+  }
+
+  INLINE void copy_x(const Stages& ring, const Tile& tile, int step) const {
+    if constexpr (!FUSED_NORM) {
+      UNROLL for (int slab = 0; slab < SLABS; slab++) {
+        const u32 to = shared_address(ring.offset() + Stages::X + slab * X_SLAB_BYTES + x_line * LINE_BYTES);
+        Box{a.x_map, step * STEP_DEPTH + slab * SLAB, tile.row + x_line}.load(to, ring.full().address, x_receivers, x_policy);
+      }
+    }
+  }
+};
+
+// By one thread, with TMA.
+template <class A> INLINE void copy_tiles(const A& a, const Block& block) {
+  const Copier<A> copier(a, block);
+  const Tile first = block.locate(a, block.first_unit);
+  if constexpr (!FUSED_NORM) prefetch_map(a.x_map);
+  UNROLL for (int part = 0; part < PARTS; part++) prefetch_map(a.weight_maps[first.segment][part]);
+
+  // While the previous kernel runs, a constant weight may fill the ring. A live one may go no further than L2.
+  int loaded = a.constant_weight ? min(block.steps, Stages::STAGES) : 0;
+  Stages ring;
+  ROLLED for (int step = 0; step < loaded; step++, ring.next()) {
+    ring.expect_copies();
+    copier.copy_weight(ring, first, block.first_step + step);
+  }
+  ROLLED for (int step = loaded; step < min(block.steps, a.prefetch_steps); step++)
+    copier.each_weight_box(first, block.first_step + step, [&](const Box& box, u32) { box.prefetch(copier.weight_policy); });
+  wait_for_previous_kernel();
+
+  ring = {};
+  ROLLED for (int unit = block.first_unit; unit < block.units; unit += block.unit_stride) {
+    const Tile tile = block.locate(a, unit);
+    ROLLED for (int step = 0; step < block.steps; step++, ring.next()) {
+      if (step >= loaded) {
+        ring.wait_until_empty();
+        ring.expect_copies();
+        copier.copy_weight(ring, tile, block.first_step + step);
+      }
+      copier.copy_x(ring, tile, block.first_step + step);
+    }
+    loaded = 0;
+  }
+  if (block.sharers > 1) ring.drain();
+}
+
+// By a warpgroup, an element at a time, for a weight whose address or strides TMA cannot take.
+template <class A> INLINE void gather_weight(const A& a, const Stages& ring, const Tile& tile, int step) {
+  constexpr int LINE_VECTORS = SLAB / VECTOR, VECTORS = TILE_COLUMNS * LINE_VECTORS, LOADERS = Loader::WARPS * LANES;
+  const auto& segment = a.segments[tile.segment];
+  ROLLED for (int slab = 0; slab < SLABS * PARTS; slab++) {
+    const auto& weight = segment.weights[slab % PARTS];
+    const bool along_k = weight.column_stride <= weight.row_strides[0];  // neighbouring lanes read neighbouring elements
+    u32 items[VECTORS / LOADERS][VECTOR], places[VECTORS / LOADERS];
+    UNROLL for (int turn = 0; turn < VECTORS / LOADERS; turn++) {
+      const int index = turn * LOADERS + threadIdx.x % LOADERS;
+      const int line = along_k ? index / LINE_VECTORS : index % TILE_COLUMNS;
+      const int vector = along_k ? index % LINE_VECTORS : index / TILE_COLUMNS;
+      const int k = step * STEP_DEPTH + slab / PARTS * SLAB + vector * VECTOR;
+      const Element* from = element(weight, row_start(weight, min(tile.column + line, segment.width - 1)), k);
+      places[turn] = swizzle<LINE_BYTES>(line * LINE_BYTES + vector * VECTOR_BYTES);
+      UNROLL for (int i = 0; i < VECTOR; i++, from += weight.column_stride) items[turn][i] = k + i < a.depth ? from->bits : 0;
+    }
+    UNROLL for (int turn = 0; turn < VECTORS / LOADERS; turn++) {
+      Pack<Element, VECTOR> packed;
+      UNROLL for (int i = 0; i < VECTOR / 2; i++) packed.words[i] = items[turn][2 * i] | items[turn][2 * i + 1] << 16;
+      shared_at<Pack<Element, VECTOR>>(ring.offset() + Stages::WEIGHT + slab * PART_BYTES + places[turn]) = packed;
+    }
+  }
+  ring.publish_stores();
+}
+
+template <class A> INLINE void gather_tiles(const A& a, const Block& block) {
+  const Copier<A> copier(a, block);
+  wait_for_previous_kernel();
+  Stages ring;
+  ROLLED for (int unit = block.first_unit; unit < block.units; unit += block.unit_stride) {
+    const Tile tile = block.locate(a, unit);
+    ROLLED for (int step = block.first_step; step < block.first_step + block.steps; step++, ring.next()) {
+      ring.wait_until_empty();
+      if (Stages::COPIED_BYTES && Loader::warp() == 0 && elect_lane()) {
+        ring.expect_copies();
+        copier.copy_x(ring, tile, step);
+      }
+      gather_weight(a, ring, tile, step);
+    }
+  }
+}
+
+template <class A> INLINE void load_tiles(const A& a, const Block& block) {
+  if constexpr (GATHER) gather_tiles(a, block);
+  else if (Loader::warp() == 0 && elect_lane()) copy_tiles(a, block);
+}

@@ -1,0 +1,97 @@
+// Each warp of the tiled kernel writes its results by itself, a box of 16 rows at a time, through shared memory.
+#pragma once
+#include "gemm/epilogue.cuh"
+#include "gemm/mainloop.cuh"
+
+constexpr int BOX_LINE_BYTES = BOX_COLUMNS * sizeof(Output), BOX_BYTES = WARP_ROWS * BOX_LINE_BYTES;
+constexpr int BOX_PATCHES = BOX_COLUMNS / PATCH_COLUMNS, BOX_VALUES = BOX_PATCHES * PATCH_VALUES;
+constexpr int BOXES_ACROSS = TILE_COLUMNS / BOX_COLUMNS, BOXES = MMA_BLOCKS * BOXES_ACROSS;
+
+struct Corner { int row, column; };
+
+INLINE Corner box_corner(Corner first, int box) {
+  return {first.row + box / BOXES_ACROSS * MMA_ROWS, first.column + box % BOXES_ACROSS * BOX_COLUMNS};
+}
+
+struct BoxInputs {
+  Inputs<2> patches[BOX_PATCHES];
+
+  INLINE void read(const Arguments& a, const Segment& segment, Corner corner) {
+    const int row = corner.row + patch_row();
+    UNROLL for (int patch = 0; patch < BOX_PATCHES; patch++)
+      patches[patch].read(a, segment, {row, row + PATCH_HALF}, corner.column + patch_column() + patch * PATCH_COLUMNS);
+  }
+};
+
+// Registers cannot be indexed at run time. Branching to one of several runs of moves lets a long epilogue stay a loop,
+// which compiles several times faster and spares the instruction cache.
+INLINE void pick_box(float (&picked)[PARTS][BOX_VALUES], const Accumulators& sums, int box) {
+  UNROLL for (int b = 0; b < BOXES; b++) {
+    if (b != box) continue;
+    UNROLL for (int part = 0; part < PARTS; part++) UNROLL for (int i = 0; i < BOX_VALUES; i++)
+      asm volatile("mov.f32 %0, %1;" : "=f"(picked[part][i])
+                   : "f"(sums[b / BOXES_ACROSS][(part * BOXES_ACROSS + b % BOXES_ACROSS) * BOX_VALUES + i]));
+  }
+}
+
+INLINE void stage_box(u32 staging, const float (&results)[BOX_VALUES]) {
+  if constexpr (SAME<Output, float>) {
+    UNROLL for (int pair = 0; pair < BOX_VALUES / 2; pair++) {
+      const int row = patch_row() + pair % 2 * PATCH_HALF, column = patch_column() + pair / 2 * PATCH_COLUMNS;
+      const u32 place = swizzle<BOX_LINE_BYTES>(row * BOX_LINE_BYTES + column * sizeof(float));
+      shared_at<float2>(staging + place) = {results[2 * pair], results[2 * pair + 1]};
+    }
+  } else {
+    UNROLL for (int patch = 0; patch < BOX_PATCHES; patch += 2) {
+      u32 words[4];
+      const float* values = results + patch * PATCH_VALUES;
+      UNROLL for (int i = 0; i < 4; i++) words[i] = narrow_pair<Output>(values[2 * i], values[2 * i + 1]);
+      const int row = lane_index() % WARP_ROWS, vector = patch + lane_index() / WARP_ROWS;
+      store_matrices(shared_address(staging + swizzle<BOX_LINE_BYTES>(row * BOX_LINE_BYTES + vector * VECTOR_BYTES)), words);
+    }
+  }
+}
+
+// By TMA where it can address the result, and otherwise with neighbouring lanes on neighbouring elements.
+template <class A> INLINE void flush_box(const A& a, int segment_index, u32 staging, Corner corner) {
+  if constexpr (TMA_STORE) publish_shared_stores();
+  __syncwarp();
+  if constexpr (TMA_STORE) {
+    if (elect_lane()) Box{a.out_maps[segment_index], corner.column, corner.row}.store(shared_address(staging));
+  } else {
+    const Segment& segment = a.segments[segment_index];
+    _Pragma("unroll 2") for (int row = 0; row < min(WARP_ROWS, a.rows - corner.row); row++) {
+      Output* const start = row_start(a.out, corner.row + row);
+      UNROLL for (int first = 0; first < BOX_COLUMNS; first += LANES) {
+        const int column = first + lane_index();
+        const Output value = shared_at<Output>(staging + swizzle<BOX_LINE_BYTES>(row * BOX_LINE_BYTES + column * sizeof(Output)));
+        if (corner.column + column < segment.width) *element(a.out, start, segment.column + corner.column + column) = value;
+      }
+    }
+  }
+}
+
+struct Storer {
+  u32 slot = 0;  // of the warp's STAGING_SLOTS boxes
+
+  // `inputs` holds the first box's. With READ_AHEAD, each next box's are in flight while this one is computed.
+  INLINE void store(const Arguments& a, const Accumulators& sums, int segment, Corner first, BoxInputs& inputs) {
+#pragma unroll UNROLLED_BOXES
+    for (int box = 0; box < BOXES; box++) {
+      if (!READ_AHEAD) inputs.read(a, a.segments[segment], box_corner(first, box));
+      const BoxInputs current = inputs;
+      if (READ_AHEAD && box + 1 < BOXES) inputs.read(a, a.segments[segment], box_corner(first, box + 1));
+      float products[PARTS][BOX_VALUES], results[BOX_VALUES];
+      pick_box(products, sums, box);
+      UNROLL for (int i = 0; i < BOX_VALUES; i++)
+        results[i] = current.patches[i / PATCH_VALUES].result(a, i / 2 % 2, i % 2, [&](int part) { return products[part][i]; });
+
+      const u32 staging = STAGING + (Math::warp() * STAGING_SLOTS + slot) * BOX_BYTES;
+      slot = (slot + 1) % STAGING_SLOTS;
+      if (TMA_STORE) wait_for_stores<STAGING_SLOTS - 1>();
+      __syncwarp();
+      stage_box(staging, results);
+      flush_box(a, segment, staging, box_corner(first, box));
+    }
+  }
+};

@@ -1,0 +1,44 @@
+// Many rows: persistent blocks, each a loader and warpgroups that multiply. With two teams they take tiles in turn,
+// so that one's epilogue runs under the other's main loop; with one, only the next tile's loads overlap it.
+#include "gemm/store.cuh"
+
+INLINE void multiply_tiles(const Arguments& a, const Block& block) {
+  const int team = Math::team(), warp = Math::warp_in_team();
+  const int group_row = warp / GROUP_WARPS * MMA_BLOCKS * MMA_ROWS, warp_row = group_row + warp % GROUP_WARPS * WARP_ROWS;
+  Accumulators sums = {};  // left unset, CUDA 12 serialises the wgmmas
+  Stages ring;
+  Storer storer;
+  ring.skip(team * block.steps);
+  u32 turn = team == 0;  // the first team's first wait passes at once
+  wait_for_previous_kernel();
+
+  ROLLED for (int unit = block.first_unit + team * block.unit_stride; unit < block.units; unit += Math::TEAMS * block.unit_stride) {
+    const Tile tile = block.locate(a, unit);
+    const Corner corner{tile.row + warp_row, tile.column};
+    UNROLL for (int b = 0; b < MMA_BLOCKS; b++) prefetch_inputs<WARP_ROWS>(a, tile, corner.row + b * MMA_ROWS);
+    // The turn also keeps a team from waiting on a slot two laps early, which a barrier's one bit could not tell.
+    if (Math::TEAMS > 1) Turns::at(team).wait(turn);
+    turn ^= 1;
+    BoxInputs inputs;
+    multiply<XSide, WeightSide, 1>(sums, ring, block, group_row, [&] {
+      if (Math::TEAMS > 1) Turns::at((team + 1) % Math::TEAMS).signal();
+      if (READ_AHEAD) inputs.read(a, a.segments[tile.segment], corner);
+    });
+    if (Math::TEAMS > 1) ring.skip((Math::TEAMS - 1) * block.steps);
+    if (!sum_splits(sums, block)) break;
+    storer.store(a, sums, tile.segment, corner, inputs);
+  }
+  if (TMA_STORE) wait_for_stores<0>();
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_tiled(const __grid_constant__ Arguments a) {
+  const Block block(a.schedule);
+  start_block(block);
+  if (Loader::is_mine()) {
+    Loader::take_registers();
+    load_tiles(a, block);
+  } else {
+    Math::take_registers();
+    multiply_tiles(a, block);
+  }
+}

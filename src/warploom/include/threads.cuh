@@ -1,0 +1,34 @@
+// Where a thread is, and how warps, blocks and kernels wait for one another without an mbarrier.
+#pragma once
+#include "include/types.cuh"
+
+INLINE int lane_index() { return threadIdx.x % LANES; }
+
+// The shuffle tells the compiler that the value is the same in every lane, which keeps addresses in uniform registers.
+INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0); }
+
+// True in one lane of a converged warp, and always the same one.
+INLINE bool elect_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+INLINE float warp_sum(float value) {
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
+template <int ID, int WARPS> INLINE void sync_warps() {
+  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(WARPS * LANES) : "memory");
+}
+
+// Orders no memory, and so costs no GPU-wide fence.
+INLINE void sync_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Until this returns, the previous kernel may still be reading or writing any global memory.
+INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
