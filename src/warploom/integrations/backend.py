@@ -4,17 +4,55 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.compile_fx import compile_fx
+from torch._functorch import config as autograd_config
+from torch._inductor import compile_fx as inductor
+from torch._inductor.decomposition import select_decomp_table
 from torch.fx import GraphModule
 
 from warploom.integrations.fusion.outcome import Outcome
+from warploom.integrations.fusion.prepare import drop_empty_masks, fix_epsilons
+from warploom.integrations.fusion.rewrite import rewrite
+
+# Inductor would turn some few-row products into reductions, and pad others by copying their weights.
+_KEPT_WHOLE = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_DEFAULTS = {"shape_padding": False}
 
 
 def backend(
     graph: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
+    """The Dynamo backend. `mode` and `options` are Inductor's."""
     return _compile(graph, inputs, mode, options)[0]
 
 
-def _compile(graph: GraphModule, inputs: Sequence[Any], mode: Any = None, options: Any = None) -> tuple[Any, list[Outcome]]:
-    return compile_fx(graph, inputs, config_patches=torch._TorchCompileInductorWrapper(mode, options, None).config), []
+def _compile(
+    graph: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> tuple[Any, list[Outcome]]:
+    """The rewrite runs just before Inductor's code cache, which is thus keyed by its result and is never stale.
+
+    The cache in front of that one knows nothing of the rewrite, and would mix our graphs with plain Inductor's.
+    """
+    patches = _DEFAULTS | torch._TorchCompileInductorWrapper(mode, options, None).config
+    outcomes: list[Outcome] = []
+
+    def lower(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # A forward graph keeps every value that its backward graph reads, so gradients stay true.
+        if not kwargs.get("is_backward"):
+            outcomes.extend(rewrite(module))
+        return inductor.compile_fx_inner(module, *args, **kwargs)
+
+    drop_empty_masks(graph)
+    fix_epsilons(graph)
+    decompositions = {op: rule for op, rule in select_decomp_table().items() if op not in _KEPT_WHOLE}
+    with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        compiled = inductor.compile_fx(graph, inputs, lower, config_patches=patches, decompositions=decompositions)
+    return compiled, outcomes
+
+
+def _reset() -> None:
+    """torch.compiler.reset calls this, to free the CUDA graphs of mode="reduce-overhead"."""
+    if torch.cuda.is_initialized():
+        torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+
+
+vars(backend)["reset"] = _reset

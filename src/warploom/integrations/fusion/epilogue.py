@@ -1,0 +1,90 @@
+"""Sorts the arithmetic after a product into the operator's arguments, in the order in which it applies them."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from warploom.gemm.tracer import Untranslatable
+from warploom.integrations.fusion.layer import Block, Layer, Product
+from warploom.integrations.fusion.nodes import is_vector, value
+from warploom.integrations.fusion.terms import OPERAND, PART, Term, to_program
+from warploom.ops.linear.call import ACTIVATIONS, MAX_OPERANDS
+
+
+class Epilogue:
+    """Peels `result` from the inside. A step can be an argument only if nothing else reads the value before it."""
+
+    def __init__(self, layer: Layer, result: Term) -> None:
+        self.layer, self.result = layer, result
+        self.users: dict[Term, list[Term]] = {}
+        for term in result.walk():
+            for item in term.inputs:
+                self.users.setdefault(item, []).append(term)
+
+    def fill(self, products: dict[Term, Product]) -> None:
+        """For products of the graph's own. Two of them, or the halves of one, must meet in a gate."""
+        layer = self.layer
+        sides = [self._biased(term, product) for term, product in products.items()]
+        if len(sides) == 1:
+            h, block = sides[0]
+            users = self.users.get(h, [])
+            if len(users) == 2 and {term.args[1] for term in users if term.name == PART} == {0, 1}:
+                sides = [(term, block._replace(half=term.args[1])) for term in users]
+        activated = [(*self._activated(h), block) for h, block in sides]
+        activated.sort(key=lambda side: (side[1] is None, side[2].half or 0))
+        h, layer.activation, _ = activated[0]
+        layer.blocks = [block for _, _, block in activated]
+        if layer.gated:
+            h = self._gate(h, sides, layer.blocks)
+
+        user, other = self._step(h, "mul")
+        if user and type(other) in (int, float):
+            h, layer.scale = user, float(other)
+        elif user and is_vector(_float_operand(other), value(layer.end).shape[-1]):
+            h, layer.scale = user, _float_operand(other)
+        user, other = self._step(h, "add")
+        if user and _float_operand(other):
+            h, layer.residual = user, _float_operand(other)
+        self.finish(h)
+
+    def finish(self, h: Term) -> None:
+        """Whatever remains is a program."""
+        if h is not self.result:
+            self.layer.program, self.layer.operands = to_program(self.result, h)
+        if len(self.layer.operands) > MAX_OPERANDS:
+            raise Untranslatable("too many operands")
+
+    def _step(self, h: Term, name: str) -> tuple[Term | None, Any]:
+        """The only reader of h, if it is this binary operation, and its other argument."""
+        users = self.users.get(h, [])
+        if len(users) != 1 or users[0].name != name or users[0].kwargs or len(users[0].args) != 2:
+            return None, None
+        a, b = users[0].args
+        return users[0], b if a is h else a
+
+    def _biased(self, h: Term, product: Product) -> tuple[Term, Block]:
+        user, other = self._step(h, "add")
+        bias = _float_operand(other)
+        if user and is_vector(bias, product.width) and value(bias).dtype in (value(product.x).dtype, torch.float32):
+            return user, Block(product, bias)
+        return h, Block(product)
+
+    def _activated(self, h: Term) -> tuple[Term, str | None]:
+        users = self.users.get(h, [])
+        if len(users) == 1 and users[0].name in ACTIVATIONS and not users[0].kwargs:
+            return users[0], users[0].name
+        return h, None
+
+    def _gate(self, gate: Term, sides: list[tuple[Term, Block]], blocks: list[Block]) -> Term:
+        user, other = self._step(gate, "mul")
+        up = next(h for h, block in sides if block is blocks[1])
+        bias_dtypes = {value(block.bias).dtype for block in blocks if block.bias}
+        if user is None or other is not up or len(self.users[up]) != 1 or len(bias_dtypes) > 1:
+            raise Untranslatable("two products that are not a gate")
+        return user
+
+
+def _float_operand(item: Any) -> Node | None:
+    is_operand = isinstance(item, Term) and item.name == OPERAND
+    return item.args[0] if is_operand and value(item.args[0]).is_floating_point() else None
