@@ -120,8 +120,9 @@ def test_a_run_saved_on_windows_reads_the_same(encoding, write, capsys):
         (changed(microseconds={"warploom": 0, "cublas": 1}), "positive"),
         (changed(microseconds={"warploom": 5}), "of a peer"),
         (changed(extra_bytes=float("nan")), "extra_bytes"),
+        (changed(method="GRAPH"), "results[0].method must be"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_gets_one_line_with_the_cause(content, cause, write, capsys):
     assert main(["bench", "--load", write(content)]) == 2

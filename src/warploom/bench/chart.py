@@ -24,7 +24,7 @@ def draw(run: Run, path: Path) -> None:
     figure = Figure(figsize=(10, 1.4 + 0.27 * len(results)), layout="constrained")
     axes = figure.subplots()
     speedups = [result.speedup for result in results]
-    bars = axes.barh(range(len(results)), speedups, color=[WIN if value >= 1 else LOSS for value in speedups])
+    bars = axes.barh(range(len(results)), speedups, color=[LOSS if r.lost else WIN for r in results])
     notes = ["failed" if r.fault else f"{r.speedup:.2f}x {r.fastest_peer}" for r in results]
     axes.bar_label(bars, notes, padding=3, fontsize=9, bbox={"color": "white", "pad": 0.5})
     axes.axvline(1, color="black", linewidth=0.8)

@@ -5,7 +5,8 @@ import platform
 import torch
 
 import warploom
-from warploom.runtime.compiler import nvrtc_version
+from warploom.bench import Refusal
+from warploom.runtime.compiler import CompilerError, nvrtc_version
 from warploom.runtime.device import unsupported
 from warploom.runtime.versions import dotted
 
@@ -17,9 +18,16 @@ def why_no_kernels() -> str | None:
     return unsupported(torch.device("cuda", torch.cuda.current_device()))
 
 
+def nvrtc_release() -> str:
+    try:
+        return dotted(nvrtc_version())
+    except CompilerError as error:
+        raise Refusal(str(error)) from error
+
+
 def describe_machine() -> dict[str, str]:
     facts = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "none"}
     facts |= {"warploom": warploom.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
     if not why_no_kernels():
-        facts |= {"cuda": str(torch.version.cuda), "nvrtc": dotted(nvrtc_version())}
+        facts |= {"cuda": str(torch.version.cuda), "nvrtc": nvrtc_release()}
     return facts

@@ -66,6 +66,8 @@ def _read_config(name: str) -> Any:
             raise Refusal(f"{name} is gated: accept its terms on huggingface.co, and run `hf auth login`") from error
         if "trust_remote_code" in str(error) or "custom code" in str(error):
             raise Refusal(f"{name} needs code of its own, which warploom never runs") from error
+        if isinstance(error, OSError) and not path.exists():
+            raise Refusal(f"{name} is not a folder, and Hugging Face did not give it: {one_line(error)}") from error
         raise Refusal(f"cannot open the model {name}: {one_line(error)}") from error
 
 

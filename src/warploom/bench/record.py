@@ -12,6 +12,7 @@ from warploom.bench import Refusal
 
 FORMAT, VERSION = "warploom-bench", 1
 OURS = "warploom"
+METHODS = {"graph": "GPU time under CUDA graph replay", "host": "host time of a warm call"}
 
 
 @dataclass
@@ -47,6 +48,11 @@ class Result:
     def speedup(self) -> float:
         """Over the fastest peer. A race with a fault scores 0."""
         return 0.0 if self.fault else self.microseconds[self.fastest_peer] / self.microseconds[OURS]
+
+    @property
+    def lost(self) -> bool:
+        """At the precision that is shown."""
+        return round(self.speedup, 2) < 1
 
 
 @dataclass
@@ -97,7 +103,8 @@ _RUN_RULES: dict[str, Rule] = {
     "results": (lambda value: bool(value) and _list_of(lambda item: isinstance(item, dict))(value), "a list of races"),
 }
 _RESULT_RULES: dict[str, Rule] = {
-    **dict.fromkeys(("suite", "variant", "dtype", "method"), _TEXT),
+    **dict.fromkeys(("suite", "variant", "dtype"), _TEXT),
+    "method": (lambda value: value in tuple(METHODS), " or ".join(map(repr, METHODS))),
     **dict.fromkeys(("flops", "nbytes", "error", "allowed_error", "extra_bytes"), _AMOUNT),
     "shape": (_list_of(lambda size: type(size) is int), "a list of whole numbers"),
     "microseconds": (_map_of(lambda value: _is_amount(value) and value > 0), "an object of positive numbers"),
@@ -120,7 +127,9 @@ def _parse(data: Any) -> Run:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}", so `warploom bench --save` did not write it')
     if data.get("version") != VERSION:
-        raise ValueError(f"its format version is {data.get('version')!r}, and this warploom reads version {VERSION}")
+        raise ValueError(
+            f"its format version is {data.get('version')!r}, and must be the number {VERSION} for this release"
+        )
     run = Run(_fields(data, _RUN_RULES, "")["machine"], [])
     for index, item in enumerate(data["results"]):
         result = Result(**_fields(item, _RESULT_RULES, f"results[{index}]."))

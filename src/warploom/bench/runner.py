@@ -91,9 +91,9 @@ def run_entries(entries: Sequence[Entry], dtype: str) -> Run:
     for index, entry in enumerate(entries, 1):
         result = Result(entry.suite, entry.variant, list(entry.shape), dtype, entry.method)
         progress(f"[{index}/{len(entries)}] {result.label}")
-        torch.manual_seed(0)
-        torch.compiler.reset()  # Dynamo allows one function only a few shapes
         try:
+            torch.manual_seed(0)
+            torch.compiler.reset()  # Dynamo allows one function only a few shapes
             _measure(entry, Random(getattr(torch, dtype), "cuda"), result)
         except (Refusal, RuntimeError, ValueError) as error:  # one failure must not cost the rest of a long run
             result.fault = one_line(error)

@@ -97,10 +97,8 @@ def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None) -> 
             report, batch, length, errors, after.launches - before.launches, after.fallbacks - before.fallbacks
         )
         if reason:
-            trial.notes.append(
-                f"No Hopper GPU ({reason}), so warploom ran its PyTorch reference path on the CPU. "
-                "Nothing was timed, and no speed-up is claimed."
-            )
+            trial.notes.append(f"No Hopper GPU ({reason}), so warploom ran its PyTorch reference path on the CPU.")
+            trial.notes.append("Nothing was timed, and no speed-up is claimed.")
         else:
             _time(contenders, trial)
     return trial

@@ -15,7 +15,6 @@ from warploom.bench.suites import NAMES
 from warploom.cli import options
 from warploom.cli.output import Outcome, facts, table
 
-_METHODS = {"graph": "GPU time under CUDA graph replay", "host": "host time of a warm call"}
 _HEADERS = ("case", "peers, us", "warploom, us", "speed-up", "rate", "extra MiB", "compile, s")
 
 
@@ -98,7 +97,7 @@ def _row(result: Result) -> list[str]:
         result.case,
         ", ".join(f"{name} {time:.1f}" for name, time in result.microseconds.items() if name != OURS),
         f"{result.microseconds[OURS]:.1f}",
-        f"{'loss ' if round(result.speedup, 2) < 1 else ''}{result.speedup:.2f}x",
+        f"{'loss ' if result.lost else ''}{result.speedup:.2f}x",
         _rate(result),
         f"{result.extra_bytes / 2**20:.1f}",
         " + ".join(f"{seconds:.2f}" for seconds in result.compile_seconds),
@@ -108,7 +107,7 @@ def _row(result: Result) -> list[str]:
 def _describe(measured: Run) -> list[str | Table]:
     parts: list[str | Table] = [facts(measured.machine)]
     for name, results in measured.by_suite().items():
-        method = _METHODS.get(results[0].method, results[0].method)
+        method = record.METHODS[results[0].method]
         parts += [f"\n{name}: {results[0].dtype}, {method}", table(_HEADERS, map(_row, results), text_columns=2)]
         parts += [f"{result.case} failed: {result.fault}" for result in results if result.fault]
         parts.append(f"Geometric mean against the fastest peer: {record.score(results):.2f}x")

@@ -69,15 +69,9 @@ def _fill(kernels: "set[Kernel]") -> int:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    from warploom.bench import models
-    from warploom.runtime.compiler import CompilerError, nvrtc_version
-    from warploom.runtime.versions import dotted
+    from warploom.bench import machine, models
 
-    start, card = time.perf_counter(), _card(arguments.card)
-    try:
-        nvrtc = dotted(nvrtc_version())
-    except CompilerError as error:
-        raise Refusal(str(error)) from error
+    start, card, nvrtc = time.perf_counter(), _card(arguments.card), machine.nvrtc_release()
     checkpoint = models.find(arguments.model, arguments.dtype)
     folder, dtype = _writable_cache(arguments.cache), str(checkpoint.dtype).removeprefix("torch.")
 

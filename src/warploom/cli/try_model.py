@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     import warploom as wl
     from warploom.bench import machine, models
 
-    checkpoint = models.find(arguments.model, arguments.dtype)
+    checkpoint, host = models.find(arguments.model, arguments.dtype), machine.describe_machine()
 
     from warploom.bench.trial import run_trial
 
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         "model": checkpoint.name,
         "kind": checkpoint.kind,
         **setup,
-        "machine": machine.describe_machine(),
+        "machine": host,
         "path": "kernels" if trial.launches else "reference",
         "microseconds": trial.microseconds,
         "errors": {name: error if math.isfinite(error) else None for name, error in trial.errors.items()},
