@@ -123,5 +123,5 @@ EXPECTED["t5"] = [
     "norm",
     *[*_T5_ATTENTION, "rms+linear", f"linear{2 * LAYERS}", "linear+residual", *_T5_MLP],
     *[*_T5_ATTENTION, "rms+linear", "linear+residual", *_T5_MLP] * (LAYERS - 1),
-    "rms+linear",
+    "linear",  # T5 scales the last norm's result
 ]

@@ -74,6 +74,30 @@ def test_report_lists_a_layer_that_never_ran():
     assert "no graph" in by_name(report, "left", "reason")["2.spare"]
 
 
+class Interrupted(nn.Linear):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x).relu()
+
+
+def test_report_covers_layers_that_share_a_graph(graphs):
+    model, stock, report = optimised(nn.Sequential(*[Interrupted(64, 64) for _ in range(3)]).bfloat16())
+    check_model(model, stock, rows())
+    assert len(graphs) == 1
+    assert by_name(report, "replaced", "fusions") == {name: ["bias", "relu"] for name in "012"}
+
+
+def test_gradients_reach_the_parameters():
+    model, inputs = block(), rows()
+    stock = copy.deepcopy(model)
+    exact = copy.deepcopy(model).float()
+    wl.optimize(model)
+    with torch.enable_grad():
+        for net in model, stock, exact:
+            net(inputs["input"].to(net[1].weight.dtype)).sum().backward()
+    assert_accurate(*[[parameter.grad for parameter in net.parameters()] for net in (model, stock, exact)])
+
+
 def test_restore_and_optimising_twice(graphs):
     model, inputs = block(), rows()
     before, expected = set(vars(model)), model(**inputs)

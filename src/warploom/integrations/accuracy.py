@@ -57,7 +57,7 @@ def largest_error(output: Any, reference: Any) -> float:
 
 
 def run_apart(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, exact: bool = False) -> Any:
-    """Call the model in eval mode, on copies of its inputs and buffers. exact: in fp32, on copies of the weights too."""
+    """Call the model in eval mode, on copies of its inputs and buffers. exact: in fp32, on copied weights too."""
 
     def copied(tensor: Tensor) -> Tensor:
         narrow = exact and tensor.is_floating_point() and tensor.element_size() < 4

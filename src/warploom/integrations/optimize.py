@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from warploom.integrations.accuracy import Comparison, largest_error, run_apart, temporarily
-from warploom.integrations.patches import Decoding, Forward, Patch, Session
+from warploom.integrations.patches import Decoding, Forward, Session
 from warploom.integrations.report import Report
 
-_PATCHES = "_warploom_patches"
+_SESSION = "_warploom_session"
 
 
 def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
@@ -20,29 +20,29 @@ def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
     _check_model(model)
     if quantize is not None:
         raise ValueError(f"quantize is {quantize!r}, but must be None: this version has no quantised kernels")
-    if patches := _patches(model):
-        return patches[0].session.report
+    if session := _session(model):
+        return session.report
     for name, module in model.named_modules():
-        if _patches(module):
+        if _session(module):
             raise ValueError(f"model's part {name!r} is already optimised; call wl.restore on that part first")
-        if isinstance(vars(module).get("forward"), Forward) and vars(module)["forward"].session.active:
-            raise ValueError("model is part of a model that is already optimised")
     session = Session(model)
     report = session.report
     for module in _entrances(model):
-        patches.append(Forward(module, session))
+        vars(module)[_SESSION] = session
+        Forward(module, session)
         if hasattr(type(module), Decoding.method):
-            patches.append(Decoding(module, session))
-    vars(model)[_PATCHES] = patches
+            Decoding(module, session)
     return report
 
 
 def restore(model: nn.Module) -> None:
     """Undo `optimize`. A model that is not optimised stays as it is."""
     _check_model(model)
-    for patch in vars(model).pop(_PATCHES, ()):
-        patch.session.active = False
-        patch.remove()
+    if session := _session(model):
+        session.active = False
+        for patch in session.patches:
+            vars(patch.module).pop(_SESSION, None)
+            patch.remove()
 
 
 def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
@@ -51,9 +51,9 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
     The model runs three times in eval mode. The fp32 run needs memory for an fp32 copy of the weights.
     """
     _check_model(model)
-    if not (patches := _patches(model)):
+    if not (session := _session(model)):
         raise ValueError("model is not optimised: call wl.optimize(model) first")
-    with temporarily(patches[0].session, "active", False):
+    with temporarily(session, "active", False):
         exact = run_apart(model, args, kwargs, exact=True)
         stock_error = largest_error(run_apart(model, args, kwargs), exact)
     return Comparison(largest_error(run_apart(model, args, kwargs), exact), stock_error)
@@ -68,8 +68,8 @@ def _check_model(model: Any) -> None:
         raise TypeError('model came from torch.compile; pass the original, or compile it with backend="warploom"')
 
 
-def _patches(model: nn.Module) -> list[Patch]:
-    return vars(model).get(_PATCHES, [])
+def _session(model: nn.Module) -> Session | None:
+    return vars(model).get(_SESSION)
 
 
 def _entrances(model: nn.Module) -> list[nn.Module]:

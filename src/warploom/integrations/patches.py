@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from torch.fx import GraphModule
 
 from warploom.integrations.backend import _compile, backend
+from warploom.integrations.fusion.outcome import Outcome
 from warploom.integrations.report import Report
 
 GRAPH_LIMIT = 64
@@ -26,6 +27,7 @@ class Session:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.active = True
+        self.patches: list[Patch] = []
         self._report: Report | None = None
 
     @property
@@ -44,14 +46,29 @@ def _enter(function: Callable[..., Any], unmasked: bool, args: tuple[Any, ...], 
     return function(*args, **kwargs)
 
 
+def _reporting(report: Report, inputs: Sequence[Any], compiled: Any, outcomes: list[Outcome]) -> Callable[..., Any]:
+    """After a graph break, one graph serves every layer of a kind, so a call with new weights is reported too."""
+    report._graphs += 1
+    sources = [item.source for item in outcomes if item.source is not None]
+    telling = next((source for source in sources if isinstance(inputs[source], nn.Parameter)), None)
+    seen: set[int | None] = set()
+
+    def run(*args: Any) -> Any:
+        key = None if telling is None else id(args[telling])
+        if key not in seen:
+            seen.add(key)
+            report._record(args, outcomes)
+        return compiled(*args)
+
+    return run
+
+
 class _Compiled:
     """torch.compile with a cache of its own, since Dynamo counts graphs and learns shapes by code object."""
 
     def __init__(self, report: Report, **settings: Any) -> None:
         def warploom(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-            compiled, outcomes = _compile(graph, inputs, **settings)
-            report._record(inputs, outcomes)
-            return compiled
+            return _reporting(report, inputs, *_compile(graph, inputs, **settings))
 
         vars(warploom).update(vars(backend))
         name = f"warploom_{next(_serials)}"
@@ -87,6 +104,7 @@ class Patch:
         self.covered = vars(module).get(self.method)  # accelerate and tensor parallelism patch instances too
         self.compiled: dict[str, _Compiled] = {}
         vars(module)[self.method] = self
+        session.patches.append(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "compiled": {}}
@@ -94,7 +112,7 @@ class Patch:
     def original(self) -> Callable[..., Any]:
         if self.covered is not None:
             return self.covered
-        return types.MethodType(getattr(type(self.module), self.method), self.module)
+        return partial(getattr(type(self.module), self.method), self.module)
 
     def remove(self) -> None:
         """If another library has since wrapped the patch, it stays in place, and its idle session makes it inert."""
@@ -122,6 +140,7 @@ class Forward(Patch):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not self.session.active:
             return self.original()(*args, **kwargs)
+        _settle(kwargs.get("past_key_values"), self.module)
         return self.compiler()(self.original(), self._hides_nothing(kwargs), *args, **kwargs)
 
     def _hides_nothing(self, kwargs: dict[str, Any]) -> bool:
@@ -151,12 +170,22 @@ class Decoding(Patch):
         return compiled(self.module, False, *args, **kwargs)
 
 
+def _static_layers(cache: Any) -> list[Any]:
+    parts = getattr(cache, "self_attention_cache", cache), getattr(cache, "cross_attention_cache", None)
+    return [layer for part in parts for layer in getattr(part, "layers", ()) if getattr(layer, "is_compileable", False)]
+
+
+def _settle(cache: Any, module: nn.Module) -> None:
+    """A new static cache keeps its length on the CPU until first written, which would put CPU code in the graph."""
+    for layer in _static_layers(cache):
+        length = getattr(layer, "cumulative_length", None)
+        if isinstance(length, Tensor) and not getattr(layer, "is_initialized", True):
+            layer.cumulative_length = length.to(getattr(module, "device", length.device))
+
+
 def _pin(cache: Any) -> None:
     """CUDA graphs need the cache's addresses marked as fixed, which Transformers omits when the prefill is compiled."""
-    for part in ("self_attention_cache", "cross_attention_cache"):
-        if hasattr(cache, part):
-            _pin(getattr(cache, part))
-    for layer in getattr(cache, "layers", ()):
-        for tensor in vars(layer).values() if getattr(layer, "is_compileable", False) else ():
+    for layer in _static_layers(cache):
+        for tensor in vars(layer).values():
             if isinstance(tensor, Tensor) and not hasattr(tensor, "_dynamo_static_input_type"):
                 torch._dynamo.mark_static_address(tensor)

@@ -10,7 +10,7 @@ from torch import nn
 
 from warploom.integrations.fusion.outcome import Outcome, obstacle
 
-_UNMET = "no graph was compiled for it: the calls so far skipped it, or it lies behind a graph break"
+_UNMET = "no graph has used it: the calls so far skipped it, or torch.compile could not trace it"
 
 
 class _Row(NamedTuple):
@@ -52,8 +52,7 @@ class Report:
             self._notes.append(text)
 
     def _record(self, inputs: Sequence[Any], outcomes: Iterable[Outcome]) -> None:
-        """Take in one compiled graph. Layers are known by their weights, since wrappers and graph breaks hide names."""
-        self._graphs += 1
+        """Take in a call of a graph. Layers are known by their weights, since wrappers and graph breaks hide names."""
         model = self._model()
         owners: dict[int, list[str]] = {}
         for name, module in () if model is None else model.named_modules():

@@ -50,7 +50,8 @@ def fixed(size: Any) -> int | None:
 
 
 def is_contiguous(tensor: Tensor) -> bool:
-    return same(tensor.stride(-1), 1) and has_one_row_stride(tensor, tensor.shape[-1]) if tensor.dim() else True
+    width = tensor.size(-1)
+    return (same(width, 1) or same(tensor.stride(-1), 1)) and has_one_row_stride(tensor, width)
 
 
 def has_one_row_stride(tensor: Tensor, stride: Any = None) -> bool:

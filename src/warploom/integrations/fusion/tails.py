@@ -135,7 +135,7 @@ class Tail:
         if item in self.terms:
             return self.terms[item]
         if name_of(item) == "full" and type(item.args[1]) in (bool, int, float):
-            return (bool if value(item).dtype is torch.bool else float)(item.args[1])
+            return (bool if value(item).dtype is torch.bool else float)(argument(item, 1))
         if not is_tensor(item) or value(item).dtype not in _DTYPES or value(item).device != self.device:
             raise Untranslatable(f"{item.name} as an operand")
         if item.target is CAST and value(item).dtype is torch.float32 and item not in self.taken:
