@@ -5,7 +5,7 @@ import torch
 from oracle import check_linear, fenced
 
 import warploom as wl
-from warploom.gemm import cost
+from warploom.gemm import cost, menu
 from warploom.ops.linear import dispatch
 
 pytestmark = pytest.mark.gpu
@@ -36,26 +36,33 @@ def unaligned(m, n, k):
 @pytest.mark.parametrize("case", [plain, transposed, swiglu, unaligned])
 @pytest.mark.parametrize(
     ("m", "n", "k"),
-    [(5, 200, 2056), (7, 36008, 904), (29, 328, 1096), (300, 520, 1096), (2100, 4808, 328), (1100, 9000, 8)],
+    [
+        (5, 200, 2056),
+        (16, 136, 2056),
+        (7, 36008, 904),
+        (29, 328, 1096),
+        (300, 520, 1096),
+        (2100, 4808, 328),
+        (1100, 9000, 8),
+    ],
 )
 def test_every_tiling(monkeypatch, case, m, n, k):
     tensors, options = case(m, n, k)
     choices = []
 
     def list_them(problem, device):
-        choices.extend(cost.candidates(problem, device))
+        choices.extend(menu.tilings(problem, device))
         return choices[0]
 
     monkeypatch.setattr(cost, "choose", list_them)
     dispatch._remembered.runners.clear()
     wl.linear(*tensors, **options)
-    assert len(choices) > 1
+    assert choices
     for tiling in choices:
-        if tiling.variant.shape.few_rows or m > 32:
-            monkeypatch.setattr(cost, "choose", lambda *_, tiling=tiling: tiling)
-            dispatch._remembered.runners.clear()
-            try:
-                check_linear(*tensors, **options)
-            except AssertionError as error:
-                raise AssertionError(f"{tiling}: {error}") from None
+        monkeypatch.setattr(cost, "choose", lambda *_, tiling=tiling: tiling)
+        dispatch._remembered.runners.clear()
+        try:
+            check_linear(*tensors, **options)
+        except AssertionError as error:
+            raise AssertionError(f"{tiling}: {error}") from None
     dispatch._remembered.runners.clear()

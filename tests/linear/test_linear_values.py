@@ -94,7 +94,9 @@ def check_norm(norm, x):
     assert_accurate(got, stock_norm(*arguments, x.dtype), stock_norm(*arguments, torch.float64))
 
 
-@pytest.mark.parametrize("shape", [(1,), (5, 8), (2, 3, 1024), (3, 4096), (2, 20001), (700, 768)])
+@pytest.mark.parametrize(
+    "shape", [(1,), (5, 8), (2, 3, 1024), (3, 4096), (2, 20001), (2, 5000), (3, 40000), (700, 768)]
+)
 def test_norm_widths_and_views(make, shape):
     width = shape[-1]
     for norm in wl.Norm.rms(make(width), 1e-6), wl.Norm.layer(make(width, shift=1), make(2 * width)[::2], 1e-5):

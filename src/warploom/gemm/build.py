@@ -1,36 +1,18 @@
 """A problem and a tiling become a launch: the kernel's source and its arguments."""
 
-from typing import NamedTuple
-
-import torch
+from functools import lru_cache
 
 from warploom.gemm.generate import epilogue_source, mma_source
 from warploom.gemm.problem import VECTOR, Problem, Segment
-from warploom.gemm.program import LEAVES
-from warploom.gemm.tiles import SLAB, WARP_ROWS, Variant, pipeline_of
+from warploom.gemm.tiles import SLAB, WARP_ROWS, Tiling, Variant, pipeline_of
 from warploom.pipeline.emit import emit
 from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
-from warploom.runtime.layout import VECTOR_BYTES, Layout
-from warploom.runtime.plan import Launch, assemble
+from warploom.runtime.layout import Layout
+from warploom.runtime.plan import Constants, Launch, assemble
 
-_SHORT_EPILOGUE = {"add", "sub", "mul", "relu", *LEAVES}
-
-
-class Tiling(NamedTuple):
-    """How one problem is laid over the card. See gemm/schedule.cuh."""
-
-    variant: Variant
-    cluster_rows: int = 1
-    cluster_columns: int = 1
-    splits: int = 1
-    clusters: int = 1
-    band: int = 1
-    prefetch_steps: int = 0
-    weight_read_once: bool = False
-
-    @property
-    def cluster_blocks(self) -> int:
-        return self.cluster_rows * self.cluster_columns * self.splits
+# How many of a thread's registers the accumulators and the epilogue's early inputs may take.
+TILED_REGISTERS, FEW_ROWS_REGISTERS = 176, 16
+SHORT_EPILOGUE = 4  # steps, up to which the loop over boxes is unrolled
 
 
 def _divisor(value: int) -> Record:
@@ -38,9 +20,13 @@ def _divisor(value: int) -> Record:
     return Record("Divisor", multiplier=Long(-(-(1 << shift) // value)), shift=shift, value=value)
 
 
-def _schedule(problem: Problem, tiling: Tiling, tile_columns: int) -> Record:
-    high, wide, shape = tiling.cluster_rows, tiling.cluster_columns, tiling.variant.shape
-    unit_rows, unit_columns = -(-problem.x.rows // (shape.rows * high)), -(-tile_columns // wide)
+def _schedule(tiling: Tiling) -> Record:
+    high, wide, unit_rows, unit_columns = (
+        tiling.cluster_rows,
+        tiling.cluster_columns,
+        tiling.unit_rows,
+        tiling.unit_columns,
+    )
     return Record(
         "Schedule",
         cluster_rows=_divisor(high),
@@ -51,7 +37,7 @@ def _schedule(problem: Problem, tiling: Tiling, tile_columns: int) -> Record:
         heights=[_divisor(tiling.band), _divisor(unit_rows % tiling.band or tiling.band)],
         whole_bands=unit_rows // tiling.band,
         units=unit_rows * unit_columns,
-        steps=max(1, -(-problem.depth // shape.step_depth)),
+        steps=tiling.steps,
         column_pattern=(1 << high) - 1,
         row_pattern=sum(1 << column * high for column in range(wide)),
     )
@@ -81,28 +67,20 @@ def _segment_record(problem: Problem, segment: Segment, first_tile: int, gather:
     )
 
 
-def _out_maps(problem: Problem, variant: Variant) -> list[TensorMap]:
-    """Empty unless TMA can store every segment. It clips a box to whole vectors, so each must end on one."""
-    outs = [problem.out.narrow(-1, segment.column, segment.width) for segment in problem.segments]
-    whole = VECTOR_BYTES // variant.out_bytes
-    if variant.shape.few_rows or not all(TensorMap.can_address(out) and out.whole_vectors(whole) for out in outs):
-        return []
-    return [TensorMap(out, WARP_ROWS, variant.box_columns) for out in outs]
-
-
 def _reads_ahead(problem: Problem, variant: Variant, operands: list[Record]) -> bool:
     """Whether there are registers to load the epilogue's inputs before they are needed."""
     shape = variant.shape
     if shape.few_rows:
-        return len(operands) * shape.accumulators <= 16
+        return len(operands) * shape.accumulators <= FEW_ROWS_REGISTERS
     pairs = variant.box_columns // 4
     held = pairs // 2 * problem.parts * any(bias for segment in problem.segments for bias in segment.biases)
     for record, layout in zip(operands, problem.operands, strict=True):
         words = layout.dtype.itemsize // 2 if record.constants["VECTORS"] else 2
         held += words * (pairs if record.constants["ROW_AXES"] else pairs // 2)
-    return shape.accumulators + 2 * held <= 176 and shape.teams == 1 and shape.groups < 3
+    return shape.accumulators + 2 * held <= TILED_REGISTERS and shape.teams == 1
 
 
+@lru_cache(maxsize=1024)
 def build(problem: Problem, tiling: Tiling) -> Launch:
     variant, shape, x = tiling.variant, tiling.variant.shape, problem.x
     pipeline, staging_slots = pipeline_of(variant)
@@ -117,11 +95,14 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         view(f"Operand{index}", layout, vector=2 if pairs else 1, general=shape.few_rows)
         for index, layout in enumerate(problem.operands)
     ]
-    out_maps = _out_maps(problem, variant)
+    x_box = shape.rows // tiling.cluster_columns
+    by_tma = problem.tma_stores and not shape.few_rows
+    out_maps = [TensorMap(out, WARP_ROWS, variant.box_columns) for out in problem.outs if by_tma]
     weight_maps = [[_weight_map(w, tiling, transposed) for w in segment.weights] for segment in problem.segments]
     arguments = Record(
         "Arguments",
-        x_map=None if variant.fused_norm else TensorMap(x, shape.rows // tiling.cluster_columns, SLAB),
+        x_map=None if variant.fused_norm else TensorMap(x, min(x.rows, x_box), SLAB),
+        last_x_map=None if variant.fused_norm or shape.few_rows else TensorMap(x, x.rows % x_box or x_box, SLAB),
         weight_maps=None if variant.gather else weight_maps,
         out_maps=out_maps,
         x=view("XView", x, vector=VECTOR, general=True) if variant.fused_norm else None,
@@ -130,7 +111,9 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         segments=segments,
         **{f"operand{index}": record for index, record in enumerate(operands)},
         numbers=[Number(slot) for slot in range(len(problem.program.numbers))],
-        schedule=_schedule(problem, tiling, tiles),
+        schedule=_schedule(tiling),
+        row_count=_divisor(x.rows) if variant.fused_norm else None,
+        row_vectors=_divisor(max(1, problem.depth // VECTOR)) if variant.fused_norm else None,
         rows=x.rows,
         depth=problem.depth,
         constant_weight=int(problem.constant_weight),
@@ -140,8 +123,9 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
 
     biases = [bias for segment in problem.segments for bias in segment.biases]
     mma_columns = shape.rows if shape.few_rows else shape.columns
-    short = len(operands) < 2 and all(step[0] in _SHORT_EPILOGUE for step in problem.program.steps)
-    constants: dict[str, bool | int | torch.dtype] = {
+    cheap, costly = problem.program.effort()
+    short = len(operands) < 2 and cheap <= SHORT_EPILOGUE and not costly
+    constants: Constants = {
         "Element": x.dtype,
         "Output": problem.out.dtype,
         "TILE_ROWS": shape.rows,
@@ -152,6 +136,8 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         "MMA_BLOCKS": shape.mma_blocks,
         "MMA_COLUMNS": mma_columns,
         "TRANSPOSED": transposed,
+        "FEW_ROWS": shape.few_rows,
+        "OPERANDS": len(operands),
         "GATHER": variant.gather,
         "FUSED_NORM": variant.fused_norm,
         "ANY_BIAS": any(biases),

@@ -28,13 +28,19 @@ template <int N> struct Inputs {
   }
 };
 
-// By one warp, as it starts a tile: what it will read for ROWS rows is then in L2 when the main loop ends.
-template <int ROWS> INLINE void prefetch_inputs(const Arguments& a, const Tile& tile, int first_row) {
-  constexpr int SPAN = 32, SPANS = TILE_COLUMNS / SPAN;  // columns that one prefetch brings
-  const Segment& segment = a.segments[tile.segment];
-  const auto column_of = [&](int span) { return min(tile.column + span * SPAN, segment.width - 1); };
-  UNROLL for (int part = 0; part < PARTS; part++)
-    if (ANY_BIAS && segment.biases[part].data && lane_index() < SPANS) prefetch(segment.biases[part], 0, column_of(lane_index()));
-  ROLLED for (int index = lane_index(); index < ROWS * SPANS; index += LANES)
-    prefetch_operands(a, min(first_row + index / SPANS, a.rows - 1), segment.column + column_of(index % SPANS));
+// Prefetches bring the epilogue's inputs to L2 during the main loop. One brings a span of a row.
+constexpr int SPAN = 32, SPANS = TILE_COLUMNS / SPAN;
+
+INLINE int span_column(const Arguments& a, const Tile& tile, int span) {
+  return min(tile.column + span * SPAN, a.segments[tile.segment].width - 1);
+}
+
+INLINE void prefetch_span(const Arguments& a, const Tile& tile, int row, int span) {
+  prefetch_operands(a, min(row, a.rows - 1), a.segments[tile.segment].column + span_column(a, tile, span));
+}
+
+// By one warp.
+INLINE void prefetch_biases(const Arguments& a, const Tile& tile) {
+  UNROLL for (const BiasView& bias : a.segments[tile.segment].biases)
+    if (ANY_BIAS && bias.data && lane_index() < SPANS) prefetch(bias, 0, span_column(a, tile, lane_index()));
 }

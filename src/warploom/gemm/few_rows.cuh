@@ -14,7 +14,7 @@ template <class Use> INLINE void each_pair(const Tile& tile, Use use) {
     use(b, pair, pair / 2 * PATCH_COLUMNS + patch_column(), first_column + b * MMA_ROWS + pair % 2 * PATCH_HALF);
 }
 
-INLINE void multiply_tiles(const Arguments& a, const Block& block) {
+template <class X> INLINE void multiply_tiles(const Arguments& a, const Block& block, X x) {
   Accumulators sums = {};  // left unset, CUDA 12 serialises the wgmmas
   Stages ring;
   wait_for_previous_kernel();
@@ -23,9 +23,14 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block) {
     const Segment& segment = a.segments[tile.segment];
     Inputs<1> inputs[PART_BLOCKS][BLOCK_PAIRS];
     const auto read = [&](int b, int pair, int row, int column) { inputs[b][pair].read(a, segment, {row, row + 1}, column); };
-    if (READ_AHEAD) each_pair(tile, read);
-    else prefetch_inputs<TILE_ROWS / GROUP_WARPS>(a, tile, Math::warp() * TILE_ROWS / GROUP_WARPS);
-    multiply<WeightSide, XSide, 0>(sums, ring, block, 0, [] {});
+    if (READ_AHEAD) {
+      each_pair(tile, read);
+    } else {
+      ROLLED for (int place = threadIdx.x; place < a.rows * SPANS; place += Math::WARPS * LANES)
+        prefetch_span(a, tile, place / SPANS, place % SPANS);
+      prefetch_biases(a, tile);
+    }
+    multiply<0>(sums, ring, block, RingWeight{}, x, [](int) {}, [] {});
     if (!sum_splits(sums, block)) break;
     if (!READ_AHEAD) each_pair(tile, read);
     each_pair(tile, [&](int b, int pair, int row, int column) {
@@ -38,12 +43,14 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block) {
   }
 }
 
-template <class A> void normalise_tiles(const A& a, const Block& block);
-
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_few_rows(const __grid_constant__ Arguments a) {
   const Block block(a.schedule);
   start_block(block);
-  if (Math::is_mine()) multiply_tiles(a, block);
-  else if (Loader::is_mine()) load_tiles(a, block);
-  else if constexpr (FUSED_NORM) normalise_tiles(a, block);
+  if (Loader::is_mine()) return load_tiles(a, block);
+#ifdef RESIDENT_X
+  normalise_x(a, block);
+  if (Math::is_mine()) multiply_tiles(a, block, ResidentX(a));
+#else
+  multiply_tiles(a, block, RingX{});
+#endif
 }

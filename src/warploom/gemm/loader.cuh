@@ -12,13 +12,14 @@ constexpr int PART_BYTES = TILE_COLUMNS * LINE_BYTES, WEIGHT_SLAB_BYTES = PARTS 
 // Each block that shares a tile fetches an equal run of its lines for them all.
 template <class A> struct Copier {
   const A& a;
-  int x_line, weight_line;
+  int x_lines, x_line, weight_line;
   u16 x_receivers, weight_receivers;
   u64 x_policy, weight_policy;
 
   INLINE Copier(const A& a, const Block& block)
       : a(a),
-        x_line(block.column_rank * TILE_ROWS / a.schedule.cluster_columns),
+        x_lines(TILE_ROWS / a.schedule.cluster_columns),
+        x_line(block.column_rank * x_lines),
         weight_line(block.row_rank * (TRANSPOSED ? SLAB : TILE_COLUMNS) / a.schedule.cluster_rows),
         x_receivers(block.x_receivers()),
         weight_receivers(block.weight_receivers()),
@@ -45,13 +46,26 @@ template <class A> struct Copier {
     });
   }
 
+  // TMA fills overhanging rows with zeros several times more slowly than it copies, so x's boxes never overhang: a
+  // second map has the last one's height. The lines left stale reach only results that are never stored.
   INLINE void copy_x(const Stages& ring, const Tile& tile, int step) const {
     if constexpr (!FUSED_NORM) {
+      const int row = tile.row + x_line;
+      const TensorMap* map = &a.x_map;
+      if constexpr (!FEW_ROWS) {
+        if (row >= a.rows) return;
+        if (row + x_lines > a.rows) map = &a.last_x_map;
+      }
       UNROLL for (int slab = 0; slab < SLABS; slab++) {
         const u32 to = shared_address(ring.offset() + Stages::X + slab * X_SLAB_BYTES + x_line * LINE_BYTES);
-        Box{a.x_map, step * STEP_DEPTH + slab * SLAB, tile.row + x_line}.load(to, ring.full().address, x_receivers, x_policy);
+        Box{*map, step * STEP_DEPTH + slab * SLAB, row}.load(to, ring.full().address, x_receivers, x_policy);
       }
     }
+  }
+
+  INLINE void expect(const Stages& ring, const Tile& tile) const {
+    const int missing_rows = FUSED_NORM ? 0 : min(max(tile.row + TILE_ROWS - a.rows, 0), TILE_ROWS);
+    ring.expect_copies(missing_rows * SLABS * LINE_BYTES);
   }
 };
 
@@ -66,7 +80,7 @@ template <class A> INLINE void copy_tiles(const A& a, const Block& block) {
   int loaded = a.constant_weight ? min(block.steps, Stages::STAGES) : 0;
   Stages ring;
   ROLLED for (int step = 0; step < loaded; step++, ring.next()) {
-    ring.expect_copies();
+    copier.expect(ring, first);
     copier.copy_weight(ring, first, block.first_step + step);
   }
   ROLLED for (int step = loaded; step < min(block.steps, a.prefetch_steps); step++)
@@ -77,9 +91,11 @@ template <class A> INLINE void copy_tiles(const A& a, const Block& block) {
   ROLLED for (int unit = block.first_unit; unit < block.units; unit += block.unit_stride) {
     const Tile tile = block.locate(a, unit);
     ROLLED for (int step = 0; step < block.steps; step++, ring.next()) {
+      // Timed so that the next kernel's prefetches keep the memory busy just as this one's last loads leave it.
+      if (step == block.steps - 1 && unit + block.unit_stride >= block.units) let_next_kernel_start();
       if (step >= loaded) {
         ring.wait_until_empty();
-        ring.expect_copies();
+        copier.expect(ring, tile);
         copier.copy_weight(ring, tile, block.first_step + step);
       }
       copier.copy_x(ring, tile, block.first_step + step);
@@ -117,6 +133,7 @@ template <class A> INLINE void gather_weight(const A& a, const Stages& ring, con
 
 template <class A> INLINE void gather_tiles(const A& a, const Block& block) {
   const Copier<A> copier(a, block);
+  let_next_kernel_start();
   wait_for_previous_kernel();
   Stages ring;
   ROLLED for (int unit = block.first_unit; unit < block.units; unit += block.unit_stride) {
@@ -124,7 +141,7 @@ template <class A> INLINE void gather_tiles(const A& a, const Block& block) {
     ROLLED for (int step = block.first_step; step < block.first_step + block.steps; step++, ring.next()) {
       ring.wait_until_empty();
       if (Stages::COPIED_BYTES && Loader::warp() == 0 && elect_lane()) {
-        ring.expect_copies();
+        copier.expect(ring, tile);
         copier.copy_x(ring, tile, step);
       }
       gather_weight(a, ring, tile, step);

@@ -6,37 +6,39 @@
 constexpr int BLOCK_VALUES = MMA_COLUMNS / PATCH_COLUMNS * PATCH_VALUES;
 using Accumulators = float[MMA_BLOCKS][BLOCK_VALUES];
 
-struct XSide {
-  static constexpr u32 START = Stages::X, SLAB_BYTES = X_SLAB_BYTES;
-  using Operand = MmaOperand<false>;
-};
-struct WeightSide {
-  static constexpr u32 START = Stages::WEIGHT, SLAB_BYTES = WEIGHT_SLAB_BYTES;
-  using Operand = MmaOperand<TRANSPOSED>;
-};
+// An operand that comes through the ring, from row `first_row` of its tile.
+template <u32 START, u32 SLAB_BYTES, bool IS_TRANSPOSED> struct RingOperand {
+  int first_row = 0;
 
-// `Left` takes wgmma's 64-row side, from row `first_row` of its tile. With a LAG of 1 the tensor cores never drain
-// between steps; with 0 each slot is refilled a step sooner. `on_issued` runs once the last product is under way.
-template <class Left, class Right, int LAG, class OnIssued>
-INLINE void multiply(Accumulators& sums, Stages& ring, const Block& block, int first_row, OnIssued on_issued) {
+  INLINE u64 descriptor(const Stages& ring, int step, int slab, int k, int block) const {
+    return advance(slab_descriptor(ring.offset() + START + first_row * LINE_BYTES),
+                   slab * SLAB_BYTES + k * MMA_DEPTH_BYTES<IS_TRANSPOSED> + block * SQUARE_BYTES);
+  }
+};
+using RingX = RingOperand<Stages::X, X_SLAB_BYTES, false>;
+using RingWeight = RingOperand<Stages::WEIGHT, WEIGHT_SLAB_BYTES, TRANSPOSED>;
+
+// `left` takes wgmma's 64-row side. With a LAG of 1 the tensor cores never drain between steps; with 0 each slot is
+// refilled a step sooner. `each_step(step)` runs under that step's products, and `last()` under the last one's.
+template <int LAG, class Left, class Right, class EachStep, class Last>
+INLINE void multiply(Accumulators& sums, Stages& ring, const Block& block, Left left, Right right, EachStep each_step, Last last) {
   const auto release = [&](Barrier empty) { empty.signal_peers(block.first_sharer(), block.sharers, 1); };
   Barrier behind = ring.empty();
   ROLLED for (int step = 0; step < block.steps; step++, ring.next()) {
-    const typename Left::Operand left(ring.offset() + Left::START + first_row * LINE_BYTES);
-    const typename Right::Operand right(ring.offset() + Right::START);
     ring.wait_until_full();
     mma_begin();
     UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int k = 0; k < SLAB / MMA_DEPTH; k++) {
       UNROLL for (int b = 0; b < MMA_BLOCKS; b++)
-        mma(sums[b], left.descriptor(slab * Left::SLAB_BYTES + b * SQUARE_BYTES, k),
-            right.descriptor(slab * Right::SLAB_BYTES, k), step || slab || k);
+        mma(sums[b], left.descriptor(ring, block.first_step + step, slab, k, b),
+            right.descriptor(ring, block.first_step + step, slab, k, 0), step || slab || k);
     }
     mma_commit();
     mma_wait<LAG>();
     if (step >= LAG) release(LAG ? behind : ring.empty());
     behind = ring.empty();
+    each_step(step);
   }
-  on_issued();
+  last();
   mma_wait<0>();
   UNROLL for (int b = 0; b < MMA_BLOCKS; b++) pin(sums[b]);
   if (LAG) release(behind);

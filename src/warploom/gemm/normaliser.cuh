@@ -1,50 +1,87 @@
-// The few-row kernel's fused norm: warps that fill the ring's x slabs in TMA's place, while the weight streams in.
+// The few-row kernel's fused norm. Once the weight is streaming, every trip to memory queues behind it, so all of x and
+// the norm's parameters come to shared memory in one trip, and x is normalised there and stays for every tile.
 #pragma once
-#include "gemm/loader.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/mainloop.cuh"
 #include "include/norm.cuh"
+#include "include/view.cuh"
+#define RESIDENT_X
 
-// Lines past the last row stay unwritten: they reach only results that are never stored.
-INLINE void normalise_step(const Arguments& a, const Stages& ring, int step) {
-  constexpr int STEP_VECTORS = STEP_DEPTH / VECTOR, ROWS_AT_ONCE = LANES / STEP_VECTORS, BATCH = XView::VECTORS ? 4 : 1;
-  const int depth = lane_index() % STEP_VECTORS * VECTOR, column = step * STEP_DEPTH + depth;
-  const u32 slab = ring.offset() + Stages::X + depth / SLAB * X_SLAB_BYTES;
-  const auto affine = load_affine(a.norm, column, a.depth);
-  ROLLED for (int first = lane_index() / STEP_VECTORS; first < a.rows; first += BATCH * ROWS_AT_ONCE) {
-    Loaded<VECTOR, XView> values[BATCH];
-    UNROLL for (int b = 0; b < BATCH; b++)
-      values[b] = load_vector(a.x, row_start(a.x, min(first + b * ROWS_AT_ONCE, a.rows - 1)), column, a.depth);
-    UNROLL for (int b = 0; b < BATCH; b++) {
-      const int row = first + b * ROWS_AT_ONCE;
-      if (row >= a.rows) break;
-      const Moments moments = shared_at<Moments>(MOMENTS + row * sizeof(Moments));
-      shared_at<Pack<Element, VECTOR>>(slab + swizzle<LINE_BYTES>(row * LINE_BYTES + depth % SLAB * sizeof(Element))) =
-          normalise<Element>(a.norm, values[b], affine, moments, a.depth - column);
-    }
+// The warps that will multiply take part too.
+constexpr int NORMALISER_WARPS = Math::WARPS + Helpers::WARPS, NORMALISERS = NORMALISER_WARPS * LANES;
+INLINE void sync_normalisers() { sync_warps<1, NORMALISER_WARPS>(); }
+
+// x lies vector by vector, with all the rows' side by side: wgmma's unswizzled layout, which needs no padding to eight
+// rows. Where wgmma reads past the last row it makes results that are never stored. An odd pitch spreads the banks.
+struct ResidentX {
+  u32 pitch;
+
+  INLINE explicit ResidentX(const Arguments& a) : pitch((a.rows | 1) * VECTOR_BYTES) {}
+  INLINE u32 offset(u32 row, u32 column) const { return RESIDENT + column / VECTOR * pitch + row * VECTOR_BYTES; }
+  INLINE u64 descriptor(const Stages&, int step, int slab, int k, int) const {
+    return advance(plain_descriptor(offset(0, step * STEP_DEPTH), pitch), (slab * SLAB + k * MMA_DEPTH) / VECTOR * pitch);
+  }
+};
+
+// By every normaliser. Returns the bytes taken.
+template <class View> INLINE u32 fetch_parameter(const View& view, int width, u32 to, int thread) {
+  const u32 bytes = width * sizeof(*view.data);
+  ROLLED for (u32 at = thread * VECTOR_BYTES; at < bytes; at += NORMALISERS * VECTOR_BYTES)
+    copy_vector_async(shared_address(to + at), reinterpret_cast<const u8*>(view.data) + at);
+  return bytes;
+}
+
+template <class T> INLINE Pack<T, VECTOR>& vector_at(u32 offset, const T*) { return shared_at<Pack<T, VECTOR>>(offset); }
+
+// Through registers: asynchronous copies to scattered places would each be a request of their own.
+INLINE void fetch_x(const Arguments& a, const ResidentX& x, int thread) {
+  constexpr int BATCH = 4;
+  const int count = a.rows * a.row_vectors.value;
+  ROLLED for (int first = thread; first < count; first += BATCH * NORMALISERS) {
+    Pack<Element, VECTOR> values[BATCH];
+    const auto each = [&](auto use) {
+      UNROLL for (int b = 0, index = first; b < BATCH; b++, index += NORMALISERS)
+        if (index < count) use(values[b], index / a.row_vectors, index % a.row_vectors * VECTOR);
+    };
+    each([&](auto& value, int row, int column) { value = load<VECTOR>(a.x, row_start(a.x, row), column, a.depth); });
+    each([&](auto& value, int row, int column) { vector_at(x.offset(row, column), a.x.data) = value; });
   }
 }
 
-INLINE void normalise_tiles(const Arguments& a, const Block& block) {
-  constexpr int MOMENTS_READY = 1, BATCH = XView::VECTORS ? 8 : 2;
-  const int warp = Normaliser::warp();
-  if (blockIdx.x == 0) prefetch_affine(a.norm, a.depth, warp * LANES + lane_index(), Normaliser::WARPS * LANES);
+template <class A> INLINE void normalise_x(const A& a, const Block& block) {
+  using Norm = decltype(a.norm);
+  const ResidentX x(a);
+  const int warp = warp_index(), thread = threadIdx.x;
+  const u32 weight_at = x.offset(0, a.schedule.steps * STEP_DEPTH);
+  u32 bias_at = weight_at;
+  if (Math::is_mine()) prefetch_biases(a, block.locate(a, block.first_unit));
   wait_for_previous_kernel();
-  ROLLED for (int row = warp; row < a.rows; row += Normaliser::WARPS) {
-    const Moments moments = row_moments<BATCH>(a.norm, a.x, row, a.depth);
+  if constexpr (Norm::HAS_WEIGHT) bias_at += fetch_parameter(a.norm.weight, a.depth, weight_at, thread);
+  if constexpr (Norm::HAS_BIAS) fetch_parameter(a.norm.bias, a.depth, bias_at, thread);
+  fetch_x(a, x, thread);
+  wait_for_async_copies();
+  sync_normalisers();
+
+  const auto x_at = [&](int row, int column) -> auto& { return vector_at(x.offset(row, column), a.x.data); };
+  ROLLED for (int row = warp; row < a.rows; row += NORMALISER_WARPS) {
+    const auto vector = [&](int, int column) { return x_at(row, min(column, a.depth - VECTOR)); };
+    const Moments moments = row_moments<LANES, 4, true>(a.norm, a.depth, lane_index(), vector, warp_sum);
     if (lane_index() == 0) shared_at<Moments>(MOMENTS + row * sizeof(Moments)) = moments;
   }
-  sync_warps<MOMENTS_READY, Normaliser::WARPS>();
+  sync_normalisers();
 
-  // A warp to a slot: their loads overlap, and each sees every phase of its slot's barrier.
-  static_assert(Stages::STAGES <= Normaliser::WARPS);
-  if (warp >= Stages::STAGES) return;
-  Stages ring;
-  ring.skip(warp);
-  int step = warp;
-  ROLLED for (int unit = block.first_unit; unit < block.units; unit += block.unit_stride, step -= block.steps) {
-    ROLLED for (; step < block.steps; step += Stages::STAGES, ring.skip(Stages::STAGES)) {
-      ring.wait_until_empty();
-      normalise_step(a, ring, block.first_step + step);
-      ring.publish_stores();
+  // Only this block's share of K. Past the end of K, x must be zero like the weight: zero times NaN would be NaN.
+  ROLLED for (int index = thread; index < a.rows * block.steps * (STEP_DEPTH / VECTOR); index += NORMALISERS) {
+    const int row = index % a.row_count, column = block.first_step * STEP_DEPTH + index / a.row_count * VECTOR;
+    Pack<Element, VECTOR> values{};
+    if (column < a.depth) {
+      const auto affine = load_affine(a.norm, [&](const auto& view, bool is_bias) {
+        return vector_at((is_bias ? bias_at : weight_at) + column * sizeof(*view.data), view.data);
+      });
+      values = normalise<Element>(a.norm, x_at(row, column), affine, shared_at<Moments>(MOMENTS + row * sizeof(Moments)), VECTOR);
     }
+    x_at(row, column) = values;
   }
+  publish_shared_stores();
+  sync_normalisers();
 }

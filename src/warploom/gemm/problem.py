@@ -1,12 +1,14 @@
 """A fused product as the planner sees it: layouts and options, and no tensors."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from warploom.gemm.program import Program
 from warploom.runtime.arguments import Number, Record, TensorMap, view
-from warploom.runtime.layout import Layout
+from warploom.runtime.layout import VECTOR_BYTES, Layout
 
 VECTOR = 8  # 16-bit elements that a thread moves at once
 
@@ -23,6 +25,10 @@ class NormLayout(NamedTuple):
     ) -> "NormLayout":
         layouts = [None if t is None else Layout.of(t, slot) for slot, t in enumerate((weight, bias), first_slot)]
         return cls(centre, layouts[0], layouts[1], first_number)
+
+    @property
+    def parameters(self) -> list[Layout]:
+        return [layout for layout in (self.weight, self.bias) if layout]
 
     def record(self) -> Record:
         """For include/norm.cuh."""
@@ -50,7 +56,8 @@ class Segment(NamedTuple):
         return self.weights[0].shape[0]
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
     x: Layout
     norm: NormLayout | None
     segments: tuple[Segment, ...]
@@ -64,12 +71,12 @@ class Problem(NamedTuple):
         """K. A packed copy of x may be wider."""
         return self.segments[0].weights[0].shape[1]
 
-    @property
+    @cached_property
     def gather(self) -> bool:
         """Whether the weight has to be read without TMA."""
         return not self.transposed and not all(map(TensorMap.can_address, self.weights))
 
-    @property
+    @cached_property
     def transposed(self) -> bool:
         """Whether TMA reads the weight as it is stored [K, N]."""
         return all(weight.strides[1] != 1 and TensorMap.can_address(weight.transposed()) for weight in self.weights)
@@ -81,3 +88,21 @@ class Problem(NamedTuple):
     @property
     def weights(self) -> list[Layout]:
         return [weight for segment in self.segments for weight in segment.weights]
+
+    @property
+    def outs(self) -> list[Layout]:
+        return [self.out.narrow(-1, segment.column, segment.width) for segment in self.segments]
+
+    @cached_property
+    def tma_stores(self) -> bool:
+        """Whether TMA can write every segment. Each must end on a whole vector, so that none spills into the next."""
+        whole = VECTOR_BYTES // self.out.dtype.itemsize
+        return all(TensorMap.can_address(out) and out.whole_vectors(whole) for out in self.outs)
+
+    @cached_property
+    def copies_x(self) -> bool:
+        """Whether, short of a fused norm, a first kernel must normalise or pack x."""
+        return bool(self.norm) or not TensorMap.can_address(self.x)
+
+    def tiles_across(self, tile_columns: int) -> int:
+        return sum(-(-segment.width // tile_columns) for segment in self.segments)

@@ -66,6 +66,8 @@ PRIMITIVES = {
     "logical_xor": Primitive("({0} != 0) != ({1} != 0)", torch.logical_xor, boolean=True),
 }
 
+_CHEAP = {"add", "sub", "mul", "maximum", "minimum", "neg", "abs", "relu", "half", "bfloat16", "where"}
+
 # A step is (name, *arguments). A primitive's arguments are earlier steps; a leaf's is an index into its own kind.
 Step = tuple[Any, ...]
 PRODUCT, OPERAND, NUMBER = LEAVES = "product", "operand", "number"
@@ -96,6 +98,12 @@ class Program(NamedTuple):
         }
         result = self.fold(leaves, lambda name, *values: PRIMITIVES[name].reference(*values).to(like.dtype))
         return result.expand_as(like)
+
+    def effort(self) -> tuple[int, int]:
+        """How many steps take an instruction or two, and how many take ten or more."""
+        names = [name for name, *_ in self.steps if name not in LEAVES]
+        cheap = sum(name in _CHEAP or PRIMITIVES[name].boolean for name in names)
+        return cheap, len(names) - cheap
 
     def dumps(self) -> str:
         """As text, which is how a program passes through a compiled graph."""

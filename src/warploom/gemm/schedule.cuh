@@ -50,5 +50,4 @@ INLINE void start_block(const Block& block) {
   if (warp_index() == 0 && elect_lane()) init_barriers(block.sharers, block.splits);
   __syncthreads();
   if (block.sharers * block.splits > 1) sync_cluster_relaxed();
-  let_next_kernel_start();
 }

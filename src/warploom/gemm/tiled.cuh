@@ -15,12 +15,19 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block) {
   ROLLED for (int unit = block.first_unit + team * block.unit_stride; unit < block.units; unit += Math::TEAMS * block.unit_stride) {
     const Tile tile = block.locate(a, unit);
     const Corner corner{tile.row + warp_row, tile.column};
-    UNROLL for (int b = 0; b < MMA_BLOCKS; b++) prefetch_inputs<WARP_ROWS>(a, tile, corner.row + b * MMA_ROWS);
+    prefetch_biases(a, tile);
+    // Late, so that the operands are still in L2 when they are read, and spread out, so that no burst holds up the ring.
+    const auto prefetch_some = [&](int step) {
+      constexpr int STEPS = 8, SLACK = 3, LANES_USED = WARP_ROWS * SPANS / STEPS;
+      const u32 round = step - max(block.steps - STEPS - SLACK, 0), place = round * LANES_USED + lane_index();
+      if (OPERANDS && round < STEPS && lane_index() < LANES_USED)
+        UNROLL for (int b = 0; b < MMA_BLOCKS; b++) prefetch_span(a, tile, corner.row + b * MMA_ROWS + place / SPANS, place % SPANS);
+    };
     // The turn also keeps a team from waiting on a slot two laps early, which a barrier's one bit could not tell.
     if (Math::TEAMS > 1) Turns::at(team).wait(turn);
     turn ^= 1;
     BoxInputs inputs;
-    multiply<XSide, WeightSide, 1>(sums, ring, block, group_row, [&] {
+    multiply<1>(sums, ring, block, RingX{group_row}, RingWeight{}, prefetch_some, [&] {
       if (Math::TEAMS > 1) Turns::at((team + 1) % Math::TEAMS).signal();
       if (READ_AHEAD) inputs.read(a, a.segments[tile.segment], corner);
     });

@@ -1,19 +1,22 @@
-"""The tile shapes that get compiled, and the pipeline that each declares."""
+"""Tile shapes, the pipeline that each declares, and how tiles are dealt to blocks."""
 
 from functools import cache
 from typing import NamedTuple
 
 from warploom.pipeline.declare import Buffer, Pipeline, Ring, Role, Signal
-from warploom.pipeline.plan import GROUP_WARPS, PipelinePlan, plan_pipeline
+from warploom.pipeline.plan import GROUP_WARPS, LANES, PipelinePlan, plan_pipeline
 
 MMA_ROWS = 64
 WARP_ROWS = 16
-SLAB = 64  # elements of K in a 128-byte line
+SLAB = 64  # elements of K in a line
 LINE_BYTES = 128
-MAX_STAGES = 12
-NORMALISER_WARPS = 8
+MAX_STAGES = 16
+ENOUGH_STAGES, ENOUGH_STAGING = 4, 2
+MATH_REGISTERS, LOADER_REGISTERS = 232, 40  # where the 168 that every thread starts with are too few
+SMALL_ACCUMULATORS = 64
+HELPER_WARPS = 12  # with the four that multiply, a warp for each row of a fused norm
+RESIDENT_BYTES = 48 * 1024  # for a fused norm's x and parameters
 MOMENTS_BYTES = 8
-LOADER_REGISTERS = 40
 
 
 class Shape(NamedTuple):
@@ -30,7 +33,7 @@ class Shape(NamedTuple):
     @property
     def accumulators(self) -> int:
         """A thread's."""
-        return self.rows * self.columns // (128 * self.groups)
+        return self.rows * self.columns // (self.groups * GROUP_WARPS * LANES)
 
     @property
     def mma_blocks(self) -> int:
@@ -66,30 +69,52 @@ class Variant(NamedTuple):
         return self.shape.mma_blocks * self.tile_columns // self.box_columns
 
 
+class Tiling(NamedTuple):
+    """How one problem is laid over the card. See gemm/schedule.cuh."""
+
+    variant: Variant
+    cluster_rows: int = 1
+    cluster_columns: int = 1
+    splits: int = 1
+    unit_rows: int = 1
+    unit_columns: int = 1
+    steps: int = 1
+    clusters: int = 1
+    band: int = 1
+    prefetch_steps: int = 0
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.cluster_rows * self.cluster_columns * self.splits
+
+    @property
+    def weight_read_once(self) -> bool:
+        return self.unit_rows == 1
+
+
 def _declare(variant: Variant, staging_slots: int) -> Pipeline:
     shape = variant.shape
-    math_groups = shape.groups * shape.teams
-    share = math_groups > 1 and shape.accumulators > 64
-    registers = {2: (232, 40), 3: (160, 32)}[math_groups] if share else (0, 0)
-    math = Role("Math", GROUP_WARPS * math_groups, shape.teams, registers[0])
-    loader = Role("Loader", GROUP_WARPS if share or variant.gather else 1, 1, registers[1])
-    normaliser = Role("Normaliser", NORMALISER_WARPS, NORMALISER_WARPS) if variant.fused_norm else None
+    groups = shape.groups * shape.teams
+    uneven = groups > 1 and shape.accumulators > SMALL_ACCUMULATORS
+    math = Role("Math", GROUP_WARPS * groups, shape.teams, MATH_REGISTERS if uneven else 0)
+    loader = Role("Loader", GROUP_WARPS if uneven or variant.gather else 1, 1, LOADER_REGISTERS if uneven else 0)
     slot = (
         Buffer("WEIGHT", shape.slabs * shape.columns * LINE_BYTES, loader if variant.gather else None),
-        Buffer("X", shape.slabs * shape.rows * LINE_BYTES, normaliser),
+        Buffer("X", 0 if variant.fused_norm else shape.slabs * shape.rows * LINE_BYTES),
     )
-    box_bytes = WARP_ROWS * variant.box_columns * variant.out_bytes
-    buffers = [] if shape.few_rows else [Buffer("STAGING", math.warps * staging_slots * box_bytes)]
-    if normaliser:
-        buffers.append(Buffer("MOMENTS", shape.rows * MOMENTS_BYTES))
+    buffers: tuple[Buffer, ...] = ()
+    if variant.fused_norm:
+        buffers = Buffer("RESIDENT", RESIDENT_BYTES), Buffer("MOMENTS", shape.rows * MOMENTS_BYTES)
+    elif not shape.few_rows:
+        buffers = (Buffer("STAGING", math.warps * staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes),)
     return Pipeline(
-        roles=(math, loader, normaliser) if normaliser else (math, loader),
-        ring=Ring("Stages", slot, math, NORMALISER_WARPS if normaliser else MAX_STAGES, peers="sharers"),
-        buffers=tuple(buffers),
+        roles=(math, Role("Helpers", HELPER_WARPS), loader) if variant.fused_norm else (math, loader),
+        ring=Ring("Stages", slot, math, MAX_STAGES, peers="sharers"),
+        buffers=buffers,
         signals=(
-            Signal("Turns", math, count=shape.teams),
+            Signal("Turns", math, copies=shape.teams),
             Signal("RingsFree", math, peers="splits"),
-            Signal("SharesLanded", None, count=math.warps),
+            Signal("SharesLanded", None, copies=math.warps),
         ),
         blocks_per_sm=shape.blocks_per_sm,
     )
@@ -97,13 +122,17 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
 
 @cache
 def pipeline_of(variant: Variant) -> tuple[PipelinePlan, int]:
-    """The deepest ring, and then the most staging boxes for each warp that still fit beside it."""
-    plans = [(plan_pipeline(_declare(variant, slots)), slots) for slots in (1, 2, 4) if slots <= variant.boxes]
-    return max(plans, key=lambda item: (min(item[0].stages, 4), min(item[1], 2), item[0].stages, item[1]))
+    """The plan, and the boxes that each warp stages results in. Both get enough before either gets more."""
+
+    def merit(option: tuple[PipelinePlan, int]) -> tuple[int, ...]:
+        stages, slots = option[0].stages, option[1]
+        return min(stages, ENOUGH_STAGES), min(slots, ENOUGH_STAGING), stages, slots
+
+    return max(((plan_pipeline(_declare(variant, n)), n) for n in (1, 2, 4) if n <= variant.boxes), key=merit)
 
 
 def splits_fit(variant: Variant, splits: int) -> bool:
-    """Whether the ring can hold the shares of the warps that one block totals."""
+    """Whether the ring can hold all the shares of the warps that one block totals."""
     plan, shape = pipeline_of(variant)[0], variant.shape
     shares = -(-GROUP_WARPS * shape.groups // splits) * splits
-    return splits == 1 or (shape.teams == 1 and shares * 32 * shape.accumulators * 4 <= plan.stages * plan.slot_bytes)
+    return shape.teams == 1 and shares * LANES * shape.accumulators * 4 <= plan.stages * plan.slot_bytes

@@ -240,7 +240,7 @@ COMPOSITES: dict[str, Callable[..., Value]] = {
     "elu": lambda t, a, alpha=1.0: t.apply("where", a > 0, a, a.expm1() * alpha),
     "hardtanh": lambda t, a, min_val=-1.0, max_val=1.0: _clamp(t, a, min_val, max_val),
     "relu6": lambda t, a: _clamp(t, a, 0, 6),
-    "hardsigmoid": lambda t, a: _clamp(t, a + 3, 0, 6) / 6,
+    "hardsigmoid": lambda t, a: t.apply("div", _clamp(t, a + 3, 0, 6), 6),
     "hardswish": lambda t, a: a * _clamp(t, a + 3, 0, 6) / 6,
 }
 ALIASES = {

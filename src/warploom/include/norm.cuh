@@ -1,27 +1,26 @@
 // RMSNorm and LayerNorm in fp32, for the stand-alone kernel and for those that fuse a norm.
 #pragma once
 #include "include/threads.cuh"
-#include "include/view.cuh"
 
 struct Moments { float mean, inverse_deviation; };
 
-// By one warp, in one pass, with BATCH loads in flight a lane. For LayerNorm each lane sums distances from a value of
-// its own, so a mean that dwarfs the deviation cancels nothing.
-template <int BATCH, class Norm, class X> INLINE Moments row_moments(const Norm& norm, const X& x, int row, int width) {
-  constexpr int SWEEP = LANES * VECTOR;
-  const auto start = row_start(x, row);
-  const int first = lane_index() * VECTOR;
+// By the THREADS threads that `total` sums over, in one pass. `load(b, column)` gives a thread's b-th vector of a batch.
+// For LayerNorm each thread sums distances from a value of its own, so a mean that dwarfs the deviation cancels nothing.
+template <int THREADS, int BATCH, bool WHOLE_VECTORS, class Norm, class Load, class Total>
+INLINE Moments row_moments(const Norm& norm, int width, int thread, Load load, Total total) {
+  constexpr int SWEEP = THREADS * VECTOR;
+  const int first = thread * VECTOR;
   float pivot = 0, count = 0, sum = 0, squares = 0;
   ROLLED for (int column = first; column < width; column += BATCH * SWEEP) {
-    Loaded<VECTOR, X> values[BATCH];
-    UNROLL for (int b = 0; b < BATCH; b++) values[b] = load_vector(x, start, column + b * SWEEP, width);
+    decltype(load(0, 0)) values[BATCH];
+    UNROLL for (int b = 0; b < BATCH; b++) values[b] = load(b, column + b * SWEEP);
     if (Norm::CENTRE && column == first) pivot = values[0][0];
     UNROLL for (int b = 0; b < BATCH; b++) {
       const int left = width - column - b * SWEEP;
       if (left <= 0) break;
       count += min(left, VECTOR);
       UNROLL for (int i = 0; i < VECTOR; i++) {
-        const float distance = X::VECTORS || i < left ? values[b][i] - pivot : 0;
+        const float distance = WHOLE_VECTORS || i < left ? values[b][i] - pivot : 0;
         sum += distance;
         squares += distance * distance;
       }
@@ -30,11 +29,11 @@ template <int BATCH, class Norm, class X> INLINE Moments row_moments(const Norm&
   const float share = __fdividef(1, width);
   float mean = 0;
   if constexpr (Norm::CENTRE) {
-    mean = warp_sum(sum + count * pivot) * share;
+    mean = total(sum + count * pivot) * share;
     const float shift = pivot - mean;
     squares += shift * (2 * sum + count * shift);
   }
-  return {mean, rsqrtf(warp_sum(squares) * share + norm.eps)};
+  return {mean, rsqrtf(total(squares) * share + norm.eps)};
 }
 
 template <class Weight, class Bias> struct Affine {
@@ -42,14 +41,14 @@ template <class Weight, class Bias> struct Affine {
   Bias bias;
 };
 
-// A norm's weight and bias, where it has them, for one vector of columns.
-template <class Norm> INLINE auto load_affine(const Norm& norm, int column, int width) {
+// A norm's weight and bias, where it has them, for one vector of columns. `load(view, is_bias)` fetches either.
+template <class Norm, class Load> INLINE auto load_affine(const Norm& norm, Load load) {
   auto weight = [&] {
-    if constexpr (Norm::HAS_WEIGHT) return load_vector(norm.weight, norm.weight.data, column, width);
+    if constexpr (Norm::HAS_WEIGHT) return load(norm.weight, false);
     else return 0;
   }();
   auto bias = [&] {
-    if constexpr (Norm::HAS_BIAS) return load_vector(norm.bias, norm.bias.data, column, width);
+    if constexpr (Norm::HAS_BIAS) return load(norm.bias, true);
     else return 0;
   }();
   return Affine<decltype(weight), decltype(bias)>{weight, bias};
@@ -70,13 +69,4 @@ INLINE Pack<T, VECTOR> normalise(const Norm& norm, const Values& x, const Factor
   Pack<T, VECTOR> result;
   UNROLL for (int i = 0; i < VECTOR / 2; i++) result.words[i] = narrow_pair<T>(y[2 * i], y[2 * i + 1]);
   return result;
-}
-
-// By `threads` threads, of which this is number `thread`.
-template <class Norm> INLINE void prefetch_affine(const Norm& norm, int width, int thread, int threads) {
-  constexpr int SECTOR = 16;  // 16-bit elements that one prefetch is sure to bring
-  ROLLED for (int column = thread * SECTOR; column < width; column += threads * SECTOR) {
-    if constexpr (Norm::HAS_WEIGHT) prefetch(norm.weight, 0, column);
-    if constexpr (Norm::HAS_BIAS) prefetch(norm.bias, 0, column);
-  }
 }

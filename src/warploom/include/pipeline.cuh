@@ -69,7 +69,7 @@ template <class Shape> struct Ring : Shape {
 
   INLINE void wait_until_empty() const { empty().wait(lap ^ 1); }
   INLINE void wait_until_full() const { full().wait(lap); }
-  INLINE void expect_copies() const { full().expect(Shape::COPIED_BYTES); }
+  INLINE void expect_copies(u32 omitted_bytes) const { full().expect(Shape::COPIED_BYTES - omitted_bytes); }
   INLINE void publish_stores() const {
     publish_shared_stores();
     full().signal();

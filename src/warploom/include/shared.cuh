@@ -17,6 +17,11 @@ INLINE u32 peer_address(u32 address, u32 rank) {
 // Where TMA and wgmma expect a byte of a tile whose rows are ROW_BYTES (64 or 128) long.
 template <int ROW_BYTES> INLINE u32 swizzle(u32 offset) { return offset ^ (offset >> 3 & (ROW_BYTES - VECTOR_BYTES)); }
 
+INLINE void copy_vector_async(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Ordinary stores are invisible to TMA and wgmma until their thread has called this.
 INLINE void publish_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

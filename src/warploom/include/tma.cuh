@@ -4,12 +4,13 @@
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Data that is read once should be the first to leave L2.
+// Data that is read once should be the first to leave L2. Anything else takes the hardware's default, not a created
+// evict_normal policy: under that, tiles that several SMs read at once arrive about a third more slowly.
 INLINE u64 cache_policy(bool read_once) {
-  u64 policy;
-  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
+  constexpr u64 DEFAULT_POLICY = u64{1} << 60;
+  u64 evict_first;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(evict_first));
+  return read_once ? evict_first : DEFAULT_POLICY;
 }
 
 struct Box {

@@ -1,4 +1,4 @@
-"""Where a call runs, other than straight on a kernel: in a traced graph, behind a gradient guard, or on the reference."""
+"""A call's detours on its way to a kernel: a traced graph, a gradient guard, or the reference."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,10 +8,10 @@ from torch._subclasses.fake_tensor import is_fake
 
 from warploom.runtime.counters import fall_back
 from warploom.runtime.device import unsupported
+from warploom.runtime.launch import PLAIN_TYPES
 from warploom.runtime.settings import settings
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
-_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 # The low-level registration: torch.library.custom_op would add about 10 microseconds to every call.
 library = torch.library.Library("warploom", "FRAGMENT")
@@ -68,23 +68,22 @@ def wanting_gradients(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tens
 
 
 def all_plain(tensors: Iterable[object]) -> bool:
-    return _PLAIN.issuperset(map(type, tensors))
+    return PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def being_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
-    return torch.compiler.is_compiling() or any(is_fake(tensor) for tensor in tensors)
+    return torch.compiler.is_dynamo_compiling() or any(is_fake(tensor) for tensor in tensors)
 
 
-def has_kernel(operator: str, x: torch.Tensor, tensors: Iterable[torch.Tensor | None]) -> bool:
+def has_kernel(operator: str, x: torch.Tensor, plain: bool) -> bool:
     """Whether a checked call can run on a kernel. If it is on a GPU and cannot, that is reported as a fallback."""
     if x.device.type in ("cpu", "meta") or operator in settings.disable:
         return False
     reason = unsupported(x.device)
     if x.dtype not in KERNEL_DTYPES:
         reason = reason or f"x is {x.dtype}, and the kernels take torch.float16 and torch.bfloat16"
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN:
-            reason = reason or f"an argument is a {type(tensor).__name__}, not a plain tensor"
+    if not plain:
+        reason = reason or "an argument is a tensor subclass or wrapper, whose memory a kernel cannot read"
     if reason:
         fall_back(operator, reason)
     return not reason

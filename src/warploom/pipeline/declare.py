@@ -37,7 +37,7 @@ class Signal(NamedTuple):
 
     name: str
     sender: Role | None
-    count: int = 1
+    copies: int = 1
     peers: str | None = None  # the run-time number of blocks whose senders all arrive
 
 

@@ -14,7 +14,7 @@ def _roles(plan: PipelinePlan) -> list[str]:
 
 def emit(plan: PipelinePlan) -> str:
     ring = plan.pipeline.ring
-    barriers = {name: f"Barriers<{b.offset}, {b.count}, {b.arrivals}>" for name, b in plan.barriers.items()}
+    barriers = {name: f"Barriers<{b.offset}, {b.copies}, {b.arrivals}>" for name, b in plan.barriers.items()}
     sizes = {"OFFSET": 0, "STAGES": plan.stages, "SLOT_BYTES": plan.slot_bytes, "COPIED_BYTES": plan.copied_bytes}
     peers = dict.fromkeys(f"int {barrier.peers}" for barrier in plan.barriers.values() if barrier.peers)
     lines = [

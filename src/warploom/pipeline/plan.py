@@ -19,7 +19,7 @@ TILE_ALIGNMENT = 1024  # the period of the widest swizzle
 
 class BarrierPlan(NamedTuple):
     offset: int
-    count: int
+    copies: int
     arrivals: int  # from each block that takes part
     peers: str | None
 
@@ -78,7 +78,7 @@ def plan_pipeline(pipeline: Pipeline) -> PipelinePlan:
     slot_offsets, end = _lay_out(ring.buffers)
     slot_bytes = _round_up(end, TILE_ALIGNMENT)
     fixed = _round_up(_lay_out(pipeline.buffers)[1], BARRIER_BYTES)
-    fixed += BARRIER_BYTES * sum(signal.count for signal in pipeline.signals)
+    fixed += BARRIER_BYTES * sum(signal.copies for signal in pipeline.signals)
     budget = shared_budget(pipeline.blocks_per_sm)
     stages = min(ring.max_stages, (budget - fixed) // (slot_bytes + 2 * BARRIER_BYTES))
     if stages < MIN_STAGES:
@@ -91,7 +91,7 @@ def plan_pipeline(pipeline: Pipeline) -> PipelinePlan:
     wanted = [
         ("Full", stages, bool(copied_bytes) + sum(role.team_warps for role in storers), None),
         ("Empty", stages, ring.reader.team_warps, ring.peers),
-        *((s.name, s.count, s.sender.team_warps if s.sender else 1, s.peers) for s in pipeline.signals),
+        *((s.name, s.copies, s.sender.team_warps if s.sender else 1, s.peers) for s in pipeline.signals),
     ]
     offsets, end = _lay_out(pipeline.buffers, stages * slot_bytes)
     end = _round_up(end, BARRIER_BYTES)

@@ -78,7 +78,7 @@ def _encode(spec: TensorMap, address: int) -> bytes:
         [cu.cuuint32_t(1)] * 2,
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[spec.box_columns * size],
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(checked("describe a tensor to TMA", encoded).getPtr(), MAP_BYTES)

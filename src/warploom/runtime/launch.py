@@ -6,18 +6,21 @@ from typing import Any
 
 import torch
 
-from warploom.runtime.layout import VECTOR_BYTES
+from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Plan
 
 MAX_REMEMBERED = 8192
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+# What Inductor's own code allocates with, on the current device. It takes a third of torch.empty's time.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Runner:
     """A plan bound to a device and a thread. It keeps no tensor alive."""
 
     def __init__(self, plan: Plan, device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.plan, self.device, self.index = plan, device, device.index
-        self.shape, self.dtype = shape, dtype
+        self.plan, self.index = plan, device.index
+        self.result = shape, Layout.dense(0, shape, dtype).strides, dtype
         self.launchers: list[Any] | None = None
 
     def __call__(self, addresses: list[int], numbers: tuple[float, ...], out: torch.Tensor | None) -> torch.Tensor:
@@ -25,12 +28,12 @@ class Runner:
             with torch.cuda.device(self.index):
                 return self(addresses, numbers, out)
         if out is None:
-            out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+            out = _allocate(*self.result)
         addresses.append(out.data_ptr())
         if self.plan.scratch_bytes:
             # Scratch lives for one call. PyTorch's allocator orders its reuse by stream and gives a graph that is
             # being captured its own pool, so no two streams or graphs can share it and none can outlive it.
-            scratch = torch.empty(self.plan.scratch_bytes, dtype=torch.uint8, device=self.device)
+            scratch = _allocate((self.plan.scratch_bytes,), (1,), torch.uint8)
             addresses.append(scratch.data_ptr())
         if self.launchers is None:
             self.launchers = self._bind(addresses)
@@ -60,15 +63,23 @@ class Remembered(threading.local):
         return runner
 
 
-def signature(tensors: Iterable[torch.Tensor | None], key: list[Any]) -> list[int]:
-    """Add to `key` all that a check or a plan may ask of these tensors, and return their addresses."""
+def signature(tensors: Iterable[Any], key: list[Any]) -> list[int] | None:
+    """Add to `key` all that a check or a plan may ask of these tensors, and return their addresses.
+
+    Returns None if any is neither a plain dense tensor nor None.
+    """
     addresses = []
-    for tensor in tensors:
-        if tensor is None:
-            key.append(None)
-            addresses.append(0)
-        else:
-            address = tensor.data_ptr()
-            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % VECTOR_BYTES
-            addresses.append(address)
+    try:
+        for tensor in tensors:
+            if tensor is None:
+                key.append(None)
+                addresses.append(0)
+            elif type(tensor) in PLAIN_TYPES:
+                address = tensor.data_ptr()
+                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % VECTOR_BYTES
+                addresses.append(address)
+            else:
+                return None
+    except RuntimeError:  # sparse, nested or wrapped by torch.func
+        return None
     return addresses

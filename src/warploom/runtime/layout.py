@@ -30,6 +30,11 @@ class Layout(NamedTuple):
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
 
+    @property
+    def nbytes(self) -> int:
+        """Counting a broadcast element once."""
+        return self.dtype.itemsize * math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
+
     def narrow(self, axis: int, start: int, length: int) -> "Layout":
         shape = list(self.shape)
         shape[axis] = length

@@ -10,6 +10,8 @@ from warploom.runtime.arguments import Packed, Record, constant, declare
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
 
+Constants = dict[str, bool | int | torch.dtype]
+
 
 class Launch(NamedTuple):
     """Every kernel is launched as a dependent, so each must call wait_for_previous_kernel before it touches memory."""
@@ -30,9 +32,7 @@ class Plan(NamedTuple):
     scratch_bytes: int = 0
 
 
-def assemble(
-    name: str, header: str, constants: dict[str, bool | int | torch.dtype], arguments: Record, *generated: str
-) -> tuple[Kernel, Packed]:
+def assemble(name: str, header: str, constants: Constants, arguments: Record, *generated: str) -> tuple[Kernel, Packed]:
     """The kernel in `header`, behind the constants, argument struct and generated code that it is written against."""
     packed = Packed(arguments)
     lines = [

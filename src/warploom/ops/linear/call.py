@@ -45,8 +45,8 @@ class Call(NamedTuple):
         operands = [f"operands[{index}]" for index in range(len(self.operands))]
         return [*fixed, *_numbered("weight", self.weights), *_numbered("bias", self.biases), *operands]
 
-    def numbers(self) -> tuple[float, ...]:
-        """The program's, then the scale, then the norm's eps and offset."""
+    def numbers(self) -> tuple[Any, ...]:
+        """The program's, then the scale or None, then the norm's eps and offset."""
         own = () if self.program is None else self.program.numbers
         if self.norm is None:
             return *own, self.factor

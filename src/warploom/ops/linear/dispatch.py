@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from warploom.gemm.program import loads
 from warploom.gemm.tracer import trace_function
@@ -68,17 +68,13 @@ def linear(
                 constant_weight)  # fmt: skip
     if epilogue is not None or type(operands) is not tuple or operands:
         _check_epilogue(epilogue, operands)
-    if is_compiling():
+    if is_dynamo_compiling():
         return _in_graph(call, epilogue, operands)
     if epilogue is not None:
         program, read = trace_function(epilogue, operands)
         call = call._replace(program=program, operands=read)
     tensors = call.tensors()
-    if not routing.all_plain(tensors):
-        check_call(call)
-        if routing.being_traced(tensors):
-            return _in_graph(call, None, ())
-    if torch.is_grad_enabled() and (wanting := routing.wanting_gradients(tensors)):
+    if torch.is_grad_enabled() and routing.all_plain(tensors) and (wanting := routing.wanting_gradients(tensors)):
         with torch.no_grad():
             result = _run(call, tensors)
         return routing.GradientGuard.apply(result, *wanting) if out is None else routing.guard_in_place(out, wanting)
@@ -100,28 +96,29 @@ def _check_epilogue(epilogue: Any, operands: Any) -> None:
 def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
     """A call that looks like an earlier one has passed the same checks, and goes straight to its launches."""
     _, weights, biases, norm, activation, gated, _, factor, _, program, _, out, out_dtype, constant_weight = call
-    key = [len(weights), len(biases), norm and norm._centre, activation, gated, type(factor), program and program.steps,
+    key: list[Any] = [len(weights), len(biases), norm and norm._centre, activation, gated, type(factor), program and program.steps,
            program and len(program.numbers), out_dtype, constant_weight]  # fmt: skip
-    runner = None
-    if routing.all_plain(tensors) and "linear" not in settings.disable:
-        try:
-            addresses = signature(tensors, key)
-            runner = _remembered.runners.get(tuple(key))
-        except (RuntimeError, TypeError):  # a sparse tensor or an unhashable option, which the checks name
-            pass
+    addresses = signature(tensors, key)
+    try:
+        runner = _remembered.runners.get(tuple(key)) if addresses and "linear" not in settings.disable else None
+    except TypeError:  # an unhashable option, which the checks name
+        runner = None
     if runner is None:
         check_call(call)
+        if not addresses and routing.being_traced(tensors):
+            return _in_graph(call, None, ())
         check_limits(call)
-    if out is not None and routing.all_plain(tensors) and not out.is_meta:
+    if out is not None and addresses and not out.is_meta:
         check_aliasing(call, out)
     if runner is None:
-        if not routing.has_kernel("linear", call.x, tensors):
+        if not routing.has_kernel("linear", call.x, plain=bool(addresses)):
             _rehearse(call)
             return reference(call)
         plan = plan_linear(call, describe(call.x.get_device()))
         runner = _remembered.add(tuple(key), Runner(plan, call.x.device, call.result_shape, call.result_dtype))
     if out is not None:
         torch.autograd.graph.increment_version(out)
+    assert addresses
     return runner(addresses, call.numbers(), out)
 
 

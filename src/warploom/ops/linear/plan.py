@@ -1,16 +1,17 @@
 """From a checked call to its launches. Only shapes, strides, dtypes and alignment are read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from warploom.gemm import cost
-from warploom.gemm.build import Tiling, build
+from warploom.gemm import cost, menu
+from warploom.gemm.build import build
 from warploom.gemm.problem import VECTOR, NormLayout, Problem, Segment
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
-from warploom.gemm.tracer import Trace
+from warploom.gemm.tiles import Tiling
+from warploom.gemm.tracer import Trace, Value
 from warploom.ops.linear.call import FIRST_WEIGHT, NORM_WEIGHT, OUT, RESIDUAL, SCALE, Call, X
 from warploom.ops.norm.plan import plan_norm
-from warploom.runtime.arguments import TensorMap
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
 from warploom.runtime.layout import Layout
@@ -42,7 +43,7 @@ def _program(call: Call, slots: list[int]) -> tuple[Program, list[int]]:
     trace, slots = Trace(limit=None), list(slots)
     own_numbers = call.program.numbers if call.program else ()
 
-    def operand(slot: int) -> object:
+    def operand(slot: int) -> Value:
         slots.append(slot)
         return trace.emit((OPERAND, len(slots) - 1))
 
@@ -50,21 +51,21 @@ def _program(call: Call, slots: list[int]) -> tuple[Program, list[int]]:
     if call.activation is not None:
         h = trace.apply(call.activation, h)
     if call.gated:
-        h = h * trace.emit((PRODUCT, 1))
+        h = trace.apply("mul", h, trace.emit((PRODUCT, 1)))
     if call.factor is not None:
-        h = h * trace.emit((NUMBER, len(own_numbers)))
+        h = trace.apply("mul", h, trace.emit((NUMBER, len(own_numbers))))
     if call.scale is not None:
-        h = h * operand(SCALE)
+        h = trace.apply("mul", h, operand(SCALE))
     if call.residual is not None:
-        h = h + operand(RESIDUAL)
+        h = trace.apply("add", h, operand(RESIDUAL))
     if call.program is not None:
-        leaves = {
+        leaves: dict[str, Sequence[Value]] = {
             PRODUCT: [h],
             OPERAND: [trace.emit((OPERAND, index)) for index in range(len(call.operands))],
             NUMBER: [trace.emit((NUMBER, index)) for index in range(len(own_numbers))],
         }
         h = call.program.fold(leaves, trace.apply)
-    numbers = call.numbers()[: len(own_numbers) + (call.factor is not None)]
+    numbers = (0.0,) * (len(own_numbers) + (call.factor is not None))  # each call supplies its own
     return trace.finish(h)._replace(numbers=numbers), slots
 
 
@@ -74,13 +75,10 @@ def describe_problem(call: Call) -> Problem:
     first_bias = FIRST_WEIGHT + len(call.weights)
     first_operand = first_bias + len(call.biases)
     program, slots = _program(call, list(range(first_operand, len(tensors))))
-    norm = call.norm and NormLayout.of(
-        call.norm._centre,
-        call.norm.weight,
-        call.norm.bias,
-        first_slot=NORM_WEIGHT,
-        first_number=len(call.numbers()) - 2,
-    )
+    norm = None
+    if call.norm is not None:
+        parameters = call.norm._centre, call.norm.weight, call.norm.bias
+        norm = NormLayout.of(*parameters, first_slot=NORM_WEIGHT, first_number=len(call.numbers()) - 2)
     return Problem(
         x=Layout.of(call.x, X),
         norm=norm,
@@ -94,11 +92,11 @@ def describe_problem(call: Call) -> Problem:
 
 def plan_tiling(problem: Problem, tiling: Tiling) -> Plan:
     x = problem.x
-    if tiling.variant.fused_norm or (not problem.norm and TensorMap.can_address(x)):
+    if tiling.variant.fused_norm or not problem.copies_x:
         return Plan((build(problem, tiling),))
     pitch = max(1, -(-problem.depth // VECTOR)) * VECTOR
     copy = Layout.dense(problem.out.slot + 1, (x.rows, pitch), x.dtype)
-    launches = plan_norm(x, problem.norm, copy), build(problem._replace(x=copy, norm=None), tiling)
+    launches = plan_norm(x, problem.norm, copy), build(replace(problem, x=copy, norm=None), tiling)
     return Plan(launches, scratch_bytes=x.rows * pitch * x.dtype.itemsize)
 
 
@@ -113,5 +111,5 @@ def every_kernel(call: Call) -> Iterator[Kernel]:
     """The kernels that this call could need with any number of rows."""
     if 0 not in call.result_shape:
         problem = describe_problem(call)
-        for variant in cost.variants(problem):
+        for variant in menu.variants(problem):
             yield from (launch.kernel for launch in plan_tiling(problem, Tiling(variant)).launches)

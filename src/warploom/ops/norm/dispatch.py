@@ -48,7 +48,7 @@ class Norm:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """The normalised x: contiguous, and of x's dtype."""
         tensors = x, self.weight, self.bias
-        traced = torch.compiler.is_compiling()
+        traced = torch.compiler.is_dynamo_compiling()
         if traced or not routing.all_plain(tensors):
             check_norm(x, self.weight, self.bias)
             traced = routing.being_traced(tensors)
@@ -81,22 +81,17 @@ def _plan(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torc
 def _run(
     x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float, offset: float
 ) -> torch.Tensor:
-    tensors = x, weight, bias
     key: list[Any] = [centre]
-    if routing.all_plain(tensors) and "norm" not in settings.disable:
-        try:
-            addresses = signature(tensors, key)
-            runner = _remembered.runners.get(tuple(key))
-        except RuntimeError:  # a sparse or nested tensor, which the checks name
-            runner = None
-        if runner:
-            return runner(addresses, (eps, offset), None)
-    check_norm(x, weight, bias)
-    if not routing.has_kernel("norm", x, tensors):
-        _rehearse(x, centre, weight, bias)
-        return normalise(x, centre, weight, bias, eps, offset)
-    runner = Runner(_plan(x, centre, weight, bias), x.device, tuple(x.shape), x.dtype)
-    return _remembered.add(tuple(key), runner)(addresses, (eps, offset), None)
+    addresses = signature((x, weight, bias), key)
+    runner = _remembered.runners.get(tuple(key)) if addresses and "norm" not in settings.disable else None
+    if runner is None:
+        check_norm(x, weight, bias)
+        if not routing.has_kernel("norm", x, plain=bool(addresses)):
+            _rehearse(x, centre, weight, bias)
+            return normalise(x, centre, weight, bias, eps, offset)
+        runner = _remembered.add(tuple(key), Runner(_plan(x, centre, weight, bias), x.device, tuple(x.shape), x.dtype))
+    assert addresses
+    return runner(addresses, (eps, offset), None)
 
 
 def _rehearse(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None) -> None:

@@ -1,52 +1,77 @@
-// One warp normalises, or merely packs, one row of x into a dense row of `pitch` elements.
+// ROW_WARPS warps normalise, or merely pack, each row of x into a dense row of `pitch` elements. A row that fits in
+// their registers (ONE_BATCH) costs a single trip to memory; a longer one is read twice.
 #include "include/norm.cuh"
+#include "include/view.cuh"
 
-constexpr int SWEEP = LANES * VECTOR;
+constexpr int ROW_THREADS = ROW_WARPS * LANES, SWEEP = ROW_THREADS * VECTOR;
 
-template <class A> INLINE void write_vector(const A& a, Element* row, int column, const Pack<Element, VECTOR>& values) {
-  if constexpr (OUT_VECTORS) {
-    *reinterpret_cast<Pack<Element, VECTOR>*>(row + column) = values;
-  } else {
-    UNROLL for (int i = 0; i < VECTOR; i++)
-      if (column + i < a.pitch) row[column + i] = narrow<Element>(values[i]);
-  }
-}
-
-// With no norm, the moments and factors below are the identity.
+// Leaves x as it is.
 struct NoNorm {
   static constexpr bool CENTRE = false, HAS_WEIGHT = false, HAS_BIAS = false;
   static constexpr float offset = 0;
 };
 
-template <class A> INLINE void process_row(const A& a, int row) {
-  const auto& norm = [&]() -> decltype(auto) {
-    if constexpr (NORMALISE) return (a.norm);
-    else return NoNorm{};
-  }();
-  prefetch_affine(norm, a.width, blockIdx.x * blockDim.x + threadIdx.x, min(gridDim.x, LANES) * blockDim.x);
-  wait_for_previous_kernel();
-  if (row >= a.rows) return;
-  Moments moments{0, 1};
-  if constexpr (NORMALISE) moments = row_moments<BATCH>(norm, a.x, row, a.width);
+// A block with several warps to a row has only that row.
+INLINE float row_sum(float value) {
+  value = warp_sum(value);
+  if constexpr (ROW_WARPS > 1) {
+    __shared__ float sums[ROW_WARPS];
+    if (lane_index() == 0) sums[warp_index()] = value;
+    __syncthreads();
+    value = warp_sum(lane_index() < ROW_WARPS ? sums[lane_index()] : 0);
+    __syncthreads();
+  }
+  return value;
+}
 
-  const auto start = row_start(a.x, row);
-  Element* const out = a.out + static_cast<i64>(row) * a.pitch;
-  if (a.width == 0 && lane_index() == 0) write_vector(a, out, 0, {});
-  ROLLED for (int first = lane_index() * VECTOR; first < a.width; first += BATCH * SWEEP) {
-    Loaded<VECTOR, XView> values[BATCH];
-    decltype(load_affine(norm, 0, 0)) affine[BATCH];
-    UNROLL for (int b = 0; b < BATCH; b++) {
-      values[b] = load_vector(a.x, start, first + b * SWEEP, a.width);
-      affine[b] = load_affine(norm, first + b * SWEEP, a.width);
-    }
-    UNROLL for (int b = 0; b < BATCH; b++) {
-      const int column = first + b * SWEEP, left = XView::VECTORS ? VECTOR : a.width - column;
-      if (column < a.width) write_vector(a, out, column, normalise<Element>(norm, values[b], affine[b], moments, left));
-    }
+INLINE void write_vector(Element* row, int column, int pitch, const Pack<Element, VECTOR>& values) {
+  if constexpr (OUT_VECTORS) {
+    *reinterpret_cast<Pack<Element, VECTOR>*>(row + column) = values;
+  } else {
+    UNROLL for (int i = 0; i < VECTOR; i++)
+      if (column + i < pitch) row[column + i] = narrow<Element>(values[i]);
   }
 }
 
-extern "C" __global__ __launch_bounds__(WARPS * LANES) void normalise_rows(const __grid_constant__ Arguments a) {
+template <class Norm> INLINE void process_row(const Arguments& a, const Norm& norm, int row, int thread) {
+  const auto start = row_start(a.x, row);
+  Element* const out = a.out + static_cast<i64>(row) * a.pitch;
+  if (!NORMALISE && a.width == 0) return write_vector(out, 0, a.pitch, {});
+  const auto x_at = [&](int column) { return load_vector(a.x, start, column, a.width); };
+  const auto affine_at = [&](int column) {
+    return load_affine(norm, [&](const auto& view, bool) { return load_vector(view, view.data, column, a.width); });
+  };
+  decltype(x_at(0)) values[BATCH];
+  decltype(affine_at(0)) affine[BATCH];
+  const auto load_batch = [&](int first) {
+    UNROLL for (int b = 0; b < BATCH; b++) values[b] = x_at(first + b * SWEEP), affine[b] = affine_at(first + b * SWEEP);
+  };
+
+  if (ONE_BATCH) load_batch(thread * VECTOR);
+  Moments moments{0, 1};
+  if constexpr (NORMALISE) {
+    const auto vector = [&](int b, int column) { return ONE_BATCH ? values[b] : x_at(column); };
+    moments = row_moments<ROW_THREADS, BATCH, XView::VECTORS>(norm, a.width, thread, vector, row_sum);
+  }
+  ROLLED for (int first = thread * VECTOR; first < a.width; first += BATCH * SWEEP) {
+    if (!ONE_BATCH) load_batch(first);
+    UNROLL for (int b = 0; b < BATCH; b++) {
+      const int column = first + b * SWEEP, left = XView::VECTORS ? VECTOR : a.width - column;
+      if (column < a.width) write_vector(out, column, a.pitch, normalise<Element>(norm, values[b], affine[b], moments, left));
+    }
+    if (ONE_BATCH) break;
+  }
+}
+
+template <class A> INLINE void process_block(const A& a) {
+  const int row = blockIdx.x * BLOCK_ROWS + warp_index() / ROW_WARPS, thread = threadIdx.x % ROW_THREADS;
   let_next_kernel_start();
-  process_row(a, blockIdx.x * WARPS + warp_index());
+  wait_for_previous_kernel();
+  if (row >= a.rows) return;
+  if constexpr (NORMALISE) process_row(a, a.norm, row, thread);
+  else process_row(a, NoNorm{}, row, thread);
+}
+
+extern "C" __global__ __launch_bounds__(BLOCK_ROWS * ROW_THREADS) void normalise_rows(const __grid_constant__ Arguments a) {
+  process_block(a);
 }

@@ -1,15 +1,35 @@
 """The launch of the stand-alone norm kernel, which also packs an x that TMA cannot address."""
 
 from warploom.gemm.problem import VECTOR, NormLayout
+from warploom.pipeline.plan import LANES
 from warploom.runtime.arguments import Address, Record, view
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import Launch, assemble
+from warploom.runtime.plan import Constants, Launch, assemble
 
-WARPS = 4  # a block's, each with a row of its own
+MAX_ROW_WARPS = 16
+SHORT_ROWS = 4  # to a block, when each needs one warp
+MAX_BATCH = 4  # vectors in flight a thread
 
 
 def plan_norm(x: Layout, norm: NormLayout | None, out: Layout) -> Launch:
     """`out` is dense. Where it is wider than x, the kernel fills the rest of each row with zeros."""
+    width = x.shape[-1]
+    norm = norm if width else None
+    # Unaligned or fp32 vectors take twice the registers or more.
+    compact = all(t.whole_vectors(VECTOR) and t.dtype == x.dtype for t in (x, *(norm.parameters if norm else ())))
+    most = MAX_BATCH if compact else MAX_BATCH // 2
+    sweeps = max(1, -(-width // (LANES * VECTOR)))
+    warps = min(MAX_ROW_WARPS, -(-sweeps // most))
+    batch, block_rows = min(most, -(-sweeps // warps)), SHORT_ROWS if warps == 1 else 1
+    constants: Constants = {
+        "Element": x.dtype,
+        "ROW_WARPS": warps,
+        "BLOCK_ROWS": block_rows,
+        "BATCH": batch,
+        "ONE_BATCH": warps * batch >= sweeps,
+        "NORMALISE": bool(norm),
+        "OUT_VECTORS": out.whole_vectors(VECTOR),
+    }
     arguments = Record(
         "Arguments",
         x=view("XView", x, vector=VECTOR, general=True),
@@ -17,14 +37,7 @@ def plan_norm(x: Layout, norm: NormLayout | None, out: Layout) -> Launch:
         out=Address.of(out),
         pitch=out.shape[-1],
         rows=x.rows,
-        width=x.shape[-1],
+        width=width,
     )
-    constants = {
-        "Element": x.dtype,
-        "WARPS": WARPS,
-        "BATCH": 4 if x.whole_vectors(VECTOR) else 1,
-        "NORMALISE": bool(norm),
-        "OUT_VECTORS": out.whole_vectors(VECTOR),
-    }
     kernel, packed = assemble("normalise_rows", "ops/norm/kernel.cuh", constants, arguments)
-    return Launch(kernel, packed, clusters=-(-x.rows // WARPS), threads=32 * WARPS)
+    return Launch(kernel, packed, clusters=-(-x.rows // block_rows), threads=LANES * warps * block_rows)

@@ -1,0 +1,107 @@
+"""Every way in which a problem may be laid over the card."""
+
+from collections.abc import Iterator
+
+from warploom.gemm.problem import VECTOR, Problem
+from warploom.gemm.tiles import RESIDENT_BYTES, SLAB, Shape, Tiling, Variant, splits_fit
+from warploom.runtime.device import Device
+from warploom.runtime.layout import VECTOR_BYTES
+
+MAX_KERNELS = 12  # for all row counts of one layer, the norm's and the packer's included
+FEW_ROWS = Shape(16, 64, slabs=2, blocks_per_sm=2, few_rows=True)
+FEW_ROWS_GATED = FEW_ROWS._replace(columns=128, slabs=1)
+TILED = (  # most useful first: the last make room when a layer needs other kernels too
+    Shape(128, 256, groups=2),
+    Shape(128, 128, teams=2),
+    Shape(64, 64),
+    Shape(128, 192, groups=2),
+    Shape(128, 96, groups=2),
+    Shape(64, 32, slabs=2),
+    Shape(64, 96),
+    Shape(128, 160, groups=2),
+    Shape(128, 224, groups=2),
+    Shape(128, 64, groups=2),
+    Shape(128, 128, groups=2),
+)
+GATHERED = (Shape(128, 128, groups=2), Shape(64, 64))  # a gathering loader needs its registers
+CLUSTERS = ((1, 1), (2, 1), (1, 2))
+SPLITS = (1, 2, 3, 4, 6)
+# A cluster must fit in one GPC, so larger ones cannot reach every SM. These shares are an H100 SXM's.
+REACHABLE_SMS = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
+BAND_ROWS = 2048
+# What all the blocks together prefetch while the previous kernel ends. More would delay their first loads, or a norm's.
+PREFETCH_BYTES = {"few rows": 12 << 20, "fused norm": 6 << 20, "after norm": 3 << 20, "tiled": 5 << 20}
+
+
+def _can_fuse_norm(problem: Problem) -> bool:
+    if not problem.norm or not problem.depth:
+        return False
+    return all(layout.whole_vectors(VECTOR) for layout in (problem.x, *problem.norm.parameters))
+
+
+def _stays_resident(problem: Problem, shape: Shape) -> bool:
+    """See gemm/normaliser.cuh. wgmma reads a whole tile's rows of the last vector."""
+    padded = -(-problem.depth // shape.step_depth) * shape.step_depth
+    parameters = sum(layout.nbytes for layout in problem.norm.parameters) if problem.norm else 0
+    x_bytes = (problem.x.rows | 1) * padded * problem.x.dtype.itemsize
+    return x_bytes + max(parameters, shape.rows * VECTOR_BYTES) <= RESIDENT_BYTES
+
+
+def variants(problem: Problem) -> list[Variant]:
+    """The same for any number of rows."""
+    few, gather = FEW_ROWS if problem.parts == 1 else FEW_ROWS_GATED, problem.gather
+    if gather:
+        few = few._replace(blocks_per_sm=1)
+    shapes = [(few, True)] * _can_fuse_norm(problem) + [(s, False) for s in (few, *(GATHERED if gather else TILED))]
+    every = [Variant(shape, problem.parts, problem.out.dtype.itemsize, gather, fused) for shape, fused in shapes]
+    whole = SLAB if problem.transposed else SLAB // 2
+    return [variant for variant in every if variant.tile_columns % whole == 0][: MAX_KERNELS - problem.copies_x]
+
+
+def resident_clusters(shape: Shape, cluster_blocks: int, device: Device) -> int:
+    return int(device.sms * REACHABLE_SMS[cluster_blocks]) * shape.blocks_per_sm // cluster_blocks
+
+
+def _prefetch_bytes(problem: Problem, variant: Variant) -> int:
+    if variant.fused_norm:
+        return PREFETCH_BYTES["fused norm"]
+    return PREFETCH_BYTES["after norm" if problem.copies_x else "few rows" if variant.shape.few_rows else "tiled"]
+
+
+def _tilings(problem: Problem, variant: Variant, device: Device) -> Iterator[Tiling]:
+    shape = variant.shape
+    tile_rows, tile_columns = -(-problem.x.rows // shape.rows), problem.tiles_across(variant.tile_columns)
+    steps = max(1, -(-problem.depth // shape.step_depth))
+    prefetch = _prefetch_bytes(problem, variant) / (shape.columns * shape.step_depth * problem.x.dtype.itemsize)
+    for high, wide in CLUSTERS[:1] if shape.few_rows or variant.gather else CLUSTERS:
+        if high > tile_rows or wide > tile_columns:
+            continue
+        unit_rows, unit_columns = -(-tile_rows // high), -(-tile_columns // wide)
+        units, read_once = unit_rows * unit_columns, unit_rows == 1
+        for splits in SPLITS:
+            if high * wide * splits not in REACHABLE_SMS:
+                continue
+            capacity = resident_clusters(shape, high * wide * splits, device)
+            if splits > 1 and (splits > steps or units > capacity or not splits_fit(variant, splits)):
+                continue
+            # Bound by memory, blocks should finish together; bound by arithmetic, every SM should work.
+            clusters = -(-units // -(-units // capacity)) if shape.few_rows else min(units, capacity)
+            yield Tiling(
+                variant,
+                high,
+                wide,
+                splits,
+                unit_rows,
+                unit_columns,
+                steps,
+                clusters,
+                band=min(unit_rows, BAND_ROWS // (shape.rows * high)),
+                prefetch_steps=round(prefetch / (clusters * wide * splits)) if read_once else 0,
+            )
+
+
+def tilings(problem: Problem, device: Device) -> list[Tiling]:
+    """Few rows have a kernel of their own, which takes the norm in if x is small enough to stay on the chip."""
+    usable = [v for v in variants(problem) if not v.fused_norm or _stays_resident(problem, v.shape)]
+    usable = usable[:1] if problem.x.rows <= FEW_ROWS.rows else [v for v in usable if not v.shape.few_rows]
+    return [tiling for variant in usable for tiling in _tilings(problem, variant, device)]

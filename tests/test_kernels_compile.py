@@ -1,0 +1,91 @@
+"""Every kernel family compiles for sm_90a with no spill, stack frame or serialised wgmma. Needs no GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import warploom as wl
+from warploom.gemm.program import PRIMITIVES
+from warploom.runtime.compiler import Kernel, compile_kernel
+from warploom.runtime.device import H100
+from warploom.runtime.plan import rehearse
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def half(*shape):
+    return empty(*shape, dtype=torch.float16)
+
+
+def custom(h, rows, full, mask):
+    return torch.where(mask, 30 * torch.tanh(h / 30), F.softplus(full) * rows)
+
+
+M, N, K = 300, 512, 768
+LAYERS = {
+    "plain": lambda: wl.linear(empty(M, K), empty(N, K)),
+    "residual": lambda: wl.linear(half(M, K), half(N, K), half(N), residual=half(M, N)),
+    "layer norm, gelu": lambda: wl.linear(
+        half(M, K), half(N, K), half(N), norm=wl.Norm.layer(half(K), half(K), 1e-5), activation="gelu"
+    ),
+    "rms norm, gated": lambda: wl.linear(
+        empty(M, K), (empty(N, K), empty(N, K)), norm=wl.Norm.rms(empty(K), 1e-5), activation="silu", gated=True
+    ),
+    "transposed blocks": lambda: wl.linear(empty(M, K), (empty(K, N).T,) * 3, (empty(N), None, empty(N))),
+    "fp32 result": lambda: wl.linear(
+        empty(M, K), empty(N, K), activation="gelu_tanh", scale=empty(N), out_dtype=torch.float32
+    ),
+    "odd result": lambda: wl.linear(half(M, K), half(50257, K), half(50257)),
+    "odd everything": lambda: wl.linear(
+        half(M, 65), half(78, 65), half(78), norm=wl.Norm.layer(half(65), half(65), 1e-5), gated=True, residual=half(39)
+    ),
+    "custom epilogue": lambda: wl.linear(
+        empty(M, K), empty(N, K), epilogue=custom, operands=(empty(M, 1), empty(M, N), empty(N, dtype=torch.bool))
+    ),
+}
+
+
+def assert_clean(call, **options):
+    with rehearse(H100, **options) as kernels:
+        call()
+    assert kernels
+    with ThreadPoolExecutor(2) as pool:
+        for kernel, compiled in zip(kernels, pool.map(compile_kernel, kernels), strict=True):
+            assert compiled.cubin.startswith(b"\x7fELF")
+            assert "registers" in compiled.log, "ptxas's report is missing, so nothing was checked"
+            assert not compiled.defects, kernel.source[:1200]
+            assert "warning" not in compiled.log
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_linear_with_any_number_of_rows(layer):
+    assert_clean(LAYERS[layer])
+
+
+@pytest.mark.parametrize("width", [64, 77, 1024, 4096, 5001, 16384, 40000])
+def test_norms(width):
+    wide = empty(width, dtype=torch.float32)
+    norms = wl.Norm.rms(half(width), 1e-5), wl.Norm.layer(half(width), half(width), 1e-5), wl.Norm.layer(wide, wide, 0)
+    assert_clean(lambda: [norm(half(M, width)) for norm in norms])
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_each_epilogue_primitive(name):
+    def epilogue(h, other):
+        return h.trace.apply(name, *(h, other, h)[: PRIMITIVES[name].arity])
+
+    assert_clean(lambda: wl.linear(half(32, K), half(64, K), epilogue=epilogue, operands=(half(64),)), every_size=False)
+
+
+def test_the_gate_sees_a_stack_frame():
+    source = """extern "C" __global__ void indexed(int* p) {
+      int values[64];
+      for (int i = 0; i < 64; i++) values[i] = p[i];
+      values[p[64]] = 0;
+      p[0] = values[p[65]];
+    }"""
+    assert "stack frame" in compile_kernel(Kernel("indexed", source)).defects[0]
