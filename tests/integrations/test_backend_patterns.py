@@ -184,7 +184,8 @@ def test_autocast(graphs):
     assert calls(graphs[0]) == ["linear+bias+gelu+residual"]
 
 
-def test_inputs_that_are_written(lowered):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inputs_that_are_written(lowered, device):
     def step(x, w, v, r):
         before = linear(x, w) + r
         r[:, 1:3] = linear(x, v)[:, :2]
@@ -192,11 +193,13 @@ def test_inputs_that_are_written(lowered):
         w.add_(1)
         return before + linear(x, w)
 
-    inputs = arguments(step)
+    inputs = arguments(step, device=device)
     sides = [[item.to(dtype, copy=True) for item in inputs] for dtype in (torch.bfloat16,) * 2 + (torch.float32,)]
     functions = torch.compile(step, backend="warploom"), step, step
     assert_accurate(*[(function(*side), side) for function, side in zip(functions, sides, strict=True)])
-    assert calls(lowered[0]) == ["linear+residual", "linear", "linear+residual"]
+    assert calls(lowered[0]) == (["linear2"] if device == "cpu" else ["linear+residual", "linear"]) + [
+        "linear+residual"
+    ]
 
 
 def test_gradients_are_true(graphs):

@@ -98,6 +98,13 @@ def test_gradients_reach_the_parameters():
     assert_accurate(*[[parameter.grad for parameter in net.parameters()] for net in (model, stock, exact)])
 
 
+def test_torchs_own_transformer_layer(graphs):
+    model, stock, report = optimised(nn.TransformerEncoderLayer(64, 2, 96, batch_first=True).eval().bfloat16())
+    check_model(model, stock, {"src": torch.randn(2, 5, 64).bfloat16()})
+    assert "4 of 4 linear layers run" in str(report)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_restore_and_optimising_twice(graphs):
     model, inputs = block(), rows()
     before, expected = set(vars(model)), model(**inputs)

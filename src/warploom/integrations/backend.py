@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._functorch import config as autograd_config
 from torch._inductor import compile_fx as inductor
+from torch._inductor import config as inductor_config
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx import GraphModule
 
@@ -39,7 +40,8 @@ def _compile(
         # A forward graph keeps every value that its backward graph reads, so gradients stay true.
         if not kwargs.get("is_backward"):
             outcomes.extend(rewrite(module))
-        return inductor.compile_fx_inner(module, *args, **kwargs)
+        with inductor_config.patch({"max_fusion_size": 1} if _may_misorder_writes(module) else {}):
+            return inductor.compile_fx_inner(module, *args, **kwargs)
 
     drop_empty_masks(graph)
     fix_epsilons(graph)
@@ -47,6 +49,12 @@ def _compile(
     with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         compiled = inductor.compile_fx(graph, inputs, lower, config_patches=patches, decompositions=decompositions)
     return compiled, outcomes
+
+
+def _may_misorder_writes(module: GraphModule) -> bool:
+    """When older Inductors fuse CPU loops, they can forget that a write to an input must wait for its readers."""
+    writes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return torch.__version__ < "2.13" and any(node.meta["val"].device.type == "cpu" for node in writes)
 
 
 def _reset() -> None:

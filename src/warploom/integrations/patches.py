@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import GraphModule
 
+from warploom.integrations.accuracy import temporarily
 from warploom.integrations.backend import _compile, backend
 from warploom.integrations.fusion.outcome import Outcome
 from warploom.integrations.report import Report
@@ -80,7 +81,11 @@ class _Compiled:
         config = torch._dynamo.config
         limit = max(config.recompile_limit, GRAPH_LIMIT)
         # Without the guards, a hook that is added after the first call would never run.
-        with config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
+        # torch.nn's Transformer layers have a fast path, which is one opaque operator.
+        with (
+            config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False),
+            temporarily(torch.backends.mha, "_is_fastpath_enabled", False),
+        ):
             result = self.entry(function, unmasked, args, kwargs)
         if self.graphs_seen != self.report._graphs:
             self.graphs_seen = self.report._graphs

@@ -21,7 +21,7 @@ class _Row(NamedTuple):
 
 def _is_linear(module: nn.Module) -> bool:
     transposed = type(module).__name__ == "Conv1D" and hasattr(module, "nf")  # GPT-2's; this only predicts the report
-    return isinstance(module, nn.Linear) or transposed
+    return isinstance(module, nn.Linear | nn.MultiheadAttention) or transposed
 
 
 def _forecast(module: nn.Module) -> _Row | None:

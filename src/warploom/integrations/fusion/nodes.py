@@ -66,7 +66,7 @@ def has_one_row_stride(tensor: Tensor, stride: Any = None) -> bool:
 
 def is_vector(node: Any, width: Any) -> bool:
     """Whether a node holds one value for each of `width` columns."""
-    shape = value(node).shape if is_tensor(node) else ()
+    shape = list(value(node).shape) if is_tensor(node) else []
     return bool(shape) and same(shape[-1], width) and all(same(size, 1) for size in shape[:-1])
 
 
