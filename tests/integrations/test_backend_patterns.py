@@ -197,9 +197,7 @@ def test_inputs_that_are_written(lowered, device):
     sides = [[item.to(dtype, copy=True) for item in inputs] for dtype in (torch.bfloat16,) * 2 + (torch.float32,)]
     functions = torch.compile(step, backend="warploom"), step, step
     assert_accurate(*[(function(*side), side) for function, side in zip(functions, sides, strict=True)])
-    assert calls(lowered[0]) == (["linear2"] if device == "cpu" else ["linear+residual", "linear"]) + [
-        "linear+residual"
-    ]
+    assert calls(lowered[0]) == ["linear+residual", "linear", "linear+residual"]
 
 
 def test_gradients_are_true(graphs):
