@@ -85,7 +85,7 @@ def test_the_gate_sees_a_stack_frame():
     source = """extern "C" __global__ void indexed(int* p) {
       int values[64];
       for (int i = 0; i < 64; i++) values[i] = p[i];
-      values[p[64]] = 0;
+      for (int i = 0; i < p[64]; i++) values[p[i + 66]] += i;
       p[0] = values[p[65]];
     }"""
     assert "stack frame" in compile_kernel(Kernel("indexed", source)).defects[0]

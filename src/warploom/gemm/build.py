@@ -4,14 +4,14 @@ from functools import lru_cache
 
 from warploom.gemm.generate import epilogue_source, mma_source
 from warploom.gemm.problem import VECTOR, Problem, Segment
-from warploom.gemm.tiles import SLAB, WARP_ROWS, Tiling, Variant, pipeline_of
+from warploom.gemm.tiles import MATH_REGISTERS, SLAB, WARP_ROWS, Tiling, Variant, pipeline_of
 from warploom.pipeline.emit import emit
 from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, assemble
 
-# How many of a thread's registers the accumulators and the epilogue's early inputs may take.
-TILED_REGISTERS, FEW_ROWS_REGISTERS = 176, 16
+WORKING_REGISTERS = 56  # that an epilogue needs beside the accumulators and its inputs
+FEW_ROWS_INPUTS = 16  # registers that the few-row kernel can spare for inputs read early
 SHORT_EPILOGUE = 4  # steps, up to which the loop over boxes is unrolled
 
 
@@ -71,13 +71,15 @@ def _reads_ahead(problem: Problem, variant: Variant, operands: list[Record]) -> 
     """Whether there are registers to load the epilogue's inputs before they are needed."""
     shape = variant.shape
     if shape.few_rows:
-        return len(operands) * shape.accumulators <= FEW_ROWS_REGISTERS
+        return len(operands) * shape.accumulators <= FEW_ROWS_INPUTS
     pairs = variant.box_columns // 4
     held = pairs // 2 * problem.parts * any(bias for segment in problem.segments for bias in segment.biases)
     for record, layout in zip(operands, problem.operands, strict=True):
         words = layout.dtype.itemsize // 2 if record.constants["VECTORS"] else 2
         held += words * (pairs if record.constants["ROW_AXES"] else pairs // 2)
-    return shape.accumulators + 2 * held <= TILED_REGISTERS and shape.teams == 1
+    plan = pipeline_of(variant)[0]
+    registers = plan.pipeline.ring.reader.registers or min(plan.launch_registers, MATH_REGISTERS)
+    return shape.teams == 1 and shape.accumulators + 2 * held + WORKING_REGISTERS <= registers
 
 
 @lru_cache(maxsize=1024)

@@ -53,7 +53,8 @@ def variants(problem: Problem) -> list[Variant]:
     if gather:
         few = few._replace(blocks_per_sm=1)
     shapes = [(few, True)] * _can_fuse_norm(problem) + [(s, False) for s in (few, *(GATHERED if gather else TILED))]
-    every = [Variant(shape, problem.parts, problem.out.dtype.itemsize, gather, fused) for shape, fused in shapes]
+    out_bytes, many_operands = problem.out.dtype.itemsize, len(problem.operands) > 1
+    every = [Variant(shape, problem.parts, out_bytes, gather, fused, many_operands) for shape, fused in shapes]
     whole = SLAB if problem.transposed else SLAB // 2
     return [variant for variant in every if variant.tile_columns % whole == 0][: MAX_KERNELS - problem.copies_x]
 

@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     slabs: int = 1  # to a step
     blocks_per_sm: int = 1
     few_rows: bool = False
+    stages: int = MAX_STAGES  # at most
 
     @property
     def accumulators(self) -> int:
@@ -52,6 +53,7 @@ class Variant(NamedTuple):
     out_bytes: int
     gather: bool  # TMA cannot address the weight
     fused_norm: bool
+    many_operands: bool = False
 
     @property
     def tile_columns(self) -> int:
@@ -59,9 +61,9 @@ class Variant(NamedTuple):
 
     @property
     def box_columns(self) -> int:
-        """Of the boxes in which results leave: a whole line where that divides the tile, and else half of one."""
+        """Of the boxes in which results leave: a whole line, or half of one to divide the tile or spare registers."""
         whole = LINE_BYTES // self.out_bytes
-        return whole if self.tile_columns % whole == 0 else whole // 2
+        return whole if self.tile_columns % whole == 0 and not self.many_operands else whole // 2
 
     @property
     def boxes(self) -> int:
@@ -109,7 +111,7 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
         buffers = (Buffer("STAGING", math.warps * staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes),)
     return Pipeline(
         roles=(math, Role("Helpers", HELPER_WARPS), loader) if variant.fused_norm else (math, loader),
-        ring=Ring("Stages", slot, math, MAX_STAGES, peers="sharers"),
+        ring=Ring("Stages", slot, math, shape.stages, peers="sharers"),
         buffers=buffers,
         signals=(
             Signal("Turns", math, copies=shape.teams),

@@ -4,7 +4,8 @@
 
 INLINE int lane_index() { return threadIdx.x % LANES; }
 
-// The shuffle tells the compiler that the value is the same in every lane, which keeps addresses in uniform registers.
+// For a whole warp only: a lane that calls it alone waits for ever. The shuffle tells the compiler that the value is
+// the same in every lane, which keeps addresses in uniform registers.
 INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0); }
 
 // True in one lane of a converged warp, and always the same one.

@@ -16,7 +16,7 @@ INLINE float row_sum(float value) {
   value = warp_sum(value);
   if constexpr (ROW_WARPS > 1) {
     __shared__ float sums[ROW_WARPS];
-    if (lane_index() == 0) sums[warp_index()] = value;
+    if (lane_index() == 0) sums[threadIdx.x / LANES] = value;
     __syncthreads();
     value = warp_sum(lane_index() < ROW_WARPS ? sums[lane_index()] : 0);
     __syncthreads();
