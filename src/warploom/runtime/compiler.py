@@ -10,6 +10,8 @@ from warploom.runtime.versions import OLDEST_NVRTC, dotted
 
 PACKAGE = Path(__file__).parents[1]
 OPTIONS = ("-arch=sm_90a", "-std=c++20", "-default-device", "--ptxas-options=-v")
+# From this release NVRTC keeps a disk cache of its own wherever a driver is present, and a hit has no ptxas report.
+_SELF_CACHING = (12, 9)
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _MEND = "install a CUDA build of torch, or warploom's `cu12` or `cu13` extra"
 
@@ -40,8 +42,9 @@ def _nvrtc() -> tuple[Any, tuple[int, int]]:
         from cuda.bindings import nvrtc
 
         _, major, minor = nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
-        raise CompilerError(f"NVRTC cannot be loaded ({str(error).splitlines()[0]}): {_MEND}") from error
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise CompilerError(f"NVRTC cannot be loaded ({cause}): {_MEND}") from error
     if (major, minor) < OLDEST_NVRTC:
         raise CompilerError(f"NVRTC {major}.{minor} is older than {dotted(OLDEST_NVRTC)}: {_MEND}")
     return nvrtc, (major, minor)
@@ -49,6 +52,10 @@ def _nvrtc() -> tuple[Any, tuple[int, int]]:
 
 def nvrtc_version() -> tuple[int, int]:
     return _nvrtc()[1]
+
+
+def options() -> tuple[str, ...]:
+    return (*OPTIONS, "--no-cache") if nvrtc_version() >= _SELF_CACHING else OPTIONS
 
 
 @cache
@@ -66,7 +73,7 @@ def _headers(source: str, found: dict[str, str]) -> dict[str, str]:
 
 def fingerprint(kernel: Kernel) -> str:
     """Covers all that decides the binary, and nothing about where or when the package was installed."""
-    parts = (kernel, sorted(_headers(kernel.source, {}).items()), OPTIONS, nvrtc_version())
+    parts = (kernel, sorted(_headers(kernel.source, {}).items()), options(), nvrtc_version())
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
@@ -78,7 +85,8 @@ def compile_kernel(kernel: Kernel) -> Compiled:
         kernel.source.encode(), f"{kernel.name}.cu".encode(), len(names), texts, names
     )
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), [option.encode() for option in OPTIONS])
+        flags = [option.encode() for option in options()]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.decode(errors="replace").rstrip("\0")

@@ -43,4 +43,4 @@ def fall_back(operator: str, reason: str) -> None:
     counters.fallbacks += 1
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"{message}; running the PyTorch reference", FallbackWarning, stacklevel=4)
+        warnings.warn(f"{message}; running the PyTorch reference", FallbackWarning, stacklevel=5)

@@ -35,6 +35,12 @@ def _checked_folder(path: object) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
+def _default_folder() -> Path:
+    """Never relative to the working folder. A user with no home gets one under /, and so a warning that it is shut."""
+    bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"), "/.cache"
+    return Path(next(filter(os.path.isabs, bases)), "warploom")
+
+
 class Settings:
     cache: Path | None
     on_miss: str
@@ -44,8 +50,7 @@ class Settings:
         on_miss = os.environ.get("WARPLOOM_ON_MISS", "").strip().lower() or "compile"
         self.on_miss = _checked_on_miss(on_miss, "WARPLOOM_ON_MISS")
         self.disable = _checked_operators(os.environ.get("WARPLOOM_DISABLE", "").lower(), "WARPLOOM_DISABLE")
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "warploom")
-        self.cache = _checked_folder(os.environ.get("WARPLOOM_CACHE") or default)
+        self.cache = _checked_folder(os.environ.get("WARPLOOM_CACHE") or _default_folder())
 
     @property
     def strict(self) -> bool:
