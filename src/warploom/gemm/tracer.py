@@ -1,19 +1,26 @@
 """Turns an element-wise PyTorch function into a Program, by running it on stand-ins for tensors.
 
-A function is traced on every call. That costs about a microsecond an operation, and means that a changed closure,
+A function is traced on every call. That costs a few microseconds an operation, and means that a changed closure,
 global or module attribute can never leave a stale kernel in use.
+
+All arithmetic is fp32. Operands of every dtype but bool are converted first, and a cast to 16 bits rounds once.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
+import numpy as np
 import torch
 
 from warploom.gemm.program import NUMBER, OPERAND, PRIMITIVES, PRODUCT, Program, Step
 
 MAX_STEPS = 256
+_NUMBERS = (float, int, Real)  # the first two only spare the abstract class's slow check
+_LEADING = ("condition", "input", "other")  # PyTorch's names for a function's first parameters, in their order
+_KEEP_MASKS = ("mul", "maximum", "minimum", "where", "add", "sign")  # given only masks, these return one
 
 
 class Untranslatable(ValueError):
@@ -22,6 +29,12 @@ class Untranslatable(ValueError):
 
 def _refuse(operation: str, why: str = "") -> NoReturn:
     raise Untranslatable(f"epilogue uses {operation}, which warploom cannot translate{why and ': '}{why}")
+
+
+def _is_host_scalar(item: Any) -> TypeGuard[torch.Tensor]:
+    """PyTorch lets such a tensor meet one on any device, as a number would."""
+    plain = type(item) is torch.Tensor and not torch.compiler.is_compiling()
+    return plain and item.is_cpu and item.dim() == 0 and not item.requires_grad
 
 
 class Trace:
@@ -47,18 +60,23 @@ class Trace:
             if item.trace is not self:
                 _refuse("a value kept from an earlier call")
             return item
-        if isinstance(item, float | int | Real):
+        if isinstance(item, _NUMBERS):
             self.numbers.append(float(item))
             return self.emit((NUMBER, len(self.numbers) - 1), isinstance(item, bool))
+        if isinstance(item, np.bool_) or _is_host_scalar(item):
+            return self.value(item.item())
         if not isinstance(item, torch.Tensor):
             _refuse(f"a {type(item).__name__} as a value")
+        for index, known in enumerate(self.operands):
+            if known is item:
+                return self.operand(index)
         self.operands.append(item)
         return self.operand(len(self.operands) - 1)
 
     def apply(self, name: str, *items: object) -> "Value":
         """Record one primitive."""
         values = [self.value(item) for item in items]
-        closed = name in ("mul", "maximum", "minimum", "where", "add") and all(v.boolean for v in values[-2:])
+        closed = name in _KEEP_MASKS and all(v.boolean for v in values[-2:])
         if closed and name == "add":  # in PyTorch, True + True is True
             name = "logical_or"
         return self.emit((name, *[value.index for value in values]), closed or PRIMITIVES[name].boolean)
@@ -67,6 +85,10 @@ class Trace:
         """Record the PyTorch function, tensor method or operator of this name."""
         in_place = kwargs.pop("inplace", False) or (name.endswith("_") and not name.endswith("__"))
         plain = ALIASES.get(name.strip("_"), name.strip("_"))
+        if kwargs:
+            if kwargs.pop("out", None) is not None:
+                _refuse(f"`{name}` with out=")
+            args += tuple(kwargs.pop(key) for key in _LEADING if key in kwargs)
         if plain in COMPOSITES:
             try:
                 result = COMPOSITES[plain](self, *args, **kwargs)
@@ -86,9 +108,10 @@ class Trace:
         return args[0]
 
     def finish(self, result: object) -> Program:
-        if not isinstance(result, Value):
-            raise Untranslatable(f"epilogue must return one tensor computed from its arguments, not {type(result)}")
-        return Program(tuple(self.steps[: self.value(result).index + 1]), tuple(self.numbers))
+        if not isinstance(result, (Value, torch.Tensor, Real)):
+            raise Untranslatable(f"epilogue must return one tensor, not {type(result).__name__}")
+        last = self.value(result).index
+        return Program(tuple(self.steps[: last + 1]), tuple(self.numbers))
 
 
 class Value:
@@ -109,6 +132,8 @@ class Value:
         kwargs = kwargs or {}
         for item in (*args, *kwargs.values()):
             if isinstance(item, Value):
+                if function is torch.Tensor.where:
+                    return _where_method(item.trace, *args, **kwargs)
                 return item.trace.call(function.__name__, *args, **kwargs)
         _refuse(f"`{function.__name__}`")
 
@@ -118,9 +143,7 @@ class Value:
         plain = name.rstrip("_")
         if plain not in PRIMITIVES and plain not in COMPOSITES and plain not in ALIASES:
             _refuse(f"`{name}`")
-        if plain == "where":  # the method takes the condition second
-            return lambda condition, other: self.trace.call(name, condition, self, other)
-        return partial(self.trace.call, name, self)
+        return partial(_where_method, self.trace, self) if name == "where" else partial(self.trace.call, name, self)
 
     def __bool__(self) -> NoReturn:
         _refuse("a tensor in `if`, `and`, `or`, `min` or `max`", "use torch.where, torch.minimum or torch.maximum")
@@ -128,12 +151,23 @@ class Value:
     def __float__(self) -> NoReturn:
         _refuse("a tensor as a Python number", "use torch's functions, not math's")
 
+    __int__ = __round__ = __trunc__ = __float__
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("a tensor as a NumPy array", "use torch's functions, not NumPy's")
+
+
+def _where_method(trace: Trace, a: Any, condition: Any, other: Any) -> Value:
+    """Unlike the function of the same name, the method takes the condition second."""
+    return trace.apply("where", condition, a, other)
+
 
 def _define_operators() -> None:
     def define(method: str, name: str, order: int = 1) -> None:
         setattr(Value, f"__{method}__", lambda *values: values[0].trace.call(name, *values[::order]))
 
-    for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor", "floordiv", "mod", "matmul"):
+    untranslatable = "floordiv", "mod", "matmul", "lshift", "rshift"  # defined so that the error names them
+    for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor", *untranslatable):
         define(name, name)
         define(f"r{name}", name, order=-1)
         define(f"i{name}", f"{name}_")
@@ -145,7 +179,10 @@ _define_operators()
 
 
 def _add(trace: Trace, name: str, a: Any, b: Any, alpha: float = 1) -> Value:
-    return trace.apply(name, a, b if alpha == 1 else trace.apply("mul", b, alpha))
+    if alpha == 1:
+        return trace.apply(name, a, b)
+    a, b = trace.value(a), trace.value(b)
+    return trace.apply(name, a, b * (bool(alpha) if a.boolean and b.boolean else alpha))
 
 
 def _div(trace: Trace, a: Any, b: Any, *, rounding_mode: None = None) -> Value:
@@ -155,10 +192,11 @@ def _div(trace: Trace, a: Any, b: Any, *, rounding_mode: None = None) -> Value:
 
 
 def _pow(trace: Trace, base: Any, exponent: Any) -> Value:
-    if not isinstance(exponent, int | float) or exponent not in (0.5, 2, 3):
+    if not isinstance(exponent, _NUMBERS) or exponent not in (-0.5, 0.5, 2, 3):
         return trace.apply("pow", base, exponent)
-    if exponent == 0.5:
-        return trace.apply("sqrt", base)
+    if exponent in (-0.5, 0.5):  # as in PyTorch; these differ from powf at -0 and -inf
+        return trace.apply("sqrt" if exponent == 0.5 else "rsqrt", base)
+    base = _cast(trace, base, torch.float32)
     square = trace.apply("mul", base, base)
     return square if exponent == 2 else trace.apply("mul", square, base)
 
@@ -181,9 +219,10 @@ def _bitwise(trace: Trace, name: str, *items: Any) -> Value:
     return trace.apply(f"logical_{name}", *values)
 
 
-def _cast(trace: Trace, a: Any, dtype: torch.dtype) -> Value:
+def _cast(trace: Trace, a: Any, dtype: Any) -> Value:
+    a, dtype = trace.value(a), dtype.dtype if isinstance(dtype, Value | torch.Tensor) else dtype
     if dtype is torch.bool:
-        return trace.apply("ne", a, 0)
+        return a if a.boolean else trace.apply("ne", a, 0)
     if dtype is torch.float32:
         return trace.apply("mul", a, 1) if a.boolean else a
     if dtype is not torch.float16 and dtype is not torch.bfloat16:
@@ -202,6 +241,33 @@ def _softplus(trace: Trace, a: Any, beta: float = 1, threshold: float = 20) -> V
     return trace.apply("where", scaled > threshold, a, scaled.exp().log1p() / beta)
 
 
+def _lerp(trace: Trace, a: Any, end: Any, weight: Any) -> Value:
+    """From the nearer end, as in PyTorch, so that a weight of 1 gives exactly `end`."""
+    a, end, weight = map(trace.value, (a, end, weight))
+    near = weight.abs() < 0.5
+    return a.where(near, end).addcmul(weight.where(near, weight - 1), end - a)
+
+
+def _masked_fill(trace: Trace, a: Any, mask: Any, value: Any) -> Value:
+    a = trace.value(a)
+    return trace.apply("where", mask, _cast(trace, value, torch.bool) if a.boolean else value, a)
+
+
+def _nan_to_num(trace: Trace, a: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    largest = torch.finfo(torch.float32).max
+    return (
+        a.masked_fill(a != a, nan or 0)
+        .masked_fill(a == math.inf, largest if posinf is None else posinf)
+        .masked_fill(a == -math.inf, -largest if neginf is None else neginf)
+    )
+
+
+def _dropout(trace: Trace, a: Any, p: float = 0.5, training: bool = True) -> Value:
+    if training and p:
+        _refuse("`dropout` in training", "it is random")
+    return a
+
+
 # Operations that are spelled in primitives. Parameters carry PyTorch's names, since callers may use them as keywords.
 COMPOSITES: dict[str, Callable[..., Value]] = {
     "add": lambda t, a, other, *, alpha=1: _add(t, "add", a, other, alpha),
@@ -209,19 +275,23 @@ COMPOSITES: dict[str, Callable[..., Value]] = {
     "rsub": lambda t, a, other, *, alpha=1: _add(t, "sub", other, a, alpha),
     "div": _div,
     "pow": _pow,
-    "square": lambda t, a: t.apply("mul", a, a),
+    "square": lambda t, a: _pow(t, a, 2),
     "reciprocal": lambda t, a: t.apply("div", 1, a),
     "pos": lambda t, a: a,
+    "dropout": _dropout,
     "clone": lambda t, a: t.apply("mul", a, True),
     "clamp": _clamp,
     "clamp_min": lambda t, a, min: _clamp(t, a, min=min),
     "clamp_max": lambda t, a, max: _clamp(t, a, max=max),
     "max": lambda t, *args, **kwargs: _extreme(t, "maximum", *args, **kwargs),
     "min": lambda t, *args, **kwargs: _extreme(t, "minimum", *args, **kwargs),
-    "masked_fill": lambda t, a, mask, value: t.apply("where", mask, value, a),
-    "addcmul": lambda t, a, b, c, *, value=1: _add(t, "add", a, t.apply("mul", b, c), value),
-    "lerp": lambda t, a, end, weight: t.apply("add", a, t.apply("sub", end, a) * weight),
+    "masked_fill": _masked_fill,
+    "addcmul": lambda t, a, tensor1, tensor2, *, value=1: _add(t, "add", a, t.apply("mul", tensor1, tensor2), value),
+    "lerp": _lerp,
     "isnan": lambda t, a: t.apply("ne", a, a),
+    "isinf": lambda t, a: a.abs() == math.inf,
+    "isfinite": lambda t, a: a.abs() < math.inf,
+    "nan_to_num": _nan_to_num,
     "zeros_like": lambda t, a: t.value(False if a.boolean else 0),
     "ones_like": lambda t, a: t.value(True if a.boolean else 1),
     "full_like": lambda t, a, fill_value: t.value(bool(fill_value) if a.boolean else float(fill_value)),
@@ -230,7 +300,6 @@ COMPOSITES: dict[str, Callable[..., Value]] = {
     "xor": lambda t, a, b: _bitwise(t, "xor", a, b),
     "invert": lambda t, a: _bitwise(t, "not", a),
     "to": _cast,
-    "type_as": lambda t, a, other: _cast(t, t.value(a), other.dtype),
     "float": lambda t, a: _cast(t, a, torch.float32),
     "bool": lambda t, a: _cast(t, a, torch.bool),
     "gelu": _gelu,
@@ -238,6 +307,12 @@ COMPOSITES: dict[str, Callable[..., Value]] = {
     "mish": lambda t, a: a * _softplus(t, a).tanh(),
     "leaky_relu": lambda t, a, negative_slope=0.01: t.apply("where", a > 0, a, a * negative_slope),
     "elu": lambda t, a, alpha=1.0: t.apply("where", a > 0, a, a.expm1() * alpha),
+    "celu": lambda t, a, alpha=1.0: t.apply("where", a > 0, a, (a / alpha).expm1() * alpha),
+    "selu": lambda t, a: a.elu(1.6732632423543772) * 1.0507009873554805,
+    "log_sigmoid": lambda t, a: a.clamp_max(0) - (-a.abs()).exp().log1p(),
+    "tanhshrink": lambda t, a: a - a.tanh(),
+    "softsign": lambda t, a: a / (a.abs() + 1),
+    "threshold": lambda t, a, threshold, value: t.apply("where", a <= threshold, value, a),
     "hardtanh": lambda t, a, min_val=-1.0, max_val=1.0: _clamp(t, a, min_val, max_val),
     "relu6": lambda t, a: _clamp(t, a, 0, 6),
     "hardsigmoid": lambda t, a: t.apply("div", _clamp(t, a + 3, 0, 6), 6),
@@ -250,14 +325,27 @@ ALIASES = {
     "bitwise_or": "or",
     "bitwise_xor": "xor",
     "clip": "clamp",
+    "contiguous": "pos",
+    "detach": "pos",
     "divide": "div",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
     "multiply": "mul",
     "negative": "neg",
+    "not_equal": "ne",
+    "positive": "pos",
     "special_erf": "erf",
+    "special_exp2": "exp2",
     "special_expit": "sigmoid",
+    "special_expm1": "expm1",
+    "special_log1p": "log1p",
     "subtract": "sub",
     "true_divide": "div",
     "truediv": "div",
+    "type": "to",
+    "type_as": "to",
 }
 
 
