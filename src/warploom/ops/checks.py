@@ -1,5 +1,6 @@
 """Argument checks that the operators share. Each error names the argument."""
 
+import math
 from collections.abc import Sequence
 from numbers import Real
 from types import SimpleNamespace
@@ -29,6 +30,11 @@ def check_number(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
 
 
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+
+
 def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int], meaning: str) -> None:
     if tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be {list(shape)} ({meaning})")
@@ -45,6 +51,11 @@ def check_broadcasts(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> N
 def check_extent(name: str, extent: int, what: str) -> None:
     if extent > MAX_EXTENT:
         raise ValueError(f"{name} has {extent} {what}, above the limit of {MAX_EXTENT}")
+
+
+def check_matrix_extents(name: str, tensor: torch.Tensor) -> None:
+    check_extent(name, math.prod(tensor.shape[:-1]), "rows")
+    check_extent(name, tensor.shape[-1], "columns")
 
 
 def check_distinct_elements(name: str, tensor: torch.Tensor) -> None:

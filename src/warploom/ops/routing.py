@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_leaves
 
 from warploom.runtime.counters import fall_back
 from warploom.runtime.device import unsupported
@@ -18,8 +19,16 @@ library = torch.library.Library("warploom", "FRAGMENT")
 
 
 def define(schema: str, run: Callable[..., torch.Tensor], fake: Callable[..., torch.Tensor]) -> None:
+    def guarded(*arguments: Any) -> torch.Tensor:
+        """An exported program calls the operator bare. A kernel for the Autograd key would slow every other call."""
+        result = run(*arguments)
+        if not torch.is_grad_enabled():
+            return result
+        wanting = wanting_gradients(item for item in tree_leaves(arguments) if isinstance(item, torch.Tensor))
+        return GradientGuard.apply(result, *wanting) if wanting else result
+
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    library.impl(name, run, "CompositeExplicitAutograd")
+    library.impl(name, guarded, "CompositeExplicitAutograd")
     torch.library.register_fake(f"warploom::{name}", fake, lib=library)
 
 
@@ -52,6 +61,13 @@ class _WrittenGuard(GradientGuard):
         return result
 
 
+def check_writable(out: torch.Tensor) -> None:
+    """Autograd would refuse this too, but only after the kernel had written."""
+    base = out if out._base is None else out._base
+    if base.requires_grad and base.is_leaf:
+        raise ValueError("out is a leaf tensor that requires grad, or a view of one; write it under torch.no_grad()")
+
+
 def guard_in_place(out: torch.Tensor, wanting: list[torch.Tensor]) -> torch.Tensor:
     """GradientGuard for a caller's own `out`."""
     return _WrittenGuard.apply(out, *wanting)
@@ -65,6 +81,18 @@ def wanting_gradients(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tens
         if tensor is not None and tensor.requires_grad and not any(tensor is seen for seen in wanting):
             wanting.append(tensor)
     return wanting
+
+
+def in_graph(
+    operator: Callable[..., torch.Tensor], tensors: Iterable[torch.Tensor | None], *arguments: Any
+) -> torch.Tensor:
+    """Export would erase a guard but keep the no_grad, so there the operator is left to guard itself."""
+    # Not is_exporting(), which torch 2.11's Dynamo takes to be always true.
+    if torch.compiler._is_exporting_flag or not (wanting := wanting_gradients(tensors)):
+        return operator(*arguments)
+    with torch.no_grad():
+        result = operator(*arguments)
+    return GradientGuard.apply(result, *wanting)
 
 
 def all_plain(tensors: Iterable[object]) -> bool:

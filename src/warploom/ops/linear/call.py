@@ -1,6 +1,6 @@
 """One call of `wl.linear` with its arguments in a regular form, and the checks on them."""
 
-import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,7 @@ class Call(NamedTuple):
     out: torch.Tensor | None
     out_dtype: torch.dtype | None
     constant_weight: bool
+    given: Sequence[Any] = ()  # the caller's own `operands`, numbers included, by which errors name them
 
     def tensors(self) -> tuple[torch.Tensor | None, ...]:
         norm = self.norm
@@ -42,8 +43,11 @@ class Call(NamedTuple):
     def names(self) -> list[str]:
         """What the caller calls each of `tensors()`."""
         fixed = ["x", "out", "scale", "residual", "norm's weight", "norm's bias"]
-        operands = [f"operands[{index}]" for index in range(len(self.operands))]
-        return [*fixed, *_numbered("weight", self.weights), *_numbered("bias", self.biases), *operands]
+        return [*fixed, *_numbered("weight", self.weights), *_numbered("bias", self.biases), *self.operand_names()]
+
+    def operand_names(self) -> list[str]:
+        names = [f"operands[{index}]" for index, item in enumerate(self.given) if isinstance(item, torch.Tensor)]
+        return names + ["a tensor that epilogue closes over"] * (len(self.operands) - len(names))
 
     def numbers(self) -> tuple[Any, ...]:
         """The program's, then the scale or None, then the norm's eps and offset."""
@@ -107,6 +111,8 @@ def check_call(call: Call) -> None:
     """Everything that follows from shapes, dtypes and devices. torch.compile traces through this."""
     x, norm = call.x, call.norm
     check_norm(x, None if norm is None else norm.weight, None if norm is None else norm.bias)
+    checks.check_flag("gated", call.gated)
+    checks.check_flag("constant_weight", call.constant_weight)
     _check_weights(call)
     _check_biases(call)
     if call.activation is not None and call.activation not in ACTIVATIONS:
@@ -123,16 +129,15 @@ def check_call(call: Call) -> None:
         check_broadcasts("residual", call.residual, shape)
     if len(call.operands) > MAX_OPERANDS:
         raise ValueError(f"epilogue reads {len(call.operands)} operands, above the limit of {MAX_OPERANDS}")
-    for index, operand in enumerate(call.operands):
-        check_tensor(f"operands[{index}]", operand, tuple(C_TYPES), x.device)
-        check_broadcasts(f"operands[{index}]", operand, shape)
+    for name, operand in zip(call.operand_names(), call.operands, strict=True):
+        check_tensor(name, operand, tuple(C_TYPES), x.device)
+        check_broadcasts(name, operand, shape)
     _check_result(call)
 
 
 def check_limits(call: Call) -> None:
     """What can be asked only of real tensors."""
-    check_extent("x", math.prod(call.x.shape[:-1]), "rows")
-    check_extent("x", call.x.shape[-1], "columns")
+    checks.check_matrix_extents("x", call.x)
     check_extent("weight", call.weight_rows, "rows")
     if call.out is not None:
         checks.check_distinct_elements("out", call.out)

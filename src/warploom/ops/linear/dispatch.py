@@ -65,7 +65,7 @@ def linear(
     if norm is not None and not isinstance(norm, Norm):
         raise TypeError(f"norm must come from wl.Norm.rms or wl.Norm.layer, not be a {type(norm).__name__}")
     call = Call(x, weights, biases, norm, activation, gated, scale, factor, residual, None, (), out, out_dtype,
-                constant_weight)  # fmt: skip
+                constant_weight, operands)  # fmt: skip
     if epilogue is not None or type(operands) is not tuple or operands:
         _check_epilogue(epilogue, operands)
     if is_dynamo_compiling():
@@ -75,6 +75,8 @@ def linear(
         call = call._replace(program=program, operands=read)
     tensors = call.tensors()
     if torch.is_grad_enabled() and routing.all_plain(tensors) and (wanting := routing.wanting_gradients(tensors)):
+        if out is not None:
+            routing.check_writable(out)
         with torch.no_grad():
             result = _run(call, tensors)
         return routing.GradientGuard.apply(result, *wanting) if out is None else routing.guard_in_place(out, wanting)
@@ -95,9 +97,9 @@ def _check_epilogue(epilogue: Any, operands: Any) -> None:
 
 def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
     """A call that looks like an earlier one has passed the same checks, and goes straight to its launches."""
-    _, weights, biases, norm, activation, gated, _, factor, _, program, _, out, out_dtype, constant_weight = call
-    key: list[Any] = [len(weights), len(biases), norm and norm._centre, activation, gated, type(factor), program and program.steps,
-           program and len(program.numbers), out_dtype, constant_weight]  # fmt: skip
+    _, weights, biases, norm, activation, gated, _, factor, _, program, _, out, out_dtype, constant_weight, _ = call
+    key: list[Any] = [len(weights), len(biases), norm and norm._centre, activation, gated, type(factor), out_dtype,
+                      constant_weight, program and program.steps, program and len(program.numbers)]  # fmt: skip
     addresses = signature(tensors, key)
     try:
         runner = _remembered.runners.get(tuple(key)) if addresses and "linear" not in settings.disable else None
@@ -134,31 +136,32 @@ def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequ
     """The call as graph nodes. A function is left to the compiler's tracer, and warploom's backend fuses it again."""
     check_call(call._replace(operands=call.operands or tuple(item for item in operands if isinstance(item, Tensor))))
     exact, norm = routing.exact_dtype(call.x.dtype), call.norm
-    wanting = routing.wanting_gradients(call.tensors())
-    with torch.no_grad():
-        h = torch.ops.warploom.linear(
-            call.x,
-            list(call.weights),
-            list(call.biases),
-            None if norm is None else norm._centre,
-            *((None, None, 0.0, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps, norm.offset)),
-            call.activation,
-            bool(call.gated),
-            call.scale,
-            call.factor,
-            call.residual,
-            None if call.program is None else call.program.dumps(),
-            list(call.operands),
-            call.result_dtype if epilogue is None else exact,
-            bool(call.constant_weight),
-        )
-    if wanting:
-        h = routing.GradientGuard.apply(h, *wanting)
+    h = routing.in_graph(
+        torch.ops.warploom.linear,
+        call.tensors(),
+        call.x,
+        list(call.weights),
+        list(call.biases),
+        None if norm is None else norm._centre,
+        *((None, None, 0.0, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps, norm.offset)),
+        call.activation,
+        bool(call.gated),
+        call.scale,
+        call.factor,
+        call.residual,
+        None if call.program is None else call.program.dumps(),
+        list(call.operands),
+        call.result_dtype if epilogue is None else exact,
+        bool(call.constant_weight),
+    )
     if epilogue is not None:
         widened = [
             item.to(exact) if isinstance(item, Tensor) and item.dtype != torch.bool else item for item in operands
         ]
-        h = epilogue(h, *widened).to(call.result_dtype).expand(call.result_shape).contiguous()
+        result = epilogue(h, *widened)
+        result = result if isinstance(result, Tensor) else torch.full_like(h, result)
+        # A copy, because the function may return one of its operands.
+        h = result.expand(call.result_shape).to(call.result_dtype, memory_format=torch.contiguous_format, copy=True)
     return h if call.out is None else call.out.copy_(h)
 
 
@@ -175,7 +178,7 @@ def _from_schema(*arguments: Any) -> Call:
     norm = None if centre is None else Norm(centre, norm_weight, norm_bias, eps, offset)
     program = None if text is None else loads(text)
     return Call._make(
-        (x, tuple(weights), tuple(biases), norm, *middle, program, tuple(operands), None, dtype, constant)
+        (x, tuple(weights), tuple(biases), norm, *middle, program, tuple(operands), None, dtype, constant, operands)
     )
 
 

@@ -28,4 +28,5 @@ def reference(call: Call) -> torch.Tensor:
         h = h + call.residual.to(exact)
     if call.program is not None:
         h = call.program.evaluate([h], call.operands)
-    return h.to(call.result_dtype).contiguous() if call.out is None else call.out.copy_(h)
+    # Always a copy: a program may return one of its operands.
+    return (h.new_empty(h.shape, dtype=call.result_dtype) if call.out is None else call.out).copy_(h)

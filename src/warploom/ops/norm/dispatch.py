@@ -7,7 +7,7 @@ import torch
 
 from warploom.gemm.problem import NormLayout
 from warploom.ops import routing
-from warploom.ops.checks import FLOATS, check_extent, check_number, check_shape, check_tensor
+from warploom.ops.checks import FLOATS, check_matrix_extents, check_number, check_shape, check_tensor
 from warploom.ops.norm.plan import plan_norm
 from warploom.ops.norm.reference import normalise
 from warploom.runtime.launch import Remembered, Runner, signature
@@ -52,11 +52,13 @@ class Norm:
         if traced or not routing.all_plain(tensors):
             check_norm(x, self.weight, self.bias)
             traced = routing.being_traced(tensors)
-        run = torch.ops.warploom.norm if traced else _run
+        arguments = x, self._centre, self.weight, self.bias, self.eps, self.offset
+        if traced:
+            return routing.in_graph(torch.ops.warploom.norm, tensors, *arguments)
         if not (wanting := routing.wanting_gradients(tensors)):
-            return run(x, self._centre, self.weight, self.bias, self.eps, self.offset)
+            return _run(*arguments)
         with torch.no_grad():
-            result = run(x, self._centre, self.weight, self.bias, self.eps, self.offset)
+            result = _run(*arguments)
         return routing.GradientGuard.apply(result, *wanting)
 
 
@@ -72,8 +74,6 @@ def check_norm(x: Any, weight: Any, bias: Any) -> None:
 
 def _plan(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None) -> Plan:
     layout = Layout.of(x, 0)
-    check_extent("x", layout.rows, "rows")
-    check_extent("x", layout.shape[-1], "columns")
     norm = NormLayout.of(centre, weight, bias, first_slot=1, first_number=0)
     return Plan((plan_norm(layout, norm, Layout.dense(3, layout.shape, x.dtype)),) if x.numel() else ())
 
@@ -86,6 +86,7 @@ def _run(
     runner = _remembered.runners.get(tuple(key)) if addresses and "norm" not in settings.disable else None
     if runner is None:
         check_norm(x, weight, bias)
+        check_matrix_extents("x", x)
         if not routing.has_kernel("norm", x, plain=bool(addresses)):
             _rehearse(x, centre, weight, bias)
             return normalise(x, centre, weight, bias, eps, offset)
