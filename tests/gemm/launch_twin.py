@@ -1,0 +1,77 @@
+"""What a kernel sees, in Python: its arguments decoded by its own C++ declarations, and gemm/schedule.cuh's walk."""
+
+import re
+import struct
+from types import SimpleNamespace
+
+SCALARS = {"int": "i", "i64": "q", "float": "f"}
+MAP_BYTES = 128
+
+
+def constants(launch):
+    found = re.findall(r"^\S* ?constexpr (?:int|bool) (\w+) = (\w+);", launch.kernel.source, re.MULTILINE)
+    return SimpleNamespace(**{name: int({"true": 1, "false": 0}.get(text, text)) for name, text in found})
+
+
+def arguments(launch):
+    """Laid out by C's rules. A pointer, number or tensor map comes back as the blank that a call would fill."""
+    bodies = dict(re.findall(r"^struct (\w+) \{\n(.*?)^\};", launch.kernel.source, re.MULTILINE | re.DOTALL))
+    members = {kind: re.findall(r"^  (\S+) (\w+)((?:\[\d+\])*);", body, re.MULTILINE) for kind, body in bodies.items()}
+    data, blanks, position = launch.arguments.data, dict(launch.arguments.blanks), 0
+
+    def alignment(kind):
+        if kind in members:
+            return max(alignment(member[0]) for member in members[kind])
+        return MAP_BYTES if kind == "TensorMap" else struct.calcsize(SCALARS.get(kind, "P"))
+
+    def read(kind, lengths=()):
+        nonlocal position
+        if lengths:
+            return [read(kind, lengths[1:]) for _ in range(int(lengths[0]))]
+        size = alignment(kind)
+        position += -position % size
+        if kind in members:
+            fields = {name: read(inner, re.findall(r"\d+", sizes)) for inner, name, sizes in members[kind]}
+            position += -position % size
+            return SimpleNamespace(**fields)
+        position += size
+        if kind in ("int", "i64"):
+            return struct.unpack_from(SCALARS[kind], data, position - size)[0]
+        return blanks.pop(position - size)
+
+    result = read("Arguments")
+    assert position == len(data)
+    assert not blanks
+    return result
+
+
+def quotient(n, divisor):
+    assert 0 <= n < 2**31
+    return n * (divisor.multiplier % 2**32) >> divisor.shift
+
+
+def remainder(n, divisor):
+    return n - quotient(n, divisor) * divisor.value
+
+
+class Block:
+    def __init__(self, a, c, index, grid):
+        self.a, self.c, s = a, c, a.schedule
+        self.split, place = remainder(quotient(index, s.sharers), s.splits), remainder(index, s.sharers)
+        self.row_rank, self.column_rank = remainder(place, s.cluster_rows), quotient(place, s.cluster_rows)
+        first, stride = (quotient(quotient(n, s.sharers), s.splits) for n in (index, grid))
+        self.units = range(first, s.units, stride)
+        self.steps = range(*(quotient(s.steps * n, s.splits) for n in (self.split, self.split + 1)))
+        first_sharer = self.split * s.sharers.value
+        self.weight_receivers = s.column_pattern << first_sharer + place - self.row_rank
+        self.x_receivers = s.row_pattern << first_sharer + self.row_rank
+
+    def locate(self, unit):
+        """The tile's first row, its segment, and its first column within that."""
+        s, segments = self.a.schedule, self.a.segments
+        band, inside = quotient(unit, s.band_units), remainder(unit, s.band_units)
+        height = s.heights[band == s.whole_bands]
+        row = (band * s.heights[0].value + remainder(inside, height)) * s.cluster_rows.value + self.row_rank
+        column = quotient(inside, height) * s.cluster_columns.value + self.column_rank
+        segment = sum(column >= later.first_tile for later in segments[1:])
+        return row * self.c.TILE_ROWS, segment, (column - segments[segment].first_tile) * self.c.TILE_COLUMNS
