@@ -1,0 +1,49 @@
+"""The proof against the search of every state: they share no rule's code, and must never disagree."""
+
+import random
+from collections import Counter
+
+from checker_protocols import damage, grown, ping_pong, ring, small_ring
+
+from warploom.pipeline.check import check
+from warploom.pipeline.check.machine import Machine
+from warploom.pipeline.check.mutants import mutate, mutations
+from warploom.pipeline.check.program import Program
+from warploom.pipeline.check.proof import suspect_schedules
+from warploom.pipeline.check.search import search
+
+RULES = {"stuck", "stale", "race", "missed", "unseen", "underflow", "bytes", "exited", "unfinished"}
+
+
+def agreed_rule(protocol, label):
+    """The rule that the proof's counterexample breaks, or None."""
+    program = Program(protocol)
+    machine, suspects = Machine(program), suspect_schedules(program)
+    searched, replayed = search(machine, 10**6), next(filter(None, map(machine.replay, suspects)), None)
+    assert not searched.cut_off, label
+    assert bool(searched.failure) == bool(suspects) == bool(replayed), label
+    if not replayed:
+        return None
+    verdict = check(protocol)
+    assert verdict.fault and verdict.cause in str(verdict), label
+    assert not verdict.shortest or len(verdict.trace) == len(searched.failure.schedule), label
+    return replayed.breach.rule
+
+
+def test_on_random_protocols():
+    rules = Counter()
+    for seed in range(5000):
+        rng = random.Random(seed)
+        protocol = (grown if seed % 4 else small_ring)(rng)
+        for _ in range(rng.choice((0, 1, 1, 2))):
+            damage(rng, protocol)
+        rules[agreed_rule(protocol, f"seed {seed}")] += 1
+    assert rules[None] > 1000
+    assert {rule for rule in RULES if rules[rule] >= 20} == RULES
+
+
+def test_on_mutants():
+    originals = [ring(lag=1), ring(readers=2), ring(blocks=2, slots=1, steps=2)]
+    originals.append(ping_pong(slots=1, tiles=(2, 0, 1, 2), warps=1, blocks=1))
+    mutants = [mutant for each in originals for mutation in mutations(each) if (mutant := mutate(each, mutation))]
+    assert sum(agreed_rule(mutant, mutant.name) is not None for mutant in mutants) > 60
