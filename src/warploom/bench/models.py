@@ -31,12 +31,17 @@ class Checkpoint:
             raise Refusal(f"cannot load the weights of {self.name}: {one_line(error)}") from error
         return model.eval()
 
+    @property
+    def positions(self) -> int:
+        """The most tokens that it takes, or 0 for no stated limit."""
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+
     def length(self, asked: int | None) -> int:
         """Tokens, or the side of an image in pixels."""
         if self.kind == IMAGE:
             size = getattr(self.config, "image_size", None) or 224
             return asked or (size if isinstance(size, int) else size[0])
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        limit = self.positions
         if asked and 0 < limit < asked:
             raise Refusal(f"--length is {asked}, but {self.name} has only {limit} positions")
         return asked or (limit if 0 < limit < 128 else 128)

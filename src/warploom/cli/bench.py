@@ -3,7 +3,6 @@
 import argparse
 import math
 import os
-import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -24,10 +23,6 @@ def _suite(text: str) -> str:
     return text
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    return tuple(options.positive(size) for size in re.split("[xX,]", text))
-
-
 def _tolerance(text: str) -> float:
     try:
         value = float(text)
@@ -41,7 +36,7 @@ def _tolerance(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", type=_suite, metavar="SUITE", help=f"any of {', '.join(NAMES)} (default: all)")
-    add("--shape", type=_shape, action="append", default=[], help="MxNxK (for norm, MxK) to race on; may be repeated")
+    add("--shape", type=options.shape, action="append", default=[], help="MxNxK (for norm, MxK); may be repeated")
     options.add_dtype(parser, None, "default: bfloat16")
     add("--save", type=Path, metavar="FILE", help="write the run as JSON")
     add("--load", type=Path, metavar="FILE", help="show a saved run in place of racing; needs no GPU")

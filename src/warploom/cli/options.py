@@ -1,6 +1,7 @@
 """Argument types that several commands share."""
 
 import argparse
+import re
 
 DTYPES = ("float16", "bfloat16")
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
@@ -10,6 +11,10 @@ def positive(text: str) -> int:
     if not text.strip().isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def shape(text: str) -> tuple[int, ...]:
+    return tuple(positive(size) for size in re.split("[xX,]", text))
 
 
 def add_dtype(parser: argparse.ArgumentParser, default: str | None, meaning: str) -> None:

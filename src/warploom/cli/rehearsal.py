@@ -1,6 +1,6 @@
-"""Finding the kernels that a model needs, from its configuration alone."""
+"""Finding the kernels and the calls that a model needs, from its configuration alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ import warploom as wl
 from warploom.bench import progress
 from warploom.bench.interpreted import interpreted
 from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class
+from warploom.ops.linear.call import Call
+from warploom.ops.linear.plan import record_calls
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
 from warploom.runtime.plan import rehearse
@@ -37,36 +39,52 @@ class _PlanOnly(Interpreter):
         return tree_map_only(torch.Tensor, partial(torch.zeros_like, device="cpu"), planned)
 
 
-def _calls(checkpoint: Checkpoint, model: Any) -> dict[str, Callable[[], Any]]:
-    calls: dict[str, Callable[[], Any]] = {}
-    for batch in BATCHES:
-        for length in (checkpoint.length(None),) if checkpoint.kind == IMAGE else LENGTHS:
-            calls[f"batch {batch}, length {length}"] = partial(model, **checkpoint.inputs(batch, length, "cpu"))
+def _runs(
+    checkpoint: Checkpoint, model: Any, batches: Sequence[int], lengths: Sequence[int]
+) -> dict[str, Callable[[], Any]]:
+    runs: dict[str, Callable[[], Any]] = {}
+    for batch in batches:
+        for length in lengths:
+            runs[f"batch {batch}, length {length}"] = partial(model, **checkpoint.inputs(batch, length, "cpu"))
     if checkpoint.kind == CAUSAL and model.can_generate():
-        for batch in BATCHES:  # it keeps only the last token's logits, which is another layout
-            prompts = checkpoint.inputs(batch, LENGTHS[-1], "cpu")["input_ids"]
-            options = {"max_new_tokens": 2, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-            calls[f"generate, batch {batch}"] = partial(
+        for batch in batches:  # it keeps only the last token's logits, which is another layout
+            prompts = checkpoint.inputs(batch, max(lengths), "cpu")["input_ids"]
+            tokens = 1 if max(lengths) == checkpoint.positions else 2
+            options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+            runs[f"generate, batch {batch}"] = partial(
                 model.generate, prompts, attention_mask=torch.ones_like(prompts), **options
             )
-    return calls
+    return runs
 
 
 @torch.no_grad()
-def kernels_for(checkpoint: Checkpoint, card: Device) -> set[Kernel]:
+def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int]) -> None:
     # Without its head a model ends in other fusions, and that is how AutoModel loads it.
     classes = dict.fromkeys(filter(None, (checkpoint.model_class, base_class(checkpoint.config))))
-    with rehearse(card) as kernels, interpreted(_PlanOnly):
+    with interpreted(_PlanOnly):
         for model_class in classes:
             with no_init_weights():  # memory that is never written takes no room
                 model = model_class._from_config(checkpoint.config, dtype=checkpoint.dtype).eval()
             wl.optimize(model)
-            for label, call in _calls(checkpoint, model).items():
+            for label, run in _runs(checkpoint, model, batches, lengths).items():
                 progress(f"Tracing {model_class.__name__}: {label} ...")
                 try:
-                    call()
+                    run()
                 except torch._dynamo.exc.BackendCompilerFailed:
                     raise
                 except Exception as error:  # a model can fail in any way on inputs that it was not made for
                     raise checkpoint.cannot_run(error) from error
+
+
+def kernels_for(checkpoint: Checkpoint, card: Device) -> set[Kernel]:
+    """For any batch and length."""
+    with rehearse(card) as kernels:
+        _trace(checkpoint, BATCHES, (checkpoint.length(None),) if checkpoint.kind == IMAGE else LENGTHS)
     return kernels
+
+
+def calls_of(checkpoint: Checkpoint, card: Device, batches: Sequence[int], lengths: Sequence[int]) -> list[Call]:
+    """Its fused linear layers at these sizes, on meta tensors."""
+    with rehearse(card, every_size=False), record_calls() as calls:
+        _trace(checkpoint, batches, lengths)
+    return calls

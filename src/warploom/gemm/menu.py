@@ -1,9 +1,9 @@
 """Every way in which a problem may be laid over the card."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from warploom.gemm.problem import VECTOR, Problem
-from warploom.gemm.tiles import RESIDENT_BYTES, SLAB, Shape, Tiling, Variant, splits_fit
+from warploom.gemm.tiles import RESIDENT_BYTES, SLAB, Shape, Tiling, Variant, pipeline_of, splits_fit
 from warploom.runtime.device import Device
 from warploom.runtime.layout import VECTOR_BYTES
 
@@ -24,6 +24,21 @@ TILED = (  # most useful first: the last make room when a layer needs other kern
     Shape(128, 128, groups=2),
 )
 GATHERED = (Shape(128, 128, groups=2), Shape(64, 64))  # a gathering loader needs its registers
+# Every shape that `warploom tune` tries, and so all that a tuning file may name, each with any cap on its stages.
+# Files in use name them: add to these, but take none away.
+TUNABLE = (
+    *TILED,
+    Shape(128, 160, teams=2),
+    Shape(64, 128),
+    Shape(64, 128, teams=2),
+    Shape(256, 128, groups=2),
+    Shape(256, 160, groups=2),
+    Shape(64, 64, blocks_per_sm=2),
+    *(shape._replace(rows=rows) for shape in (FEW_ROWS, FEW_ROWS_GATED) for rows in (8, 16, 32, 64)),
+)
+FEWEST_STAGES = 2
+# With more accumulators than these, a thread has no registers for a bias or operands.
+TILED_BESIDE_INPUTS, FEW_ROWS_BESIDE_INPUTS = 128, 32
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
 SPLITS = (1, 2, 3, 4, 6)
 # A cluster must fit in one GPC, so larger ones cannot reach every SM. These shares are an H100 SXM's.
@@ -47,16 +62,41 @@ def _stays_resident(problem: Problem, shape: Shape) -> bool:
     return x_bytes + max(parameters, shape.rows * VECTOR_BYTES) <= RESIDENT_BYTES
 
 
-def variants(problem: Problem) -> list[Variant]:
-    """The same for any number of rows."""
-    few, gather = FEW_ROWS if problem.parts == 1 else FEW_ROWS_GATED, problem.gather
-    if gather:
-        few = few._replace(blocks_per_sm=1)
-    shapes = [(few, True)] * _can_fuse_norm(problem) + [(s, False) for s in (few, *(GATHERED if gather else TILED))]
+def _variants(problem: Problem, shapes: Sequence[Shape]) -> list[Variant]:
+    """Of the shapes whose columns suit the problem. Those with a fused norm come first."""
+    fusing = [shape for shape in shapes if shape.few_rows and shape.rows <= FEW_ROWS.rows and _can_fuse_norm(problem)]
     out_bytes, many_operands = problem.out.dtype.itemsize, len(problem.operands) > 1
-    every = [Variant(shape, problem.parts, out_bytes, gather, fused, many_operands) for shape, fused in shapes]
-    whole = SLAB if problem.transposed else SLAB // 2
-    return [variant for variant in every if variant.tile_columns % whole == 0][: MAX_KERNELS - problem.copies_x]
+    every = [
+        Variant(shape, problem.parts, out_bytes, problem.gather, fused, many_operands)
+        for fused, group in ((True, fusing), (False, shapes))
+        for shape in group
+    ]
+    return [v for v in every if v.tile_columns % (SLAB if problem.transposed or v.shape.few_rows else SLAB // 2) == 0]
+
+
+def variants(problem: Problem) -> list[Variant]:
+    """What the cost model chooses from. The same for any number of rows."""
+    few = FEW_ROWS if problem.parts == 1 else FEW_ROWS_GATED
+    shapes = (few._replace(blocks_per_sm=1), *GATHERED) if problem.gather else (few, *TILED)
+    return _variants(problem, shapes)[: MAX_KERNELS - problem.copies_x]
+
+
+def tunable_variants(problem: Problem) -> list[Variant]:
+    """What `warploom tune` chooses from, with as many stages as fit. The same for any number of rows."""
+    if problem.gather:
+        return variants(problem)
+    inputs = problem.operands or any(bias for segment in problem.segments for bias in segment.biases)
+    roomy = [s for s in TUNABLE if s.accumulators <= (FEW_ROWS_BESIDE_INPUTS if s.few_rows else TILED_BESIDE_INPUTS)]
+    return _variants(problem, roomy if inputs else TUNABLE)
+
+
+def stages_of(variant: Variant) -> int:
+    return pipeline_of(variant)[0].stages
+
+
+def with_stages(variant: Variant, most: int) -> Variant:
+    """A cap that changes nothing is left out, so that one kernel has one description."""
+    return variant if most >= stages_of(variant) else variant._replace(shape=variant.shape._replace(stages=most))
 
 
 def resident_clusters(shape: Shape, cluster_blocks: int, device: Device) -> int:
@@ -69,7 +109,16 @@ def _prefetch_bytes(problem: Problem, variant: Variant) -> int:
     return PREFETCH_BYTES["after norm" if problem.copies_x else "few rows" if variant.shape.few_rows else "tiled"]
 
 
-def _tilings(problem: Problem, variant: Variant, device: Device) -> Iterator[Tiling]:
+def _holds_rows(problem: Problem, variant: Variant) -> bool:
+    if variant.shape.few_rows and problem.x.rows > variant.shape.rows:
+        return False
+    return not variant.fused_norm or _stays_resident(problem, variant.shape)
+
+
+def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[Tiling]:
+    """Every cluster and split of K with which this variant can compute the problem. There may be none."""
+    if not _holds_rows(problem, variant):
+        return
     shape = variant.shape
     tile_rows, tile_columns = -(-problem.x.rows // shape.rows), problem.tiles_across(variant.tile_columns)
     steps = max(1, -(-problem.depth // shape.step_depth))
@@ -103,6 +152,6 @@ def _tilings(problem: Problem, variant: Variant, device: Device) -> Iterator[Til
 
 def tilings(problem: Problem, device: Device) -> list[Tiling]:
     """Few rows have a kernel of their own, which takes the norm in if x is small enough to stay on the chip."""
-    usable = [v for v in variants(problem) if not v.fused_norm or _stays_resident(problem, v.shape)]
+    usable = [v for v in variants(problem) if _holds_rows(problem, v)]
     usable = usable[:1] if problem.x.rows <= FEW_ROWS.rows else [v for v in usable if not v.shape.few_rows]
-    return [tiling for variant in usable for tiling in _tilings(problem, variant, device)]
+    return [tiling for variant in usable for tiling in tilings_of(problem, variant, device)]

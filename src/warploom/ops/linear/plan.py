@@ -1,5 +1,6 @@
 """From a checked call to its launches. Only shapes, strides, dtypes and alignment are read."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -16,6 +17,8 @@ from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+
+_recordings: list[list[Call]] = []
 
 
 def _rows(blocks: list[Layout | None], starts: list[int], first: int, length: int) -> Layout | None:
@@ -100,9 +103,21 @@ def plan_tiling(problem: Problem, tiling: Tiling) -> Plan:
     return Plan(launches, scratch_bytes=x.rows * pitch * x.dtype.itemsize)
 
 
+@contextlib.contextmanager
+def record_calls() -> Iterator[list[Call]]:
+    """Collect the calls that are planned, as all are in a rehearsal."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
 def plan_linear(call: Call, device: Device) -> Plan:
     if 0 in call.result_shape:
         return Plan(())
+    if _recordings:
+        _recordings[-1].append(call)
     problem = describe_problem(call)
     return plan_tiling(problem, cost.choose(problem, device))
 
