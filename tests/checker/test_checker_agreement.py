@@ -11,6 +11,7 @@ from warploom.pipeline.check.mutants import mutate, mutations
 from warploom.pipeline.check.program import Program
 from warploom.pipeline.check.proof import suspect_schedules
 from warploom.pipeline.check.search import search
+from warploom.pipeline.protocol import Protocol
 
 RULES = {"stuck", "stale", "race", "missed", "unseen", "underflow", "bytes", "exited", "unfinished"}
 
@@ -47,3 +48,16 @@ def test_on_mutants():
     originals.append(ping_pong(slots=1, tiles=(2, 0, 1, 2), warps=1, blocks=1))
     mutants = [mutant for each in originals for mutation in mutations(each) if (mutant := mutate(each, mutation))]
     assert sum(agreed_rule(mutant, mutant.name) is not None for mutant in mutants) > 60
+
+
+def test_a_doubt_that_does_not_replay_is_left_to_the_search():
+    p = Protocol("surplus bytes")
+    full, tile, role = p.barrier("full")[0], p.buffer("tile")[0], p.role("A")
+    role.copy(tile, full, 16, step=0)
+    role.arrive(full)
+    role.wait(full, 1)  # passes only if the copy has landed, and so keeps the phase from ending
+    role.read(tile, step=0)
+    program = Program(p)
+    assert [Machine(program).replay(schedule) for schedule in suspect_schedules(program)] == [None, None]
+    assert check(p).fault == "lapped-phase"
+    assert check(p, limit=1).fault == "cut-off"

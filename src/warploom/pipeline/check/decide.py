@@ -9,7 +9,7 @@ from warploom.pipeline.check.verdict import Verdict
 from warploom.pipeline.check.words import Words, counted
 from warploom.pipeline.protocol import Protocol
 
-LIMIT = 1_000_000
+LIMIT = 200_000  # keeps the states of the largest cluster under a GiB
 # A shorter trace is a courtesy, worth about a second. A step costs in proportion to the state's size.
 _SHORTENING_STEPS, _SHORTENING_WORK = 50_000, 4_000_000
 

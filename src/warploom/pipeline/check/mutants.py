@@ -14,6 +14,14 @@ PARITY, COUNT, DROPPED, EARLY, BYTES = KINDS = (
     "early release",
     "wrong byte count",
 )
+# A mutant survives only by passing the check, so these say what the check has proved of it.
+WHY_HARMLESS = {
+    PARITY: "In every interleaving the wait still passes, and no access depends on which phase it sees:",
+    COUNT: "No wait or access depends on the arrival or group that makes the difference:",
+    DROPPED: "In every interleaving, other waits already order all that this one does:",
+    EARLY: "Nothing that the arrival lets happen can clash with what it now comes before:",
+    BYTES: "Nothing depends on the end of that phase:",
+}
 _COPY_UNIT = 16  # the least by which a copy's size can be wrong
 _CHANGES = {
     "wait": [(PARITY, 0), (DROPPED, 0)],

@@ -13,7 +13,8 @@ then, by induction on the first event to differ, all schedules have the same cau
 3. this order holds between any two accesses that conflict, and each read finds its own step;
 4. whatever touches a block is in the past of that block's exit.
 
-Each condition is also necessary: where one fails, running the pasts of the events concerned breaks a rule.
+Where a condition fails, running the pasts of the events concerned breaks a rule. The exception is a phase that a
+surplus of bytes keeps from ending, since fewer landings may end it; the caller then searches.
 
 A set of events is an int with a bit for each turn of the run. That is a vector clock in unary, joined by one `|`.
 """

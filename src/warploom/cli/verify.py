@@ -1,0 +1,123 @@
+"""`warploom verify`."""
+
+import argparse
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+
+from warploom.bench import Refusal, one_line, progress
+from warploom.cli.output import Outcome, table
+from warploom.pipeline import Pipeline, Plan, Protocol, Verdict, check
+from warploom.pipeline.check.mutants import WHY_HARMLESS, try_mutants
+from warploom.pipeline.check.words import counted
+
+Subject = Pipeline | Plan | Protocol
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="a Python file, which is RUN; every Pipeline, Plan and Protocol among its globals is checked "
+        "(default: all that warploom ships)",
+    )
+    parser.add_argument("--mutants", action="store_true", help="also plant bugs, and list those that show no fault")
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise Refusal(f"{path} is not a file")
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)  # as for `python FILE`
+    try:
+        return runpy.run_path(str(path), run_name="__verify__")  # so that a launch under `__main__` is left out
+    except (Exception, SystemExit) as error:  # a user's file can fail in any way
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise Refusal(f"{path} failed to load{where}: {type(error).__name__}: {one_line(error)}") from error
+    finally:
+        sys.path.remove(folder)
+
+
+def _subjects(path: Path | None) -> list[Subject]:
+    if path is None:
+        from warploom import catalog
+
+        return list(catalog.pipelines())
+    found: dict[int, Subject] = {}
+    for value in _run_file(path).values():
+        items = value if isinstance(value, list | tuple) else [value]
+        found |= {id(item): item for item in items if isinstance(item, Subject)}
+    if not found:
+        raise Refusal(f"{path} has no Pipeline, Plan or Protocol among its globals")
+    planned = {id(item.pipeline) for item in found.values() if isinstance(item, Plan)}
+    return [item for key, item in found.items() if key not in planned]
+
+
+def _examine(subject: Subject, mutants: bool) -> tuple[dict[str, Any], list[Verdict]]:
+    """Keeps no protocol, since all of them together would fill the memory."""
+    name = subject.pipeline.name if isinstance(subject, Plan) else subject.name
+    progress(f"Checking {name} ...")
+    try:
+        planned = subject.plan() if isinstance(subject, Pipeline) else subject
+        protocols = planned.protocols() if isinstance(planned, Plan) else [planned]
+        verdicts = [check(protocol) for protocol in protocols]
+    except ValueError as error:
+        raise Refusal(f"{name}: {one_line(error)}") from error
+    entry: dict[str, Any] = {
+        "name": name,
+        "ok": all(verdicts),
+        "actions": sum(len(role.actions) for protocol in protocols for role in protocol.roles),
+        "protocols": [verdict.as_dict() for verdict in verdicts],
+    }
+    if mutants and entry["ok"]:
+        caught = try_mutants(protocols)
+        survivors = [{"mutant": str(each), "why": WHY_HARMLESS[each.kind]} for each in caught if not caught[each]]
+        entry["mutants"] = {"made": len(caught), "caught": sum(caught.values()), "survivors": survivors}
+    return entry, verdicts
+
+
+def _row(entry: dict[str, Any]) -> list[str]:
+    faults = dict.fromkeys(verdict["fault"] for verdict in entry["protocols"] if not verdict["ok"])
+    row = [entry["name"], ", ".join(faults) or "ok", str(len(entry["protocols"])), f"{entry['actions']:,}"]
+    return row + (["{caught} of {made}".format(**entry["mutants"])] if "mutants" in entry else [])
+
+
+def _describe_mutants(entries: list[dict[str, Any]]) -> list[str]:
+    tried = [entry["mutants"] for entry in entries if "mutants" in entry]
+    made, caught = (sum(each[key] for each in tried) for key in ("made", "caught"))
+    by_reason: dict[str, dict[str, None]] = {}
+    for survivor in (survivor for each in tried for survivor in each["survivors"]):
+        by_reason.setdefault(survivor["why"], {})[survivor["mutant"]] = None
+    rest = " The rest are harmless within these bounds:" * (caught < made)
+    lines = [f"\nCaught {caught:,} of {counted(made, 'mutant')}.{rest}"]
+    for why, names in by_reason.items():
+        lines += [f"  {why}", *(f"    {name}" for name in names)]
+    return lines
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    results = [_examine(subject, arguments.mutants) for subject in _subjects(arguments.file)]
+    entries, verdicts = [entry for entry, _ in results], [verdict for _, each in results for verdict in each]
+    faults = sum(not verdict for verdict in verdicts)
+
+    headers = ["checked", "result", "protocols", "actions"] + ["mutants caught"] * arguments.mutants
+    parts: list[str | Table] = [table(headers, map(_row, entries), text_columns=2)]
+    for _, each in results:  # one bug shows in many scenarios, so the one with the shortest trace stands for them
+        if failed := [verdict for verdict in each if not verdict]:
+            parts.append(f"\n{min(failed, key=lambda verdict: len(verdict.trace))}")
+        elif arguments.file:
+            parts += [f"\nBounds of {each[0].name}:", *(f"  {verdict.bounds}" for verdict in each)]
+    if any("mutants" in entry for entry in entries):
+        parts += _describe_mutants(entries)
+    if not arguments.file:
+        parts.append("\nBounds: each cluster shape, on uneven tiles that wrap every ring twice. --json lists them all.")
+    checked = counted(len(verdicts), "protocol")
+    parts.append(f"\nFaults in {faults} of {checked}." if faults else f"\nNo fault in any interleaving of {checked}.")
+    return Outcome({"ok": not faults, "checked": entries}, parts, failed=bool(faults))

@@ -1,0 +1,111 @@
+"""`warploom verify`, on what is shipped and on users' files."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from warploom import catalog
+from warploom.cli import main
+from warploom.pipeline.check.mutants import KINDS, mutations
+
+MANUAL = (Path(__file__).parents[2] / "docs/checker.md").read_text()
+EXAMPLE, REPORT = (re.search(rf"```{kind}\n(.*?)```", MANUAL, re.DOTALL)[1] for kind in ("python", "text"))
+BROKEN = EXAMPLE.replace("    consumer.wait(full[slot], lap)\n", "")
+
+
+@pytest.fixture
+def verify(tmp_path, capsys):
+    def run(source, *options):
+        (path := tmp_path / "mine.py").write_text(source)
+        return main(["verify", str(path), *options]), *capsys.readouterr()
+
+    return run
+
+
+def test_every_shipped_protocol_passes_and_every_mutant_is_caught(capsys):
+    assert main(["verify", "--mutants", "--json"]) == 0
+    checked, pipelines = json.loads(capsys.readouterr().out)["checked"], catalog.pipelines()
+    assert [entry["name"] for entry in checked] == [pipeline.name for pipeline in pipelines]
+    assert all(protocol["ok"] and "steps" in protocol["bounds"] for each in checked for protocol in each["protocols"])
+    assert [survivor for entry in checked for survivor in entry["mutants"]["survivors"]] == []
+    assert min(entry["mutants"]["caught"] for entry in checked) >= 10
+    assert {mutation.kind for mutation in mutations(pipelines[0].plan().protocols()[0])} == set(KINDS)
+
+
+def test_the_manuals_example_passes(verify):
+    status, out, err = verify(EXAMPLE)
+    assert status == 0
+    assert "5 steps (1 block, 2 roles, 30 actions)" in out
+    assert out.endswith("No fault in any interleaving of 1 protocol.\n")
+    assert "Checking double buffer" in err
+
+
+def test_a_fault_exits_with_1_and_reads_as_in_the_manual(verify):
+    status, out, _ = verify(BROKEN, "--mutants")
+    assert status == 1
+    assert " ".join(REPORT.split()) in " ".join(out.split())
+
+
+def test_json_holds_the_verdict_and_nothing_that_the_file_prints(verify):
+    status, out, _ = verify(BROKEN, "--json")
+    report = json.loads(out)
+    (verdict,) = report["checked"][0]["protocols"]
+    assert (status, report["ok"], verdict["fault"]) == (1, False, "early-read")
+    assert verdict["trace"] == ["Consumer reads step 0 from tile[0]"]
+
+
+def test_a_mutant_that_survives_is_listed_with_why(verify):
+    status, out, _ = verify(EXAMPLE.replace("2, 5", "2, 2"), "--mutants")
+    assert status == 0
+    assert "dropped wait: Producer's wait on empty" in out
+    assert "other waits already order" in out
+
+
+def test_pipelines_plans_and_lists_are_each_checked_once(verify, tmp_path):
+    (tmp_path / "neighbour_of_mine.py").write_text(EXAMPLE)
+    source = """
+from neighbour_of_mine import p
+from warploom import catalog
+first, second = catalog.pipelines()[:2]
+plan, again, protocols = first.plan(), second, [p]
+if __name__ == "__main__":
+    raise SystemExit("launched")
+"""
+    status, out, _ = verify(source, "--json")
+    names = [entry["name"] for entry in json.loads(out)["checked"]]
+    assert status == 0
+    assert sorted(names) == sorted(["double buffer", *(each.name for each in catalog.pipelines()[:2])])
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("x = 1", "has no Pipeline, Plan or Protocol"),
+        ("x = 1\n1 / 0", "failed to load at line 2: ZeroDivisionError"),
+        ("def", "failed to load: SyntaxError"),
+        ("raise SystemExit(0)", "failed to load at line 1: SystemExit"),
+        ("from warploom.pipeline import Protocol\nProtocol('p').barrier('b', 0)", "arrivals of b must be from 1"),
+        ("from warploom.pipeline import Protocol\np = Protocol('p')", "has no roles"),
+    ],
+)
+def test_a_file_that_cannot_be_checked_gets_one_line(verify, source, reason):
+    status, out, err = verify(source)
+    (line,) = [line for line in err.splitlines() if not line.startswith("Checking")]
+    assert (status, out) == (2, "")
+    assert line.startswith("warploom verify: ") and reason in line
+
+
+def test_a_missing_file_is_refused(tmp_path, capsys):
+    assert main(["verify", str(tmp_path / "absent.py")]) == 2
+    assert "absent.py is not a file" in capsys.readouterr().err
+
+
+def test_a_users_file_needs_no_torch(tmp_path):
+    (path := tmp_path / "mine.py").write_text(EXAMPLE)
+    code = "import sys; sys.modules['torch'] = None; from warploom.cli import main; sys.exit(main(sys.argv[1:]))"
+    done = subprocess.run([sys.executable, "-c", code, "verify", path, "--mutants"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
