@@ -14,6 +14,7 @@ COMMANDS = {
     "try": ("try_model", "run a model on warploom, and show its speed and error beside stock PyTorch's"),
     "bench": ("bench", "race operators against their peers, or show and compare saved runs"),
     "verify": ("verify", "check pipelines for deadlocks and races in every interleaving; needs no GPU"),
+    "tune": ("tune", "find the fastest tilings for given shapes or a model, and save them for later runs"),
     "compile": ("compile_model", "fill the kernel cache for a model; needs no GPU"),
     "doctor": ("doctor", "check driver, NVRTC, card and cache, and say how to mend what is wrong"),
 }

@@ -116,6 +116,30 @@ def _cache() -> Finding:
     return Finding(OK, f"{detail}, writable")
 
 
+def _tuning() -> Finding:
+    import torch
+
+    from warploom.bench.machine import why_no_kernels
+    from warploom.gemm.tuning import active, file
+    from warploom.runtime.device import describe
+    from warploom.runtime.settings import settings
+
+    card = None if why_no_kernels() else describe(torch.cuda.current_device())
+    if settings.tuning is not ...:
+        paths = [settings.tuning] if settings.tuning else []
+    else:  # with no card here, every card's
+        name = file.FILE_NAME.format(card=file.card_name(card) if card else "*")
+        paths = sorted(settings.cache.glob(name)) if settings.cache else []
+    found = []
+    for path in paths:
+        try:
+            found.append(f"{path}: {len(active.read(path, card))} entries")
+        except file.Unusable as error:
+            mend = "remove the file or correct WARPLOOM_TUNING, and run `warploom tune` on this card"
+            return Finding(WARNING, f"{path} is ignored: {error}", mend)
+    return Finding(OK, "; ".join(found) or "no tuning file in use")
+
+
 def _launch() -> Finding:
     import torch
 
@@ -148,6 +172,7 @@ def _checks(no_gpu: str) -> dict[str, Check]:
         "nvrtc": Check(_nvrtc, nvrtc_mend),
         "compile": Check(_compile, nvrtc_mend, ("nvrtc",)),
         "cache": Check(_cache, "set WARPLOOM_CACHE to a folder that you can read and write", ("settings",)),
+        "tuning": Check(_tuning, "set WARPLOOM_TUNING=off", ("torch", "settings")),
         "driver": Check(partial(_driver, no_gpu), "reinstall NVIDIA's driver"),
         "pairing": Check(_pairing, "update the driver", ("driver", "nvrtc")),
         "card": Check(partial(_card, no_gpu), "check that `nvidia-smi` lists the card", ("torch", "driver")),

@@ -1,7 +1,7 @@
 """Process-wide settings: `wl.configure` and the environment variables behind it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import EllipsisType
 
@@ -35,6 +35,12 @@ def _checked_folder(path: object) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
+def _checked_tuning(path: object) -> Path | None:
+    if path is not None and (not isinstance(path, str | os.PathLike) or path == ""):
+        raise TypeError(f"tuning must be a tuning file's path, or None to use no such file, not {path!r}")
+    return _checked_folder(path)
+
+
 def _default_folder() -> Path:
     """Never relative to the working folder. A user with no home gets one under /, and so a warning that it is shut."""
     bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"), "/.cache"
@@ -45,12 +51,18 @@ class Settings:
     cache: Path | None
     on_miss: str
     disable: frozenset[str]
+    tuning: Path | EllipsisType | None  # ... is the card's own file in the cache
+
+    def __init__(self) -> None:
+        self.on_retune: list[Callable[[], None]] = []  # called in turn when another tuning table may apply
 
     def read_environment(self) -> None:
         on_miss = os.environ.get("WARPLOOM_ON_MISS", "").strip().lower() or "compile"
         self.on_miss = _checked_on_miss(on_miss, "WARPLOOM_ON_MISS")
         self.disable = _checked_operators(os.environ.get("WARPLOOM_DISABLE", "").lower(), "WARPLOOM_DISABLE")
         self.cache = _checked_folder(os.environ.get("WARPLOOM_CACHE") or _default_folder())
+        tuning = os.environ.get("WARPLOOM_TUNING", "")
+        self.tuning = ... if not tuning else None if tuning.strip().lower() == "off" else _checked_tuning(tuning)
 
     @property
     def strict(self) -> bool:
@@ -66,18 +78,24 @@ def configure(
     cache: str | os.PathLike[str] | EllipsisType | None = ...,
     on_miss: str | EllipsisType = ...,
     disable: Iterable[str] | EllipsisType = ...,
+    tuning: str | os.PathLike[str] | EllipsisType | None = ...,
 ) -> None:
     """Change the settings that are given and keep the others. With no argument, return to the defaults.
 
     cache: the folder of compiled kernels, or None for memory only (WARPLOOM_CACHE; default ~/.cache/warploom).
     on_miss: "compile" a kernel that the cache lacks, or "raise" (WARPLOOM_ON_MISS; default "compile").
     disable: operators that run their PyTorch reference in place of a kernel (WARPLOOM_DISABLE; default none).
+    tuning: a file from `warploom tune`, which is read anew, or None to use none (WARPLOOM_TUNING, where "off" is
+        None; default: the card's file in the cache, if there is one).
     """
-    if cache is ... and on_miss is ... and disable is ...:
+    if reset := cache is ... and on_miss is ... and disable is ... and tuning is ...:
         settings.read_environment()
-        return
-    settings.cache, settings.on_miss, settings.disable = (
+    settings.cache, settings.on_miss, settings.disable, settings.tuning = (
         settings.cache if cache is ... else _checked_folder(cache),
         settings.on_miss if on_miss is ... else _checked_on_miss(on_miss, "on_miss"),
         settings.disable if disable is ... else _checked_operators(disable, "disable"),
+        settings.tuning if tuning is ... else _checked_tuning(tuning),
     )
+    if reset or cache is not ... or tuning is not ...:
+        for forget in settings.on_retune:
+            forget()

@@ -26,6 +26,15 @@ _remembered = Remembered()
 _SEQUENCES = (tuple, list)
 
 
+def _forget_plans() -> None:
+    """In every thread, and at no cost to a warm call. The table is forgotten first: its module is imported above."""
+    global _remembered
+    _remembered = Remembered()
+
+
+settings.on_retune.append(_forget_plans)
+
+
 def linear(
     x: Tensor,
     weight: Tensor | Sequence[Tensor],
@@ -116,8 +125,9 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
         if not routing.has_kernel("linear", call.x, plain=bool(addresses)):
             _rehearse(call)
             return reference(call)
+        remembered = _remembered  # if the table changes meanwhile, this plan is forgotten with the rest
         plan = plan_linear(call, describe(call.x.get_device()))
-        runner = _remembered.add(tuple(key), Runner(plan, call.x.device, call.result_shape, call.result_dtype))
+        runner = remembered.add(tuple(key), Runner(plan, call.x.device, call.result_shape, call.result_dtype))
     if out is not None:
         torch.autograd.graph.increment_version(out)
     assert addresses
@@ -129,7 +139,7 @@ def _rehearse(call: Call) -> None:
         device, every_size, kernels = rehearsals[-1]
         kernels.update(launch.kernel for launch in plan_linear(call, device).launches)
         if every_size:
-            kernels.update(every_kernel(call))
+            kernels.update(every_kernel(call, device))
 
 
 def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequence[Any]) -> Tensor:

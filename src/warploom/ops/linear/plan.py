@@ -11,6 +11,7 @@ from warploom.gemm.problem import VECTOR, NormLayout, Problem, Segment
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace, Value
+from warploom.gemm.tuning.active import tuned_tiling, tuned_variants
 from warploom.ops.linear.call import FIRST_WEIGHT, NORM_WEIGHT, OUT, RESIDUAL, SCALE, Call, X
 from warploom.ops.norm.plan import plan_norm
 from warploom.runtime.compiler import Kernel
@@ -119,12 +120,12 @@ def plan_linear(call: Call, device: Device) -> Plan:
     if _recordings:
         _recordings[-1].append(call)
     problem = describe_problem(call)
-    return plan_tiling(problem, cost.choose(problem, device))
+    return plan_tiling(problem, tuned_tiling(problem, device) or cost.choose(problem, device))
 
 
-def every_kernel(call: Call) -> Iterator[Kernel]:
+def every_kernel(call: Call, device: Device) -> Iterator[Kernel]:
     """The kernels that this call could need with any number of rows."""
     if 0 not in call.result_shape:
         problem = describe_problem(call)
-        for variant in menu.variants(problem):
+        for variant in (*menu.variants(problem), *tuned_variants(problem, device)):
             yield from (launch.kernel for launch in plan_tiling(problem, Tiling(variant)).launches)

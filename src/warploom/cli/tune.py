@@ -1,0 +1,118 @@
+"""`warploom tune`."""
+
+import argparse
+import tempfile
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warploom.bench import Refusal
+from warploom.cli import options
+from warploom.cli.output import Outcome
+
+if TYPE_CHECKING:
+    from warploom.ops.linear.call import Call
+    from warploom.runtime.device import Device
+
+DEFAULT_BATCH = 8
+
+
+def _product(text: str) -> tuple[int, ...]:
+    if len(sizes := options.shape(text)) != 3:
+        raise argparse.ArgumentTypeError(f"{text!r} is not MxNxK, such as 512x4096x1024")
+    return sizes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, options.positive
+    add("model", metavar="MODEL", nargs="?", help="a Hugging Face name, or a folder from save_pretrained")
+    add("--shape", type=_product, action="append", default=[], help="MxNxK of a plain product; may be repeated")
+    options.add_dtype(parser, None, "default: bfloat16, or float16 with a MODEL whose checkpoint is not bfloat16")
+    add("--batch", type=positive, action="append", help=f"of MODEL; may be repeated (default: {DEFAULT_BATCH})")
+    add("--length", type=positive, action="append", help="tokens (default: 128), or an image's side; may be repeated")
+    add("--output", type=Path, metavar="FILE", help="the tuning file to merge into (default: the one that runs use)")
+
+
+def _this_card() -> "Device":
+    import torch
+
+    from warploom.bench.machine import why_no_kernels
+    from warploom.runtime.device import describe
+
+    if reason := why_no_kernels():
+        raise Refusal(f"tuning needs a Hopper GPU, but {reason}")
+    return describe(torch.cuda.current_device())
+
+
+def _destination(chosen: Path | None, card: "Device") -> Path:
+    """Checked before the sweep, which may take minutes."""
+    from warploom.gemm.tuning import active, file
+
+    if (path := chosen.expanduser().absolute() if chosen else active.path_for(card)) is None:
+        raise Refusal("tuning is turned off, so there is no file to save to: name one with --output")
+    try:
+        file.read(path, card)
+    except file.Unusable as error:
+        raise Refusal(f"will not overwrite {path}: {error}; remove it, or name another with --output") from error
+    try:
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise Refusal(f"cannot write {path} ({error.strerror}): name another file with --output") from error
+    return path
+
+
+def _plain_call(shape: tuple[int, ...], dtype_name: str, card: "Device") -> "Call":
+    import torch
+
+    import warploom as wl
+    from warploom.ops.linear.plan import record_calls
+    from warploom.runtime.plan import rehearse
+
+    (m, n, k), dtype = shape, getattr(torch, dtype_name)
+    try:
+        with rehearse(card, every_size=False), record_calls() as calls:
+            wl.linear(torch.empty(m, k, dtype=dtype, device="meta"), torch.empty(n, k, dtype=dtype, device="meta"))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Refusal(f"--shape {m}x{n}x{k} is too large: {error}") from error
+    return calls[0]
+
+
+def _calls(arguments: argparse.Namespace, card: "Device") -> "list[Call]":
+    dtype, calls = arguments.dtype or "bfloat16", []
+    if arguments.model:
+        from warploom.bench import models
+
+        checkpoint = models.find(arguments.model, arguments.dtype)
+        lengths = [checkpoint.length(asked) for asked in arguments.length or [None]]
+        dtype = str(checkpoint.dtype).removeprefix("torch.")
+
+        from warploom.cli.rehearsal import calls_of
+
+        if not (calls := calls_of(checkpoint, card, arguments.batch or [DEFAULT_BATCH], lengths)):
+            raise Refusal(f"{checkpoint.name} has no linear layer that warploom runs")
+    return calls + [_plain_call(shape, dtype, card) for shape in arguments.shape]
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    if not arguments.model and not arguments.shape:
+        raise Refusal("name a MODEL, or give --shape MxNxK")
+    if not arguments.model and (arguments.batch or arguments.length):
+        raise Refusal("--batch and --length describe a MODEL's input; a --shape gives its rows as M")
+    card = _this_card()
+
+    from warploom.bench import machine, sweep
+    from warploom.cli.tune_report import report
+    from warploom.gemm.tuning import file
+
+    host, path = machine.describe_machine(), _destination(arguments.output, card)
+    with warnings.catch_warnings():  # finding the calls plans them, perhaps with a file that this run is about to make
+        warnings.filterwarnings("ignore", "warploom ignores the tuning file")
+        calls = _calls(arguments, card)
+    sweeps = sweep.tune(calls, card)
+    unsaved = None
+    try:
+        file.update(path, card, {each.key: each.winner for each in sweeps if not each.fault})
+    except (file.Unusable, OSError) as error:  # the measurements are still worth showing
+        unsaved = str(error)
+    return report(sweeps, host, card, path, unsaved)

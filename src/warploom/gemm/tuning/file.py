@@ -1,0 +1,133 @@
+"""Reading and writing the tuning file. docs/tuning.md describes the format."""
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from warploom.gemm.tuning.entry import OPERAND_KINDS, Choice, Key
+from warploom.runtime.device import Device
+
+FORMAT, VERSION = "warploom-tuning", 1
+FILE_NAME = "tuning-{card}.json"
+# So that a table made on a card is found when `warploom compile --card` plans for that card.
+_SHORT_NAMES = {
+    "NVIDIA H100 80GB HBM3": "h100-sxm",
+    "NVIDIA H100 PCIe": "h100-pcie",
+    "NVIDIA H100 NVL": "h100-nvl",
+    "NVIDIA H200": "h200",
+    "NVIDIA H20": "h20",
+}
+
+Table = dict[Key, Choice]
+Rule = tuple[str, Callable[[Any], bool]]  # what a value must be, and the test of that
+
+
+class Unusable(Exception):
+    """A tuning file is unreadable, damaged, or from another card. The message gives the cause, not the path."""
+
+
+def _one_of(*values: str | None) -> Rule:
+    return " or ".join(map(json.dumps, values)), lambda value: value in values
+
+
+def _list_of(rule: Rule, least: int = 0) -> Rule:
+    wanted, holds = rule
+    words = f"a list of {'one or more ' * least}items, each {wanted}"
+    return words, lambda value: type(value) is list and len(value) >= least and all(map(holds, value))
+
+
+_COUNT: Rule = "a positive whole number below 2^31", lambda value: type(value) is int and 0 < value < 2**31
+_FLAG: Rule = "true or false", lambda value: type(value) is bool
+_TEXT: Rule = "a string", lambda value: type(value) is str
+_OBJECT: Rule = "an object", lambda value: type(value) is dict
+_HEADER: dict[str, Rule] = {
+    "card": _TEXT,
+    "sms": ("a number of SMs", lambda value: type(value) is int and 1 < value < 2**16),
+    "linear": _list_of(_OBJECT),
+}
+_KEY = {
+    "m": _COUNT,
+    "n": _list_of(_COUNT, least=1),
+    "k": _COUNT,
+    "dtype": _one_of("float16", "bfloat16"),
+    "out_dtype": _one_of("float16", "bfloat16", "float32"),
+    "weight": _one_of("rows", "transposed", "strided"),
+    "gated": _FLAG,
+    "bias": _FLAG,
+    "norm": _one_of(None, "rms", "layer"),
+    "epilogue": _list_of(_TEXT),
+    "operands": _list_of(_one_of(*OPERAND_KINDS)),
+    "aligned_x": _FLAG,
+    "aligned_out": _FLAG,
+}
+_CHOICE = {name: _FLAG if name in ("few_rows", "fused_norm") else _COUNT for name in Choice._fields}
+
+
+def card_name(device: Device) -> str:
+    return _SHORT_NAMES.get(device.name) or "-".join(re.findall("[a-z0-9]+", device.name.lower()))
+
+
+def _fields(source: dict[str, Any], rules: Mapping[str, Rule], where: str) -> dict[str, Any]:
+    for name, (wanted, holds) in rules.items():
+        if name not in source:
+            raise Unusable(f"{where}{name} is missing")
+        if not holds(source[name]):
+            raise Unusable(f"{where}{name} is {json.dumps(source[name]):.40}, but must be {wanted}")
+    return {name: tuple(source[name]) if type(source[name]) is list else source[name] for name in rules}
+
+
+def _parse(document: Any, device: Device | None) -> Table:
+    if type(document) is not dict or document.get("format") != FORMAT:
+        raise Unusable(f'it is not a tuning file, whose "format" is "{FORMAT}"')
+    if type(version := document.get("version")) is not int or version != VERSION:
+        raise Unusable(f"its version is {json.dumps(version):.40}, and this warploom reads version {VERSION}")
+    card, sms, entries = _fields(document, _HEADER, "").values()
+    if device and (card, sms) != (card_name(device), device.sms):
+        raise Unusable(f"it is for another card, {card} with {sms} SMs, not {card_name(device)} with {device.sms}")
+    device = device or Device(card, sms, read_bandwidth=0)  # which tilings are valid does not depend on bandwidth
+    table: Table = {}
+    for index, entry in enumerate(entries):
+        where = f"linear[{index}]"
+        problem, tiling = _fields(entry, {"problem": _OBJECT, "tiling": _OBJECT}, f"{where}.").values()
+        key = Key(**_fields(problem, _KEY, f"{where}.problem."))
+        key = key._replace(epilogue=tuple(sorted(key.epilogue)), operands=tuple(sorted(key.operands)))
+        choice = Choice(**_fields(tiling, _CHOICE, f"{where}.tiling."))
+        if choice.tiling(key.example(), device) is None:
+            raise Unusable(f"{where}: {choice} is not a valid tiling of {key}")
+        if table.setdefault(key, choice) != choice:
+            raise Unusable(f"{where} gives a second tiling for {key}")
+    return table
+
+
+def read(path: Path, device: Device | None) -> Table | None:
+    """None if there is no such file. Without a device, the file is checked against the card that it names."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise Unusable(f"it cannot be read ({error.strerror})") from error
+    except (ValueError, RecursionError) as error:
+        raise Unusable(f"it is not JSON ({error})") from error
+    return _parse(document, device)
+
+
+def update(path: Path, device: Device, changes: Mapping[Key, Choice | None]) -> None:
+    """Merge into what the file holds now; None removes an entry. A file that `read` refuses is left alone."""
+    before = read(path, device) or {}
+    table = {key: choice for key, choice in {**before, **changes}.items() if choice}
+    if table == before:
+        return
+    entries = [{"problem": key._asdict(), "tiling": choice._asdict()} for key, choice in table.items()]
+    document = {"format": FORMAT, "version": VERSION, "card": card_name(device), "sms": device.sms, "linear": entries}
+    path = path.resolve()  # a link must stay a link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
