@@ -38,6 +38,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "pipeline":
+        return import_module("warploom.pipeline")
     if name not in _HOMES:
         raise AttributeError(f"module 'warploom' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"warploom.{_HOMES[name]}"), name)

@@ -10,6 +10,7 @@ MAP_BYTES = 128
 
 def constants(launch):
     found = re.findall(r"^\S* ?constexpr (?:int|bool) (\w+) = (\w+);", launch.kernel.source, re.MULTILINE)
+    found += re.findall(r"^#define (\w+) (\d)$", launch.kernel.source, re.MULTILINE)
     return SimpleNamespace(**{name: int({"true": 1, "false": 0}.get(text, text)) for name, text in found})
 
 

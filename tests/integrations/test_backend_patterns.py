@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from model_zoo import assert_accurate, calls, work
 from torch.nn.functional import linear
+from torch.utils._pytree import tree_map
 
 import warploom as wl
 
@@ -27,7 +28,8 @@ def arguments(function, dtype=torch.bfloat16, device="cpu"):
 
 def check(function, inputs, **options):
     found, stock = torch.compile(function, backend="warploom", fullgraph=True, **options)(*inputs), function(*inputs)
-    assert_accurate(found, stock, function(*[item.float() for item in inputs]))
+    exact = function(*[item.float().cpu() for item in inputs])  # on a GPU, wl.linear in fp32 would count as a fallback
+    assert_accurate(found, stock, tree_map(lambda tensor: tensor.to(inputs[0].device), exact))
     return found, stock
 
 

@@ -28,7 +28,11 @@ def runs_on_kernels():
 def test_architectures(lowered, name):
     model = build(name, device="cuda")
     check_model(torch.compile(model, backend="warploom", fullgraph=True), model, example(name, device="cuda"))
-    assert calls(lowered[0]) == EXPECTED[name]
+    # On CUDA, Inductor turns RoPE's outer product of positions and frequencies into an fp32 mm.
+    angles = [
+        n for n in lowered[0].nodes if str(n.target) == "aten.mm.default" and n.meta["val"].dtype is torch.float32
+    ]
+    assert calls(lowered[0]) == ["mm"] * len(angles) + EXPECTED[name]
 
 
 @pytest.mark.parametrize("shape", [(1, 128), (4, 96)])

@@ -1,6 +1,7 @@
 """wl.linear's contract written out again with torch.nn.functional, and tensors that expose stray reads and writes."""
 
 import math
+import os
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda h: F.gelu(h, approximate="tanh"),
     "silu": F.silu,
 }
-MARGIN = 64
+MARGIN = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 64  # compute-sanitizer needs exact allocations
 
 
 def fenced(*shape, dtype=torch.bfloat16, device="cuda", scale=1.0, shift=0, pad=0):

@@ -4,8 +4,7 @@ from functools import lru_cache
 
 from warploom.gemm.generate import epilogue_source, mma_source
 from warploom.gemm.problem import VECTOR, Problem, Segment
-from warploom.gemm.tiles import MATH_REGISTERS, SLAB, WARP_ROWS, Tiling, Variant, pipeline_of
-from warploom.pipeline.emit import emit
+from warploom.gemm.tiles import MATH_REGISTERS, SLAB, WARP_ROWS, Tiling, Variant, math_role, pipeline_of
 from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, assemble
@@ -77,8 +76,7 @@ def _reads_ahead(problem: Problem, variant: Variant, operands: list[Record]) -> 
     for record, layout in zip(operands, problem.operands, strict=True):
         words = layout.dtype.itemsize // 2 if record.constants["VECTORS"] else 2
         held += words * (pairs if record.constants["ROW_AXES"] else pairs // 2)
-    plan = pipeline_of(variant)[0]
-    registers = plan.pipeline.ring.reader.registers or min(plan.launch_registers, MATH_REGISTERS)
+    registers = min(pipeline_of(variant)[0].registers_of(math_role(shape)), MATH_REGISTERS)
     return shape.teams == 1 and shape.accumulators + 2 * held + WORKING_REGISTERS <= registers
 
 
@@ -141,7 +139,7 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         "FEW_ROWS": shape.few_rows,
         "OPERANDS": len(operands),
         "GATHER": variant.gather,
-        "FUSED_NORM": variant.fused_norm,
+        "IN_FLIGHT": shape.in_flight,
         "ANY_BIAS": any(biases),
         "EVERY_BIAS": all(biases),
         "READ_AHEAD": _reads_ahead(problem, variant, operands),
@@ -156,10 +154,11 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         f"gemm/{name}.cuh",
         constants,
         arguments,
-        emit(pipeline),
+        # Macros, since they decide which of the pipeline's types exist.
+        f"#define FUSED_NORM {variant.fused_norm:d}\n#define CAN_SPLIT {shape.can_split:d}",
+        pipeline.source(),
         mma_source(x.dtype, mma_columns, transposed and shape.few_rows, transposed and not shape.few_rows),
         epilogue_source(problem.program.steps, len(operands)),
-        '#include "gemm/normaliser.cuh"' if variant.fused_norm else "",
     )
     return Launch(
         kernel,
@@ -169,4 +168,5 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         pipeline.shared_bytes,
         tiling.cluster_blocks,
         persistent=tiling.splits == 1,
+        pipeline=pipeline,
     )

@@ -23,7 +23,8 @@ template <int N> struct Inputs {
   // `product(part)` is the accumulator of the row's result i.
   template <class Product> INLINE float result(const Arguments& a, int row, int i, Product product) const {
     float products[PARTS];
-    UNROLL for (int part = 0; part < PARTS; part++) products[part] = ANY_BIAS ? product(part) + biases[part][i] : product(part);
+    UNROLL for (int part = 0; part < PARTS; part++)
+      products[part] = ANY_BIAS ? product(part) + biases[part][i] : product(part);
     return operands[row].finish(a, products, i);
   }
 };

@@ -4,16 +4,6 @@
 
 constexpr float LOG2_E = 1.44269504f;
 
-// Unlike fmaxf and fminf, and like PyTorch, these pass a NaN on.
-INLINE float maximum(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-INLINE float minimum(float a, float b) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
 // Each within 2 units in the last place.
 INLINE float divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -5,11 +5,12 @@
 #include "gemm/mainloop.cuh"
 #include "include/norm.cuh"
 #include "include/view.cuh"
-#define RESIDENT_X
 
 // The warps that will multiply take part too.
 constexpr int NORMALISER_WARPS = Math::WARPS + Helpers::WARPS, NORMALISERS = NORMALISER_WARPS * LANES;
 INLINE void sync_normalisers() { sync_warps<1, NORMALISER_WARPS>(); }
+
+INLINE Moments& moments_of(int row) { return shared_at<Moments>(X::OFFSET + X::BYTES - (row + 1) * sizeof(Moments)); }
 
 // x lies vector by vector, with all the rows' side by side: wgmma's unswizzled layout, which needs no padding to eight
 // rows. Where wgmma reads past the last row it makes results that are never stored. An odd pitch spreads the banks.
@@ -17,9 +18,10 @@ struct ResidentX {
   u32 pitch;
 
   INLINE explicit ResidentX(const Arguments& a) : pitch((a.rows | 1) * VECTOR_BYTES) {}
-  INLINE u32 offset(u32 row, u32 column) const { return RESIDENT + column / VECTOR * pitch + row * VECTOR_BYTES; }
-  INLINE u64 descriptor(const Stages&, int step, int slab, int k, int) const {
-    return advance(plain_descriptor(offset(0, step * STEP_DEPTH), pitch), (slab * SLAB + k * MMA_DEPTH) / VECTOR * pitch);
+  INLINE u32 offset(u32 row, u32 column) const { return X::OFFSET + column / VECTOR * pitch + row * VECTOR_BYTES; }
+  INLINE u64 descriptor(const RingReader::Slot&, int step, int slab, int k, int) const {
+    const int vectors = (slab * SLAB + k * MMA_DEPTH) / VECTOR;
+    return advance(plain_descriptor(offset(0, step * STEP_DEPTH), pitch), vectors * pitch);
   }
 };
 
@@ -31,7 +33,9 @@ template <class View> INLINE u32 fetch_parameter(const View& view, int width, u3
   return bytes;
 }
 
-template <class T> INLINE Pack<T, VECTOR>& vector_at(u32 offset, const T*) { return shared_at<Pack<T, VECTOR>>(offset); }
+template <class T> INLINE Pack<T, VECTOR>& vector_at(u32 offset, const T*) {
+  return shared_at<Pack<T, VECTOR>>(offset);
+}
 
 // Through registers: asynchronous copies to scattered places would each be a request of their own.
 INLINE void fetch_x(const Arguments& a, const ResidentX& x, int thread) {
@@ -48,6 +52,15 @@ INLINE void fetch_x(const Arguments& a, const ResidentX& x, int thread) {
   }
 }
 
+// Ahead of the weight's prefetches, in case x and the parameters are not in L2 already.
+template <class A> INLINE void prefetch_row(const A& a, int row) {
+  const auto fetch = [&](const auto* data) { prefetch_bytes(data, a.depth * sizeof(*data)); };
+  fetch(row_start(a.x, row));
+  if (row != 0) return;
+  if constexpr (decltype(a.norm)::HAS_WEIGHT) fetch(a.norm.weight.data);
+  if constexpr (decltype(a.norm)::HAS_BIAS) fetch(a.norm.bias.data);
+}
+
 template <class A> INLINE void normalise_x(const A& a, const Block& block) {
   using Norm = decltype(a.norm);
   const ResidentX x(a);
@@ -55,6 +68,7 @@ template <class A> INLINE void normalise_x(const A& a, const Block& block) {
   const u32 weight_at = x.offset(0, a.schedule.steps * STEP_DEPTH);
   u32 bias_at = weight_at;
   if (Math::is_mine()) prefetch_biases(a, block.locate(a, block.first_unit));
+  if (blockIdx.x == 0 && warp < a.rows && elect_lane()) prefetch_row(a, warp);
   wait_for_previous_kernel();
   if constexpr (Norm::HAS_WEIGHT) bias_at += fetch_parameter(a.norm.weight, a.depth, weight_at, thread);
   if constexpr (Norm::HAS_BIAS) fetch_parameter(a.norm.bias, a.depth, bias_at, thread);
@@ -66,7 +80,7 @@ template <class A> INLINE void normalise_x(const A& a, const Block& block) {
   ROLLED for (int row = warp; row < a.rows; row += NORMALISER_WARPS) {
     const auto vector = [&](int, int column) { return x_at(row, min(column, a.depth - VECTOR)); };
     const Moments moments = row_moments<LANES, 4, true>(a.norm, a.depth, lane_index(), vector, warp_sum);
-    if (lane_index() == 0) shared_at<Moments>(MOMENTS + row * sizeof(Moments)) = moments;
+    if (lane_index() == 0) moments_of(row) = moments;
   }
   sync_normalisers();
 
@@ -78,10 +92,8 @@ template <class A> INLINE void normalise_x(const A& a, const Block& block) {
       const auto affine = load_affine(a.norm, [&](const auto& view, bool is_bias) {
         return vector_at((is_bias ? bias_at : weight_at) + column * sizeof(*view.data), view.data);
       });
-      values = normalise<Element>(a.norm, x_at(row, column), affine, shared_at<Moments>(MOMENTS + row * sizeof(Moments)), VECTOR);
+      values = normalise<Element>(a.norm, x_at(row, column), affine, moments_of(row), VECTOR);
     }
     x_at(row, column) = values;
   }
-  publish_shared_stores();
-  sync_normalisers();
 }

@@ -45,9 +45,10 @@ struct Block {
   }
 };
 
-// Every thread's first action.
-INLINE void start_block(const Block& block) {
-  if (warp_index() == 0 && elect_lane()) init_barriers(block.sharers, block.splits);
-  __syncthreads();
-  if (block.sharers * block.splits > 1) sync_cluster_relaxed();
+// Every thread's first action. A kernel has only the peers that its pipeline declares.
+template <class P = Pipe> INLINE Pipe start_block(const Block& block) {
+  P pipe;
+  if constexpr (requires { pipe.sharers; }) pipe.sharers = {block.first_sharer(), block.sharers, 1};
+  if constexpr (requires { pipe.splits; }) pipe.splits = {block.place, block.splits, block.sharers};
+  return start_pipeline(pipe);
 }

@@ -34,12 +34,15 @@ INLINE void pick_box(float (&picked)[PARTS][BOX_VALUES], const Accumulators& sum
   }
 }
 
+INLINE u32 box_offset(int row, int column) {
+  return swizzle<BOX_LINE_BYTES>(row * BOX_LINE_BYTES + column * sizeof(Output));
+}
+
 INLINE void stage_box(u32 staging, const float (&results)[BOX_VALUES]) {
   if constexpr (SAME<Output, float>) {
     UNROLL for (int pair = 0; pair < BOX_VALUES / 2; pair++) {
       const int row = patch_row() + pair % 2 * PATCH_HALF, column = patch_column() + pair / 2 * PATCH_COLUMNS;
-      const u32 place = swizzle<BOX_LINE_BYTES>(row * BOX_LINE_BYTES + column * sizeof(float));
-      shared_at<float2>(staging + place) = {results[2 * pair], results[2 * pair + 1]};
+      shared_at<float2>(staging + box_offset(row, column)) = {results[2 * pair], results[2 * pair + 1]};
     }
   } else {
     UNROLL for (int patch = 0; patch < BOX_PATCHES; patch += 2) {
@@ -47,7 +50,7 @@ INLINE void stage_box(u32 staging, const float (&results)[BOX_VALUES]) {
       const float* values = results + patch * PATCH_VALUES;
       UNROLL for (int i = 0; i < 4; i++) words[i] = narrow_pair<Output>(values[2 * i], values[2 * i + 1]);
       const int row = lane_index() % WARP_ROWS, vector = patch + lane_index() / WARP_ROWS;
-      store_matrices(shared_address(staging + swizzle<BOX_LINE_BYTES>(row * BOX_LINE_BYTES + vector * VECTOR_BYTES)), words);
+      store_matrices(shared_address(staging + box_offset(row, vector * VECTOR)), words);
     }
   }
 }
@@ -64,14 +67,16 @@ template <class A> INLINE void flush_box(const A& a, int segment_index, u32 stag
       Output* const start = row_start(a.out, corner.row + row);
       UNROLL for (int first = 0; first < BOX_COLUMNS; first += LANES) {
         const int column = first + lane_index();
-        const Output value = shared_at<Output>(staging + swizzle<BOX_LINE_BYTES>(row * BOX_LINE_BYTES + column * sizeof(Output)));
-        if (corner.column + column < segment.width) *element(a.out, start, segment.column + corner.column + column) = value;
+        const Output value = shared_at<Output>(staging + box_offset(row, column));
+        if (corner.column + column < segment.width)
+          *element(a.out, start, segment.column + corner.column + column) = value;
       }
     }
   }
 }
 
 struct Storer {
+  Keeper<Math, Staging> boxes;
   u32 slot = 0;  // of the warp's STAGING_SLOTS boxes
 
   // `inputs` holds the first box's. With READ_AHEAD, each next box's are in flight while this one is computed.
@@ -83,10 +88,12 @@ struct Storer {
       if (READ_AHEAD && box + 1 < BOXES) inputs.read(a, a.segments[segment], box_corner(first, box + 1));
       float products[PARTS][BOX_VALUES], results[BOX_VALUES];
       pick_box(products, sums, box);
-      UNROLL for (int i = 0; i < BOX_VALUES; i++)
-        results[i] = current.patches[i / PATCH_VALUES].result(a, i / 2 % 2, i % 2, [&](int part) { return products[part][i]; });
+      UNROLL for (int i = 0; i < BOX_VALUES; i++) {
+        const auto product = [&](int part) { return products[part][i]; };
+        results[i] = current.patches[i / PATCH_VALUES].result(a, i / 2 % 2, i % 2, product);
+      }
 
-      const u32 staging = STAGING + (Math::warp() * STAGING_SLOTS + slot) * BOX_BYTES;
+      const u32 staging = boxes.offset() + (Math::warp() * STAGING_SLOTS + slot) * BOX_BYTES;
       slot = (slot + 1) % STAGING_SLOTS;
       if (TMA_STORE) wait_for_stores<STAGING_SLOTS - 1>();
       __syncwarp();

@@ -1,38 +1,40 @@
 // Many rows: persistent blocks, each a loader and warpgroups that multiply. With two teams they take tiles in turn,
 // so that one's epilogue runs under the other's main loop; with one, only the next tile's loads overlap it.
+#include "gemm/split.cuh"
 #include "gemm/store.cuh"
 
-INLINE void multiply_tiles(const Arguments& a, const Block& block) {
+INLINE void multiply_tiles(const Arguments& a, const Block& block, const Pipe& pipe) {
   const int team = Math::team(), warp = Math::warp_in_team();
-  const int group_row = warp / GROUP_WARPS * MMA_BLOCKS * MMA_ROWS, warp_row = group_row + warp % GROUP_WARPS * WARP_ROWS;
+  const int group_row = warp / GROUP_WARPS * MMA_BLOCKS * MMA_ROWS;
+  const int warp_row = group_row + warp % GROUP_WARPS * WARP_ROWS;
   Accumulators sums = {};  // left unset, CUDA 12 serialises the wgmmas
-  Stages ring;
-  Storer storer;
+  RingReader ring(pipe);
+  Storer storer{Keeper<Math, Staging>(pipe)};
+  Turn<Math> turn;
   ring.skip(team * block.steps);
-  u32 turn = team == 0;  // the first team's first wait passes at once
   wait_for_previous_kernel();
 
-  ROLLED for (int unit = block.first_unit + team * block.unit_stride; unit < block.units; unit += Math::TEAMS * block.unit_stride) {
+  const int first_unit = block.first_unit + team * block.unit_stride;
+  ROLLED for (int unit = first_unit; unit < block.units; unit += Math::TEAMS * block.unit_stride) {
     const Tile tile = block.locate(a, unit);
     const Corner corner{tile.row + warp_row, tile.column};
     prefetch_biases(a, tile);
-    // Late, so that the operands are still in L2 when they are read, and spread out, so that no burst holds up the ring.
+    // Late, so that the operands are still in L2 when read, and spread out, so that no burst holds up the ring.
     const auto prefetch_some = [&](int step) {
       constexpr int STEPS = 8, SLACK = 3, LANES_USED = WARP_ROWS * SPANS / STEPS;
       const u32 round = step - max(block.steps - STEPS - SLACK, 0), place = round * LANES_USED + lane_index();
       if (OPERANDS && round < STEPS && lane_index() < LANES_USED)
-        UNROLL for (int b = 0; b < MMA_BLOCKS; b++) prefetch_span(a, tile, corner.row + b * MMA_ROWS + place / SPANS, place % SPANS);
+        UNROLL for (int b = 0; b < MMA_BLOCKS; b++)
+          prefetch_span(a, tile, corner.row + b * MMA_ROWS + place / SPANS, place % SPANS);
     };
-    // The turn also keeps a team from waiting on a slot two laps early, which a barrier's one bit could not tell.
-    if (Math::TEAMS > 1) Turns::at(team).wait(turn);
-    turn ^= 1;
     BoxInputs inputs;
-    multiply<1>(sums, ring, block, RingX{group_row}, RingWeight{}, prefetch_some, [&] {
-      if (Math::TEAMS > 1) Turns::at((team + 1) % Math::TEAMS).signal();
+    turn.take();
+    multiply(sums, ring, block, RingX{group_row}, RingWeight{}, prefetch_some, [&] {
+      turn.pass();
       if (READ_AHEAD) inputs.read(a, a.segments[tile.segment], corner);
     });
     if (Math::TEAMS > 1) ring.skip((Math::TEAMS - 1) * block.steps);
-    if (!sum_splits(sums, block)) break;
+    if (!sum_splits(sums, block, pipe, [&] { ring.finish(pipe); })) break;
     storer.store(a, sums, tile.segment, corner, inputs);
   }
   if (TMA_STORE) wait_for_stores<0>();
@@ -40,12 +42,7 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block) {
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_tiled(const __grid_constant__ Arguments a) {
   const Block block(a.schedule);
-  start_block(block);
-  if (Loader::is_mine()) {
-    Loader::take_registers();
-    load_tiles(a, block);
-  } else {
-    Math::take_registers();
-    multiply_tiles(a, block);
-  }
+  const Pipe pipe = start_block(block);
+  if (Loader::is_mine()) Loader::run([&] { load_tiles(a, block, pipe); });
+  else Math::run([&] { multiply_tiles(a, block, pipe); });
 }

@@ -1,10 +1,12 @@
 """Tile shapes, the pipeline that each declares, and how tiles are dealt to blocks."""
 
+import contextlib
 from functools import cache
 from typing import NamedTuple
 
-from warploom.pipeline.declare import Buffer, Pipeline, Ring, Role, Signal
-from warploom.pipeline.plan import GROUP_WARPS, LANES, PipelinePlan, plan_pipeline
+from warploom.pipeline import Buffer, Peers, Pipeline, Plan, Role, Steps, Tiles
+from warploom.pipeline.declare import Loop, Use
+from warploom.pipeline.registers import GROUP_WARPS, LANES
 
 MMA_ROWS = 64
 WARP_ROWS = 16
@@ -12,11 +14,13 @@ SLAB = 64  # elements of K in a line
 LINE_BYTES = 128
 MAX_STAGES = 16
 ENOUGH_STAGES, ENOUGH_STAGING = 4, 2
-MATH_REGISTERS, LOADER_REGISTERS = 232, 40  # where the 168 that every thread starts with are too few
-SMALL_ACCUMULATORS = 64
+MATH_REGISTERS = 232  # the most that each of two warpgroups can have beside a loader
+EPILOGUE_REGISTERS = 104  # beside the accumulators
+SPLITS = (1, 2, 3, 4, 6)
+MOST_SPLIT_ACCUMULATORS = 128 * 256
 HELPER_WARPS = 12  # with the four that multiply, a warp for each row of a fused norm
-RESIDENT_BYTES = 48 * 1024  # for a fused norm's x and parameters
-MOMENTS_BYTES = 8
+NORM_BYTES = 48 * 1024  # for a fused norm: x and the parameters, then eight bytes of moments for each row
+RESIDENT_BYTES = NORM_BYTES - 16 * 8
 
 
 class Shape(NamedTuple):
@@ -43,6 +47,15 @@ class Shape(NamedTuple):
     @property
     def step_depth(self) -> int:
         return self.slabs * SLAB
+
+    @property
+    def in_flight(self) -> int:
+        """wgmma groups that stay unfinished from step to step."""
+        return 0 if self.few_rows else 1
+
+    @property
+    def can_split(self) -> bool:
+        return self.teams == 1 and self.rows * self.columns <= MOST_SPLIT_ACCUMULATORS
 
 
 class Variant(NamedTuple):
@@ -94,47 +107,66 @@ class Tiling(NamedTuple):
         return self.unit_rows == 1
 
 
+def math_role(shape: Shape) -> Role:
+    needs = {} if shape.few_rows else {"registers": min(MATH_REGISTERS, shape.accumulators + EPILOGUE_REGISTERS)}
+    return Role("Math", GROUP_WARPS * shape.groups * shape.teams, teams=shape.teams, **needs)
+
+
+def _name(variant: Variant) -> str:
+    shape = variant.shape
+    traits = {
+        f"{shape.groups} warpgroups": shape.groups > 1,
+        "ping-pong": shape.teams > 1,
+        "gathered": variant.gather,
+        "fused norm": variant.fused_norm,
+        "fp32 result": variant.out_bytes == 4,
+        "narrow boxes": variant.many_operands,
+        f"{shape.stages} stages": shape.stages < MAX_STAGES,
+    }
+    size = f"{'few rows' if shape.few_rows else 'tiled'} {shape.rows}x{shape.columns}x{shape.step_depth}"
+    return ", ".join([f"gemm {size}", *filter(traits.get, traits)])
+
+
 def _declare(variant: Variant, staging_slots: int) -> Pipeline:
     shape = variant.shape
-    groups = shape.groups * shape.teams
-    uneven = groups > 1 and shape.accumulators > SMALL_ACCUMULATORS
-    math = Role("Math", GROUP_WARPS * groups, shape.teams, MATH_REGISTERS if uneven else 0)
-    loader = Role("Loader", GROUP_WARPS if uneven or variant.gather else 1, 1, LOADER_REGISTERS if uneven else 0)
-    slot = (
-        Buffer("WEIGHT", shape.slabs * shape.columns * LINE_BYTES, loader if variant.gather else None),
-        Buffer("X", 0 if variant.fused_norm else shape.slabs * shape.rows * LINE_BYTES),
-    )
-    buffers: tuple[Buffer, ...] = ()
+    math, loader = math_role(shape), Role("Loader", GROUP_WARPS if variant.gather else 1)
+    weight = Buffer("Weight", shape.slabs * shape.columns * LINE_BYTES)
+    x = Buffer("X", NORM_BYTES if variant.fused_norm else shape.slabs * shape.rows * LINE_BYTES)
+    staging = Buffer("Staging", math.warps * staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes)
+
+    def store() -> list[Use]:
+        return [] if shape.few_rows else [math.keeps(staging)]
+
+    # A pair of blocks shares the weight or, with the same barriers and counts, x.
+    sharers = None if shape.few_rows else Peers("sharers", (1, 2))
+    fills = [loader.writes(weight) if variant.gather else loader.loads(weight, shared_by=sharers)]
+    phases: list[Use | Loop] = []
     if variant.fused_norm:
-        buffers = Buffer("RESIDENT", RESIDENT_BYTES), Buffer("MOMENTS", shape.rows * MOMENTS_BYTES)
-    elif not shape.few_rows:
-        buffers = (Buffer("STAGING", math.warps * staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes),)
-    return Pipeline(
-        roles=(math, Role("Helpers", HELPER_WARPS), loader) if variant.fused_norm else (math, loader),
-        ring=Ring("Stages", slot, math, shape.stages, peers="sharers"),
-        buffers=buffers,
-        signals=(
-            Signal("Turns", math, copies=shape.teams),
-            Signal("RingsFree", math, peers="splits"),
-            Signal("SharesLanded", None, copies=math.warps),
-        ),
-        blocks_per_sm=shape.blocks_per_sm,
-    )
+        phases += math.writes(x), Role("Helpers", HELPER_WARPS).writes(x)
+    else:
+        fills.insert(0, loader.loads(x))
+    phases.append(Tiles(Steps(*fills, math.reads(x, weight, in_flight=shape.in_flight)), *store()))
+    if shape.can_split:
+        most_warps = max(-(-math.warps // splits) * splits for splits in SPLITS)  # whose values one block receives
+        shares = Buffer("Shares", most_warps * LANES * shape.accumulators * 4)
+        phases += math.sends(shares, among=Peers("splits", SPLITS)), math.reads(shares), *store()
+    return Pipeline(_name(variant), *phases, max_stages=shape.stages, blocks_per_sm=shape.blocks_per_sm)
 
 
 @cache
-def pipeline_of(variant: Variant) -> tuple[PipelinePlan, int]:
+def pipeline_of(variant: Variant) -> tuple[Plan, int]:
     """The plan, and the boxes that each warp stages results in. Both get enough before either gets more."""
+    options = [(_declare(variant, 1).plan(), 1)]
+    for slots in 2, 4:
+        with contextlib.suppress(ValueError):  # no room
+            options += [(_declare(variant, slots).plan(), slots)] if slots <= variant.boxes else []
 
-    def merit(option: tuple[PipelinePlan, int]) -> tuple[int, ...]:
+    def merit(option: tuple[Plan, int]) -> tuple[int, ...]:
         stages, slots = option[0].stages, option[1]
         return min(stages, ENOUGH_STAGES), min(slots, ENOUGH_STAGING), stages, slots
 
-    return max(((plan_pipeline(_declare(variant, n)), n) for n in (1, 2, 4) if n <= variant.boxes), key=merit)
+    return max(options, key=merit)
 
 
 def splits_fit(variant: Variant, splits: int) -> bool:
-    """Whether the ring can hold all the shares of the warps that one block totals."""
-    plan, shape = pipeline_of(variant)[0], variant.shape
-    shares = -(-GROUP_WARPS * shape.groups // splits) * splits
-    return shape.teams == 1 and shares * LANES * shape.accumulators * 4 <= plan.stages * plan.slot_bytes
+    return variant.shape.can_split and splits in SPLITS

@@ -31,14 +31,16 @@ INLINE u64 advance(u64 descriptor, u32 bytes) {
 
 INLINE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> INLINE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving work on these registers to before a wait.
 template <int N> INLINE void pin(float (&values)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-// Of each 16 x 8 patch of a warp's accumulators, a thread holds values 0 and 1 side by side, and 2 and 3 eight rows down.
+// Of each 16 x 8 patch of accumulators, a thread holds values 0 and 1 side by side, and 2 and 3 eight rows down.
 constexpr int PATCH_COLUMNS = 8, PATCH_VALUES = 4, PATCH_HALF = 8;
 INLINE int patch_row() { return threadIdx.x % LANES / 4; }
 INLINE int patch_column() { return threadIdx.x % 4 * 2; }

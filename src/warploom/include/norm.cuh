@@ -1,11 +1,13 @@
 // RMSNorm and LayerNorm in fp32, for the stand-alone kernel and for those that fuse a norm.
 #pragma once
-#include "include/threads.cuh"
+#include "include/groups.cuh"
+
+INLINE float warp_sum(float value) { return ThisWarp().sum(value); }
 
 struct Moments { float mean, inverse_deviation; };
 
-// By the THREADS threads that `total` sums over, in one pass. `load(b, column)` gives a thread's b-th vector of a batch.
-// For LayerNorm each thread sums distances from a value of its own, so a mean that dwarfs the deviation cancels nothing.
+// By the THREADS threads that `total` sums over, in one pass. `load(b, column)` gives vector b of a thread's batch.
+// For LayerNorm each thread sums distances from a value of its own, so that a huge mean cancels nothing.
 template <int THREADS, int BATCH, bool WHOLE_VECTORS, class Norm, class Load, class Total>
 INLINE Moments row_moments(const Norm& norm, int width, int thread, Load load, Total total) {
   constexpr int SWEEP = THREADS * VECTOR;

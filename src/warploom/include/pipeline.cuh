@@ -1,88 +1,220 @@
-// The types that a pipeline declaration instantiates: roles, barriers and rings.
+// How a kernel uses a declared pipeline: Writer, Reader, Keeper and Turn, over the role and buffer types that
+// pipeline/emit.py generates. pipeline/lower.py is the model of this file.
 #pragma once
-#include "include/shared.cuh"
-#include "include/threads.cuh"
+#include "include/barrier.cuh"
+#include "include/tma.cuh"
 
-// Warps with one job. Its teams take turns at the work. REGISTERS is 0 where the roles keep what they start with.
-template <int FIRST_WARP, int WARP_COUNT, int TEAM_COUNT, int REGISTERS, bool GROWS> struct Role {
-  static constexpr int WARPS = WARP_COUNT, TEAMS = TEAM_COUNT, TEAM_WARPS = WARPS / TEAMS;
+struct Pipe;
 
-  static INLINE bool is_mine() { return static_cast<u32>(warp_index() - FIRST_WARP) < WARPS; }
+namespace detail {
+
+// SEATS counts the idle warps that make up a warpgroup too.
+template <int ROLE, int FIRST_WARP, int WARP_COUNT, int SEATS, int TEAM_COUNT, int STARTS_WITH, int REGISTERS,
+          class TurnBarriers>
+struct Role {
+  static constexpr int INDEX = ROLE, WARPS = WARP_COUNT, TEAMS = TEAM_COUNT, TEAM_WARPS = WARPS / TEAMS;
+  using Turns = TurnBarriers;
+
+  static constexpr bool among(u32 roles) { return roles >> INDEX & 1; }
+  static INLINE bool is_mine() { return static_cast<u32>(warp()) < SEATS; }
   static INLINE int warp() { return warp_index() - FIRST_WARP; }
   static INLINE int team() { return TEAMS == 1 ? 0 : warp() / TEAM_WARPS; }
   static INLINE int warp_in_team() { return static_cast<u32>(warp()) % TEAM_WARPS; }
-  static INLINE void take_registers() {
-    if constexpr (REGISTERS && GROWS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-    else if constexpr (REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+  // True in the one thread of each team that issues its loads.
+  static INLINE bool elect() { return (TEAM_WARPS == 1 || warp_in_team() == 0) && elect_lane(); }
+
+  template <class Body> static INLINE void run(Body body) {
+    if constexpr (REGISTERS > STARTS_WITH) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    if constexpr (REGISTERS < STARTS_WITH) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    if (SEATS == WARPS || warp() < WARPS) body();
   }
 };
 
-struct Barrier {
-  u32 address;
-
-  INLINE void init(u32 arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
-  }
-  // One arrival from the calling thread, and the phase also waits for so many bytes of copies.
-  INLINE void expect(u32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
-  }
-  // One arrival for the whole warp.
-  INLINE void signal() const {
-    __syncwarp();
-    if (lane_index() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-  // One arrival for the whole warp in each of `count` blocks, whose ranks are `stride` apart. Publishes no data.
-  INLINE void signal_peers(int first, int count, int stride) const {
-    if (lane_index() < count)
-      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
-                   ::"r"(peer_address(address, first + lane_index() * stride)) : "memory");
-  }
-  // Returns once the phase of this parity has ended. On a new barrier, 1 passes at once.
-  INLINE void wait(u32 parity) const {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
-                 ::"r"(address), "r"(parity) : "memory");
-  }
-  INLINE void wait_for_peer_data(u32 parity) const {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1;"
-                 "@!p bra again; }" ::"r"(address), "r"(parity) : "memory");
-  }
+template <class ItsRing, u32 OFFSET_IN_SLOT, u32 BYTE_COUNT> struct Buffer {
+  using Ring = ItsRing;
+  static constexpr u32 OFFSET = Ring::OFFSET + OFFSET_IN_SLOT, BYTES = BYTE_COUNT, STAGES = Ring::STAGES;
 };
 
-template <u32 OFFSET, int COUNT, int ARRIVALS> struct Barriers {
-  static INLINE Barrier at(int index) { return {shared_address(OFFSET + index * sizeof(u64))}; }
-  // By one thread. ARRIVALS come from each of `blocks` blocks.
-  static INLINE void init(int blocks) {
-    UNROLL for (int index = 0; index < COUNT; index++) at(index).init(ARRIVALS * blocks);
+template <class Init> INLINE void start(bool clustered, Init init) {
+  if (warp_index() == 0 && elect_lane()) {
+    init();
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
+  __syncthreads();
+  if (clustered) sync_cluster_relaxed();
+}
+
+// A block with no peers sends nothing, so a buffer for that takes no memory over.
+template <class Ring> INLINE bool takes_over(const Pipe& pipe) {
+  return !SAME<typename Ring::Free, void> && (!Ring::SENT || Ring::peers(pipe).count > 1);
+}
+
+template <class Ring> INLINE void take_over(const Pipe& pipe) {
+  if constexpr (!SAME<typename Ring::Free, void>)
+    if (takes_over<Ring>(pipe)) Ring::Free::at(0).wait(0);
+}
+
+template <class Heir> INLINE void bequeath(const Pipe& pipe) {
+  if (!takes_over<Heir>(pipe)) return;
+  publish_shared_stores();  // a kept buffer's stores must not land after the heir's copies
+  if constexpr (Heir::SHARED) Heir::Free::at(0).signal(Heir::peers(pipe));
+  else Heir::Free::at(0).signal();
+}
+
+// One stage of every buffer in a ring.
+template <class Ring> class Slot {
+ public:
+  INLINE Slot(u32 index = 0, u32 step = 0) : index(index), step(step) {}
+
+  // From the start of dynamic shared memory, as shared_address, shared_at and wgmma's descriptors take it.
+  template <class B> INLINE u32 offset() const {
+    static_assert(SAME<typename B::Ring, Ring>, "this buffer is in another ring: see the plan");
+    return B::OFFSET + index * Ring::SLOT_BYTES;
+  }
+  template <class B, class T> INLINE T* data() const { return &shared_at<T>(offset<B>()); }
+
+ protected:
+  u32 index, step;
 };
 
-INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-
-// One role's place in a ring of slots. A writer waits until a slot is empty, and a reader until it is full.
-template <class Shape> struct Ring : Shape {
-  u32 slot = 0, lap = 0;  // only the lap's parity is kept
-
-  INLINE u32 offset() const { return Shape::OFFSET + slot * Shape::SLOT_BYTES; }
-  INLINE Barrier full() const { return Shape::Full::at(slot); }
-  INLINE Barrier empty() const { return Shape::Empty::at(slot); }
-
-  INLINE void wait_until_empty() const { empty().wait(lap ^ 1); }
-  INLINE void wait_until_full() const { full().wait(lap); }
-  INLINE void expect_copies(u32 omitted_bytes) const { full().expect(Shape::COPIED_BYTES - omitted_bytes); }
-  INLINE void publish_stores() const {
-    publish_shared_stores();
-    full().signal();
-  }
-  INLINE void next() {
-    if (++slot == Shape::STAGES) slot = 0, lap ^= 1;
-  }
+template <class Ring> class Cursor {
+ public:
+  // Past the slots of another team's tile.
   INLINE void skip(u32 steps) {
-    lap ^= (slot + steps) / Shape::STAGES & 1;
-    slot = (slot + steps) % Shape::STAGES;
+    lap ^= (index + steps) / Ring::STAGES & 1;
+    index = (index + steps) % Ring::STAGES;
+    step += steps;
   }
-  // A writer whose readers are in other blocks calls this last: they must not signal a block that has exited.
-  INLINE void drain() {
-    ROLLED for (int i = 0; i < Shape::STAGES; i++, next()) wait_until_empty();
+
+ protected:
+  static constexpr bool TURNS = !SAME<typename Ring::Empty, void>;  // or is filled only once
+  u32 index = 0, lap = 0, step = 0;  // only the lap's parity is kept, and `step` is compiled in only when watched
+  Peers peers;
+
+  INLINE explicit Cursor(const Pipe& pipe) : peers(Ring::peers(pipe)) {}
+  template <class Found> INLINE Found advance() {
+    const Found found(index, step++);
+    if (++index == Ring::STAGES) index = 0, lap ^= 1;
+    return found;
+  }
+};
+
+}  // namespace detail
+
+// A role's end of the ring that holds buffer B, which it loads, writes or sends.
+template <class R, class B, class Ring = typename B::Ring> class Writer : public detail::Cursor<Ring> {
+  static_assert(R::among(Ring::LOADS | Ring::WRITES | Ring::SENDS),
+                "the pipeline does not have this role fill this buffer");
+
+ public:
+  class Slot : public detail::Slot<Ring> {
+    INLINE detail::Barrier full() const { return Ring::Full::at(this->index, this->step); }
+    template <class C> INLINE u32 target(u32 at) const { return shared_address(this->template offset<C>() + at); }
+
+   public:
+    using detail::Slot<Ring>::Slot;
+
+    // By the loading thread, before its loads: all that the role loads into this slot, less what it leaves out.
+    INLINE void expect(u32 omitted_bytes = 0) const {
+      static_assert(R::among(Ring::LOADS), "this role loads nothing here");
+      full().expect(Ring::loaded_bytes(R::INDEX) - omitted_bytes);
+    }
+    // To byte `at` of buffer C. With several bits in `blocks`, to each of those blocks.
+    template <class C = B>
+    INLINE void load(const Box& box, u32 at = 0, u16 blocks = 0, u64 policy = DEFAULT_POLICY) const {
+      box.load(target<C>(at), full().address, blocks, policy);
+    }
+    template <class C = B> INLINE void load(const void* from, u32 bytes, u32 at = 0, u16 blocks = 0) const {
+      load_bytes(target<C>(at), from, bytes, full().address, blocks);
+    }
+    // By every warp that writes, after its stores.
+    INLINE void publish() const {
+      static_assert(R::among(Ring::WRITES), "this role writes nothing here");
+      publish_shared_stores();
+      full().signal();
+    }
+    // By every warp that sends: its part of the bytes that this block will receive.
+    INLINE void expect_sent(u32 bytes) const {
+      static_assert(Ring::SENT, "nothing is sent here");
+      if (lane_index() == 0) full().expect(bytes);
+    }
+    INLINE void send(int rank, u32 at, float4 values) const {
+      store_to_peer(peer_address(target<B>(0), rank) + at, peer_address(full().address, rank), values);
+    }
+  };
+
+  INLINE explicit Writer(const Pipe& pipe) : detail::Cursor<Ring>(pipe) { detail::take_over<Ring>(pipe); }
+
+  // The next slot, once its readers have released it.
+  INLINE Slot acquire() {
+    if constexpr (Writer::TURNS) Ring::Empty::at(this->index, this->step).wait(this->lap ^ 1);
+    return this->template advance<Slot>();
+  }
+  // A slot of the first lap again, for loads that had to wait.
+  INLINE Slot revisit(u32 step) const { return {step, step}; }
+  // The peers, as the mask that a multicast takes.
+  INLINE u16 receivers() const {
+    u16 mask = 0;
+    for (int i = 0; i < this->peers.count; i++) mask |= 1 << this->peers.rank(i);
+    return mask;
+  }
+  // Readers in other blocks must not signal this one after it has exited.
+  INLINE void finish(const Pipe&) {
+    if (Writer::TURNS && this->peers.count > 1) ROLLED for (int i = 0; i < Ring::STAGES; i++) acquire();
+  }
+};
+
+// A role's end of the ring that holds buffer B, which it reads. Every call is by a whole warp.
+template <class R, class B, class Ring = typename B::Ring> class Reader : public detail::Cursor<Ring> {
+  static_assert(R::among(Ring::READS), "the pipeline does not have this role read this buffer");
+
+ public:
+  class Slot : public detail::Slot<Ring> {
+    friend Reader;
+    INLINE detail::Barrier empty() const { return Ring::Empty::at(this->index, this->step); }
+
+   public:
+    using detail::Slot<Ring>::Slot;
+  };
+
+  INLINE explicit Reader(const Pipe& pipe) : detail::Cursor<Ring>(pipe) {}
+
+  // The next slot, once it is full.
+  INLINE Slot wait() {
+    Ring::Full::at(this->index, this->step).template wait<Ring::SENT>(this->lap);
+    return this->template advance<Slot>();
+  }
+  // In the order of `wait`, and only when no wgmma or TMA store of this warp still reads the slot.
+  INLINE void release(const Slot& slot) const {
+    if constexpr (Reader::TURNS && Ring::SHARED) slot.empty().signal(this->peers);
+    else if constexpr (Reader::TURNS) slot.empty().signal();
+  }
+  // Lets a later buffer have the memory.
+  INLINE void finish(const Pipe& pipe) const { Ring::hand_over(pipe); }
+};
+
+// A buffer that a role keeps to itself.
+template <class R, class B> struct Keeper {
+  static_assert(R::among(B::Ring::KEEPS), "the pipeline does not have this role keep this buffer");
+
+  INLINE explicit Keeper(const Pipe& pipe) { detail::take_over<typename B::Ring>(pipe); }
+  INLINE u32 offset() const { return B::OFFSET; }
+  template <class T> INLINE T* data() const { return &shared_at<T>(B::OFFSET); }
+  INLINE void finish(const Pipe& pipe) const { B::Ring::hand_over(pipe); }
+};
+
+// A team takes its turn before a tile's first wait, and passes it on after the last. That also keeps it from waiting
+// on a slot two laps early, which a barrier's one bit could not tell. With one team, this does nothing.
+template <class R> class Turn {
+  int team = R::team();
+  u32 parity = team == 0, tile = team;
+
+ public:
+  INLINE void take() {
+    if constexpr (R::TEAMS > 1) R::Turns::at(team, tile).wait(parity);
+  }
+  INLINE void pass() {
+    if constexpr (R::TEAMS > 1) R::Turns::at((team + 1) % R::TEAMS, tile).signal();
+    parity ^= 1, tile += R::TEAMS;
   }
 };

@@ -32,7 +32,7 @@ INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
 }
 
 // Both addresses are a peer's. The barrier counts the 16 bytes when they land.
-INLINE void send(u32 address, u32 barrier, float4 values) {
+INLINE void store_to_peer(u32 address, u32 barrier, float4 values) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
                ::"r"(address), "r"(barrier), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w) : "memory");
 }

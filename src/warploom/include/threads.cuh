@@ -10,15 +10,34 @@ INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0);
 
 // True in one lane of a converged warp, and always the same one.
 INLINE bool elect_lane() {
+#ifdef WARPLOOM_WATCH
+  return lane_index() == 0;  // which records the warp's events
+#else
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
+#endif
 }
 
-INLINE float warp_sum(float value) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
-  return value;
+INLINE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
 }
+
+INLINE int cluster_blocks() {
+  int blocks;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+  return blocks;
+}
+
+INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+INLINE void exit_thread() { asm volatile("exit;" ::: "memory"); }
 
 template <int ID, int WARPS> INLINE void sync_warps() {
   asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(WARPS * LANES) : "memory");

@@ -32,6 +32,16 @@ INLINE float widen(f16 value) {
   return wide;
 }
 
+// Unlike fmaxf and fminf, and like PyTorch, these pass a NaN on.
+INLINE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+INLINE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Two floats rounded to a 16-bit type, `low` at the lower address.
 template <class T> INLINE u32 narrow_pair(float low, float high) {
   u32 word;

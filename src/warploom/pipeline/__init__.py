@@ -1,3 +1,40 @@
-"""Roles, rings and barriers, declared once in Python. Nothing in this package is public yet."""
+"""Barrier pipelines that are derived from a declaration and checked without a GPU, and kernels written against them."""
 
-__all__: list[str] = []
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from warploom.pipeline.check import Verdict, check
+from warploom.pipeline.declare import Buffer, Peers, Pipeline, Role, Steps, Tiles
+from warploom.pipeline.plan import Plan
+from warploom.pipeline.protocol import Protocol
+
+if TYPE_CHECKING:
+    from warploom.pipeline.kernel import Kernel, TensorMap
+    from warploom.pipeline.watch import StuckError, debug, trace
+
+__all__ = [
+    "Buffer",
+    "Kernel",
+    "Peers",
+    "Pipeline",
+    "Plan",
+    "Protocol",
+    "Role",
+    "Steps",
+    "StuckError",
+    "TensorMap",
+    "Tiles",
+    "Verdict",
+    "check",
+    "debug",
+    "trace",
+]
+
+# These need torch, which declaring and checking do not.
+_HOMES = {"Kernel": "kernel", "TensorMap": "kernel", "StuckError": "watch", "debug": "watch", "trace": "watch"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'warploom.pipeline' has no attribute {name!r}")
+    return getattr(import_module(f"warploom.pipeline.{_HOMES[name]}"), name)

@@ -1,49 +1,174 @@
-"""What a kernel's author states. Stages, arrival counts, byte counts and addresses all follow from it."""
+"""What a kernel's author states: buffers, roles, and what each role does to each buffer. Never a barrier."""
 
-from typing import NamedTuple
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from warploom.pipeline.plan import Plan
 
-class Role(NamedTuple):
-    """Warps with one job. Its teams take turns, so a step involves one team's warps."""
-
-    name: str
-    warps: int
-    teams: int = 1
-    registers: int = 0  # a thread's, if the roles are to share them unevenly
-
-    @property
-    def team_warps(self) -> int:
-        return self.warps // self.teams
+MAX_CLUSTER = 8
+MAX_STAGES = 32
+LOADS, WRITES, SENDS, READS, KEEPS = "loads", "writes", "sends", "reads", "keeps"
 
 
-class Buffer(NamedTuple):
+def check_name(what: str, name: object) -> None:
+    """Names become C++ identifiers."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise ValueError(f"{what} must be a letter followed by letters, digits or underscores, not {name!r}")
+
+
+def check_count(what: str, value: object, least: int = 1, most: int | None = None) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{what} must be a whole number, not {value!r}")
+    if value < least or (most is not None and value > most):
+        raise ValueError(f"{what} must be {f'at least {least}' if most is None else f'{least} to {most}'}, not {value}")
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Shared memory, `nbytes` of it for each stage. `stages` fixes how many there are."""
+
     name: str
     nbytes: int
-    stored_by: Role | None = None  # in a ring: the role that fills it with ordinary stores, if TMA does not
+    stages: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_name("a buffer's name", self.name)
+        check_count(f"nbytes of {self.name}", self.nbytes)
+        if self.stages is not None:
+            check_count(f"stages of {self.name}", self.stages, most=MAX_STAGES)
 
 
-class Ring(NamedTuple):
-    """Slots that hold the same buffers, as many as fit in what the rest of the pipeline leaves."""
+@dataclass(frozen=True)
+class Peers:
+    """Blocks of a cluster that work together. `sizes` is how many there are, or lists the counts a launch may have."""
 
     name: str
+    sizes: int | Iterable[int]
+
+    def __post_init__(self) -> None:
+        check_name("the peers' name", self.name)
+        sizes = tuple(self.sizes) if isinstance(self.sizes, Iterable) else (self.sizes,)
+        for size in sizes or (None,):
+            check_count(f"sizes of {self.name}", size, most=MAX_CLUSTER)
+        object.__setattr__(self, "sizes", tuple(sorted(set(sizes))))
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        assert isinstance(self.sizes, tuple)
+        return self.sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One thing that a role does. Made by the role's methods."""
+
+    role: "Role"
+    kind: str
     buffers: tuple[Buffer, ...]
-    reader: Role
-    max_stages: int
-    peers: str | None = None  # the run-time number of blocks that multicast into one another's slots
+    peers: Peers | None = None
+    in_flight: int = 0
+
+    def __post_init__(self) -> None:
+        what = f"{self.role.name}.{self.kind}"
+        if not self.buffers or not all(isinstance(buffer, Buffer) for buffer in self.buffers):
+            raise TypeError(f"{what} takes one or more Buffers, not {self.buffers!r}")
+        if not isinstance(self.peers, Peers) and (self.peers is not None or self.kind == SENDS):
+            raise TypeError(f"the blocks in {what} must be Peers, not {self.peers!r}")
+        check_count(f"in_flight of {what}", self.in_flight, least=0, most=7)
 
 
-class Signal(NamedTuple):
-    """Barriers outside the ring. A phase ends when a team of `sender` has arrived or, with none, when bytes have."""
+@dataclass(frozen=True)
+class Role:
+    """Warps with one job.
+
+    teams: equal groups of the warps that take tiles in turn (ping-pong).
+    registers: the fewest that each thread needs. Where an even share is too few, the roles get different numbers.
+    """
 
     name: str
-    sender: Role | None
-    copies: int = 1
-    peers: str | None = None  # the run-time number of blocks whose senders all arrive
+    warps: int = 1
+    teams: int = field(default=1, kw_only=True)
+    registers: int = field(default=40, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_name("a role's name", self.name)
+        check_count(f"warps of {self.name}", self.warps)
+        check_count(f"teams of {self.name}", self.teams)
+        check_count(f"registers of {self.name}", self.registers, most=255)
+        if self.warps % self.teams:
+            raise ValueError(f"{self.name}'s {self.warps} warps do not divide into {self.teams} teams")
+
+    @property
+    def _team_warps(self) -> int:
+        return self.warps // self.teams
+
+    def loads(self, *buffers: Buffer, shared_by: Peers | None = None) -> Use:
+        """One thread fills the buffers by TMA. Peers that share them each fetch a part, and multicast it."""
+        return Use(self, LOADS, buffers, shared_by)
+
+    def writes(self, *buffers: Buffer) -> Use:
+        """Every warp fills its part of the buffers with ordinary stores."""
+        return Use(self, WRITES, buffers)
+
+    def sends(self, *buffers: Buffer, among: Peers) -> Use:
+        """Every warp stores asynchronously into the peers' buffers. Once in a kernel, so outside any loop."""
+        return Use(self, SENDS, buffers, among)
+
+    def reads(self, *buffers: Buffer, in_flight: int = 0) -> Use:
+        """Every warp reads the buffers. With wgmma or TMA stores, it goes on with `in_flight` groups unfinished."""
+        return Use(self, READS, buffers, in_flight=in_flight)
+
+    def keeps(self, *buffers: Buffer) -> Use:
+        """The role has the buffers to itself, so they need a place and no barrier."""
+        return Use(self, KEEPS, buffers)
 
 
-class Pipeline(NamedTuple):
-    roles: tuple[Role, ...]
-    ring: Ring
-    buffers: tuple[Buffer, ...] = ()
-    signals: tuple[Signal, ...] = ()
-    blocks_per_sm: int = 1
+class Loop:
+    def __init__(self, *body: "Use | Steps") -> None:
+        allowed = (Use, Steps) if isinstance(self, Tiles) else (Use,)
+        if not body:
+            raise ValueError(f"{type(self).__name__} needs at least one thing to do")
+        for item in body:
+            if not isinstance(item, allowed):
+                inside = "what roles do, and Steps" if isinstance(self, Tiles) else "only what roles do"
+                raise TypeError(f"{type(self).__name__} holds {inside}, not a {type(item).__name__}")
+        self._body = body
+
+
+class Steps(Loop):
+    """An inner loop. Its length may differ from tile to tile, and may be zero."""
+
+
+class Tiles(Loop):
+    """A block's loop over its tiles."""
+
+
+class Pipeline:
+    """A kernel's use of shared memory, as phases in order: loops, or single things that a role does.
+
+    max_stages: the most that a buffer filled in Steps may have.
+    blocks_per_sm: how many blocks must fit on an SM together.
+    reserve: bytes of shared memory to leave for the kernel's own `__shared__` variables.
+    """
+
+    def __init__(
+        self, name: str, *phases: Use | Loop, max_stages: int = 8, blocks_per_sm: int = 1, reserve: int = 0
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a pipeline's first argument is its name, not {name!r}")
+        if not phases or not all(isinstance(phase, Use | Loop) for phase in phases):
+            raise TypeError(f"phases must be one or more Tiles, Steps or things that roles do, not {phases!r}")
+        check_count("max_stages", max_stages, most=MAX_STAGES)
+        check_count("blocks_per_sm", blocks_per_sm, most=32)
+        check_count("reserve", reserve, least=0)
+        self.name, self._phases = name, phases
+        self._max_stages, self._blocks_per_sm, self._reserve = max_stages, blocks_per_sm, reserve
+
+    def plan(self) -> "Plan":
+        """Raises ValueError, with the numbers, if the pipeline does not fit on an SM."""
+        from warploom.pipeline.plan import Plan
+
+        return Plan(self)

@@ -1,7 +1,7 @@
 """A kernel's arguments as one tree of values, from which come both its C++ struct and its bytes."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,12 @@ class Long(int):
 
 class Number(NamedTuple):
     """A float that each call supplies."""
+
+    slot: int
+
+
+class Integer(NamedTuple):
+    """An i64 that each call supplies, among its addresses."""
 
     slot: int
 
@@ -70,7 +76,7 @@ class Record:
         self.fields = {name: value for name, value in fields.items() if not name.isupper() and value not in (None, [])}
 
 
-_SCALARS = {int: ("int", "i"), Long: ("i64", "q"), Number: ("float", "f"), Address: ("", "Q")}
+_SCALARS = {int: ("int", "i"), Long: ("i64", "q"), Number: ("float", "f"), Integer: ("i64", "q"), Address: ("", "Q")}
 
 
 def constant(name: str, value: bool | int | torch.dtype, prefix: str = "") -> str:
@@ -87,20 +93,20 @@ def _c_type(value: Any) -> str:
     return "TensorMap" if isinstance(value, TensorMap) else _SCALARS[type(value)][0]
 
 
-def _declarations(record: Record) -> Iterator[str]:
+def _declarations(record: Record, known: Container[str]) -> Iterator[str]:
     members = [constant(name, value, "static ") for name, value in record.constants.items()]
     for name, value in record.fields.items():
         while isinstance(value, list):
             name, value = f"{name}[{len(value)}]", value[0]
-        if isinstance(value, Record):
-            yield from _declarations(value)
+        if isinstance(value, Record) and value.type_name not in known:
+            yield from _declarations(value, known)
         members.append(f"{_c_type(value)} {name};")
     yield f"struct {record.type_name} {{\n" + "".join(f"  {line}\n" for line in members) + "};\n"
 
 
-def declare(record: Record) -> str:
-    """C++ for the record's type, after that of the records in it. The items of a list share one type."""
-    return "".join(dict.fromkeys(_declarations(record)))
+def declare(record: Record, known: Container[str] = ()) -> str:
+    """C++ for the record's type, after those in it that no header has. The items of a list share one type."""
+    return "".join(dict.fromkeys(_declarations(record, known)))
 
 
 def _children(value: Any) -> list[Any] | None:
@@ -118,7 +124,7 @@ class Packed:
 
     def __init__(self, record: Record) -> None:
         self.data = bytearray()
-        self.blanks: list[tuple[int, Address | Number | TensorMap]] = []
+        self.blanks: list[tuple[int, Address | Integer | Number | TensorMap]] = []
         self._append(record)
 
     def _append(self, value: Any) -> None:

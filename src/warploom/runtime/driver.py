@@ -6,10 +6,11 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from warploom.runtime.arguments import MAP_BYTES, Address, Number, TensorMap
+from warploom.runtime.arguments import MAP_BYTES, Address, Integer, Number, TensorMap
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel, nvrtc_version
 from warploom.runtime.counters import counters
+from warploom.runtime.device import describe
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.plan import Launch
 from warploom.runtime.versions import dotted
@@ -19,6 +20,7 @@ _SWIZZLES = {
     128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
 _MAP_TYPES = {  # TMA only moves bits
+    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
 }
@@ -55,14 +57,14 @@ def adopt_thread(device: int) -> None:
 
 
 @cache
-def _load(kernel: Kernel, shared_bytes: int, device: int) -> Any:
-    """Modules are never unloaded: a captured graph may use one at any later time."""
+def _load(kernel: Kernel, shared_bytes: int, device: int) -> tuple[Any, Any]:
+    """The module and its function. Modules are never unloaded: a captured graph may use one at any later time."""
     _primary_context(device)
     module = checked(f"load {kernel.name}", cu.cuModuleLoadData(fetch(kernel)))
     function = checked(f"find {kernel.name}", cu.cuModuleGetFunction(module, kernel.name.encode()))
     limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(f"give {kernel.name} its shared memory", cu.cuFuncSetAttribute(function, limit, shared_bytes))
-    return function
+    return module, function
 
 
 def _encode(spec: TensorMap, address: int) -> bytes:
@@ -84,16 +86,45 @@ def _encode(spec: TensorMap, address: int) -> bytes:
     return ctypes.string_at(checked("describe a tensor to TMA", encoded).getPtr(), MAP_BYTES)
 
 
+def _configure(launch: Launch, clusters: int, stream: int) -> Any:
+    config, kinds = cu.CUlaunchConfig(), cu.CUlaunchAttributeID
+    config.gridDimX, config.blockDimX = clusters * launch.cluster_blocks, launch.threads
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
+    start, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+    if launch.cooperative:
+        start.id, start.value.cooperative = kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+    else:
+        start.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        start.value.programmaticStreamSerializationAllowed = 1
+    cluster.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x = launch.cluster_blocks
+    cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
+    attributes = [start, cluster] if launch.cluster_blocks > 1 else [start]
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def resident_clusters(launch: Launch, device: int) -> int:
+    """How many of the launch's clusters, or blocks if it has none, the card holds at once."""
+    adopt_thread(device)
+    _, function = _load(launch.kernel, launch.shared_bytes, device)
+    if launch.cluster_blocks > 1:
+        config = _configure(launch._replace(cooperative=False), launch.clusters, 0)
+        return checked("size the grid", cu.cuOccupancyMaxActiveClusters(function, config))
+    each = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, launch.threads, launch.shared_bytes)
+    return checked("size the grid", each) * describe(device).sms
+
+
 class Launcher:
     """A launch with its kernel loaded and its arguments packed. It belongs to one thread, which may patch it freely."""
 
     def __init__(self, launch: Launch, device: int, addresses: list[int]) -> None:
         self.launch, self.clusters = launch, launch.clusters
-        self.function = _load(launch.kernel, launch.shared_bytes, device)
+        self.module, self.function = _load(launch.kernel, launch.shared_bytes, device)
         self.configs: dict[int, Any] = {}
         if launch.persistent and launch.cluster_blocks > 1:
-            resident = cu.cuOccupancyMaxActiveClusters(self.function, self._configure(0))
-            self.clusters = max(1, min(launch.clusters, checked("size the grid", resident)))
+            self.clusters = max(1, min(launch.clusters, resident_clusters(launch, device)))
 
         packed = launch.arguments
         self.storage = ctypes.create_string_buffer(len(packed.data) + MAP_BYTES)
@@ -104,6 +135,7 @@ class Launcher:
         data[:] = packed.data
         self.words, self.floats = data.cast("Q"), data.cast("f")
         self.pointers = [(at // 8, to.slot, to.offset) for at, to in packed.of_kind(Address) if to.slot is not None]
+        self.pointers += [(at // 8, integer.slot, 0) for at, integer in packed.of_kind(Integer)]
         self.numbers = [(at // 4, number.slot) for at, number in packed.of_kind(Number)]
         self.maps = []
         for at, spec in packed.of_kind(TensorMap):
@@ -111,20 +143,11 @@ class Launcher:
             handle = cu.CUtensorMap(_ptr=ctypes.addressof(self.storage) + skip + at)
             self.maps.append((handle, spec.matrix.slot, spec.matrix.offset))
 
-    def _configure(self, stream: int) -> Any:
-        launch, config = self.launch, cu.CUlaunchConfig()
-        config.gridDimX, config.blockDimX = self.clusters * launch.cluster_blocks, launch.threads
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
-        dependent, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
-        dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        dependent.value.programmaticStreamSerializationAllowed = 1
-        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x = launch.cluster_blocks
-        cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
-        attributes = [dependent, cluster] if launch.cluster_blocks > 1 else [dependent]
-        config.attrs, config.numAttrs = attributes, len(attributes)
-        return config
+    def set_global(self, name: str, value: bytes) -> None:
+        _, address, _ = result = cu.cuModuleGetGlobal(self.module, name.encode())
+        checked(f"find {name}", result)
+        checked(f"set {name}", cu.cuMemcpyHtoD(address, value, len(value)))
+        checked(f"set {name}", cu.cuCtxSynchronize())  # the copy is ordered with no other stream
 
     def __call__(self, addresses: list[int], numbers: tuple[float, ...], stream: int) -> None:
         for index, slot, offset in self.pointers:
@@ -138,7 +161,7 @@ class Launcher:
         if config is None:
             if len(self.configs) == _MAX_STREAMS:
                 self.configs.clear()
-            config = self.configs[stream] = self._configure(stream)
+            config = self.configs[stream] = _configure(self.launch, self.clusters, stream)
         if (result := _launch_kernel(config, self.function, self.table, 0))[0]:
             checked(f"launch {self.launch.kernel.name}", result)
         counters.launches += 1

@@ -1,18 +1,20 @@
 """Running a plan on a call's tensors, and remembering it for the next call that looks the same."""
 
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
 from warploom.runtime.layout import VECTOR_BYTES, Layout
-from warploom.runtime.plan import Plan
+from warploom.runtime.plan import Launch, Plan
 
 MAX_REMEMBERED = 8192
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 # What Inductor's own code allocates with, on the current device. It takes a third of torch.empty's time.
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# While this holds any, the last makes every launch in place of a Launcher: trace and debug modes.
+detours: list[Callable[[Launch, int, list[int], tuple[float, ...], int], None]] = []
 
 
 class Runner:
@@ -35,9 +37,13 @@ class Runner:
             # being captured its own pool, so no two streams or graphs can share it and none can outlive it.
             scratch = _allocate((self.plan.scratch_bytes,), (1,), torch.uint8)
             addresses.append(scratch.data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        if detours:
+            for launch in self.plan.launches:
+                detours[-1](launch, self.index, addresses, numbers, stream)
+            return out
         if self.launchers is None:
             self.launchers = self._bind(addresses)
-        stream = torch._C._cuda_getCurrentRawStream(self.index)
         for launcher in self.launchers:
             launcher(addresses, numbers, stream)
         return out

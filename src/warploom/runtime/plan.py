@@ -14,7 +14,7 @@ Constants = dict[str, bool | int | torch.dtype]
 
 
 class Launch(NamedTuple):
-    """Every kernel is launched as a dependent, so each must call wait_for_previous_kernel before it touches memory."""
+    """Unless cooperative, a kernel starts as a dependent: it must wait_for_previous_kernel before touching memory."""
 
     kernel: Kernel
     arguments: Packed
@@ -23,6 +23,8 @@ class Launch(NamedTuple):
     shared_bytes: int = 0
     cluster_blocks: int = 1
     persistent: bool = False  # the blocks loop over the work, so the grid may shrink to what the card holds at once
+    cooperative: bool = False
+    pipeline: object = None  # the plan of its barriers, which trace and debug modes name them by
 
 
 class Plan(NamedTuple):

@@ -44,7 +44,10 @@ template <class Norm> INLINE void process_row(const Arguments& a, const Norm& no
   decltype(x_at(0)) values[BATCH];
   decltype(affine_at(0)) affine[BATCH];
   const auto load_batch = [&](int first) {
-    UNROLL for (int b = 0; b < BATCH; b++) values[b] = x_at(first + b * SWEEP), affine[b] = affine_at(first + b * SWEEP);
+    UNROLL for (int b = 0; b < BATCH; b++) {
+      values[b] = x_at(first + b * SWEEP);
+      affine[b] = affine_at(first + b * SWEEP);
+    }
   };
 
   if (ONE_BATCH) load_batch(thread * VECTOR);
@@ -57,7 +60,8 @@ template <class Norm> INLINE void process_row(const Arguments& a, const Norm& no
     if (!ONE_BATCH) load_batch(first);
     UNROLL for (int b = 0; b < BATCH; b++) {
       const int column = first + b * SWEEP, left = XView::VECTORS ? VECTOR : a.width - column;
-      if (column < a.width) write_vector(out, column, a.pitch, normalise<Element>(norm, values[b], affine[b], moments, left));
+      if (column < a.width)
+        write_vector(out, column, a.pitch, normalise<Element>(norm, values[b], affine[b], moments, left));
     }
     if (ONE_BATCH) break;
   }
@@ -72,6 +76,7 @@ template <class A> INLINE void process_block(const A& a) {
   else process_row(a, NoNorm{}, row, thread);
 }
 
-extern "C" __global__ __launch_bounds__(BLOCK_ROWS * ROW_THREADS) void normalise_rows(const __grid_constant__ Arguments a) {
+extern "C" __global__ __launch_bounds__(BLOCK_ROWS * ROW_THREADS)
+void normalise_rows(const __grid_constant__ Arguments a) {
   process_block(a);
 }

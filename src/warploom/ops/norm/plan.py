@@ -1,7 +1,7 @@
 """The launch of the stand-alone norm kernel, which also packs an x that TMA cannot address."""
 
 from warploom.gemm.problem import VECTOR, NormLayout
-from warploom.pipeline.plan import LANES
+from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Record, view
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, assemble

@@ -1,0 +1,34 @@
+"""Every pipeline that warploom's kernels can run on, for `warploom verify` and CI."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from warploom.gemm import menu
+from warploom.gemm.tiles import Variant, pipeline_of
+from warploom.pipeline import Pipeline, Plan
+
+
+def _variants() -> Iterator[Variant]:
+    """The layout of the result changes only how much is staged, and so at most the number of stages."""
+    gathered = (*menu.GATHERED, *(shape._replace(blocks_per_sm=1) for shape in (menu.FEW_ROWS, menu.FEW_ROWS_GATED)))
+    shapes = [(shape, False) for shape in menu.TUNABLE] + [(shape, True) for shape in gathered]
+    for (shape, gather), parts, out_bytes, fused, many in product(shapes, (1, 2), (2, 4), (False, True), (False, True)):
+        if shape.columns // parts % 32 == 0 and (not fused or (shape.few_rows and shape.rows <= menu.FEW_ROWS.rows)):
+            variant = Variant(shape, parts, out_bytes, gather, fused, many)
+            yield from (variant, menu.with_stages(variant, menu.FEWEST_STAGES))
+
+
+def _structure(plan: Plan) -> object:
+    """Plans that agree in this differ only in sizes and addresses, so one protocol stands for them all."""
+    barriers = tuple(made._replace(offset=0) for made in plan._memory.barriers.values())
+    uses = tuple((p.use.role.warps, p.use.kind, p.use.in_flight, len(p.use.buffers), p.phase) for p in plan._flow.uses)
+    reuse = tuple(old.name for earlier in plan._memory.follows.values() for old in earlier)
+    return barriers, uses, reuse
+
+
+def pipelines() -> list[Pipeline]:
+    distinct: dict[object, Pipeline] = {}
+    for variant in _variants():
+        plan = pipeline_of(variant)[0]
+        distinct.setdefault(_structure(plan), plan.pipeline)
+    return list(distinct.values())

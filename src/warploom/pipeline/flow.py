@@ -1,0 +1,156 @@
+"""The dependencies in a declaration: which buffers travel together, from whom, to whom, and how often."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, Buffer, Loop, Peers, Pipeline, Role, Steps, Tiles, Use
+
+T = TypeVar("T")
+
+
+class Placed(NamedTuple):
+    use: Use
+    phase: int
+    loops: tuple[Loop, ...]  # around it, outermost first
+
+
+def unique(items: Iterable[T]) -> list[T]:
+    return list(dict.fromkeys(items))
+
+
+def walk(item: Use | Loop, phase: int = 0, loops: tuple[Loop, ...] = ()) -> Iterator[Placed]:
+    if isinstance(item, Use):
+        yield Placed(item, phase, loops)
+    else:
+        for inner in item._body:
+            yield from walk(inner, phase, (*loops, item))
+
+
+@dataclass(eq=False)
+class Ring:
+    """Buffers that are filled in one loop and read by the same uses, and so can share slots and barriers.
+
+    A buffer that a role keeps is a ring of one slot with no reader.
+    """
+
+    buffers: list[Buffer]
+    writers: list[Placed]
+    readers: list[Placed]
+
+    @property
+    def name(self) -> str:
+        return "+".join(buffer.name for buffer in self.buffers)
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return self.writers[0].loops if self.readers else ()
+
+    @property
+    def every_step(self) -> bool:
+        return bool(self.loops) and isinstance(self.loops[-1], Steps)
+
+    @property
+    def life(self) -> range:
+        phases = [placed.phase for placed in self.writers + self.readers]
+        return range(min(phases), max(phases) + 1)
+
+    @property
+    def peers(self) -> Peers | None:
+        return next((placed.use.peers for placed in self.writers if placed.use.peers), None)
+
+    @property
+    def sent(self) -> bool:
+        return self.writers[0].use.kind == SENDS
+
+    @property
+    def fixed_stages(self) -> int | None:
+        return next((buffer.stages for buffer in self.buffers if buffer.stages), None)
+
+    @property
+    def fewest_stages(self) -> int:
+        """A reader holds a slot for each unfinished group, and needs one more to go on."""
+        return 1 + max((placed.use.in_flight for placed in self.readers if placed.loops == self.loops), default=0)
+
+    @property
+    def last_users(self) -> list[Role]:
+        """Once these roles have finished with the ring, nothing touches its memory."""
+        return unique(placed.use.role for placed in self.readers or self.writers)
+
+    def roles(self, *kinds: str) -> list[Role]:
+        return unique(placed.use.role for placed in self.writers + self.readers if placed.use.kind in kinds)
+
+    def loaded_bytes(self, role: Role) -> int:
+        loads = [placed.use for placed in self.writers if placed.use.kind == LOADS and placed.use.role == role]
+        return sum(buffer.nbytes for use in loads for buffer in use.buffers if buffer in self.buffers)
+
+
+def _check_buffer(buffer: Buffer, writers: list[Placed], readers: list[Placed], order: list[Placed]) -> None:
+    name, kinds = buffer.name, {placed.use.kind for placed in writers}
+    if not writers:
+        raise ValueError(f"{readers[0].use.role.name} reads {name}, but nothing fills it")
+    if KEEPS in kinds:
+        if readers or len(kinds) > 1 or len(unique(placed.use.role for placed in writers)) > 1:
+            raise ValueError(f"{name} is kept by a role, so nothing else may use it")
+        return
+    if not readers:
+        raise ValueError(f"nothing reads {name}; if only {writers[0].use.role.name} uses it, say that it keeps it")
+    if len(writers) > 1 and (kinds & {LOADS, SENDS} or len(unique(p.use.role for p in writers)) < len(writers)):
+        raise ValueError(f"{name} is filled twice; only different roles' `writes` may share a buffer")
+    loops = writers[0].loops
+    if any(placed.loops != loops for placed in writers):
+        raise ValueError(f"{name} is filled in two different loops")
+    if SENDS in kinds and loops:
+        raise ValueError(f"{name} is sent inside a loop, but a buffer can be sent only once in a kernel")
+    if not loops and (buffer.stages or 1) > 1:
+        raise ValueError(f"{name} is filled once, so it cannot have {buffer.stages} stages")
+    for reader in readers:
+        if order.index(reader) < order.index(writers[-1]):
+            raise ValueError(f"{reader.use.role.name} reads {name} before {writers[-1].use.role.name} has filled it")
+        if reader.loops[: len(loops)] != loops:
+            raise ValueError(f"{reader.use.role.name} reads {name} outside the loop that fills it")
+
+
+def _check_teams(role: Role, uses: list[Placed]) -> None:
+    shared = [placed for placed in uses if placed.use.role == role]
+    outermost = unique(placed.loops[:1] for placed in shared)
+    if len(outermost) > 1 or not all(loops and isinstance(loops[0], Tiles) for loops in outermost):
+        raise ValueError(f"{role.name}'s teams take tiles in turn, so all that it does must be in one Tiles loop")
+    if any(placed.use.peers for placed in shared):
+        raise ValueError(f"{role.name} has teams, and so cannot load buffers that peers share")
+
+
+class Flow:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.uses = [placed for phase, item in enumerate(pipeline._phases) for placed in walk(item, phase)]
+        self.roles = unique(placed.use.role for placed in self.uses)
+        self.peers = unique(placed.use.peers for placed in self.uses if placed.use.peers)
+        self.buffers = unique(buffer for placed in self.uses for buffer in placed.use.buffers)
+        names = [*(r.name for r in self.roles), *(p.name for p in self.peers), *(b.name for b in self.buffers)]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two different things are named {twice[0]}")
+        if len(unique(placed.use for placed in self.uses)) < len(self.uses):
+            raise ValueError("one loop or use stands in the pipeline twice; make a new one for each place")
+        for role in self.roles:
+            if role.teams > 1:
+                _check_teams(role, self.uses)
+        self.rings = self._group()
+        self.ring_of = {buffer: ring for ring in self.rings for buffer in ring.buffers}
+
+    def _group(self) -> list[Ring]:
+        rings: dict[object, Ring] = {}
+        for buffer in self.buffers:
+            users = [placed for placed in self.uses if buffer in placed.use.buffers]
+            writers = [placed for placed in users if placed.use.kind != READS]
+            readers = [placed for placed in users if placed.use.kind == READS]
+            _check_buffer(buffer, writers, readers, self.uses)
+            alone = not readers or writers[0].use.kind == SENDS
+            ring = rings.setdefault(buffer if alone else (writers[0].loops, *readers), Ring([], [], readers))
+            ring.buffers.append(buffer)
+            ring.writers = sorted({*ring.writers, *writers}, key=self.uses.index)
+        for ring in rings.values():
+            if len({placed.use.peers for placed in ring.writers} - {None}) > 1:
+                raise ValueError(f"{ring.name} are read together, so the same peers must share them")
+            if len({buffer.stages for buffer in ring.buffers} - {None}) > 1:
+                raise ValueError(f"{ring.name} are read together, so they must have the same number of stages")
+        return list(rings.values())

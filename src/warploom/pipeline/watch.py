@@ -1,0 +1,194 @@
+"""Trace and debug modes: run kernels from a second build that reports their barriers. See include/watch.cuh."""
+
+import contextlib
+import json
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from numbers import Real
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from warploom.pipeline.declare import check_count
+from warploom.pipeline.lower import warp_name
+from warploom.pipeline.memory import BARRIER_BYTES
+from warploom.pipeline.plan import Plan
+from warploom.pipeline.registers import LANES
+from warploom.runtime.compiler import Kernel
+from warploom.runtime.launch import detours
+from warploom.runtime.plan import Launch
+
+_RECORD = struct.Struct("QQIIII")
+_WATCH = struct.Struct("QQQQQQ")
+_KINDS = {1: "wait", 2: "arrive", 3: "expect", 4: "stuck"}
+_one_at_a_time = threading.Lock()  # a watched kernel finds its buffers in a global of its module
+
+
+class StuckError(RuntimeError):
+    """A kernel waited on a barrier for longer than its timeout, and was stopped."""
+
+
+class Event(NamedTuple):
+    block: int
+    role: str  # with the warp's number, as in the plan's protocols
+    kind: str  # "wait", "arrive" or "expect"
+    barrier: str
+    slot: int
+    value: int  # the parity waited for, the cluster rank signalled, or the bytes expected
+    step: int  # how many slots of that ring had gone by; for a turn, the block's tile
+    start: int  # nanoseconds
+    end: int
+
+
+class TracedLaunch(NamedTuple):
+    kernel: str
+    plan: Plan
+    events: list[Event]  # warp by warp, each in order
+    dropped: int  # events that came after their warp's limit
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.launches: list[TracedLaunch] = []
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a timeline that ui.perfetto.dev opens: a process for each block, a thread for each warp."""
+        origin = min((event.start for launch in self.launches for event in launch.events), default=0)
+        tracks: dict[tuple[str, str], dict[str, int]] = {}
+        processes: dict[str, int] = {}
+        entries = []
+        for launch in self.launches:
+            for event in launch.events:
+                process = f"{launch.kernel}, block {event.block}"
+                ids = {"pid": processes.setdefault(process, len(processes) + 1), "tid": len(tracks) + 1}
+                entries.append(
+                    {
+                        "name": f"{event.kind} {event.barrier}",
+                        "ts": (event.start - origin) / 1e3,
+                        **(
+                            {"ph": "X", "dur": (event.end - event.start) / 1e3} if event.kind == "wait" else {"ph": "i"}
+                        ),
+                        **tracks.setdefault((process, event.role), ids),
+                        "args": {"slot": event.slot, "step": event.step, "value": event.value},
+                    }
+                )
+        names = [
+            {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}} for name, pid in processes.items()
+        ]
+        names += [
+            {"ph": "M", "name": "thread_name", **ids, "args": {"name": role}} for (_, role), ids in tracks.items()
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": names + entries, "displayTimeUnit": "ns"}), encoding="utf-8")
+
+
+def watched(kernel: Kernel) -> Kernel:
+    return kernel._replace(source=f"#define WARPLOOM_WATCH\n{kernel.source}")
+
+
+def _events(plan: Plan, records: torch.Tensor) -> Iterator[Event]:
+    """`records` is [warps, records, bytes], with zeros where nothing was written."""
+    roles = {seat.first_warp + i: warp_name(role, i) for role, seat in plan._seats.items() for i in range(role.warps)}
+    barriers = {
+        made.offset + slot * BARRIER_BYTES: (made.name, slot)
+        for made in plan._memory.barriers.values()
+        for slot in range(made.slots)
+    }
+    written = records.any(-1)
+    for (warp, _), fields in zip(
+        written.nonzero().tolist(), _RECORD.iter_unpack(records[written].numpy().tobytes()), strict=True
+    ):
+        (block, seat), (start, end, kind, offset, value, step) = divmod(warp, plan.threads // LANES), fields
+        name, slot = barriers.get(offset, ("ThisBlock", 0))
+        yield Event(block, roles.get(seat, f"idle warp {seat}"), _KINDS[kind], name, slot, value, step, start, end)
+
+
+def _describe(kernel: str, stuck: list[Event], seconds: float) -> str:
+    first = min(stuck, key=lambda event: event.start).block
+    lines = []
+    for (barrier, slot, parity, step), events in groupby(
+        (event for event in stuck if event.block == first), lambda e: (e.barrier, e.slot, e.value, e.step)
+    ):
+        who = [event.role for event in events]
+        roles = who[0] if len(who) == 1 else f"{who[0]} to {who[-1]}"
+        lines.append(f"  {roles}: waiting on {barrier}[{slot}] for parity {parity}, at step {step}")
+    blocks = len({event.block for event in stuck})
+    return "\n".join([f"{kernel} was stuck for {seconds:g} s in {blocks} of its blocks. In block {first}:", *lines])
+
+
+@dataclass(eq=False)
+class _Watcher:
+    seconds: float
+    trace: Trace | None = None
+    blocks: int = 0
+    capacity: int = 0
+
+    def __call__(
+        self, launch: Launch, device: int, addresses: list[int], numbers: tuple[float, ...], stream: int
+    ) -> None:
+        from warploom.runtime import driver
+
+        plan = launch.pipeline
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "trace and debug modes wait for each kernel, so they cannot run while a graph is captured"
+            )
+        driver.adopt_thread(device)
+        if not isinstance(plan, Plan):
+            return driver.Launcher(launch, device, addresses)(addresses, numbers, stream)
+        launcher = driver.Launcher(launch._replace(kernel=watched(launch.kernel)), device, addresses)
+        blocks, warps = launcher.clusters * launch.cluster_blocks, plan.threads // LANES
+        traced = min(blocks, self.blocks) * warps
+        records = torch.zeros(traced, self.capacity, _RECORD.size, dtype=torch.uint8, device=device)
+        counts = torch.zeros(traced, dtype=torch.int32, device=device)
+        stuck = torch.zeros(blocks * warps, 1, _RECORD.size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        pointers = records.data_ptr(), counts.data_ptr(), stuck.data_ptr()
+        try:
+            with _one_at_a_time:
+                launcher.set_global(
+                    "warploom_watch", _WATCH.pack(*pointers, traced, self.capacity, int(self.seconds * 1e9))
+                )
+                launcher(addresses, numbers, stream)
+                torch.cuda.current_stream(device).synchronize()
+            if self.trace is not None:
+                dropped = int((counts - self.capacity).clamp(min=0).sum())
+                self.trace.launches.append(
+                    TracedLaunch(launch.kernel.name, plan, list(_events(plan, records.cpu())), dropped)
+                )
+        finally:  # even if stopping the kernel made it fault
+            if stuck.any():
+                raise StuckError(_describe(launch.kernel.name, list(_events(plan, stuck)), self.seconds))
+
+
+def check_timeout(timeout: float) -> float:
+    if not isinstance(timeout, Real) or not 0 < timeout <= 3600:
+        raise ValueError(f"timeout must be a number of seconds above 0 and up to 3600, not {timeout!r}")
+    return float(timeout)
+
+
+@contextlib.contextmanager
+def _watching(watcher: _Watcher) -> Iterator[None]:
+    detours.append(watcher)
+    try:
+        yield
+    finally:
+        detours.remove(watcher)
+
+
+def debug(timeout: float = 2.0) -> contextlib.AbstractContextManager[None]:
+    """In this block, a wait of over `timeout` seconds raises StuckError, naming the kernel, role, barrier and step."""
+    return _watching(_Watcher(check_timeout(timeout)))
+
+
+@contextlib.contextmanager
+def trace(*, blocks: int = 8, events: int = 4096, timeout: float = 2.0) -> Iterator[Trace]:
+    """Record the first `events` waits and arrivals of every warp in each kernel's first `blocks` blocks."""
+    check_count("blocks", blocks)
+    check_count("events", events)
+    recorded = Trace()
+    with _watching(_Watcher(check_timeout(timeout), recorded, blocks, events)):
+        yield recorded
