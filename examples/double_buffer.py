@@ -17,7 +17,7 @@ void produce(const Arguments& a, const Pipe& pipe) {
   for (i64 index = blockIdx.x; index < a.chunks; index += gridDim.x) {
     const auto slot = ring.acquire();
     slot.expect();
-    slot.load(a.x + index * CHUNK, Chunk::BYTES);
+    slot.load(Bytes{a.x + index * CHUNK, Chunk::BYTES});
   }
   ring.finish(pipe);
 }

@@ -158,7 +158,7 @@ def assert_addressable(spec):
     assert layout.strides[-1] == 1 or layout.shape[-1] == 1
     assert rows == 1 or (pitch % 16 == 0 and pitch < 2**40 and stride >= layout.shape[-1])
     assert 1 <= min(rows, layout.shape[-1]) <= max(rows, layout.shape[-1]) <= 2**32
-    assert 1 <= spec.box_rows <= 256
+    assert 0 <= spec.box_rows <= 256  # 0 is a map that goes unused
     assert width in (64, 128)
 
 
@@ -215,7 +215,7 @@ def test_segments_partition_the_columns_and_point_at_their_rows(seed):
                     assert (view.data.slot, view.data.offset, view.column_stride) == (slot, offset, weight.stride(1))
                     assert segment.width == 1 or view.row_strides == [weight.stride(0)]
                 else:
-                    mapped = a.weight_maps[index][part].matrix
+                    mapped = a.weight_maps[index][part][0].matrix
                     mapped = mapped.transposed() if c.TRANSPOSED else mapped
                     assert (mapped.slot, mapped.offset, mapped.strides) == (slot, offset, weight.stride())
                     assert mapped.shape == (segment.width, weight.shape[1])

@@ -74,21 +74,21 @@ void load(const Arguments& a, const Pipe& pipe) {
   for (int tile = 0, at = 0; tile < a.tiles; tile++) {
     const auto base = bases.acquire();
     base.expect();
-    base.load(a.x + (blockIdx.x + tile) * WIDTH, Base::BYTES);
+    base.load(Bytes{a.x + (blockIdx.x + tile) * WIDTH, Base::BYTES});
     for (int step = 0; step < a.steps[tile]; step++, at++) {
       const auto part = parts.acquire();
       part.expect();
       const int half = cluster_rank() * PART_FLOATS / 2;
-      part.load(a.x + at * WIDTH + half, Part::BYTES / 2, half * sizeof(float), parts.receivers());
+      part.multicast(parts.receivers(), Bytes{a.x + at * WIDTH + half, Part::BYTES / 2}, half * sizeof(float));
       const auto extra = extras.acquire();
       extra.expect();
-      extra.load(a.x + 2 * at * WIDTH, Extra::BYTES);
+      extra.load(Bytes{a.x + 2 * at * WIDTH, Extra::BYTES});
     }
   }
   bases.finish(pipe), parts.finish(pipe), extras.finish(pipe);
   const auto last = Writer<Loader, Last>(pipe).acquire();
   last.expect();
-  last.load(a.x, Last::BYTES);
+  last.load(Bytes{a.x, Last::BYTES});
 }
 
 void add(const Arguments& a, const Pipe& pipe) {

@@ -42,10 +42,15 @@ def _schedule(tiling: Tiling) -> Record:
     )
 
 
-def _weight_map(weight: Layout, tiling: Tiling, transposed: bool) -> TensorMap:
+def _edge_maps(matrix: Layout, rows: int) -> list[TensorMap]:
+    """For whole boxes of so many rows, and for a last one that is lower. See gemm/loader.cuh."""
+    return [TensorMap(matrix, rows if matrix.rows >= rows else 0, SLAB), TensorMap(matrix, matrix.rows % rows, SLAB)]
+
+
+def _weight_maps(weight: Layout, tiling: Tiling, transposed: bool) -> list[TensorMap]:
     if transposed:
-        return TensorMap(weight.transposed(), SLAB // tiling.cluster_rows, SLAB)
-    return TensorMap(weight, tiling.variant.tile_columns // tiling.cluster_rows, SLAB)
+        return [TensorMap(weight.transposed(), SLAB // tiling.cluster_rows, SLAB)]
+    return _edge_maps(weight, tiling.variant.tile_columns // tiling.cluster_rows)
 
 
 def _segment_record(problem: Problem, segment: Segment, first_tile: int, gather: bool, pairs: bool) -> Record:
@@ -95,14 +100,12 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         view(f"Operand{index}", layout, vector=2 if pairs else 1, general=shape.few_rows)
         for index, layout in enumerate(problem.operands)
     ]
-    x_box = shape.rows // tiling.cluster_columns
     by_tma = problem.tma_stores and not shape.few_rows
     out_maps = [TensorMap(out, WARP_ROWS, variant.box_columns) for out in problem.outs if by_tma]
-    weight_maps = [[_weight_map(w, tiling, transposed) for w in segment.weights] for segment in problem.segments]
+    weight_maps = [[_weight_maps(w, tiling, transposed) for w in segment.weights] for segment in problem.segments]
     arguments = Record(
         "Arguments",
-        x_map=None if variant.fused_norm else TensorMap(x, min(x.rows, x_box), SLAB),
-        last_x_map=None if variant.fused_norm or shape.few_rows else TensorMap(x, x.rows % x_box or x_box, SLAB),
+        x_maps=None if variant.fused_norm else _edge_maps(x, shape.rows // tiling.cluster_columns),
         weight_maps=None if variant.gather else weight_maps,
         out_maps=out_maps,
         x=view("XView", x, vector=VECTOR, general=True) if variant.fused_norm else None,

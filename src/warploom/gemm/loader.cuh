@@ -12,96 +12,133 @@ constexpr int PART_BYTES = TILE_COLUMNS * LINE_BYTES, WEIGHT_SLAB_BYTES = PARTS 
 using RingWriter = Writer<Loader, Weight>;
 using Filling = RingWriter::Slot;
 
-// Each block that shares a tile fetches an equal run of its lines for them all.
+// TMA fills rows past a matrix's end with zeros several times more slowly than it copies, so no box overhangs there:
+// a second map has the last box's height. The lines that stay stale reach only results that are never stored.
+enum class Edge { WHOLE, LAST, OUTSIDE };  // the first two index a pair of maps
+
+INLINE Edge edge_of(int first, int lines, int end) {
+  return first + lines <= end ? Edge::WHOLE : first < end ? Edge::LAST : Edge::OUTSIDE;
+}
+INLINE int overhang(int first, int lines, int end) { return min(max(first + lines - end, 0), lines); }
+
+// Where a block's run of an operand's lines goes.
+enum class Reach { NOWHERE, OWN, PEERS };
+
+INLINE Reach reach_of(Edge edge, u16 receivers) {
+  return edge == Edge::OUTSIDE ? Reach::NOWHERE : __popc(receivers) > 1 ? Reach::PEERS : Reach::OWN;
+}
+
+// The loads for one tile. Each block that shares x or the weight fetches an equal run of its lines for them all.
 template <class A> struct Copier {
   const A& a;
-  int x_lines, x_line, weight_line;
-  u16 x_receivers, weight_receivers;
+  const Block& block;
+  Tile tile;
+  int width, x_line, weight_line;
+  Edge x_edge, weight_edge;
+  u32 omitted_bytes;
   u64 weight_policy;
 
-  INLINE Copier(const A& a, const Block& block)
-      : a(a),
-        x_lines(TILE_ROWS / a.schedule.cluster_columns),
-        x_line(block.column_rank * x_lines),
-        weight_line(block.row_rank * (TRANSPOSED ? SLAB : TILE_COLUMNS) / a.schedule.cluster_rows),
-        x_receivers(block.x_receivers()),
-        weight_receivers(block.weight_receivers()),
-        weight_policy(cache_policy(a.weight_read_once)) {}
+  INLINE Copier(const A& a, const Block& block, int unit)
+      : a(a), block(block), tile(block.locate(a, unit)), width(a.segments[tile.segment].width),
+        weight_policy(cache_policy(a.weight_read_once)) {
+    const int x_lines = TILE_ROWS / a.schedule.cluster_columns;
+    const int weight_lines = (TRANSPOSED ? SLAB : TILE_COLUMNS) / a.schedule.cluster_rows;
+    x_line = block.column_rank * x_lines;
+    weight_line = block.row_rank * weight_lines;
+    x_edge = edge_of(tile.row + x_line, x_lines, a.rows);
+    weight_edge = TRANSPOSED ? Edge::WHOLE : edge_of(tile.column + weight_line, weight_lines, width);
+    const int x_omitted = FUSED_NORM ? 0 : overhang(tile.row, TILE_ROWS, a.rows);
+    const int weight_omitted = GATHER ? 0 : overhang(tile.column, TILE_COLUMNS, width) & (TRANSPOSED ? -SLAB : ~0);
+    omitted_bytes = (x_omitted + PARTS * weight_omitted) * SLABS * LINE_BYTES;
+  }
 
-  template <class Use> INLINE void each_weight_box(const Tile& tile, int step, Use use) const {
+  // `step` counts from the start of the block's share of K.
+  template <class Use> INLINE void each_weight_box(int step, Use use) const {
     UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int part = 0; part < PARTS; part++) {
-      const TensorMap& map = a.weight_maps[tile.segment][part];
-      const int k = step * STEP_DEPTH + slab * SLAB;
+      const TensorMap& map = a.weight_maps[tile.segment][part][static_cast<int>(weight_edge)];
+      const int k = (block.first_step + step) * STEP_DEPTH + slab * SLAB;
       const u32 to = slab * WEIGHT_SLAB_BYTES + part * PART_BYTES + weight_line * LINE_BYTES;
       if constexpr (TRANSPOSED) {
         UNROLL for (int square = 0; square < TILE_COLUMNS / SLAB; square++)
-          use(Box{map, tile.column + square * SLAB, k + weight_line}, to + square * SQUARE_BYTES);
+          if (const int column = tile.column + square * SLAB; column < width)
+            use(Box{map, column, k + weight_line}, to + square * SQUARE_BYTES);
       } else {
         use(Box{map, k, tile.column + weight_line}, to);
       }
     }
   }
 
-  INLINE void copy_weight(const Filling& slot, const Tile& tile, int step) const {
-    each_weight_box(tile, step, [&](const Box& box, u32 to) { slot.load(box, to, weight_receivers, weight_policy); });
+  INLINE Reach weight_reach() const { return reach_of(weight_edge, block.weight_receivers()); }
+  INLINE Reach x_reach() const { return reach_of(x_edge, block.x_receivers()); }
+
+  INLINE void copy_weight(const Filling& slot, int step, Reach reach) const {
+    const u16 receivers = block.weight_receivers();
+    if (reach == Reach::OWN) each_weight_box(step, [&](const Box& box, u32 to) { slot.load(box, to, weight_policy); });
+    if (reach == Reach::PEERS)
+      each_weight_box(step, [&](const Box& box, u32 to) { slot.multicast(receivers, box, to, weight_policy); });
   }
 
-  // TMA fills overhanging rows with zeros several times more slowly than it copies, so x's boxes never overhang: a
-  // second map has the last one's height. The lines left stale reach only results that are never stored.
-  INLINE void copy_x(const Filling& slot, const Tile& tile, int step) const {
+  INLINE void prefetch_weight(int step) const {
+    if (weight_edge != Edge::OUTSIDE) each_weight_box(step, [&](const Box& box, u32) { box.prefetch(weight_policy); });
+  }
+
+  INLINE void copy_x(const Filling& slot, int step, Reach reach) const {
     if constexpr (!FUSED_NORM) {
-      const int row = tile.row + x_line;
-      const TensorMap* map = &a.x_map;
-      if constexpr (!FEW_ROWS) {
-        if (row >= a.rows) return;
-        if (row + x_lines > a.rows) map = &a.last_x_map;
-      }
       UNROLL for (int slab = 0; slab < SLABS; slab++) {
-        const Box box{*map, step * STEP_DEPTH + slab * SLAB, row};
-        slot.load<X>(box, slab * X_SLAB_BYTES + x_line * LINE_BYTES, x_receivers);
+        const int k = (block.first_step + step) * STEP_DEPTH + slab * SLAB;
+        const Box box{a.x_maps[static_cast<int>(x_edge)], k, tile.row + x_line};
+        const u32 to = slab * X_SLAB_BYTES + x_line * LINE_BYTES;
+        if (reach == Reach::OWN) slot.load<X>(box, to);
+        if (reach == Reach::PEERS) slot.multicast<X>(block.x_receivers(), box, to);
       }
     }
   }
 
-  INLINE void expect(const Filling& slot, const Tile& tile) const {
-    const int missing_rows = FUSED_NORM ? 0 : min(max(tile.row + TILE_ROWS - a.rows, 0), TILE_ROWS);
-    slot.expect(missing_rows * SLABS * LINE_BYTES);
+  INLINE void prefetch_maps() const {
+    if constexpr (!FUSED_NORM)
+      if (x_edge != Edge::OUTSIDE) prefetch_map(a.x_maps[static_cast<int>(x_edge)]);
+    if (weight_edge != Edge::OUTSIDE) each_weight_box(0, [](const Box& box, u32) { prefetch_map(box.map); });
   }
 };
 
 // By one thread, with TMA.
 template <class A> INLINE void copy_tiles(const A& a, const Block& block, const Pipe& pipe) {
-  const Copier<A> copier(a, block);
-  const Tile first = block.locate(a, block.first_unit);
-  if constexpr (!FUSED_NORM) prefetch_map(a.x_map);
-  UNROLL for (int part = 0; part < PARTS; part++) prefetch_map(a.weight_maps[first.segment][part]);
+  const Copier<A> first(a, block, block.first_unit);
+  first.prefetch_maps();
 
   // While the previous kernel runs, a constant weight may fill the ring. A live one may go no further than L2.
   int loaded = a.constant_weight ? min(block.steps, Weight::STAGES) : 0;
   RingWriter ring(pipe);
   ROLLED for (int step = 0; step < loaded; step++) {
     const Filling slot = ring.acquire();
-    copier.expect(slot, first);
-    copier.copy_weight(slot, first, block.first_step + step);
+    slot.expect(first.omitted_bytes);
+    first.copy_weight(slot, step, first.weight_reach());
   }
-  const auto prefetch = [&](const Box& box, u32) { box.prefetch(copier.weight_policy); };
-  ROLLED for (int step = loaded; step < min(block.steps, a.prefetch_steps); step++)
-    copier.each_weight_box(first, block.first_step + step, prefetch);
+  ROLLED for (int step = loaded; step < min(block.steps, a.prefetch_steps); step++) first.prefetch_weight(step);
   wait_for_previous_kernel();
 
-  ROLLED for (int step = 0; step < loaded; step++) copier.copy_x(ring.revisit(step), first, block.first_step + step);
+  ROLLED for (int step = 0; step < loaded; step++) first.copy_x(ring.revisit(step), step, first.x_reach());
   ROLLED for (int unit = block.first_unit; unit < block.units; unit += block.unit_stride, loaded = 0) {
-    const Tile tile = block.locate(a, unit);
-    ROLLED for (int step = loaded; step < block.steps; step++) {
-      // Timed so that the next kernel's prefetches keep the memory busy just as this one's last loads leave it.
-      if (step == block.steps - 1 && unit + block.unit_stride >= block.units) let_next_kernel_start();
-      const Filling slot = ring.acquire();
-      copier.expect(slot, tile);
-      copier.copy_weight(slot, tile, block.first_step + step);
-      copier.copy_x(slot, tile, block.first_step + step);
-    }
+    const Copier<A> copier(a, block, unit);
+    const int last_step = FEW_ROWS && unit + block.unit_stride >= block.units ? block.steps - 1 : -1;
+    const auto copy_steps = [&](Reach weight, Reach x) {
+      ROLLED for (int step = loaded; step < block.steps; step++) {
+        // Timed so that the next kernel's prefetches keep the memory busy just as this one's last loads leave it.
+        if (FEW_ROWS && step == last_step) let_next_kernel_start();
+        const Filling slot = ring.acquire();
+        slot.expect(copier.omitted_bytes);
+        copier.copy_weight(slot, step, weight);
+        copier.copy_x(slot, step, x);
+      }
+    };
+    // A branch costs this lone thread about as long as a small tile's wgmma, so each usual case has a loop without any.
+    const Reach weight = copier.weight_reach(), x = copier.x_reach();
+    if (FEW_ROWS || (weight == Reach::OWN && x == Reach::OWN)) copy_steps(Reach::OWN, Reach::OWN);
+    else if (weight == Reach::PEERS && x == Reach::OWN) copy_steps(Reach::PEERS, Reach::OWN);
+    else if (weight == Reach::OWN && x == Reach::PEERS) copy_steps(Reach::OWN, Reach::PEERS);
+    else copy_steps(weight, x);
   }
-  let_next_kernel_start();  // if every load was an early one
+  let_next_kernel_start();
   ring.finish(pipe);
 }
 
@@ -133,18 +170,16 @@ template <class A, class Slot> INLINE void gather_weight(const A& a, const Slot&
 }
 
 template <class A> INLINE void gather_tiles(const A& a, const Block& block, const Pipe& pipe) {
-  const Copier<A> copier(a, block);
   let_next_kernel_start();
   wait_for_previous_kernel();
   RingWriter ring(pipe);
   ROLLED for (int unit = block.first_unit; unit < block.units; unit += block.unit_stride) {
-    const Tile tile = block.locate(a, unit);
-    ROLLED for (int step = block.first_step; step < block.first_step + block.steps; step++) {
+    const Copier<A> copier(a, block, unit);
+    ROLLED for (int step = 0; step < block.steps; step++) {
       const Filling slot = ring.acquire();
-      if constexpr (!FUSED_NORM) {
-        if (Loader::elect()) copier.expect(slot, tile), copier.copy_x(slot, tile, step);
-      }
-      gather_weight(a, slot, tile, step);
+      if constexpr (!FUSED_NORM)
+        if (Loader::elect()) slot.expect(copier.omitted_bytes), copier.copy_x(slot, step, copier.x_reach());
+      gather_weight(a, slot, copier.tile, block.first_step + step);
     }
   }
   ring.finish(pipe);

@@ -13,7 +13,8 @@ template <class B, u32 SLAB_BYTES, bool IS_TRANSPOSED> struct RingOperand {
   int first_row = 0;
 
   INLINE u64 descriptor(const RingReader::Slot& slot, int step, int slab, int k, int block) const {
-    return advance(slab_descriptor(slot.offset<B>() + first_row * LINE_BYTES),
+    const u64 first_slot = slab_descriptor(B::OFFSET + first_row * LINE_BYTES);  // the same at every step
+    return advance(advance(first_slot, slot.offset<B>() - B::OFFSET),
                    slab * SLAB_BYTES + k * MMA_DEPTH_BYTES<IS_TRANSPOSED> + block * SQUARE_BYTES);
   }
 };

@@ -44,8 +44,8 @@ SPLITS = (1, 2, 3, 4, 6)
 # A cluster must fit in one GPC, so larger ones cannot reach every SM. These shares are an H100 SXM's.
 REACHABLE_SMS = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 BAND_ROWS = 2048
-# What all the blocks together prefetch while the previous kernel ends. More would delay their first loads, or a norm's.
-PREFETCH_BYTES = {"few rows": 12 << 20, "fused norm": 6 << 20, "after norm": 3 << 20, "tiled": 5 << 20}
+# What all the blocks together prefetch while the previous kernel ends. More would delay their first loads.
+FEW_ROWS_PREFETCH, TILED_PREFETCH = 12 << 20, 5 << 20
 
 
 def _can_fuse_norm(problem: Problem) -> bool:
@@ -104,9 +104,9 @@ def resident_clusters(shape: Shape, cluster_blocks: int, device: Device) -> int:
 
 
 def _prefetch_bytes(problem: Problem, variant: Variant) -> int:
-    if variant.fused_norm:
-        return PREFETCH_BYTES["fused norm"]
-    return PREFETCH_BYTES["after norm" if problem.copies_x else "few rows" if variant.shape.few_rows else "tiled"]
+    """A norm's loads queue behind the prefetches, which only a long product can make up for."""
+    most = FEW_ROWS_PREFETCH if variant.shape.few_rows else TILED_PREFETCH
+    return min(most, sum(weight.nbytes for weight in problem.weights) // 4) if problem.copies_x else most
 
 
 def _holds_rows(problem: Problem, variant: Variant) -> bool:

@@ -54,7 +54,7 @@ INLINE void fetch_x(const Arguments& a, const ResidentX& x, int thread) {
 
 // Ahead of the weight's prefetches, in case x and the parameters are not in L2 already.
 template <class A> INLINE void prefetch_row(const A& a, int row) {
-  const auto fetch = [&](const auto* data) { prefetch_bytes(data, a.depth * sizeof(*data)); };
+  const auto fetch = [&](const auto* data) { Bytes{data, static_cast<u32>(a.depth * sizeof(*data))}.prefetch(); };
   fetch(row_start(a.x, row));
   if (row != 0) return;
   if constexpr (decltype(a.norm)::HAS_WEIGHT) fetch(a.norm.weight.data);

@@ -119,13 +119,14 @@ template <class R, class B, class Ring = typename B::Ring> class Writer : public
       static_assert(R::among(Ring::LOADS), "this role loads nothing here");
       full().expect(Ring::loaded_bytes(R::INDEX) - omitted_bytes);
     }
-    // To byte `at` of buffer C. With several bits in `blocks`, to each of those blocks.
-    template <class C = B>
-    INLINE void load(const Box& box, u32 at = 0, u16 blocks = 0, u64 policy = DEFAULT_POLICY) const {
-      box.load(target<C>(at), full().address, blocks, policy);
+    // A Box or Bytes, to byte `at` of buffer C.
+    template <class C = B, class From>
+    INLINE void load(const From& from, u32 at = 0, u64 policy = DEFAULT_POLICY) const {
+      from.load(target<C>(at), full().address, policy);
     }
-    template <class C = B> INLINE void load(const void* from, u32 bytes, u32 at = 0, u16 blocks = 0) const {
-      load_bytes(target<C>(at), from, bytes, full().address, blocks);
+    template <class C = B, class From>
+    INLINE void multicast(u16 blocks, const From& from, u32 at = 0, u64 policy = DEFAULT_POLICY) const {
+      from.multicast(blocks, target<C>(at), full().address, policy);
     }
     // By every warp that writes, after its stores.
     INLINE void publish() const {

@@ -15,33 +15,38 @@ INLINE u64 cache_policy(bool read_once) {
   return read_once ? evict_first : DEFAULT_POLICY;
 }
 
-// Contiguous bytes: a multiple of 16, at addresses that are too. `blocks` is as for a box.
-INLINE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u16 blocks) {
-  if (blocks & (blocks - 1))
+// A multicast's data and its barrier's count reach the same addresses in each block whose bit is set in `blocks`.
+struct Bytes {
+  const void* start;
+  u32 count;  // like the address, a multiple of 16
+
+  INLINE void load(u32 to, u32 barrier, u64 policy) const {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(start), "r"(count), "r"(barrier), "l"(policy) : "memory");
+  }
+  INLINE void multicast(u16 blocks, u32 to, u32 barrier, u64 policy) const {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1], %2, [%3], %4;"
-                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(blocks) : "memory");
-  else
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
-}
+                 ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;"
+                 ::"r"(to), "l"(start), "r"(count), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
+  }
+  INLINE void prefetch() const { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(count)); }
+};
 
 struct Box {
   const TensorMap& map;
   int column, row;
 
-  // With several bits in `blocks`, the data and the barrier's count reach the same addresses in each of those blocks.
-  INLINE void load(u32 to, u32 barrier, u16 blocks, u64 policy) const {
-    if (blocks & (blocks - 1))
-      asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                   ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
-                   ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
-    else
-      asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                   ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
-                   ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy) : "memory");
+  INLINE void load(u32 to, u32 barrier, u64 policy) const {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy) : "memory");
   }
-
+  INLINE void multicast(u16 blocks, u32 to, u32 barrier, u64 policy) const {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
+                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
+  }
   // L2 is coherent, so this is safe even while another kernel is writing the box.
   INLINE void prefetch(u64 policy) const {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;"
@@ -53,11 +58,6 @@ struct Box {
                  "cp.async.bulk.commit_group;" ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
   }
 };
-
-// Brings contiguous bytes as far as L2. The same limits as for load_bytes.
-INLINE void prefetch_bytes(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
 
 // Returns when all but the thread's latest PENDING stores have finished with their shared memory.
 template <int PENDING> INLINE void wait_for_stores() {

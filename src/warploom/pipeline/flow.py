@@ -116,6 +116,8 @@ def _check_teams(role: Role, uses: list[Placed]) -> None:
     outermost = unique(placed.loops[:1] for placed in shared)
     if len(outermost) > 1 or not all(loops and isinstance(loops[0], Tiles) for loops in outermost):
         raise ValueError(f"{role.name}'s teams take tiles in turn, so all that it does must be in one Tiles loop")
+    if all(placed.use.kind == KEEPS for placed in shared):
+        raise ValueError(f"{role.name} has teams, but shares no buffer that they could take turns at")
     if any(placed.use.peers for placed in shared):
         raise ValueError(f"{role.name} has teams, and so cannot load buffers that peers share")
 

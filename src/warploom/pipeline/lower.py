@@ -109,6 +109,9 @@ class _Warp:
                     users[-1].after.append(partial(self.release if reading else self.publish, ring))
                 if users and not loops:
                     users[-1].after.append(partial(self.hand_over if reading or not ring.readers else self.drain, ring))
+        if self.role.teams > 1 and len(loops) == 1:  # what a team does last in its own buffers is outside its turn
+            last = max(index for index, inside in enumerate(uses) if any(use.kind != KEEPS for use in inside))
+            lines[last].after.append(self.pass_turn)
         return [line for line, inside in zip(lines, uses, strict=True) if inside]
 
     def run(self, body: Sequence[Item], loops: tuple[Loop, ...], steps: int) -> None:
@@ -143,12 +146,14 @@ class _Warp:
             if tile % teams == self.team:
                 self.actor.wait(turns[self.team], (tile // teams + (self.team == 0)) % 2)
                 self.run(loop._body, (loop,), count)
-                self.actor.arrive(turns[(self.team + 1) % teams])
                 self.tie_up(always=True)
                 continue
             for cursors in self.filled, self.taken:
                 for ring in cursors:
                     cursors[ring] += count if ring.every_step else bool(ring.loops)
+
+    def pass_turn(self) -> None:
+        self.actor.arrive(self.cluster.barriers[self.role, TURN][(self.team + 1) % self.role.teams])
 
     def tie_up(self, always: bool = False) -> None:
         """After a loop, its last groups finish before the role does anything else but pass its turn."""

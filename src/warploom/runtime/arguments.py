@@ -57,7 +57,7 @@ class TensorMap(NamedTuple):
     """A TMA descriptor of a matrix, whose address each call supplies. Boxes are swizzled by their width in bytes."""
 
     matrix: Layout
-    box_rows: int
+    box_rows: int  # 0 for a map that this launch never uses, which then costs a call nothing
     box_columns: int
 
     @staticmethod

@@ -139,6 +139,8 @@ class Launcher:
         self.numbers = [(at // 4, number.slot) for at, number in packed.of_kind(Number)]
         self.maps = []
         for at, spec in packed.of_kind(TensorMap):
+            if not spec.box_rows:
+                continue
             data[at : at + MAP_BYTES] = _encode(spec, addresses[spec.matrix.slot] + spec.matrix.offset)
             handle = cu.CUtensorMap(_ptr=ctypes.addressof(self.storage) + skip + at)
             self.maps.append((handle, spec.matrix.slot, spec.matrix.offset))

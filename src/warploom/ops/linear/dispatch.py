@@ -115,9 +115,9 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
     except TypeError:  # an unhashable option, which the checks name
         runner = None
     if runner is None:
-        check_call(call)
         if not addresses and routing.being_traced(tensors):
-            return _in_graph(call, None, ())
+            return _in_graph(call._replace(operands=tuple(_beside(call.x, item) for item in call.operands)), None, ())
+        check_call(call)
         check_limits(call)
     if out is not None and addresses and not out.is_meta:
         check_aliasing(call, out)
@@ -132,6 +132,11 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
         torch.autograd.graph.increment_version(out)
     assert addresses
     return runner(addresses, call.numbers(), out)
+
+
+def _beside(x: Tensor, operand: Tensor) -> Tensor:
+    """PyTorch lets a scalar on the host meet a tensor on any device. While tracing, its value is not known."""
+    return operand.to(x.device) if isinstance(x, Tensor) and operand.is_cpu and operand.dim() == 0 else operand
 
 
 def _rehearse(call: Call) -> None:
