@@ -11,6 +11,8 @@ from torch.nn.functional import linear
 from torch.utils._pytree import tree_map
 
 import warploom as wl
+from warploom.runtime.device import H100
+from warploom.runtime.plan import rehearse
 
 K, N = 64, 48
 SHAPES = dict(x=(2, 5, K), w=(N, K), v=(N, K), t=(K, N), s=(K, K), b=(N,), c=(N,), g=(K,), e=(K,), r=(2, 5, N))
@@ -245,9 +247,9 @@ def test_caches_never_mix_inductors_graphs_with_ours():
         torch.compiler.reset()
         fast = torch.compile(function, backend=backend)
         fast(*inputs)
-        with torch.profiler.profile() as profile:
+        with rehearse(H100, every_size=False) as kernels:
             fast(*inputs)
-        ran.append(any(event.name == "warploom::linear" for event in profile.events()))
+        ran.append(bool(kernels))
     assert ran == [False, True, False, True]
 
 

@@ -16,6 +16,7 @@ ACTIVATIONS = {
     "silu": F.silu,
 }
 MARGIN = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 64  # compute-sanitizer needs exact allocations
+PRODUCT_DEVICE = os.environ.get("WARPLOOM_TEST_PRODUCT_DEVICE")  # see scripts/sanitize
 
 
 def fenced(*shape, dtype=torch.bfloat16, device="cuda", scale=1.0, shift=0, pad=0):
@@ -47,7 +48,8 @@ def stock_linear(dtype, x, weight, bias=None, *, norm=None, activation=None, gat
         bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, bias, strict=True)])
     if norm is not None:
         x = stock_norm(x, "layer" if norm._centre else "rms", norm.weight, norm.bias, norm.eps, norm.offset, dtype)
-    h = F.linear(cast(x).contiguous(), cast(torch.cat(weights)), cast(bias))
+    arguments = cast(x).contiguous(), cast(torch.cat(weights)), cast(bias)
+    h = F.linear(*(t if t is None else t.to(PRODUCT_DEVICE or x.device) for t in arguments)).to(x.device)
     half = h.shape[-1] // 2
     h = ACTIVATIONS[activation](h[..., :half]) * h[..., half:] if gated else ACTIVATIONS[activation](h)
     h = h if scale is None else h * cast(scale)

@@ -1,7 +1,7 @@
 """Chooses a tiling by predicting each one's time. Nothing is measured here.
 
-Times are in microseconds. The constants are a least-squares fit to about 5,000 timings of tilings on an H100 SXM,
-except GATHER_LINE and UNALIGNED_STORE, which are estimates.
+Times are in microseconds. The constants were fitted to about 5,000 timings of tilings on an H100 SXM, for the best
+choices first and accurate times second. GATHER_LINE and UNALIGNED_STORE are estimates.
 """
 
 from functools import lru_cache
@@ -11,22 +11,31 @@ from warploom.gemm.problem import Problem
 from warploom.gemm.tiles import Tiling
 from warploom.runtime.device import Device
 
-LAUNCH, FEW_ROWS_LAUNCH = 1.69, 1.41
-CLUSTER_PEER = 0.077  # for each further block of a cluster
-NO_ROOM_FOR_NEXT = 0.7  # when the next few-row kernel cannot move in beside this one
+LAUNCH = 0.56
+FEW_ROWS_LAUNCH, FEW_ROWS_ROW = 0.43, 0.03
+CLUSTER_PEER = 0.125  # for each further block of a cluster
+NO_ROOM_FOR_NEXT, FEW_ROWS_NO_ROOM = 0.3, 1.0  # when the next kernel cannot move in before this one ends
+SPLIT = 0.42
+# For one step:
+ISSUE = 0.125  # the least that a loader and a warpgroup take to go round their loops
+FEW_ROWS_STEP = 0.16  # its products do not overlap
+MULTICAST = 1.036  # times the step, since each block waits for the slower
+BRIEF_TILES = 4  # a block's; with more, the power that multicast saves makes up for that
 # For one slab of K:
-MULTIPLY = 1.76e-5  # for each accumulator
-AT_POWER_LIMIT = 1.19  # times that, when every SM multiplies
-SM_LINE = 6.6e-4  # for each line that an SM takes in
-L2_LINE = 1.65e-5  # for each line that L2 sends out
+MULTIPLY = 1.81e-5  # for each accumulator
+SM_LINE = 8.6e-4  # for each line that an SM takes in
+L2_LINE = 1.69e-5  # for each line that L2 sends out
 GATHER_LINE = 1.2e-2
-FEW_ROWS_STEP = 0.17  # its products do not overlap
 GPCS = 8  # the SMs of one share a line that they ask for at the same time
-MEMORY, READ_ONCE = 1.12, 0.92  # times the time at the card's bandwidth; and times that, for an evict-first weight
+READ_ONCE = 0.885  # times the memory's time, for an evict-first weight
+UNHIDDEN = 0.096  # of the main loops' time, which adds to the slowest limit
+# For one tile:
+EPILOGUE_START = 0.29
+RESTART = 1.0  # of the tensor cores, after an epilogue that no other team covered
 # For 128 x 128 results, with two warpgroups at work:
 RESULTS = 128 * 128
-STORE, UNALIGNED_STORE, MATRIX_OPERAND, SPLIT_SUM = 0.51, 2.0, 1.6, 1.83
-CHEAP_STEP, COSTLY_STEP = 0.1, 1.45
+STORE, UNALIGNED_STORE, MATRIX_OPERAND, SPLIT_SUM = 0.36, 2.0, 1.08, 2.13
+CHEAP_STEP, COSTLY_STEP = 0.05, 1.5
 
 
 def _slowest(*times: float) -> float:
@@ -49,37 +58,51 @@ def _epilogue(problem: Problem) -> float:
 def _memory(problem: Problem, tiling: Tiling, device: Device) -> float:
     weights = sum(weight.nbytes for weight in problem.weights) * (READ_ONCE if tiling.weight_read_once else 1)
     others = sum(layout.nbytes for layout in (problem.x, problem.out, *problem.operands))
-    return MEMORY * (weights + others) / device.read_bandwidth * 1e6
+    return (weights + others) / device.read_bandwidth * 1e6
+
+
+def _step(problem: Problem, tiling: Tiling) -> float:
+    shape = tiling.variant.shape
+    x_lines = min(shape.rows, problem.x.rows)
+    across = min(tiling.unit_columns, max(1, tiling.clusters / tiling.band))
+    l2_lines = x_lines * tiling.cluster_rows * _fetched_share(across)
+    l2_lines += shape.columns * tiling.cluster_columns * _fetched_share(tiling.clusters / across)
+    slab = _slowest(
+        0 if shape.few_rows else shape.rows * shape.columns * MULTIPLY,
+        x_lines * SM_LINE + shape.columns * (GATHER_LINE if tiling.variant.gather else SM_LINE),
+        l2_lines * tiling.splits * tiling.clusters * L2_LINE,
+        ISSUE / shape.slabs,
+    )
+    brief = tiling.unit_rows * tiling.unit_columns <= BRIEF_TILES * tiling.clusters
+    coupled = tiling.cluster_rows * tiling.cluster_columns > 1 and brief
+    return shape.slabs * slab * (MULTICAST if coupled else 1) + FEW_ROWS_STEP * shape.few_rows
+
+
+def _overhead(tiling: Tiling, device: Device) -> float:
+    shape = tiling.variant.shape
+    crowded = 2 * tiling.clusters > resident_clusters(shape, tiling.cluster_blocks, device)
+    if shape.few_rows:
+        launch = FEW_ROWS_LAUNCH + shape.rows * FEW_ROWS_ROW + FEW_ROWS_NO_ROOM * (crowded and tiling.splits > 1)
+    else:
+        launch = LAUNCH + NO_ROOM_FOR_NEXT * crowded
+    return launch + CLUSTER_PEER * (tiling.cluster_blocks - 1)
 
 
 def predict(problem: Problem, tiling: Tiling, device: Device) -> float:
-    variant, shape = tiling.variant, tiling.variant.shape
-    x_lines, tile = min(shape.rows, problem.x.rows), shape.rows * shape.columns
-    across = min(tiling.unit_columns, max(1, tiling.clusters / tiling.band))
-    l2_lines = tiling.splits * (
-        x_lines * tiling.cluster_rows * _fetched_share(across)
-        + shape.columns * tiling.cluster_columns * _fetched_share(tiling.clusters / across)
-    )
-    multiply = 0 if shape.few_rows else tile * MULTIPLY
-    take_in = x_lines * SM_LINE + shape.columns * (GATHER_LINE if variant.gather else SM_LINE)
-    step = shape.slabs * _slowest(multiply, take_in, l2_lines * tiling.clusters * L2_LINE)
-    step += FEW_ROWS_STEP * shape.few_rows
-
-    steps, units = -(-tiling.steps // tiling.splits), tiling.unit_rows * tiling.unit_columns
-    blocks_an_sm = -(-tiling.clusters * tiling.cluster_blocks // device.sms)
-    loop = steps * step * blocks_an_sm
-    epilogue = (
-        0 if shape.few_rows else shape.rows * variant.tile_columns / RESULTS * _epilogue(problem) * 2 / shape.groups
-    )
-    later_tile = max(loop, epilogue) if shape.teams > 1 else loop + epilogue
-    one_block = loop + (-(-units // tiling.clusters) - 1) * later_tile
-    whole_card = units * tiling.cluster_blocks * steps * shape.slabs * multiply * AT_POWER_LIMIT / device.sms
-
-    fixed = (FEW_ROWS_LAUNCH if shape.few_rows else LAUNCH) + CLUSTER_PEER * (tiling.cluster_blocks - 1)
-    if tiling.splits > 1:
-        crowded = shape.few_rows and 2 * tiling.clusters > resident_clusters(shape, tiling.cluster_blocks, device)
-        fixed += SPLIT_SUM * tile / RESULTS + NO_ROOM_FOR_NEXT * crowded
-    return fixed + _slowest(one_block, whole_card, _memory(problem, tiling, device)) + epilogue
+    shape = tiling.variant.shape
+    results = min(shape.rows, problem.x.rows) * tiling.variant.tile_columns / RESULTS
+    epilogue = 0 if shape.few_rows else EPILOGUE_START + results * _epilogue(problem) * 2 / shape.groups
+    split = SPLIT + SPLIT_SUM * results * problem.parts if tiling.splits > 1 else 0
+    loop = -(-tiling.steps // tiling.splits) * _step(problem, tiling)
+    if not shape.few_rows:  # blocks that share an SM share its tensor cores
+        loop *= -(-tiling.clusters * tiling.cluster_blocks // device.sms)
+    later_tiles = -(-tiling.unit_rows * tiling.unit_columns // tiling.clusters) - 1
+    if shape.teams > 1:
+        loops, pauses = loop + later_tiles * max(loop, epilogue), 0.0
+    else:
+        loops, pauses = loop + later_tiles * loop, later_tiles * (epilogue + RESTART)
+    main = _slowest(loops, _memory(problem, tiling, device)) + UNHIDDEN * loop * (1 + later_tiles)
+    return _overhead(tiling, device) + main + pauses + split + epilogue
 
 
 @lru_cache(maxsize=4096)

@@ -10,25 +10,29 @@ from warploom.runtime.layout import VECTOR_BYTES
 MAX_KERNELS = 12  # for all row counts of one layer, the norm's and the packer's included
 FEW_ROWS = Shape(16, 64, slabs=2, blocks_per_sm=2, few_rows=True)
 FEW_ROWS_GATED = FEW_ROWS._replace(columns=128, slabs=1)
+WIDE_PING_PONG = Shape(128, 160, teams=2)  # has no registers left for an epilogue that does any work
 TILED = (  # most useful first: the last make room when a layer needs other kernels too
     Shape(128, 256, groups=2),
     Shape(128, 128, teams=2),
-    Shape(64, 64),
+    Shape(64, 64, slabs=2),
     Shape(128, 192, groups=2),
     Shape(128, 96, groups=2),
-    Shape(64, 32, slabs=2),
-    Shape(64, 96),
+    Shape(64, 96, slabs=2),
     Shape(128, 160, groups=2),
-    Shape(128, 224, groups=2),
     Shape(128, 64, groups=2),
-    Shape(128, 128, groups=2),
+    Shape(64, 32, slabs=2),
+    Shape(128, 224, groups=2),
 )
 GATHERED = (Shape(128, 128, groups=2), Shape(64, 64))  # a gathering loader needs its registers
 # Every shape that `warploom tune` tries, and so all that a tuning file may name, each with any cap on its stages.
 # Files in use name them: add to these, but take none away.
 TUNABLE = (
     *TILED,
-    Shape(128, 160, teams=2),
+    WIDE_PING_PONG,
+    Shape(128, 128, groups=2),
+    Shape(128, 64, groups=2, slabs=2),
+    Shape(64, 64),
+    Shape(64, 96),
     Shape(64, 128),
     Shape(64, 128, teams=2),
     Shape(256, 128, groups=2),
@@ -77,17 +81,22 @@ def _variants(problem: Problem, shapes: Sequence[Shape]) -> list[Variant]:
 def variants(problem: Problem) -> list[Variant]:
     """What the cost model chooses from. The same for any number of rows."""
     few = FEW_ROWS if problem.parts == 1 else FEW_ROWS_GATED
-    shapes = (few._replace(blocks_per_sm=1), *GATHERED) if problem.gather else (few, *TILED)
-    return _variants(problem, shapes)[: MAX_KERNELS - problem.copies_x]
+    if problem.gather:
+        return _variants(problem, (few._replace(blocks_per_sm=1), *GATHERED))
+    bare = not problem.has_inputs and problem.program.effort() == (0, 0) and problem.out.dtype == problem.x.dtype
+    wide = {Shape(128, 160, groups=2): WIDE_PING_PONG} if bare and problem.tma_stores else {}
+    listed = _variants(problem, (few, *(wide.get(shape, shape) for shape in TILED)))
+    if not problem.norm:
+        listed += _variants(problem, (few._replace(rows=8),))
+    return listed[: MAX_KERNELS - problem.copies_x]
 
 
 def tunable_variants(problem: Problem) -> list[Variant]:
     """What `warploom tune` chooses from, with as many stages as fit. The same for any number of rows."""
     if problem.gather:
         return variants(problem)
-    inputs = problem.operands or any(bias for segment in problem.segments for bias in segment.biases)
     roomy = [s for s in TUNABLE if s.accumulators <= (FEW_ROWS_BESIDE_INPUTS if s.few_rows else TILED_BESIDE_INPUTS)]
-    return _variants(problem, roomy if inputs else TUNABLE)
+    return _variants(problem, roomy if problem.has_inputs else TUNABLE)
 
 
 def stages_of(variant: Variant) -> int:
@@ -153,5 +162,5 @@ def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[T
 def tilings(problem: Problem, device: Device) -> list[Tiling]:
     """Few rows have a kernel of their own, which takes the norm in if x is small enough to stay on the chip."""
     usable = [v for v in variants(problem) if _holds_rows(problem, v)]
-    usable = usable[:1] if problem.x.rows <= FEW_ROWS.rows else [v for v in usable if not v.shape.few_rows]
+    usable = [v for v in usable if v.fused_norm] or [v for v in usable if v.shape.few_rows] or usable
     return [tiling for variant in usable for tiling in tilings_of(problem, variant, device)]

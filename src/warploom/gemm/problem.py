@@ -90,6 +90,11 @@ class Problem:
         return [weight for segment in self.segments for weight in segment.weights]
 
     @property
+    def has_inputs(self) -> bool:
+        """Whether the epilogue reads a bias or an operand."""
+        return bool(self.operands) or any(bias for segment in self.segments for bias in segment.biases)
+
+    @property
     def outs(self) -> list[Layout]:
         return [self.out.narrow(-1, segment.column, segment.width) for segment in self.segments]
 

@@ -7,7 +7,10 @@ import torch
 from torch._functorch import config as autograd_config
 from torch._inductor import compile_fx as inductor
 from torch._inductor import config as inductor_config
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
 from warploom.integrations.fusion.outcome import Outcome
@@ -63,4 +66,13 @@ def _reset() -> None:
         torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
 
 
+def _call_directly(node: Any, write: Callable[[Any], None]) -> None:
+    """Passing through the dispatcher would double an operator's host time."""
+    if not V.graph.fx_wrapper:
+        node.python_kernel_name += "._direct"
+    write(ExternKernelAllocLine(V.graph.wrapper_code, node))
+
+
 vars(backend)["reset"] = _reset
+for _operator in "linear", "norm":
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.warploom.{_operator}.default"] = CustomCodegen(python=_call_directly)

@@ -30,6 +30,7 @@ def define(schema: str, run: Callable[..., torch.Tensor], fake: Callable[..., to
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     library.impl(name, guarded, "CompositeExplicitAutograd")
     torch.library.register_fake(f"warploom::{name}", fake, lib=library)
+    getattr(torch.ops.warploom, name).default._direct = run  # for generated code, which needs no dispatcher
 
 
 def _refuse_gradient(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
