@@ -4,6 +4,7 @@ import random
 from itertools import combinations
 
 import pytest
+import torch
 from pipeline_zoo import BASE, EVERYTHING, EXTRA, KIB, LAST, LOADER, MATH, PART, RESULT, STORER
 
 import warploom as wl
@@ -47,6 +48,7 @@ def test_a_plan_prints_as_tables():
         for line in str(wl.pipeline.Pipeline("two", pl.Steps(P.loads(A, B), Q.reads(A, B))).plan()).splitlines()
     ]
     assert lines[0] == ["two:", "160", "threads,", "229488", "bytes", "of", "shared", "memory"]
+    assert ["Q", "0-3", "1", "255"] in lines
     assert ["B", "16384", "7", "16384", "32768", "each", "step", "P", "loads", "Q", "-"] in lines
     assert ["A+B", "full", "7", "229376", "1", "32768", "Q", "0"] in lines
     assert ["A+B", "empty", "7", "229432", "4", "0", "P", "1"] in lines
@@ -121,7 +123,7 @@ def test_random_declarations_give_sound_layouts_and_protocols():
         try:
             plan = random_pipeline(random.Random(seed)).plan()
         except ValueError as error:
-            assert "bytes of shared memory" in str(error), seed
+            assert "bytes of shared memory" in str(error) or "has teams, cannot fill any" in str(error), seed
             continue
         memory = plan._memory
         planned, reusing = planned + 1, reusing + any(memory.follows.values())
@@ -175,6 +177,19 @@ REFUSED = {
     "cannot load buffers that peers share": lambda: pl.Pipeline(
         "p", pl.Tiles(TEAMS.loads(A, shared_by=PAIR), Q.reads(A))
     ),
+    "so T, which has teams, cannot fill any": lambda: pl.Pipeline(
+        "p", pl.Tiles(TEAMS.writes(A), P.loads(B, shared_by=PAIR), Q.reads(A, B))
+    ),
+    "P.loads names A twice": lambda: P.loads(A, A),
+    "Odd of 100 bytes, but TMA moves multiples of 16": lambda: P.loads(pl.Buffer("Odd", 100)),
+    "kept by a role, so it cannot have 2 stages": lambda: steps(P.keeps(pl.Buffer("Own", 16, stages=2))),
+    "'float', which is a C.. keyword": lambda: pl.Buffer("float", 16),
+    "pipeline must be a Pipeline": lambda: pl.Plan("p"),
+    "steps must be a list": lambda: through(A).plan().protocol(iter([1, 2])),
+    "peers must map names to sizes": lambda: through(A).plan().protocol([1], 2),
+    "name cannot be A": lambda: pl.Kernel("A", "", {"x": torch.float32}, pipeline=through(A)),
+    "includes mine.h": lambda: pl.Kernel("k", '#include "mine.h"', {"x": torch.float32}, threads=32),
+    "cooperative must be True or": lambda: pl.Kernel("k", "", {"x": torch.float32}, threads=32, cooperative="no"),
     "two different things are named A": lambda: steps(P.loads(A, pl.Buffer("A", 16)), Q.reads(A)),
     "name must be a letter followed by": lambda: pl.Buffer("a; b", 16),
     "nbytes of A must be at least 1": lambda: pl.Buffer("A", 0),

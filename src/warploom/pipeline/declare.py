@@ -10,13 +10,25 @@ if TYPE_CHECKING:
 
 MAX_CLUSTER = 8
 MAX_STAGES = 32
+MAX_REGISTERS = 255  # that a thread can name, though 256 are set aside for it
 LOADS, WRITES, SENDS, READS, KEEPS = "loads", "writes", "sends", "reads", "keeps"
+_COPY_UNIT = 16  # TMA moves whole multiples of so many bytes
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
+    co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
+    double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
+    namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
+    requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw
+    true try typedef typeid typename union unsigned using virtual void volatile wchar_t while xor xor_eq
+"""
 
 
 def check_name(what: str, name: object) -> None:
     """Names become C++ identifiers."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"{what} must be a letter followed by letters, digits or underscores, not {name!r}")
+    if name in _KEYWORDS.split():
+        raise ValueError(f"{what} cannot be {name!r}, which is a C++ keyword")
 
 
 def check_count(what: str, value: object, least: int = 1, most: int | None = None) -> None:
@@ -78,6 +90,13 @@ class Use:
         if not isinstance(self.peers, Peers) and (self.peers is not None or self.kind == SENDS):
             raise TypeError(f"the blocks in {what} must be Peers, not {self.peers!r}")
         check_count(f"in_flight of {what}", self.in_flight, least=0, most=7)
+        for buffer in self.buffers:
+            if self.buffers.count(buffer) > 1:
+                raise ValueError(f"{what} names {buffer.name} twice")
+            if self.kind == LOADS and buffer.nbytes % _COPY_UNIT:
+                raise ValueError(
+                    f"{what} {buffer.name} of {buffer.nbytes} bytes, but TMA moves multiples of {_COPY_UNIT}"
+                )
 
 
 @dataclass(frozen=True)
@@ -97,7 +116,7 @@ class Role:
         check_name("a role's name", self.name)
         check_count(f"warps of {self.name}", self.warps)
         check_count(f"teams of {self.name}", self.teams)
-        check_count(f"registers of {self.name}", self.registers, most=255)
+        check_count(f"registers of {self.name}", self.registers, most=MAX_REGISTERS)
         if self.warps % self.teams:
             raise ValueError(f"{self.name}'s {self.warps} warps do not divide into {self.teams} teams")
 

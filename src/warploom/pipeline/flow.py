@@ -92,6 +92,8 @@ def _check_buffer(buffer: Buffer, writers: list[Placed], readers: list[Placed], 
     if KEEPS in kinds:
         if readers or len(kinds) > 1 or len(unique(placed.use.role for placed in writers)) > 1:
             raise ValueError(f"{name} is kept by a role, so nothing else may use it")
+        if (buffer.stages or 1) > 1:
+            raise ValueError(f"{name} is kept by a role, so it cannot have {buffer.stages} stages; make it larger")
         return
     if not readers:
         raise ValueError(f"nothing reads {name}; if only {writers[0].use.role.name} uses it, say that it keeps it")
@@ -129,6 +131,7 @@ class Flow:
         self.peers = unique(placed.use.peers for placed in self.uses if placed.use.peers)
         self.buffers = unique(buffer for placed in self.uses for buffer in placed.use.buffers)
         names = [*(r.name for r in self.roles), *(p.name for p in self.peers), *(b.name for b in self.buffers)]
+        self.names = set(names)
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two different things are named {twice[0]}")
         if len(unique(placed.use for placed in self.uses)) < len(self.uses):
@@ -153,6 +156,12 @@ class Flow:
         for ring in rings.values():
             if len({placed.use.peers for placed in ring.writers} - {None}) > 1:
                 raise ValueError(f"{ring.name} are read together, so the same peers must share them")
+            # A waiting team could be lapped by readers in a block whose own team has already filled the slot.
+            if ring.peers and (teams := [placed.use.role for placed in ring.writers if placed.use.role.teams > 1]):
+                raise ValueError(
+                    f"{ring.name} are read together and {ring.peers.name} share some of them, "
+                    f"so {teams[0].name}, which has teams, cannot fill any"
+                )
             if len({buffer.stages for buffer in ring.buffers} - {None}) > 1:
                 raise ValueError(f"{ring.name} are read together, so they must have the same number of stages")
         return list(rings.values())

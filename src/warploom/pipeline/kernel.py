@@ -1,5 +1,6 @@
 """Users' own kernels: CUDA source compiled against a declared pipeline and warploom's headers, launched on tensors."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
@@ -68,9 +69,14 @@ class Kernel:
             raise TypeError(f"source must be text, not a {type(source).__name__}")
         if not isinstance(pipeline, Pipeline | None) or (pipeline is None) == (threads is None):
             raise TypeError("give either pipeline, a Pipeline, or threads")
+        if not isinstance(cooperative, bool):
+            raise TypeError(f"cooperative must be True or False, not {cooperative!r}")
+        _check_includes(source)
         self.name, self._cluster, self._cooperative = name, cluster, cooperative
         self._parameters, self._timeout = _checked_parameters(parameters, cooperative), check_timeout(timeout)
         self._plan = pipeline.plan() if pipeline else None
+        if name == "run" or (self._plan and name in self._plan._flow.names):
+            raise ValueError(f"name cannot be {name}, which the kernel's source uses for something else")
         self._threads = self._plan.threads if self._plan else threads or 0
         check_count("threads", self._threads, most=MAX_WARPS * LANES)
         if self._threads % LANES:
@@ -104,14 +110,13 @@ class Kernel:
         return record
 
     def _complete(self, source: str) -> str:
-        blocks_per_sm = self._plan.pipeline._blocks_per_sm if self._plan else 1
         return "\n".join(
             [
                 *(f'#include "include/{header}.cuh"' for header in _HEADERS),
                 declare(self._record({}), known={"GridLaunch"}),
                 self._plan.source() if self._plan else f"constexpr int THREADS = {self._threads};",
                 "INLINE void run(const Arguments& a);",
-                f'extern "C" __global__ __launch_bounds__(THREADS, {blocks_per_sm})',
+                f'extern "C" __global__ __launch_bounds__(THREADS, {"BLOCKS_PER_SM" if self._plan else 1})',
                 f"void {self.name}(const __grid_constant__ Arguments a) {{ wait_for_previous_kernel(); run(a); }}",
                 f'#line 1 "{self.name}"',
                 source,
@@ -213,6 +218,12 @@ def _hopper(device: torch.device) -> torch.device:
     if reason := unsupported(device) if torch.cuda.is_available() else "this machine has no GPU":
         raise RuntimeError(f"a Kernel runs only on a Hopper GPU, but {reason}")
     return device
+
+
+def _check_includes(source: str) -> None:
+    for header in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
+        if not (compiler.PACKAGE / header).is_file():
+            raise ValueError(f"source includes {header}, which is not one of warploom's headers; put its text in")
 
 
 def _checked_parameters(parameters: Any, cooperative: bool) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from warploom.pipeline.declare import (
     KEEPS,
     LOADS,
     MAX_CLUSTER,
+    MAX_REGISTERS,
     READS,
     SENDS,
     WRITES,
@@ -60,6 +61,8 @@ class Plan:
     """A pipeline with its stages, barriers, registers and addresses worked out. It prints as tables."""
 
     def __init__(self, pipeline: Pipeline) -> None:
+        if not isinstance(pipeline, Pipeline):
+            raise TypeError(f"pipeline must be a Pipeline, not a {type(pipeline).__name__}")
         self.pipeline = pipeline
         self._flow = Flow(pipeline)
         self._seats = seat_roles(self._flow.roles, pipeline._blocks_per_sm)
@@ -79,7 +82,7 @@ class Plan:
         """The most that each of its threads may use."""
         if role not in self._seats:
             raise ValueError(f"role must be one of this pipeline's, not {role!r}")
-        return self._seats[role].registers
+        return min(self._seats[role].registers, MAX_REGISTERS)
 
     @property
     def stages(self) -> int:
@@ -96,6 +99,10 @@ class Plan:
         """What every warp of a cluster does, given the steps in each tile and the size of each set of peers."""
         from warploom.pipeline.lower import lower
 
+        if not isinstance(steps, Sequence):
+            raise TypeError(f"steps must be a list with a count for each tile, not {steps!r}")
+        if not isinstance(peers, Mapping | None):
+            raise TypeError(f"peers must map names to sizes, not be {peers!r}")
         for count in steps:
             check_count("each of steps", count, least=0)
         sizes = {each.name: each._sizes[0] for each in self._flow.peers} | dict(peers or {})
@@ -161,7 +168,7 @@ class Plan:
 
     def __str__(self) -> str:
         roles = [
-            (role.name, f"{seat.first_warp}-{seat.first_warp + role.warps - 1}", role.teams, seat.registers)
+            (role.name, f"{seat.first_warp}-{seat.first_warp + role.warps - 1}", role.teams, self.registers_of(role))
             for role, seat in self._seats.items()
         ]
         return "\n\n".join(

@@ -1,0 +1,22 @@
+"""`warploom verify` checks each shipped ring at its least and greatest depth. A tuning file may name any between."""
+
+from warploom import catalog
+from warploom import pipeline as pl
+from warploom.gemm import menu
+from warploom.gemm.tiles import pipeline_of
+
+
+def test_every_depth_that_a_tuning_file_can_name_is_sound():
+    verified = {catalog._structure(pipeline.plan()) for pipeline in catalog.pipelines()}
+    between = {}
+    for variant in set(catalog._variants()):
+        for depth in range(menu.FEWEST_STAGES, menu.stages_of(variant)):
+            plan = pipeline_of(menu.with_stages(variant, depth))[0]
+            between.setdefault(catalog._structure(plan), plan)
+    plans = [plan for structure, plan in between.items() if structure not in verified]
+    assert plans
+    for plan in plans:
+        # The smallest cluster in which every set of peers that can has some, on tiles that wrap the ring twice.
+        shape = max(plan._cluster_shapes(), key=lambda sizes: sum(size == 2 for size in sizes.values()))
+        verdict = pl.check(plan.protocol([plan.stages + 1, 0, plan.stages], shape))
+        assert verdict.ok, f"{plan}\n{verdict}"
