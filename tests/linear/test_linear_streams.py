@@ -179,6 +179,14 @@ def test_fp32_falls_back_with_one_warning_or_raises_when_strict(monkeypatch):
         wl.linear(x, x)
 
 
+def test_a_lazily_negated_view_keeps_its_sign(monkeypatch):
+    x, z = fenced(8, 64).zero_(), torch.randn(8, 8, dtype=torch.complex64, device="cuda")
+    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", wl.stats().fallbacks)  # undone for later tests
+    assert torch.equal(wl.linear(x, x, residual=z.imag, out_dtype=torch.float32), z.imag)
+    with pytest.warns(wl.FallbackWarning, match="negated view"):
+        assert torch.equal(wl.linear(x, x, residual=z.conj().imag, out_dtype=torch.float32), -z.imag)
+
+
 def test_a_disabled_operator_launches_nothing():
     x = fenced(8, 64)
     expected, before = wl.linear(x, x), wl.stats()

@@ -201,6 +201,14 @@ def test_out_may_be_the_residual(make, m, n):
 
 
 @ROWS
+@pytest.mark.parametrize("out_dtype", [BF, torch.float32], ids=["bf16", "fp32"])
+def test_several_operands_with_an_unaligned_result_in_place(make, m, out_dtype):
+    x, weight, scale, residual = make(m, 72), make(513, 72), make(513), make(m, 513, dtype=out_dtype)
+    expected = check_linear(x, weight, scale=scale, residual=residual, out_dtype=out_dtype)
+    assert torch.equal(wl.linear(x, weight, scale=scale, residual=residual, out=residual), expected)
+
+
+@ROWS
 def test_out_may_interleave_with_an_input(make, m):
     x, out = make(m, 128).chunk(2, -1)
     weight, kept = make(64, 64), x.clone()

@@ -13,6 +13,7 @@ from pipeline_zoo import EXAMPLES, GROUPS, everything_kernel, everything_referen
 
 import warploom as wl
 from warploom import pipeline as pl
+from warploom.cli import main
 from warploom.runtime.compiler import CompilerError
 
 TILE = pl.Buffer("Tile", 16 * 128)
@@ -210,3 +211,10 @@ def test_a_grid_barrier_that_a_block_misses_times_out_and_recovers():
         kernel(20, count=count, absent=-1)
         kernel.check()
         assert count == 20 * 64
+
+
+def test_verify_finds_a_pipeline_inside_a_kernel(tmp_path, capsys):
+    path = tmp_path / "inline.py"
+    path.write_text((EXAMPLES / "double_buffer.py").read_text() + "del pipeline\n")
+    assert main(["verify", str(path)]) == 0
+    assert "double buffer" in capsys.readouterr().out

@@ -16,6 +16,7 @@ from warploom.pipeline.check.mutants import WHY_HARMLESS, try_mutants
 from warploom.pipeline.check.words import counted
 
 Subject = Pipeline | Plan | Protocol
+_KERNELS = "warploom.pipeline.kernel"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +54,8 @@ def _subjects(path: Path | None) -> list[Subject]:
     found: dict[int, Subject] = {}
     for value in _run_file(path).values():
         items = value if isinstance(value, list | tuple) else [value]
+        # A Kernel stands for its plan. Importing that class to ask would load torch.
+        items = [vars(item).get("_plan") if type(item).__module__ == _KERNELS else item for item in items]
         found |= {id(item): item for item in items if isinstance(item, Subject)}
     if not found:
         raise Refusal(f"{path} has no Pipeline, Plan or Protocol among its globals")

@@ -67,6 +67,7 @@ template <class A> INLINE void flush_box(const A& a, int segment_index, u32 stag
       Output* const start = row_start(a.out, corner.row + row);
       UNROLL for (int first = 0; first < BOX_COLUMNS; first += LANES) {
         const int column = first + lane_index();
+        if (column >= BOX_COLUMNS) break;
         const Output value = shared_at<Output>(staging + box_offset(row, column));
         if (corner.column + column < segment.width)
           *element(a.out, start, segment.column + corner.column + column) = value;

@@ -204,8 +204,8 @@ template <class R, class B> struct Keeper {
   INLINE void finish(const Pipe& pipe) const { B::Ring::hand_over(pipe); }
 };
 
-// A team takes its turn before a tile's first wait, and passes it on after the last. That also keeps it from waiting
-// on a slot two laps early, which a barrier's one bit could not tell. With one team, this does nothing.
+// A team takes its turn before a tile, and passes it on after its last use of any ring there. That also keeps it from
+// waiting on a slot two laps early, which a barrier's one bit could not tell. With one team, this does nothing.
 template <class R> class Turn {
   int team = R::team();
   u32 parity = team == 0, tile = team;

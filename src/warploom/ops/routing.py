@@ -112,7 +112,9 @@ def has_kernel(operator: str, x: torch.Tensor, plain: bool) -> bool:
     if x.dtype not in KERNEL_DTYPES:
         reason = reason or f"x is {x.dtype}, and the kernels take torch.float16 and torch.bfloat16"
     if not plain:
-        reason = reason or "an argument is a tensor subclass or wrapper, whose memory a kernel cannot read"
+        reason = (
+            reason or "an argument is a tensor subclass, wrapper or negated view, whose memory a kernel cannot read"
+        )
     if reason:
         fall_back(operator, reason)
     return not reason

@@ -252,6 +252,8 @@ def _checked_value(name: str, kind: Any, value: Any) -> Any:
     dtype = getattr(kind, "dtype", kind)
     if value is None or type(value) not in PLAIN_TYPES or value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a plain dense tensor, not a {type(value).__name__}")
+    if value.is_neg():
+        raise ValueError(f"{name} is a negated view, whose memory holds other values: pass {name}.resolve_neg()")
     if value.dtype is not dtype:
         raise TypeError(f"{name} has dtype {value.dtype}, but must be {dtype}")
     return value

@@ -72,7 +72,7 @@ class Remembered(threading.local):
 def signature(tensors: Iterable[Any], key: list[Any]) -> list[int] | None:
     """Add to `key` all that a check or a plan may ask of these tensors, and return their addresses.
 
-    Returns None if any is neither a plain dense tensor nor None.
+    Returns None if any is neither None nor a plain dense tensor whose memory holds its values.
     """
     addresses = []
     try:
@@ -80,7 +80,7 @@ def signature(tensors: Iterable[Any], key: list[Any]) -> list[int] | None:
             if tensor is None:
                 key.append(None)
                 addresses.append(0)
-            elif type(tensor) in PLAIN_TYPES:
+            elif type(tensor) in PLAIN_TYPES and not tensor.is_neg():
                 address = tensor.data_ptr()
                 key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % VECTOR_BYTES
                 addresses.append(address)
