@@ -37,12 +37,12 @@ INLINE void multiply(Accumulators& sums, RingReader& ring, const Block& block, L
     }
     mma_commit();
     mma_wait<IN_FLIGHT>();
-    if (step >= IN_FLIGHT) ring.release(IN_FLIGHT ? behind : slot);
+    if (step >= IN_FLIGHT) ring.release_after_mma(IN_FLIGHT ? behind : slot);
     behind = slot;
     each_step(step);
   }
   last();
   mma_wait<0>();
   UNROLL for (int b = 0; b < MMA_BLOCKS; b++) pin(sums[b]);
-  if (IN_FLIGHT) ring.release(behind);
+  if (IN_FLIGHT) ring.release_after_mma(behind);
 }

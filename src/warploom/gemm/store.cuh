@@ -57,7 +57,7 @@ INLINE void stage_box(u32 staging, const float (&results)[BOX_VALUES]) {
 
 // By TMA where it can address the result, and otherwise with neighbouring lanes on neighbouring elements.
 template <class A> INLINE void flush_box(const A& a, int segment_index, u32 staging, Corner corner) {
-  if constexpr (TMA_STORE) publish_shared_stores();
+  if constexpr (TMA_STORE) fence_async_proxy();
   __syncwarp();
   if constexpr (TMA_STORE) {
     if (elect_lane()) Box{a.out_maps[segment_index], corner.column, corner.row}.store(shared_address(staging));

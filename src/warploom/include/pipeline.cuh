@@ -56,7 +56,7 @@ template <class Ring> INLINE void take_over(const Pipe& pipe) {
 
 template <class Heir> INLINE void bequeath(const Pipe& pipe) {
   if (!takes_over<Heir>(pipe)) return;
-  publish_shared_stores();  // a kept buffer's stores must not land after the heir's copies
+  fence_async_proxy();  // the heir may be filled by TMA
   if constexpr (Heir::SHARED) Heir::Free::at(0).signal(Heir::peers(pipe));
   else Heir::Free::at(0).signal();
 }
@@ -131,7 +131,7 @@ template <class R, class B, class Ring = typename B::Ring> class Writer : public
     // By every warp that writes, after its stores.
     INLINE void publish() const {
       static_assert(R::among(Ring::WRITES), "this role writes nothing here");
-      publish_shared_stores();
+      fence_async_proxy();
       full().signal();
     }
     // By every warp that sends: its part of the bytes that this block will receive.
@@ -187,6 +187,11 @@ template <class R, class B, class Ring = typename B::Ring> class Reader : public
   }
   // In the order of `wait`, and only when no wgmma or TMA store of this warp still reads the slot.
   INLINE void release(const Slot& slot) const {
+    if constexpr (Reader::TURNS && Ring::LOADS) fence_async_proxy();
+    release_after_mma(slot);
+  }
+  // Straight after mma_wait, for a slot that only wgmma has read, which needs no fence.
+  INLINE void release_after_mma(const Slot& slot) const {
     if constexpr (Reader::TURNS && Ring::SHARED) slot.empty().signal(this->peers);
     else if constexpr (Reader::TURNS) slot.empty().signal();
   }

@@ -22,8 +22,8 @@ INLINE void copy_vector_async(u32 to, const void* from) {
 }
 INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Ordinary stores are invisible to TMA and wgmma until their thread has called this.
-INLINE void publish_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's ordinary loads and stores before what TMA or wgmma later does to the same bytes.
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Four 8 x 8 matrices in the accumulators' layout; lane i gives the address of row i % 8 of matrix i / 8.
 INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
