@@ -124,7 +124,7 @@ def plan_linear(call: Call, device: Device) -> Plan:
 
 
 def every_kernel(call: Call, device: Device) -> Iterator[Kernel]:
-    """The kernels that this call could need with any number of rows."""
+    """The kernels that this call could need with any number of rows. Give it several: one row hides the strides."""
     if 0 not in call.result_shape:
         problem = describe_problem(call)
         for variant in (*menu.variants(problem), *tuned_variants(problem, device)):
