@@ -32,6 +32,10 @@ class Checkpoint:
         return model.eval()
 
     @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def positions(self) -> int:
         """The most tokens that it takes, or 0 for no stated limit."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0

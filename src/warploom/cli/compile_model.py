@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
     start, card, nvrtc = time.perf_counter(), _card(arguments.card), machine.nvrtc_release()
     checkpoint = models.find(arguments.model, arguments.dtype)
-    folder, dtype = _writable_cache(arguments.cache), str(checkpoint.dtype).removeprefix("torch.")
+    folder, dtype = _writable_cache(arguments.cache), checkpoint.dtype_name
 
     from warploom.cli.rehearsal import kernels_for
 

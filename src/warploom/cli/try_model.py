@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from warploom.bench.trial import run_trial
 
     trial = run_trial(checkpoint, arguments.batch, arguments.length)
-    setup = {"batch": trial.batch, "length": trial.length, "dtype": str(checkpoint.dtype).removeprefix("torch.")}
+    setup = {"batch": trial.batch, "length": trial.length, "dtype": checkpoint.dtype_name}
     data: dict[str, Any] = {
         "model": checkpoint.name,
         "kind": checkpoint.kind,

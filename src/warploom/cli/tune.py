@@ -85,7 +85,7 @@ def _calls(arguments: argparse.Namespace, card: "Device") -> "list[Call]":
 
         checkpoint = models.find(arguments.model, arguments.dtype)
         lengths = [checkpoint.length(asked) for asked in arguments.length or [None]]
-        dtype = str(checkpoint.dtype).removeprefix("torch.")
+        dtype = checkpoint.dtype_name
 
         from warploom.cli.rehearsal import calls_of
 

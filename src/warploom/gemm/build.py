@@ -54,7 +54,7 @@ def _weight_maps(weight: Layout, tiling: Tiling, transposed: bool) -> list[Tenso
 
 
 def _segment_record(problem: Problem, segment: Segment, first_tile: int, gather: bool, pairs: bool) -> Record:
-    biases = [bias for other in problem.segments for bias in other.biases if bias]
+    biases = [bias for bias in problem.biases if bias]
     pairs = pairs and all(bias.whole_vectors(2) for bias in biases)
     absent = Layout(0, (2,), (1,), biases[0].dtype if biases else problem.x.dtype)
     views = [view("BiasView", bias or absent, vector=2 if pairs else 1, general=True) for bias in segment.biases]
@@ -77,7 +77,7 @@ def _reads_ahead(problem: Problem, variant: Variant, operands: list[Record]) -> 
     if shape.few_rows:
         return len(operands) * shape.accumulators <= FEW_ROWS_INPUTS
     pairs = variant.box_columns // 4
-    held = pairs // 2 * problem.parts * any(bias for segment in problem.segments for bias in segment.biases)
+    held = pairs // 2 * problem.parts * any(problem.biases)
     for record, layout in zip(operands, problem.operands, strict=True):
         words = layout.dtype.itemsize // 2 if record.constants["VECTORS"] else 2
         held += words * (pairs if record.constants["ROW_AXES"] else pairs // 2)
@@ -124,7 +124,6 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         weight_read_once=int(tiling.weight_read_once),
     )
 
-    biases = [bias for segment in problem.segments for bias in segment.biases]
     mma_columns = shape.rows if shape.few_rows else shape.columns
     cheap, costly = problem.program.effort()
     short = len(operands) < 2 and cheap <= SHORT_EPILOGUE and not costly
@@ -143,8 +142,8 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         "OPERANDS": len(operands),
         "GATHER": variant.gather,
         "IN_FLIGHT": shape.in_flight,
-        "ANY_BIAS": any(biases),
-        "EVERY_BIAS": all(biases),
+        "ANY_BIAS": any(problem.biases),
+        "EVERY_BIAS": all(problem.biases),
         "READ_AHEAD": _reads_ahead(problem, variant, operands),
         "TMA_STORE": bool(out_maps),
         "BOX_COLUMNS": variant.box_columns,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from warploom.gemm.problem import VECTOR, Problem
-from warploom.gemm.tiles import RESIDENT_BYTES, SLAB, Shape, Tiling, Variant, pipeline_of, splits_fit
+from warploom.gemm.tiles import RESIDENT_BYTES, SLAB, SPLITS, Shape, Tiling, Variant, pipeline_of
 from warploom.runtime.device import Device
 from warploom.runtime.layout import VECTOR_BYTES
 
@@ -44,7 +44,6 @@ FEWEST_STAGES = 2
 # With more accumulators than these, a thread has no registers for a bias or operands.
 TILED_BESIDE_INPUTS, FEW_ROWS_BESIDE_INPUTS = 128, 32
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
-SPLITS = (1, 2, 3, 4, 6)
 # A cluster must fit in one GPC, so larger ones cannot reach every SM. These shares are an H100 SXM's.
 REACHABLE_SMS = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 BAND_ROWS = 2048
@@ -141,7 +140,7 @@ def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[T
             if high * wide * splits not in REACHABLE_SMS:
                 continue
             capacity = resident_clusters(shape, high * wide * splits, device)
-            if splits > 1 and (splits > steps or units > capacity or not splits_fit(variant, splits)):
+            if splits > 1 and (splits > steps or units > capacity or not shape.can_split):
                 continue
             # Bound by memory, blocks should finish together; bound by arithmetic, every SM should work.
             clusters = -(-units // -(-units // capacity)) if shape.few_rows else min(units, capacity)

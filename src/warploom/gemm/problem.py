@@ -90,9 +90,13 @@ class Problem:
         return [weight for segment in self.segments for weight in segment.weights]
 
     @property
+    def biases(self) -> list[Layout | None]:
+        return [bias for segment in self.segments for bias in segment.biases]
+
+    @property
     def has_inputs(self) -> bool:
         """Whether the epilogue reads a bias or an operand."""
-        return bool(self.operands) or any(bias for segment in self.segments for bias in segment.biases)
+        return bool(self.operands) or any(self.biases)
 
     @property
     def outs(self) -> list[Layout]:

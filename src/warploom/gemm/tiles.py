@@ -166,7 +166,3 @@ def pipeline_of(variant: Variant) -> tuple[Plan, int]:
         return min(stages, ENOUGH_STAGES), min(slots, ENOUGH_STAGING), stages, slots
 
     return max(options, key=merit)
-
-
-def splits_fit(variant: Variant, splits: int) -> bool:
-    return variant.shape.can_split and splits in SPLITS

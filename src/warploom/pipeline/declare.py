@@ -12,7 +12,7 @@ MAX_CLUSTER = 8
 MAX_STAGES = 32
 MAX_REGISTERS = 255  # that a thread can name, though 256 are set aside for it
 LOADS, WRITES, SENDS, READS, KEEPS = "loads", "writes", "sends", "reads", "keeps"
-_COPY_UNIT = 16  # TMA moves whole multiples of so many bytes
+COPY_UNIT = 16  # TMA moves whole multiples of so many bytes
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
     co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
@@ -93,9 +93,9 @@ class Use:
         for buffer in self.buffers:
             if self.buffers.count(buffer) > 1:
                 raise ValueError(f"{what} names {buffer.name} twice")
-            if self.kind == LOADS and buffer.nbytes % _COPY_UNIT:
+            if self.kind == LOADS and buffer.nbytes % COPY_UNIT:
                 raise ValueError(
-                    f"{what} {buffer.name} of {buffer.nbytes} bytes, but TMA moves multiples of {_COPY_UNIT}"
+                    f"{what} {buffer.name} of {buffer.nbytes} bytes, but TMA moves multiples of {COPY_UNIT}"
                 )
 
 

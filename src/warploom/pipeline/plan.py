@@ -18,7 +18,7 @@ from warploom.pipeline.declare import (
     check_count,
 )
 from warploom.pipeline.flow import Flow, Ring
-from warploom.pipeline.memory import FULL, TILE_ALIGNMENT, Memory
+from warploom.pipeline.memory import EMPTY, FULL, TILE_ALIGNMENT, Memory
 from warploom.pipeline.protocol import MOST_BYTES, Protocol
 from warploom.pipeline.registers import LANES, round_up, seat_roles
 
@@ -154,7 +154,7 @@ class Plan:
                 waiters, parity = owner.roles(READS), "0"
                 nbytes = "as sent" if owner.sent else sum(map(owner.loaded_bytes, self._flow.roles))
             else:
-                waiters, parity = owner.roles(LOADS, WRITES, SENDS, KEEPS), "1" if kind == "empty" else "0"
+                waiters, parity = owner.roles(LOADS, WRITES, SENDS, KEEPS), "1" if kind == EMPTY else "0"
             arrivals = f"{barriers.arrivals} x {barriers.peers.name}" if barriers.peers else barriers.arrivals
             yield (
                 barriers.name,

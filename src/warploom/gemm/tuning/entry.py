@@ -46,7 +46,7 @@ class Key(NamedTuple):
             out_dtype=str(problem.out.dtype).removeprefix("torch."),
             weight="strided" if problem.gather else "transposed" if problem.transposed else "rows",
             gated=problem.parts == 2,
-            bias=any(bias for segment in problem.segments for bias in segment.biases),
+            bias=any(problem.biases),
             norm=None if problem.norm is None else "layer" if problem.norm.centre else "rms",
             epilogue=tuple(sorted(name for name, *_ in problem.program.steps if name not in LEAVES)),
             operands=tuple(sorted(map(_operand_kind, problem.operands))),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from warploom.pipeline.check.decide import has_fault
+from warploom.pipeline.declare import COPY_UNIT
 from warploom.pipeline.protocol import MOST_ARRIVALS, MOST_BYTES, Action, Protocol
 
 PARITY, COUNT, DROPPED, EARLY, BYTES = KINDS = (
@@ -22,13 +23,12 @@ WHY_HARMLESS = {
     EARLY: "Nothing that the arrival lets happen can clash with what it now comes before:",
     BYTES: "Nothing depends on the end of that phase:",
 }
-_COPY_UNIT = 16  # the least by which a copy's size can be wrong
 _CHANGES = {
     "wait": [(PARITY, 0), (DROPPED, 0)],
     "mma_wait": [(DROPPED, 0), (COUNT, 1)],
     "arrive": [(COUNT, -1), (COUNT, 1), (EARLY, 0)],
-    "expect": [(BYTES, -_COPY_UNIT), (BYTES, _COPY_UNIT)],
-    "copy": [(BYTES, -_COPY_UNIT), (BYTES, _COPY_UNIT)],
+    "expect": [(BYTES, -COPY_UNIT), (BYTES, COPY_UNIT)],
+    "copy": [(BYTES, -COPY_UNIT), (BYTES, COPY_UNIT)],
 }
 
 
