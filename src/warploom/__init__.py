@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from warploom.integrations.optimize import compare, optimize, restore
+    from warploom.ops.attention.dense import attention
+    from warploom.ops.attention.paged import append_kv, paged_attention
+    from warploom.ops.attention.rope import Rope
     from warploom.ops.linear.dispatch import linear
     from warploom.ops.norm.dispatch import Norm
     from warploom.runtime.counters import FallbackError, FallbackWarning, stats
@@ -15,10 +18,14 @@ __all__ = [
     "FallbackError",
     "FallbackWarning",
     "Norm",
+    "Rope",
+    "append_kv",
+    "attention",
     "compare",
     "configure",
     "linear",
     "optimize",
+    "paged_attention",
     "restore",
     "stats",
 ]
@@ -28,10 +35,14 @@ _HOMES = {
     "FallbackError": "runtime.counters",
     "FallbackWarning": "runtime.counters",
     "Norm": "ops.norm.dispatch",
+    "Rope": "ops.attention.rope",
+    "append_kv": "ops.attention.paged",
+    "attention": "ops.attention.dense",
     "compare": "integrations.optimize",
     "configure": "runtime.settings",
     "linear": "ops.linear.dispatch",
     "optimize": "integrations.optimize",
+    "paged_attention": "ops.attention.paged",
     "restore": "integrations.optimize",
     "stats": "runtime.counters",
 }

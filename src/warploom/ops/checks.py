@@ -10,11 +10,14 @@ import numpy as np
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
 MAX_EXTENT = 2**31 - 2**16  # rows and columns are counted in 32 bits, with room for a last tile to overhang
 _OVERLAP_EFFORT = 100_000  # steps of NumPy's exact solver, after which two views count as overlapping
 
 
-def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> None:
+def check_tensor(
+    name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None = None, beside: str = "x"
+) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.layout is not torch.strided or value.is_nested:
@@ -22,7 +25,7 @@ def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], device: t
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}, but must be {' or '.join(map(str, dict.fromkeys(dtypes)))}")
     if device is not None and value.device != device:
-        raise ValueError(f"{name} is on {value.device}, but x is on {device}")
+        raise ValueError(f"{name} is on {value.device}, but {beside} is on {device}")
 
 
 def check_number(name: str, value: Any) -> None:
@@ -40,12 +43,15 @@ def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int], meaning: 
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be {list(shape)} ({meaning})")
 
 
-def check_broadcasts(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+def check_axes(name: str, tensor: torch.Tensor, *axes: str) -> None:
+    if tensor.dim() != len(axes):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{', '.join(axes)}]")
+
+
+def check_broadcasts(name: str, tensor: torch.Tensor, shape: Sequence[int], whose: str = "the result's") -> None:
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or any(size != full and size != 1 for size, full in sizes):
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}, which does not broadcast to the result's {list(shape)}"
-        )
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, which does not broadcast to {whose} {list(shape)}")
 
 
 def check_extent(name: str, extent: int, what: str) -> None:
@@ -66,11 +72,12 @@ def check_distinct_elements(name: str, tensor: torch.Tensor) -> None:
         reach += stride * (size - 1)
 
 
-def _end(tensor: torch.Tensor) -> int:
+def span(tensor: torch.Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
     if tensor.is_contiguous():
-        return tensor.data_ptr() + tensor.nbytes
+        return tensor.nbytes
     last = sum(stride * (size - 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.element_size()
 
 
 def _phantom(tensor: torch.Tensor) -> np.ndarray:
@@ -88,7 +95,7 @@ def _phantom(tensor: torch.Tensor) -> np.ndarray:
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors share a byte. Interleaved views, such as two halves of each row, do not."""
-    if _end(a) <= b.data_ptr() or _end(b) <= a.data_ptr() or not a.numel() or not b.numel():
+    if not -span(b) < b.data_ptr() - a.data_ptr() < span(a) or not a.numel() or not b.numel():
         return False
     try:
         return bool(np.shares_memory(_phantom(a), _phantom(b), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]

@@ -18,14 +18,14 @@ KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 library = torch.library.Library("warploom", "FRAGMENT")
 
 
-def define(schema: str, run: Callable[..., torch.Tensor], fake: Callable[..., torch.Tensor]) -> None:
-    def guarded(*arguments: Any) -> torch.Tensor:
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    def guarded(*arguments: Any) -> Any:
         """An exported program calls the operator bare. A kernel for the Autograd key would slow every other call."""
         result = run(*arguments)
         if not torch.is_grad_enabled():
             return result
         wanting = wanting_gradients(item for item in tree_leaves(arguments) if isinstance(item, torch.Tensor))
-        return GradientGuard.apply(result, *wanting) if wanting else result
+        return guard(result, wanting) if wanting else result
 
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     library.impl(name, guarded, "CompositeExplicitAutograd")
@@ -62,11 +62,20 @@ class _WrittenGuard(GradientGuard):
         return result
 
 
-def check_writable(out: torch.Tensor) -> None:
+def guard(result: Any, wanting: list[torch.Tensor]) -> Any:
+    """GradientGuard for a tensor, a tuple of them or None."""
+    if isinstance(result, tuple):
+        return tuple(GradientGuard.apply(item, *wanting) for item in result)
+    return None if result is None else GradientGuard.apply(result, *wanting)
+
+
+def check_writable(out: torch.Tensor, name: str = "out") -> None:
     """Autograd would refuse this too, but only after the kernel had written."""
     base = out if out._base is None else out._base
     if base.requires_grad and base.is_leaf:
-        raise ValueError("out is a leaf tensor that requires grad, or a view of one; write it under torch.no_grad()")
+        raise ValueError(
+            f"{name} is a leaf tensor that requires grad, or a view of one; write it under torch.no_grad()"
+        )
 
 
 def guard_in_place(out: torch.Tensor, wanting: list[torch.Tensor]) -> torch.Tensor:
@@ -84,16 +93,14 @@ def wanting_gradients(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tens
     return wanting
 
 
-def in_graph(
-    operator: Callable[..., torch.Tensor], tensors: Iterable[torch.Tensor | None], *arguments: Any
-) -> torch.Tensor:
+def in_graph(operator: Callable[..., Any], tensors: Iterable[torch.Tensor | None], *arguments: Any) -> Any:
     """Export would erase a guard but keep the no_grad, so there the operator is left to guard itself."""
     # Not is_exporting(), which torch 2.11's Dynamo takes to be always true.
     if torch.compiler._is_exporting_flag or not (wanting := wanting_gradients(tensors)):
         return operator(*arguments)
     with torch.no_grad():
         result = operator(*arguments)
-    return GradientGuard.apply(result, *wanting)
+    return guard(result, wanting)
 
 
 def all_plain(tensors: Iterable[object]) -> bool:
@@ -104,13 +111,16 @@ def being_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.compiler.is_dynamo_compiling() or any(is_fake(tensor) for tensor in tensors)
 
 
-def has_kernel(operator: str, x: torch.Tensor, plain: bool) -> bool:
-    """Whether a checked call can run on a kernel. If it is on a GPU and cannot, that is reported as a fallback."""
+def has_kernel(operator: str, x: torch.Tensor, plain: bool, *, name: str = "x", obstacle: str | None = None) -> bool:
+    """Whether a checked call can run on a kernel. If it is on a GPU and cannot, that is reported as a fallback.
+
+    name: what the caller calls x. obstacle: the operator's own reason why not.
+    """
     if x.device.type in ("cpu", "meta") or operator in settings.disable:
         return False
-    reason = unsupported(x.device)
+    reason = unsupported(x.device) or obstacle
     if x.dtype not in KERNEL_DTYPES:
-        reason = reason or f"x is {x.dtype}, and the kernels take torch.float16 and torch.bfloat16"
+        reason = reason or f"{name} is {x.dtype}, and the kernels take torch.float16 and torch.bfloat16"
     if not plain:
         reason = (
             reason or "an argument is a tensor subclass, wrapper or negated view, whose memory a kernel cannot read"

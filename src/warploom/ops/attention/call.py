@@ -1,0 +1,165 @@
+"""What the attention operators' calls have in common, and the way from one to a kernel, a graph or the reference."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from warploom.ops import checks, routing
+from warploom.runtime.device import Device, describe
+from warploom.runtime.launch import Remembered, Runner, signature
+from warploom.runtime.layout import Layout
+from warploom.runtime.plan import Plan, rehearsals
+from warploom.runtime.settings import settings
+
+_remembered = Remembered()
+
+
+class Call:
+    """One call's arguments, in the order of its torch.library operator."""
+
+    operator: ClassVar[str]  # as `wl.configure` and the fallback's warning name it
+    names: ClassVar[tuple[str, ...]]  # what the caller calls each of `tensors()`
+
+    def tensors(self) -> tuple[Any, ...]:
+        """In the order of the plan's address slots. The first decides the device and dtype."""
+        raise NotImplementedError
+
+    def written(self) -> tuple[int, ...]:
+        """The slots of the tensors that the call changes."""
+        return ()
+
+    def options(self) -> list[Any]:
+        """All but the tensors that a check or the plan depends on."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Everything that follows from shapes, dtypes and devices. torch.compile traces through this."""
+        raise NotImplementedError
+
+    def check_limits(self) -> None:
+        """What can be asked only of real tensors."""
+        raise NotImplementedError
+
+    def obstacle(self) -> str | None:
+        """Why no kernel takes these shapes."""
+        raise NotImplementedError
+
+    def plan(self, layouts: list[Any], device: Device) -> Plan:
+        raise NotImplementedError
+
+    def empty(self) -> Any:
+        """The result, unwritten."""
+        raise NotImplementedError
+
+    def reference(self) -> Any:
+        raise NotImplementedError
+
+    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """The torch.library operator and its arguments."""
+        raise NotImplementedError
+
+    def runner(self, plan: Plan) -> Runner:
+        first = self.tensors()[0]
+        return Runner(plan, first.device, tuple(first.shape), first.dtype)
+
+    def launch(self, runner: Runner, addresses: list[int]) -> Any:
+        raise NotImplementedError
+
+
+class _Aliasing:
+    """Refuses written tensors that overlap another. That depends on addresses, so it is asked on every call."""
+
+    def __init__(self, call: Call) -> None:
+        spans = {slot: checks.span(tensor) for slot, tensor in enumerate(call.tensors()) if tensor is not None}
+        written = call.written()
+        self.pairs = [(a, b, -spans[b], spans[a]) for a in written for b in spans if b > a or b not in written]
+        self.interleaved: set[tuple[int, int, int]] = set()  # the exact answer is slow, and follows from the distance
+
+    def check(self, call: Call, addresses: list[int]) -> None:
+        for a, b, low, high in self.pairs:
+            if low < (distance := addresses[b] - addresses[a]) < high and (a, b, distance) not in self.interleaved:
+                if checks.overlap(call.tensors()[a], call.tensors()[b]):
+                    raise ValueError(f"{call.names[a]} is written, so it must not overlap {call.names[b]}")
+                self.interleaved.add((a, b, distance))
+
+
+class _Known:
+    """What is remembered of a call that has passed its checks."""
+
+    def __init__(self, runner: Runner, aliasing: _Aliasing | None) -> None:
+        self.runner, self.aliasing = runner, aliasing
+
+
+def dispatch(call: Call) -> Any:
+    if is_dynamo_compiling():
+        return _in_graph(call)
+    tensors = call.tensors()
+    if not (torch.is_grad_enabled() and routing.all_plain(tensors) and (wanting := routing.wanting_gradients(tensors))):
+        return run(call)
+    for slot in call.written():
+        routing.check_writable(tensors[slot], call.names[slot])
+    with torch.no_grad():
+        result = run(call)
+    return routing.guard(result, wanting)
+
+
+def run(call: Call) -> Any:
+    """A call that looks like an earlier one has passed the same checks, and goes straight to its launches."""
+    tensors, key = call.tensors(), call.options()
+    addresses = signature(tensors, key)
+    known: Any = _remembered.runners.get(tuple(key)) if addresses and call.operator not in settings.disable else None
+    if known is None:
+        call.check()
+        if not addresses and routing.being_traced(tensors):
+            return _in_graph(call)
+        call.check_limits()
+        first = tensors[0]
+        for slot in call.written():
+            checks.check_distinct_elements(call.names[slot], tensors[slot])
+        aliasing = _Aliasing(call) if call.written() and addresses and not first.is_meta else None
+        if aliasing and addresses:
+            aliasing.check(call, addresses)
+        if not routing.has_kernel(call.operator, first, bool(addresses), name=call.names[0], obstacle=call.obstacle()):
+            _rehearse(call)
+            return call.empty() if first.is_meta else call.reference()
+        known = _Known(call.runner(_plan(call, describe(first.get_device()))), aliasing)
+        _remembered.add(tuple(key), known)
+    assert addresses
+    if known.aliasing:
+        known.aliasing.check(call, addresses)
+        torch.autograd.graph.increment_version([tensors[slot] for slot in call.written()])
+    return call.launch(known.runner, addresses)
+
+
+def _plan(call: Call, device: Device) -> Plan:
+    tensors = call.tensors()
+    if not tensors[0].numel():
+        return Plan(())
+    return call.plan([None if t is None else Layout.of(t, slot) for slot, t in enumerate(tensors)], device)
+
+
+def _rehearse(call: Call) -> None:
+    if rehearsals and call.tensors()[0].dtype in routing.KERNEL_DTYPES and not call.obstacle():
+        rehearsals[-1].kernels.update(launch.kernel for launch in _plan(call, rehearsals[-1].device).launches)
+
+
+def _in_graph(call: Call) -> Any:
+    call.check()
+    operator, arguments = call.node()
+    return routing.in_graph(operator, call.tensors(), *arguments)
+
+
+def define(schema: str, make: Callable[..., Call]) -> None:
+    """Register the operator whose arguments `make` takes."""
+
+    def fake(*arguments: Any) -> Any:
+        call = make(*arguments)
+        first: Tensor = call.tensors()[0]
+        if first.device.type == "meta":
+            _rehearse(call)
+        return call.empty()
+
+    routing.define(schema, lambda *arguments: run(make(*arguments)), fake)

@@ -1,0 +1,150 @@
+"""The meaning of the attention operators, in plain PyTorch. No value is read on the host, so a graph can capture it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.ops.routing import exact_dtype
+
+_STEP_ELEMENTS = 2**24  # of scores or gathered keys at a time, so that memory does not grow with length squared
+_MOST_TILE_TOKENS = 128
+
+
+class Softmax(NamedTuple):
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+    def causal_range(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and one-past-last key of the queries at these positions."""
+        end = positions + 1
+        return torch.zeros_like(end) if self.window is None else end - self.window, end
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, end: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
+    """The result and log-sum-exp, unrounded. Tensors are [batch, heads, length, dim], ranges [batch or 1, length]."""
+    (batch, heads, length, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
+    exact, rows = exact_dtype(q.dtype), heads // kv_heads * length
+    key = torch.arange(keys, device=q.device)
+    hidden = ((key < first[..., None]) | (key >= end[..., None]))[:, None]
+    scores = q.to(exact).reshape(batch, kv_heads, rows, dim) @ k.to(exact).mT
+    scores = scores.view(batch, heads, length, keys) * softmax.scale
+    if softmax.softcap is not None:
+        scores = torch.tanh(scores / softmax.softcap) * softmax.softcap
+    sinks = scores.new_full((1,), -math.inf) if softmax.sinks is None else softmax.sinks.to(exact)
+    scores = torch.cat(
+        (scores.masked_fill(hidden, -math.inf), sinks[:, None, None].expand(batch, heads, length, 1)), -1
+    )
+    top = scores.amax(-1, keepdim=True)
+    weights = (scores - top.masked_fill(top == -math.inf, 0)).exp_()
+    total = weights.sum(-1, keepdim=True)
+    values = v.to(exact).masked_fill(hidden.all(2)[..., None], 0)  # a weight of zero would not cancel NaN
+    out = (weights[..., :keys].reshape(batch, kv_heads, rows, keys) @ values).view(batch, heads, length, v_dim)
+    return (out / total).masked_fill(hidden.all(-1, keepdim=True), 0), (top + total.log())[..., 0]
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, key_range: Tensor | None, softmax: Softmax, out: Tensor, lse: Tensor
+) -> None:
+    (batch, heads, length, _), keys = q.shape, k.shape[2]
+    positions = torch.arange(keys - length, keys, device=q.device)[None]
+    first, end = softmax.causal_range(positions if causal else torch.full_like(positions, keys - 1))
+    if key_range is not None:
+        first, end = first.maximum(key_range[..., 0]), end.minimum(key_range[..., 1])
+    k, v = k.to(exact_dtype(k.dtype)), v.to(exact_dtype(v.dtype))
+    step = max(1, _STEP_ELEMENTS // max(1, batch * heads * keys))
+    for start in range(0, length, step):
+        rows = slice(start, start + step)
+        out[:, :, rows], lse[:, :, rows] = _attend(q[:, :, rows], k, v, first[:, rows], end[:, rows], softmax)
+
+
+def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    exact, (rows, half) = exact_dtype(x.dtype), cos.shape
+    wanted = positions.reshape(-1).long()
+    found = wanted.clamp(0, rows - 1)
+    cos, sin = (
+        table[found].to(exact).masked_fill((found != wanted)[:, None], math.nan).view(*positions.shape, 1, half)
+        for table in (cos, sin)
+    )
+    left, right = (
+        (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+    )
+    out = x.clone(memory_format=torch.contiguous_format)
+    a, b = x[..., left].to(exact), x[..., right].to(exact)
+    out[..., left], out[..., right] = a * cos - b * sin, b * cos + a * sin
+    return out
+
+
+def append(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
+    """Selecting tokens would synchronise. A skipped one repeats a kept one instead, or rewrites slot 0 as it is."""
+    (pages, page_size), slots = k_pages.shape[:2], slots.long()
+    if not pages or not len(slots):
+        return
+    kept = (slots >= 0) & (slots < pages * page_size)
+    source = torch.where(kept, torch.arange(len(slots), device=slots.device), kept.int().argmax())
+    slots = torch.where(kept.any(), slots[source], 0)
+    for new, cache in ((k, k_pages), (v, v_pages)):
+        cache[slots // page_size, slots % page_size] = torch.where(kept.any(), new[source], cache[0, 0])
+
+
+class Packing:
+    """Where each token of a packed batch stands. There is at least one sequence."""
+
+    def __init__(self, tokens: int, kv_lengths: Tensor, query_starts: Tensor | None) -> None:
+        self.tokens, self.sequences = tokens, len(kv_lengths)
+        marks = torch.arange(tokens + 1, device=kv_lengths.device)
+        self.starts = marks if query_starts is None else query_starts.long().clamp(0, tokens).contiguous()
+        self.token = marks[:-1]
+        found = torch.searchsorted(self.starts, self.token, right=True) - 1
+        self.sequence = found.clamp(0, self.sequences - 1)
+        positions = kv_lengths[self.sequence].clamp(min=0) - (self.starts[self.sequence + 1] - self.token)
+        self.positions = positions.masked_fill(found != self.sequence, -1)  # negative for padding
+
+    def slots(self, page_table: Tensor, pages: int, page_size: int) -> Tensor:
+        """Each token's place in the cache, which is outside it where the token has none."""
+        columns = self.positions // page_size
+        listed = columns.clamp(0, page_table.shape[1] - 1)
+        page = page_table[self.sequence, listed].long().clamp(-1, pages)
+        return (page * page_size + self.positions % page_size).masked_fill(listed != columns, -1)
+
+    def tiles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Cut the sequences' tokens into equal tiles, whose number has a bound that the host knows.
+
+        Returns each tile's sequence, its tokens, their positions, and each token's place among all the tiles' rows.
+        """
+        size = min(_MOST_TILE_TOKENS, -(-self.tokens // self.sequences))
+        count = min(self.tokens, (self.tokens + self.sequences * (size - 1)) // size)
+        needed = (self.starts.diff().clamp(min=0) + size - 1) // size
+        shifts = (needed.cumsum(0) - needed) * size - self.starts[:-1]  # from a token to its row
+        sequence = torch.searchsorted(needed.cumsum(0), self.token[:count], right=True).clamp(max=self.sequences - 1)
+        token = torch.arange(count * size, device=shifts.device).view(count, size) - shifts[sequence, None]
+        spare = token >= self.starts[sequence + 1, None]
+        token = token.clamp(0, self.tokens - 1)
+        rows = (self.token + shifts[self.sequence]).clamp(0, count * size - 1)
+        return sequence, token, self.positions[token].masked_fill(spare, -1), rows
+
+
+def _gather(cache: Tensor, table: Tensor) -> Tensor:
+    """[sequences, kv_heads, keys, dim], with zeros for a page that is outside the cache."""
+    found = table.clamp(0, len(cache) - 1)
+    return cache[found].masked_fill_((found != table)[..., None, None, None], 0).flatten(1, 2).transpose(1, 2)
+
+
+def attend_pages(
+    q: Tensor, k_pages: Tensor, v_pages: Tensor, page_table: Tensor, packing: Packing, softmax: Softmax
+) -> Tensor:
+    (_, heads, dim), (_, page_size, kv_heads, _) = q.shape, k_pages.shape
+    sequence, token, positions, rows = packing.tiles()
+    per_key = max(heads * token.shape[1], kv_heads * dim)
+    step = max(1, _STEP_ELEMENTS // (page_table.shape[1] * page_size * per_key))
+    out = q.new_empty((*token.shape, heads, dim))
+    for start in range(0, len(sequence), step):
+        tiles = slice(start, start + step)
+        table = page_table[sequence[tiles]].long()
+        k, v = _gather(k_pages, table), _gather(v_pages, table)
+        part, _ = _attend(q[token[tiles]].transpose(1, 2), k, v, *softmax.causal_range(positions[tiles]), softmax)
+        out[tiles] = part.transpose(1, 2)
+    return out.flatten(0, 1)[rows].masked_fill_((packing.positions < 0)[:, None, None], 0)

@@ -1,0 +1,82 @@
+"""The arguments that dense and paged attention share: heads, scale, window, softcap and sinks."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.ops.attention.problem import HEAD_STEP, LARGEST_HEAD, SMALLEST_HEAD, Scoring
+from warploom.ops.attention.reference import Softmax
+from warploom.ops.checks import MAX_EXTENT, check_number, check_shape, check_tensor
+from warploom.runtime.layout import Layout
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_SMALLEST_FACTOR = 1e-30  # a kernel's fp32 may flush anything much smaller to zero
+
+
+def checked_scoring(scale: Any, window: Any, softcap: Any) -> tuple[Any, Any, Any]:
+    """The three as plain numbers or None. A remembered call does not vouch for values, so every call comes here."""
+    if scale is not None:
+        scale = scale if type(scale) is float else _as_float("scale", scale)
+        if not -_FLOAT32_MAX <= scale <= _FLOAT32_MAX:
+            raise ValueError(f"scale must be finite in fp32, but is {scale}")
+    if softcap is not None:
+        softcap = softcap if type(softcap) is float else _as_float("softcap", softcap)
+        if not _SMALLEST_FACTOR <= softcap <= _FLOAT32_MAX:
+            raise ValueError(f"softcap must be positive and finite in fp32, or None for no cap, but is {softcap}")
+    if window is not None:
+        if type(window) is not int and not isinstance(window, torch.SymInt):
+            if isinstance(window, bool) or not isinstance(window, Integral):
+                raise TypeError(f"window must be a whole number of keys, not {type(window).__name__}")
+            window = int(window)
+        if window < 1:
+            raise ValueError(f"window counts the token itself, so it must be at least 1 or None, but is {window}")
+        if window > MAX_EXTENT:
+            window = None
+    return scale, window, softcap
+
+
+def _as_float(name: str, value: Any) -> Any:
+    check_number(name, value)
+    return torch.sym_float(value)
+
+
+def check_heads(q: Tensor, kv_name: str, kv_heads: int, sinks: Tensor | None) -> None:
+    heads = q.shape[1]
+    if heads == 0 or kv_heads == 0 or heads % kv_heads != 0:
+        raise ValueError(f"q has {heads} heads, which is not a positive multiple of the {kv_heads} of {kv_name}")
+    if q.shape[-1] == 0:
+        raise ValueError("q has a head size of 0")
+    if sinks is not None:
+        check_tensor("sinks", sinks, (q.dtype, torch.float32), q.device, "q")
+        check_shape("sinks", sinks, (heads,), "one score for each head of q")
+
+
+def head_obstacle(dim: int) -> str | None:
+    if SMALLEST_HEAD <= dim <= LARGEST_HEAD and dim % HEAD_STEP == 0:
+        return None
+    return f"the head size is {dim}, and the kernels take {SMALLEST_HEAD} to {LARGEST_HEAD} in steps of {HEAD_STEP}"
+
+
+class Scored:
+    """Mixed into a call that has these arguments."""
+
+    q: Tensor
+    scale: float | None
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+    def choices(self) -> tuple[bool, bool, int | None]:
+        return self.scale is None or self.scale >= _SMALLEST_FACTOR, self.softcap is not None, self.window
+
+    def scoring(self, sinks: Layout | None) -> Scoring:
+        return Scoring(*self.choices(), sinks)
+
+    def factor(self) -> float:
+        return 1 / math.sqrt(self.q.shape[-1]) if self.scale is None else self.scale
+
+    def softmax(self) -> Softmax:
+        return Softmax(self.factor(), self.window, self.softcap, self.sinks)
