@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from warploom.engine.api import Engine
     from warploom.integrations.optimize import compare, optimize, restore
     from warploom.ops.attention.dense import attention
     from warploom.ops.attention.paged import append_kv, paged_attention
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Engine",
     "FallbackError",
     "FallbackWarning",
     "Norm",
@@ -32,6 +34,7 @@ __all__ = [
 
 # Names load on first use, so that importing the package needs no torch, makes no CUDA call and writes no file.
 _HOMES = {
+    "Engine": "engine.api",
     "FallbackError": "runtime.counters",
     "FallbackWarning": "runtime.counters",
     "Norm": "ops.norm.dispatch",

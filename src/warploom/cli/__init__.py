@@ -12,6 +12,7 @@ from warploom.bench import Refusal, one_line
 
 COMMANDS = {
     "try": ("try_model", "run a model on warploom, and show its speed and error beside stock PyTorch's"),
+    "generate": ("generate", "stream a language model's answers, and show its speed beside the card's limit"),
     "bench": ("bench", "race operators against their peers, or show and compare saved runs"),
     "verify": ("verify", "check pipelines for deadlocks and races in every interleaving; needs no GPU"),
     "tune": ("tune", "find the fastest tilings for given shapes or a model, and save them for later runs"),

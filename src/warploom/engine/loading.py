@@ -1,0 +1,142 @@
+"""Getting a model, and refusing by name whatever in it the decoder would not run as Transformers does."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import nn
+
+from warploom.engine.model import ACTIVATIONS
+from warploom.ops.checks import FLOATS
+from warploom.ops.sample.choice import MAX_VOCABULARY
+
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the sequence's length
+LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+def _unsupported(what: str, supported: Any = ()) -> ValueError:
+    return ValueError(
+        f"wl.Engine does not implement {what}" + (f"; it has {', '.join(supported)}" if supported else "")
+    )
+
+
+def check_config(config: Any) -> None:
+    if config.model_type not in ARCHITECTURES:
+        raise _unsupported(f"model_type {config.model_type!r}", ARCHITECTURES)
+    rope = config.rope_parameters
+    choices = [("hidden_act", config.hidden_act, ACTIVATIONS), ("rope_type", rope.get("rope_type"), ROPE_TYPES)]
+    choices += [("layer_types", kind, LAYER_TYPES) for kind in getattr(config, "layer_types", None) or ()]
+    for option, value, supported in choices:
+        if value not in supported:
+            raise _unsupported(f"{option} {value!r}", supported)
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise _unsupported(f"partial_rotary_factor {rope['partial_rotary_factor']}")
+    if getattr(config, "quantization_config", None):
+        raise _unsupported("quantization_config: the weights must be floating-point")
+    if not getattr(config, "is_causal", True):
+        raise _unsupported("is_causal=False")
+    if config.vocab_size > MAX_VOCABULARY:
+        raise _unsupported(f"a vocab_size above {MAX_VOCABULARY}")
+
+
+def load(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
+    """On the current GPU in 16 bits, or else on the CPU in fp32, in which the references compute."""
+    name = os.path.expanduser(name)
+    if (Path(name).exists() or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
+        raise FileNotFoundError(f"model is {name!r}, which is not a folder with a config.json")
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    check_config(config)
+    architecture, on_gpu = ARCHITECTURES[config.model_type], torch.cuda.is_available()
+    if config.architectures and architecture not in config.architectures:
+        raise _unsupported(config.architectures[0], ARCHITECTURES.values())
+    narrow = torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
+    try:
+        model, found = getattr(transformers, architecture).from_pretrained(
+            name, dtype=dtype or (narrow if on_gpu else torch.float32), use_safetensors=True, output_loading_info=True
+        )
+    except (SafetensorError, RuntimeError) as error:  # a damaged file, or weights of other shapes
+        raise ValueError(f"cannot load the weights of {name}: {error}") from error
+    if missing := sorted(found["missing_keys"]):
+        raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+    return model.cuda() if on_gpu else model
+
+
+def skeleton(model: Any) -> Any:
+    """What the model's configuration describes, with no weights."""
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(model.config)).to(model.dtype)
+
+
+def _is_foreign(function: Any) -> bool:
+    """Transformers' hooks only record outputs, and `wl.optimize` keeps a model's meaning."""
+    return not getattr(function, "__module__", "").startswith(("transformers.utils.", "warploom."))
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a Transformers model, a name or a folder, not {type(model).__name__}")
+    kind = type(model).__name__
+    if kind not in ARCHITECTURES.values() or type(model) is not getattr(transformers, kind):
+        raise _unsupported(f"{type(model).__module__}.{kind}", ARCHITECTURES.values())
+    check_config(model.config)
+    stock = skeleton(model)
+    found, wanted = (dict(each.named_modules(remove_duplicate=False)) for each in (model, stock))
+    for name in found | wanted:
+        kinds = [type(modules.get(name)) for modules in (found, wanted)]
+        if kinds[0] is not kinds[1]:
+            ours, theirs = (
+                f"{each.__module__}.{each.__name__}" if each is not type(None) else "nothing" for each in kinds
+            )
+            raise _unsupported(f"{ours} at {name}, where the configuration has {theirs}")
+        module = found[name]
+        added = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), vars(module).get("forward")]
+        if any(function is not None and _is_foreign(function) for function in added):
+            raise _unsupported(f"the hook or replaced forward on {name or 'the model'}")
+    _check_weights(model, {name: weight.shape for name, weight in stock.named_parameters(remove_duplicate=False)})
+
+
+def _check_weights(model: Any, shapes: dict[str, torch.Size]) -> None:
+    first = model.model.embed_tokens.weight
+    if first.device.type not in ("cpu", "cuda") or first.dtype not in FLOATS:
+        raise _unsupported(f"weights of {first.dtype} on {first.device}")
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if type(weight) is not nn.Parameter:
+            raise _unsupported(f"a weight that is a {type(weight).__name__}, as {name} is")
+        if weight.shape != shapes.get(name, weight.shape):
+            raise ValueError(f"{name} has shape {list(weight.shape)}, but the configuration's is {list(shapes[name])}")
+        if (weight.dtype, weight.device) != (first.dtype, first.device):
+            raise ValueError(
+                f"{name} is {weight.dtype} on {weight.device}, but the embedding is {first.dtype} on {first.device}; "
+                "wl.Engine needs one dtype and one device"
+            )
+
+
+class WeightWatch:
+    """The engine keeps the weights' addresses, and cached pages depend on their values."""
+
+    def __init__(self, model: Any) -> None:
+        self.places = [
+            (f"{path}.{name}", module._parameters, name, weight.data_ptr())
+            for path, module in model.named_modules()
+            for name, weight in module.named_parameters(recurse=False)
+        ]
+
+    def version(self) -> int:
+        """Rises with every change in place that autograd sees."""
+        total = 0
+        for path, parameters, name, address in self.places:
+            weight = parameters.get(name)
+            if weight is None or weight.data_ptr() != address:
+                raise RuntimeError(f"{path} has been moved or replaced since the engine was made; make a new engine")
+            total += 0 if weight.is_inference() else weight._version
+        return total

@@ -1,0 +1,75 @@
+"""What the engine tells OpenTelemetry. Nothing is done for each token or step, and with no SDK every call is empty."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from opentelemetry import metrics, trace
+
+from warploom.engine.request import Job
+from warploom.engine.scheduler import Scheduler
+
+_meter = metrics.get_meter("warploom")
+_tracer = trace.get_tracer("warploom")
+_serials = itertools.count()
+_monitors: "weakref.WeakValueDictionary[int, Monitor]" = weakref.WeakValueDictionary()
+
+
+def _seconds(name: str, meaning: str) -> metrics.Histogram:
+    bounds = [2**power / 4000 for power in range(20)]  # the default ones suit milliseconds
+    return _meter.create_histogram(f"warploom.engine.{name}", "s", meaning, explicit_bucket_boundaries_advisory=bounds)
+
+
+def _gauge(name: str, unit: str, meaning: str, read: Callable[[Scheduler], float]) -> None:
+    def observe(_: metrics.CallbackOptions) -> list[metrics.Observation]:
+        monitors = filter(None, (reference() for reference in _monitors.valuerefs()))
+        return [metrics.Observation(read(monitor.scheduler), monitor.attributes) for monitor in monitors]
+
+    _meter.create_observable_gauge(f"warploom.engine.{name}", [observe], unit, meaning)
+
+
+_first_token = _seconds("time_to_first_token", "From a request's submission to its first token")
+_later_tokens = _seconds("time_per_token", "A request's mean time for each token after its first")
+_preemptions = _meter.create_counter("warploom.engine.preemptions", "{preemption}", "Requests that gave up their pages")
+_gauge("queue_length", "{request}", "Requests that wait to run", lambda s: len(s.waiting))
+_gauge("cache_use", "1", "The share of pages that requests hold", lambda s: 1 - len(s.pool.free) / len(s.pool.holders))
+
+
+class _Record(NamedTuple):
+    span: trace.Span
+    since: float  # its submission, and later its first token
+
+
+class Monitor:
+    def __init__(self, model_name: str, scheduler: Scheduler) -> None:
+        serial = next(_serials)
+        self.attributes: dict[str, str | int] = {"gen_ai.request.model": model_name, "warploom.engine.id": serial}
+        self.scheduler, _monitors[serial] = scheduler, self
+
+    def submitted(self, job: Job) -> None:
+        """On the caller's thread, whose current span is the parent."""
+        attributes = {**self.attributes, "gen_ai.usage.input_tokens": job.prompt_length}
+        job.record = _Record(_tracer.start_span("warploom.engine.request", attributes=attributes), time.perf_counter())
+
+    def first_token(self, job: Job) -> None:
+        now = time.perf_counter()
+        _first_token.record(now - job.record.since, self.attributes)
+        job.record = job.record._replace(since=now)
+
+    def preempted(self, count: int) -> None:
+        _preemptions.add(count, self.attributes)
+
+    def ended(self, job: Job, reason: str, error: BaseException | None) -> None:
+        (span, since), tokens = job.record, len(job.tokens) - job.prompt_length
+        if tokens > 1:
+            _later_tokens.record((time.perf_counter() - since) / (tokens - 1), self.attributes)
+        if span.is_recording():
+            span.set_attribute("gen_ai.usage.output_tokens", tokens)
+            span.set_attribute("gen_ai.response.finish_reasons", [reason])
+            span.set_attribute("warploom.engine.reused_tokens", job.reused_tokens)
+            span.set_attribute("warploom.engine.preemptions", job.preemptions)
+            if error:
+                span.set_status(trace.StatusCode.ERROR, str(error))
+        span.end()

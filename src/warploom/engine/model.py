@@ -1,0 +1,111 @@
+"""Llama, Mistral, Qwen2 and Qwen3 on warploom's operators, reading a Transformers model's own weights."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.engine.pages import PAGE_TOKENS
+from warploom.ops.attention.paged import paged_attention
+from warploom.ops.attention.rope import Rope
+from warploom.ops.linear.dispatch import linear
+from warploom.ops.norm.dispatch import Norm
+
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Batch(NamedTuple):
+    page_table: Tensor
+    lengths: Tensor
+    query_starts: Tensor | None  # None when each sequence has one token
+
+
+class Projection:
+    """Linear layers that read the same input, as one launch."""
+
+    def __init__(self, *modules: Any, **options: Any) -> None:
+        self.weights = tuple(module.weight.detach() for module in modules)
+        biases = tuple(None if module.bias is None else module.bias.detach() for module in modules)
+        self.biases = biases if any(bias is not None for bias in biases) else None
+        self.options = options
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return linear(x, self.weights, self.biases, residual=add_to, out=add_to, constant_weight=True, **self.options)
+
+
+def _rms(module: Any) -> Norm:
+    return Norm.rms(module.weight.detach(), float(module.variance_epsilon))
+
+
+def _rope(model: Any, positions: int) -> Rope:
+    """From a fresh rotary module, since `model.half()` rounds the frequencies of the model's own."""
+    with torch.device("cpu"):
+        cos, sin = type(model.model.rotary_emb)(model.config)(torch.empty(0).float(), torch.arange(positions)[None])
+    half, device = cos.shape[-1] // 2, model.lm_head.weight.device
+    return Rope(cos[0, :, :half].contiguous().to(device), sin[0, :, :half].contiguous().to(device))
+
+
+class Layer:
+    def __init__(self, layer: Any, config: Any, rope: Rope, pages: Tensor) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self.qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj, norm=_rms(layer.input_layernorm))
+        self.output = Projection(attention.o_proj)
+        gate = {"activation": ACTIVATIONS[config.hidden_act], "gated": True}
+        self.gate_up = Projection(mlp.gate_proj, mlp.up_proj, norm=_rms(layer.post_attention_layernorm), **gate)
+        self.down = Projection(mlp.down_proj)
+        self.qk_norm = (_rms(attention.q_norm), _rms(attention.k_norm)) if config.model_type == "qwen3" else None
+        self.window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
+        self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+        self.rope, self.scale, (self.k_pages, self.v_pages) = rope, attention.scaling, pages.unbind()
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> None:
+        q, k, v = self.qkv(hidden).view(len(hidden), sum(self.heads), -1).split(self.heads, 1)
+        attended = paged_attention(
+            q,
+            self.k_pages,
+            self.v_pages,
+            batch.page_table,
+            batch.lengths,
+            query_starts=batch.query_starts,
+            k=k,
+            v=v,
+            qk_norm=self.qk_norm,
+            rope=self.rope,
+            scale=self.scale,
+            window=self.window,
+        )
+        self.output(attended.flatten(1), add_to=hidden)
+        self.down(self.gate_up(hidden), add_to=hidden)
+
+
+def _page_shape(model: Any) -> tuple[int, int, int]:
+    return PAGE_TOKENS, model.config.num_key_value_heads, model.model.layers[0].self_attn.head_dim
+
+
+def page_bytes(model: Any) -> int:
+    """Of one page's keys and values, in all the layers."""
+    return len(model.model.layers) * 2 * torch.Size(_page_shape(model)).numel() * model.lm_head.weight.element_size()
+
+
+class Decoder:
+    """A model and its cache."""
+
+    def __init__(self, model: Any, pages: int, positions: int) -> None:
+        layers, rope = model.model.layers, _rope(model, positions)
+        self.embedding = model.model.embed_tokens.weight.detach()
+        cache = self.embedding.new_empty(len(layers), 2, pages, *_page_shape(model))
+        self.layers = [Layer(layer, model.config, rope, own) for layer, own in zip(layers, cache, strict=True)]
+        self.head = Projection(model.lm_head, norm=_rms(model.model.norm))
+
+    def __call__(self, tokens: Tensor, batch: Batch, hidden: Tensor) -> None:
+        """Leaves the last layer's result in `hidden` [tokens, width], for the head."""
+        torch.index_select(self.embedding, 0, tokens, out=hidden)
+        for layer in self.layers:
+            layer(hidden, batch)

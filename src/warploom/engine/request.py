@@ -1,0 +1,115 @@
+"""A request as the engine's thread works on it, and as its caller sees it."""
+
+import threading
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from warploom.engine.options import Sampling
+from warploom.engine.scheduler import Sequence
+from warploom.engine.text import Codec, GrowingText, before_stop
+
+STOP, LENGTH, CANCELLED, FAILED = "stop", "length", "cancelled", "error"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A request's new tokens, or in a stream the next of them."""
+
+    token_ids: list[int]
+    text: str | None  # None without a tokenizer
+    finish_reason: str | None  # "stop", "length" or "cancelled"; None until a stream's last piece
+
+
+class Terms(NamedTuple):
+    max_new_tokens: int
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+    stops: tuple[str, ...]
+    codec: Codec | None
+    salt: bytes | None
+
+
+class Job(Sequence):
+    """Once it is submitted, only the engine's thread changes it."""
+
+    def __init__(self, prompt: "array[int]", seed: int, terms: Terms) -> None:
+        super().__init__(prompt, terms.max_new_tokens, terms.salt)
+        self.seed, self.terms = seed, terms
+        self.text = GrowingText(terms.codec, terms.stops) if terms.codec and terms.stops else None
+        self.reason: str | None = None
+        self.error: BaseException | None = None
+        self.ended = threading.Event()
+        self.listeners: list[threading.Event] = []  # one for each stream; nobody else is woken for a token
+        self.record: Any = None  # see metrics.py
+
+    def accept(self, token: int) -> str | None:
+        """Returns why this token is the last, if it is."""
+        self.tokens.append(token)
+        if self.text:
+            self.text.add((token,))
+        if token in self.terms.stop_tokens or (self.text and self.text.stopped):
+            return STOP
+        if len(self.tokens) == self.final_length:
+            return LENGTH
+        if self.listeners:
+            self._wake()
+        return None
+
+    def end(self, reason: str, error: BaseException | None) -> None:
+        self.error, self.reason = error, reason
+        self.ended.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        for listener in tuple(self.listeners):
+            listener.set()
+
+
+class Request:
+    """What `Engine.submit` returns. Any thread may use it."""
+
+    def __init__(self, job: Job, cancel: Callable[[Job], None]) -> None:
+        self._job, self._cancel = job, cancel
+
+    def cancel(self) -> None:
+        """End the request at the next step, keeping the tokens that it has. Does nothing if it has ended."""
+        if self._job.reason is None:
+            self._cancel(self._job)
+
+    def result(self, timeout: float | None = None) -> Result:
+        """Wait for the end. A TimeoutError leaves the request running, and an interrupt cancels it."""
+        job = self._job
+        try:
+            ended = job.ended.wait(timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        if not ended:
+            raise TimeoutError(f"the request has not ended after {timeout} seconds")
+        if job.error:
+            raise RuntimeError(f"the engine failed while it held this request: {job.error}") from job.error
+        tokens, codec = job.tokens[job.prompt_length :].tolist(), job.terms.codec
+        return Result(tokens, before_stop(codec.decode(tokens), job.terms.stops) if codec else None, job.reason)
+
+    def stream(self) -> Iterator[Result]:
+        """The result in pieces, from its start and as they come. Leaving the loop early cancels the request."""
+        job, news = self._job, threading.Event()
+        text = job.terms.codec and GrowingText(job.terms.codec, job.terms.stops)
+        tokens = characters = 0
+        job.listeners.append(news)
+        try:
+            while job.reason is None:
+                if new := job.tokens[job.prompt_length + tokens :].tolist():
+                    piece = Result(new, text.add(new) if text else None, None)
+                    tokens, characters = tokens + len(new), characters + len(piece.text or "")
+                    yield piece
+                else:
+                    news.wait()
+                    news.clear()
+            whole = self.result()
+            yield Result(whole.token_ids[tokens:], whole.text and whole.text[characters:], whole.finish_reason)
+        finally:
+            job.listeners.remove(news)
+            self.cancel()

@@ -1,0 +1,142 @@
+"""A planned step on the device: one upload, the programs for its padded size, and one download."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from warploom.engine.model import Batch, Decoder
+from warploom.engine.pages import pages_for
+from warploom.engine.queues import SLOTS, Programs, Queue
+from warploom.engine.scheduler import Step
+from warploom.ops.sample.choice import WORDS
+from warploom.ops.sample.dispatch import sample
+
+DECODE, MIXED, PICK = "decode", "mixed", "pick"
+ROW_GRAIN, TOKEN_GRAIN, FEWEST_TOKENS = 8, 128, 16
+_FIELD_WORDS = 4  # every field starts at a multiple of 16 bytes
+
+
+class Sizes(NamedTuple):
+    pages: int
+    context: int
+    max_batch: int
+    max_step_tokens: int
+
+
+def buckets(smallest: int, grain: int, largest: int) -> list[int]:
+    """Sizes that double up to the grain, and then grow by a grain or by up to an eighth."""
+    sizes = [min(smallest, largest)]
+    while (size := sizes[-1]) < largest:
+        sizes.append(min(largest, size + min(size, max(grain, (1 << size.bit_length()) // 16))))
+    return sizes
+
+
+def _fitting(sizes: list[int], size: int) -> int:
+    return sizes[bisect_left(sizes, size)]
+
+
+class Fields(NamedTuple):
+    """Parts of one int32 buffer: tensors on the device, arrays on the host, or just their sizes."""
+
+    sampled: Any  # by the last step; the only part that is not uploaded
+    tokens: Any
+    sources: Any  # where in the buffer each token of the step is: among `tokens`, or among `sampled`
+    query_starts: Any
+    last_tokens: Any
+    lengths: Any
+    choices: Any
+    page_columns: Any  # the page table transposed, so that an upload ends with the longest sequence's pages
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, sizes: Sizes, queue: Queue) -> None:
+        self.decoder, self.queue, self.max_batch = decoder, queue, sizes.max_batch
+        rows, tokens, self.width = sizes.max_batch, sizes.max_step_tokens, pages_for(sizes.context)
+        self.row_buckets, self.token_buckets = buckets(1, ROW_GRAIN, rows), buckets(FEWEST_TOKENS, TOKEN_GRAIN, tokens)
+        counts = Fields(rows, tokens, tokens, rows + 1, rows, rows, rows * WORDS, self.width * rows)
+        *starts, words = accumulate((count + -count % _FIELD_WORDS for count in counts), initial=0)
+        self.starts = Fields(*starts)
+
+        def split(buffer: Any) -> Fields:
+            fields = Fields(*(buffer[start : start + count] for start, count in zip(starts, counts, strict=True)))
+            return fields._replace(page_columns=fields.page_columns.reshape(-1, rows))
+
+        self.buffer = decoder.embedding.new_zeros(words, dtype=torch.int32)
+        self.hidden = decoder.embedding.new_zeros(tokens, decoder.embedding.shape[1])
+        self.device = split(self.buffer)
+        # The host fills one while the device may still be reading the other.
+        self.staging = [queue.staging(words) for _ in range(SLOTS)]
+        self.hosts = [split(staging.numpy()) for staging in self.staging]
+        self.downloads = [staging[:rows] for staging in self.staging]
+        self.own_places = np.arange(tokens, dtype=np.int32) + self.starts.tokens
+        self.graphs: Programs = {}
+        self.slot = 0
+
+    def programs(self) -> Programs:
+        """Every one that a step can need, the largest first. Before the first step, they find only empty sequences."""
+        kinds = (MIXED, self.token_buckets), (DECODE, self.row_buckets), (PICK, self.row_buckets)
+        return {(kind, n): partial(self._compute, kind, n, self.width) for kind, sizes in kinds for n in sizes[::-1]}
+
+    def _compute(self, kind: str, size: int, width: int) -> None:
+        """DECODE is a whole step of one token a sequence. MIXED is the layers alone, which PICK follows."""
+        fields, hidden = self.device, self.hidden[:size]
+        if kind == PICK:
+            hidden = self.hidden.index_select(0, fields.last_tokens[:size])
+        else:
+            rows, query_starts = (size, None) if kind == DECODE else (self.max_batch, fields.query_starts)
+            batch = Batch(fields.page_columns[:width, :rows].T, fields.lengths[:rows], query_starts)
+            self.decoder(self.buffer.index_select(0, fields.sources[:size]), batch, hidden)
+        if kind != MIXED:
+            sample(self.decoder.head(hidden), fields.choices[: size * WORDS].view(size, WORDS), fields.sampled[:size])
+
+    def launch(self, step: Step, choices: Iterable[bytes]) -> int:
+        """Returns the slot to collect, which must be done before the launch after next."""
+        slot = self.slot = (self.slot + 1) % SLOTS
+        host, queue, rows = self.hosts[slot], self.queue, len(step.chunks)
+        width = self._write_sequences(host, step)
+        chosen = np.frombuffer(b"".join(choices), np.int32)
+        host.choices[: len(chosen)], host.choices[len(chosen) :] = chosen, 0
+        if step.tokens == rows:
+            keys = [(DECODE, _fitting(self.row_buckets, rows))]
+        else:
+            ends = list(accumulate(chunk.end - chunk.start for chunk in step.chunks))
+            host.query_starts[1 : rows + 1], host.query_starts[rows + 1 :] = ends, step.tokens
+            host.last_tokens[:] = host.query_starts[1:] - 1
+            keys = [(MIXED, _fitting(self.token_buckets, step.tokens))]
+            keys += [(PICK, _fitting(self.row_buckets, step.sampled))] if step.sampled else []
+        upload = slice(self.starts.tokens, self.starts.page_columns + width * self.max_batch)
+        queue.copy(self.buffer[upload], self.staging[slot][upload])
+        for key in keys:
+            queue.run(self.graphs[key] if self.graphs else partial(self._compute, *key, width))
+        queue.copy(self.downloads[slot], self.device.sampled)
+        queue.mark(slot)
+        return slot
+
+    def _write_sequences(self, host: Fields, step: Step) -> int:
+        """Padding is sequences of length 0, and whatever valid tokens were there. Returns the most pages in use."""
+        host.sources[:] = self.own_places
+        place, lengths = 0, []
+        for row, (sequence, start, end, pages, source) in enumerate(step.chunks):
+            if source is None:
+                host.tokens[place : place + end - start] = sequence.tokens[start:end]
+            else:
+                host.sources[place] = source
+            host.page_columns[: len(pages), row] = pages
+            lengths.append(end)
+            place += end - start
+        host.lengths[: len(lengths)], host.lengths[len(lengths) :] = lengths, 0
+        return pages_for(max(lengths))
+
+    def collect(self, slot: int) -> list[int]:
+        """A token for each row of the step, of which those that it sampled count."""
+        self.queue.wait(slot)
+        return self.hosts[slot].sampled.tolist()
+
+    def drain(self) -> None:
+        self.queue.mark(self.slot)
+        self.queue.wait(self.slot)

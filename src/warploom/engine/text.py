@@ -1,0 +1,85 @@
+"""Between text and tokens: prompts, text that grows a token at a time, and stop strings."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import transformers
+
+_UNFINISHED = "\ufffd"  # what a character decodes to while some of its bytes are still to come
+_CONTEXT_TOKENS = 8
+
+
+def load_tokenizer(name: str) -> Any:
+    """Raises ValueError, with the cause, if there is none."""
+    if not name:
+        raise ValueError("the model has no name or folder to load one from")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # from the hub, the file system, or the reader of any of several formats
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{name} has no tokenizer that loads ({cause})") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # without its files, Transformers may make an empty one
+        raise ValueError(f"{name} has no tokenizer files")
+    return tokenizer
+
+
+class Codec:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def encode(self, name: str, text: str, context: int, *, special: bool = True) -> list[int]:
+        """special: add the tokens, such as BOS, that the tokenizer puts around a text."""
+        if len(text) > context and len(text) > context * self._longest_token:  # tokenising it could take minutes
+            raise ValueError(f"{name} has {len(text)} characters, too many for the context of {context} tokens")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{name} is not valid Unicode at character {error.start}") from None
+        return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((found for stop in stops if (found := text.find(stop)) >= 0), default=len(text))]
+
+
+class GrowingText:
+    """Decodes only the newest tokens, behind a few for context, since a token's text can depend on those before it."""
+
+    def __init__(self, codec: Codec, stops: Sequence[str]) -> None:
+        self.codec, self.stops = codec, stops
+        self.window: list[int] = []
+        self.context = 0  # of the window's tokens
+        self.taken = 0  # of the window's characters
+        self.held = ""  # the end of the text, which a stop string may turn out to begin with
+        self.stopped = False
+
+    def add(self, tokens: Sequence[int]) -> str:
+        """The text that these tokens make certain."""
+        if self.stopped:
+            return ""
+        text = self.held + self._decode(tokens)
+        certain = before_stop(text, self.stops)
+        self.stopped = len(certain) < len(text)
+        if not self.stopped:
+            starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.stops))
+            certain = text[: next(starts, len(text))] if self.stops else text
+        self.held = text[len(certain) :]
+        return certain
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        self.window += tokens
+        text = self.codec.decode(self.window)
+        new = text.rstrip(_UNFINISHED)[self.taken :]
+        self.taken += len(new)
+        recent = self.window[self.context :]
+        if len(recent) >= _CONTEXT_TOKENS and self.taken == len(text) and (context := self.codec.decode(recent)):
+            self.window, self.context, self.taken = recent, len(recent), len(context)
+        return new

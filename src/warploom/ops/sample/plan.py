@@ -1,0 +1,24 @@
+"""The launch of the sampling kernel."""
+
+import torch
+
+from warploom.gemm.problem import VECTOR
+from warploom.runtime.arguments import Address, Record, view
+from warploom.runtime.layout import Layout
+from warploom.runtime.plan import Constants, Launch, Plan, assemble
+
+THREADS, ROW_BLOCKS = 256, 8  # small enough that the clusters of 64 rows are on the card at once
+LOGITS, CHOICES, OUT = range(3)
+
+
+def plan_sample(logits: Layout) -> Plan:
+    constants: Constants = {"Element": logits.dtype, "THREADS": THREADS, "ROW_BLOCKS": ROW_BLOCKS}
+    arguments = Record(
+        "Arguments",
+        logits=view("LogitsView", logits, vector=VECTOR, general=True),
+        choices=Address(torch.int32, CHOICES),
+        out=Address(torch.int32, OUT),
+        width=logits.shape[-1],
+    )
+    kernel, packed = assemble("sample_rows", "ops/sample/kernel.cuh", constants, arguments)
+    return Plan((Launch(kernel, packed, clusters=logits.rows, threads=THREADS, cluster_blocks=ROW_BLOCKS),))

@@ -1,0 +1,130 @@
+import copy
+import random
+import threading
+from collections import deque
+from functools import cache
+
+import pytest
+import torch
+import transformers
+
+import warploom as wl
+from warploom.engine.model import page_bytes
+from warploom.engine.queues import Queue
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+VOCABULARY, CONTEXT, PATIENCE = 512, 256, 120
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+def tiny(kind="llama", **options):
+    """Fresh biases are zero and fresh norms the identity, which would hide a lost one."""
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": CONTEXT,
+        "initializer_range": 0.1,
+        "eos_token_id": None,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(shape | options))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, values in model.named_parameters():
+        if values.ndim == 1:
+            values.data.normal_(name.endswith("weight"), 0.2)
+    return model
+
+
+@cache
+def real_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(REAL)
+
+
+def prompts_of(*lengths, seed=0):
+    generator = random.Random(seed)
+    return [[generator.randrange(VOCABULARY) for _ in range(length)] for length in lengths]
+
+
+def engine_for(model, pages=64, **options):
+    options = {"max_batch": 4, "max_step_tokens": 64} | options
+    return wl.Engine(model, kv_cache_bytes=pages * page_bytes(model), **options)
+
+
+def ids(results):
+    return [result.token_ids for result in results]
+
+
+def stock_tokens(model, prompt, new):
+    given = torch.tensor([prompt], device=model.device)
+    out = model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=new, do_sample=False)
+    return out[0, len(prompt) :].tolist()
+
+
+def pages_held(engine):
+    return sum(engine._worker.scheduler.pool.holders)
+
+
+def watch_jobs(engine):
+    """A list that gains every job submitted from now on."""
+    jobs, add = [], engine._worker.add
+    engine._worker.add = lambda new: (jobs.extend(new), add(new))
+    return jobs
+
+
+class Gate:
+    """Lets an engine launch only so many steps, so that a test knows where it is."""
+
+    def __init__(self, engine):
+        self.permits, self.reached, runner = threading.Semaphore(0), threading.Semaphore(0), engine._worker.runner
+        launch = runner.launch
+
+        def held(*arguments):
+            self.reached.release()
+            assert self.permits.acquire(timeout=PATIENCE)
+            return launch(*arguments)
+
+        runner.launch = held
+
+    def hold_after(self, steps):
+        for _ in range(steps):
+            self.permits.release()
+        for _ in range(steps + 1):
+            assert self.reached.acquire(timeout=PATIENCE)
+
+    def open(self):
+        self.permits.release(10_000)
+
+
+class LateQueue(Queue):
+    """Does everything as late as a GPU may: only when the host waits for it."""
+
+    def __init__(self):
+        self.work, self.most_marks = deque(), 0
+
+    def copy(self, target, source):
+        self.work.append(lambda: target.copy_(source))
+
+    def run(self, program):
+        self.work.append(program)
+
+    def mark(self, slot):
+        self.work.append(slot)
+        self.most_marks = max(self.most_marks, sum(isinstance(item, int) for item in self.work))
+
+    def wait(self, slot):
+        while slot in self.work:
+            if callable(item := self.work.popleft()):
+                item()

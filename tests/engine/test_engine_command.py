@@ -1,0 +1,118 @@
+"""`warploom generate`."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from engine_helpers import stock_tokens, tiny
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from warploom.cli import REFUSED, main
+from warploom.cli.generate import _limit, _read_prompts
+from warploom.engine.model import page_bytes
+from warploom.runtime import device
+
+TEMPLATE = "<s>{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}{{ 'bot:' if add_generation_prompt }}"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A tiny model with a token for each byte."""
+    letters = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({letter: at for at, letter in enumerate(letters)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", chat_template=TEMPLATE)
+    folder, model = tmp_path_factory.mktemp("model"), tiny(vocab_size=len(letters))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return SimpleNamespace(folder=str(folder), model=model, tokenizer=tokenizer)
+
+
+@pytest.fixture
+def generate(saved, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # the answers are compared in fp32
+
+    def run(*words):
+        return main(["generate", saved.folder, "--max-new-tokens", "9", *map(str, words)]), *capsys.readouterr()
+
+    return run
+
+
+def answer(saved, text):
+    tokens = stock_tokens(saved.model, saved.tokenizer.encode(text), 9)  # with one BOS
+    return saved.tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_stdout_is_the_answer_to_the_chat_template(saved, generate):
+    code, out, err = generate("--system", "be brief", "--prompt", "[b]{{ 1 + 1 }}")
+    assert (code, out) == (0, answer(saved, "system:be brief;user:[b]{{ 1 + 1 }};bot:") + "\n")
+    assert "9 tokens in" in err and "tokens/s" in err
+
+
+def test_a_file_of_prompts(saved, generate, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("one\ntwo two\n")
+    answers = [answer(saved, "one"), answer(saved, "two two")]
+    assert generate("--raw", "--prompts", path)[1] == "> one\n{}\n\n> two two\n{}\n".format(*answers)
+    data = json.loads(generate("--raw", "--prompts", path, "--json")[1])
+    assert [(each["text"], each["prompt_tokens"]) for each in data["results"]] == list(
+        zip(answers, (4, 8), strict=True)
+    )
+    assert data["tokens"] == 18 and data["tokens_per_second"] > 0 and data["limit_tokens_per_second"] is None
+
+
+def test_a_seed_repeats(generate):
+    outs = [generate("--temperature", 1, "--top-p", 0.9, "--top-k", 50, "--seed", seed)[1] for seed in (1, 1, 2)]
+    assert outs[0] == outs[1] != outs[2]
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.txt", "café\n2 + 2".encode()),
+        ("a.txt", "\ufeffcafé\r\n\r\n  \r\n2 + 2\r\n".encode()),
+        ("a", "café\r2 + 2\r".encode()),
+        ("a.TXT", "café\r\n2 + 2\r\n".encode("utf-16")),
+        ("a.JSONL", '\ufeff{"prompt": "café", "id": 1}\r\n\r\n"2 + 2"'.encode()),
+    ],
+)
+def test_files_as_people_save_them(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert list(_read_prompts(tmp_path / name).values()) == ["café", "2 + 2"]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.txt", b"\n \n", "holds no prompt"),
+        ("a.txt", "café".encode("latin-1"), "not UTF-8"),
+        ("a.txt", b"fine\n\n" + b"x" * 250, "line 3 of"),
+        ("a.csv", b"prompt\nhello", "one prompt a line"),
+        ("a.jsonl", b'"fine"\nhello', "is not JSON"),
+        ("a.jsonl", b'{"text": "hello"}', '"prompt"'),
+        ("a.jsonl", b'""', "is empty"),
+    ],
+)
+def test_bad_files(name, content, message, generate, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    code, out, err = generate("--prompts", tmp_path / name)
+    assert (code, out) == (REFUSED, "") and message in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("words", [("--temperature", "-1"), ("--top-p", "2"), ("--seed", "-1"), ("--stop", "")])
+def test_bad_options_are_refused_before_the_weights_load(words, generate):
+    code, out, err = generate(*words)
+    assert (code, out) == (REFUSED, "") and words[0][2:].replace("-", "_") in err and "Loading" not in err
+
+
+def test_the_limit_counts_the_weights_once_a_step_and_each_tokens_keys(monkeypatch):
+    model = tiny()
+    monkeypatch.setattr(type(model), "device", torch.device("cuda", 0))
+    monkeypatch.setattr(device, "describe", lambda index: device.H100)
+    weights = sum(weight.nbytes for name, weight in model.named_parameters() if "layers" in name or "head" in name)
+    results = [{"prompt_tokens": 10, "token_ids": [0] * 3}, {"prompt_tokens": 20, "token_ids": [0] * 2}]
+    for batch, steps in (2, 2), (1, 3):
+        read = steps * weights + (11 + 12 + 21) * page_bytes(model) / 16
+        assert _limit(model, results, batch) == pytest.approx(3 * device.H100.read_bandwidth / read)

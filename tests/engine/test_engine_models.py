@@ -1,0 +1,238 @@
+"""Each architecture against Transformers, and the steps that run it."""
+
+import copy
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from engine_helpers import (
+    CONTEXT,
+    DEVICES,
+    LLAMA3,
+    VOCABULARY,
+    LateQueue,
+    engine_for,
+    ids,
+    pages_held,
+    prompts_of,
+    stock_tokens,
+    tiny,
+    watch_jobs,
+)
+
+import warploom as wl
+from warploom.engine import runner
+from warploom.engine.warmup import kernels_for
+from warploom.ops.sample.choice import unpack
+from warploom.runtime.compiler import compile_kernel
+from warploom.runtime.device import H100
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "llama": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 24}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"rope_parameters": YARN}),
+}
+VARIANTS = {
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    "odd sizes": ("mistral", {"sliding_window": None, "num_key_value_heads": 1, "head_dim": 10, "hidden_act": "relu"}),
+}
+PROMPTS, NEW = prompts_of(90, 1, 17, 32, 47), 20
+
+
+def model_of(name):
+    kind, options = (MODELS | VARIANTS)[name]
+    return tiny(kind, **options)
+
+
+def generate_with_logits(model, monkeypatch, **options):
+    """The tokens, and the logits that each came from. They are filed by seed and position, inside any graph."""
+    seen = torch.zeros(len(PROMPTS) + 1, CONTEXT, VOCABULARY, dtype=model.dtype, device=model.device)
+    sample = runner.sample
+
+    def spy(logits, choices, out):
+        if not logits.is_meta:
+            *_, position, seed = unpack(choices)
+            seen[seed[:, 0], position[:, 0]] = logits
+        sample(logits, choices, out)
+
+    monkeypatch.setattr(runner, "sample", spy)
+    with engine_for(model, **options) as engine:
+        assert bool(engine._worker.runner.graphs) == (model.device.type == "cuda")
+        for layer in engine._worker.runner.decoder.layers:
+            with torch.inference_mode():
+                layer.k_pages.fill_(torch.nan), layer.v_pages.fill_(torch.nan)
+        jobs = watch_jobs(engine)
+        tokens = ids(engine.generate(PROMPTS, NEW, seed=range(1, len(PROMPTS) + 1)))
+    logits = torch.cat([seen[n + 1, len(prompt) : len(prompt) + NEW] for n, prompt in enumerate(PROMPTS)])
+    assert logits.argmax(-1).view(-1, NEW).tolist() == tokens
+    return tokens, logits.float(), jobs
+
+
+@torch.no_grad()
+def stock_logits(model, tokens):
+    whole = [
+        torch.tensor([prompt + new[:-1]], device=model.device) for prompt, new in zip(PROMPTS, tokens, strict=True)
+    ]
+    return torch.cat([model(each).logits[0, -NEW:].float() for each in whole])
+
+
+def assert_within_contract(model, device, dtype, monkeypatch, **options):
+    """`model` is fp32. Its frequencies stay so in the narrow copy, as they do in a loaded model."""
+    narrow, fallbacks = copy.deepcopy(model), wl.stats().fallbacks
+    for weight, rounded in zip(model.parameters(), narrow.parameters(), strict=True):
+        rounded.data = rounded.data.to(dtype)
+        weight.data = rounded.data.float()
+    tokens, logits, jobs = generate_with_logits(narrow.to(device), monkeypatch, **options)
+    exact = stock_logits(model, tokens).to(device)
+    allowed = 2 * (stock_logits(narrow, tokens) - exact).abs().max() + exact.abs().max() * torch.finfo(dtype).eps / 2
+    assert (logits - exact).abs().max() <= allowed < exact.std()
+    assert wl.stats().fallbacks == fallbacks
+    return jobs
+
+
+@pytest.mark.parametrize("name", MODELS | VARIANTS)
+def test_fp32_logits_equal_transformers(name, monkeypatch):
+    model = model_of(name)
+    tokens, logits, _ = generate_with_logits(model, monkeypatch)
+    torch.testing.assert_close(logits, stock_logits(model, tokens), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MODELS)
+def test_bf16_logits_are_within_the_contract(name, device, monkeypatch):
+    assert_within_contract(model_of(name), device, torch.bfloat16, monkeypatch)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", MODELS)
+def test_activations_as_large_as_real_models_have(name, dtype, device, monkeypatch):
+    kind, options = MODELS[name]
+    model = tiny(kind, **options | {"tie_word_embeddings": False})
+    with torch.no_grad():
+        model.model.embed_tokens.weight.mul_(5000)[::2, 7] = 26000
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight *= 300
+            layer.mlp.down_proj.weight *= 300
+    assert_within_contract(model, device, dtype, monkeypatch)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_preemption_loses_nothing(device, monkeypatch):
+    jobs = assert_within_contract(model_of("llama"), device, torch.bfloat16, monkeypatch, pages=7)
+    assert sum(job.preemptions for job in jobs)
+
+
+def test_the_host_runs_a_step_ahead_of_a_device_that_is_as_late_as_can_be():
+    model = tiny()
+    wanted = [stock_tokens(model, prompt, NEW) for prompt in PROMPTS]
+    stops = [tokens[3 + 3 * n] for n, tokens in enumerate(wanted[:3])]
+    wanted = [tokens[: next((at + 1 for at, t in enumerate(tokens) if t in stops), NEW)] for tokens in wanted]
+    with engine_for(model, pages=8, max_step_tokens=20) as engine:
+        queue = engine._worker.runner.queue = LateQueue()
+        engine._worker.runner.graphs = engine._worker.runner.programs()  # of fixed sizes, as captured ones are
+        for _ in range(2):
+            assert ids(engine.generate(PROMPTS, NEW, stop_token_ids=stops)) == wanted
+        assert queue.most_marks == 2 and not pages_held(engine)
+
+
+def test_a_seed_gives_the_same_tokens_whatever_else_happens():
+    model, options = tiny(), {"max_new_tokens": 30, "temperature": 1.3, "top_k": 100, "top_p": 0.95}
+    with engine_for(model, max_step_tokens=128) as engine:
+        alone = [engine.submit(prompt, seed=n, **options).result().token_ids for n, prompt in enumerate(PROMPTS)]
+        assert len({tuple(tokens) for tokens in ids(engine.generate(PROMPTS[1:2] * 3, **options))}) == 3
+        assert engine.generate(PROMPTS[:1], seed=99, **options)[0].token_ids != alone[0]
+        assert ids(engine.generate(PROMPTS[:2], 9, 2.0, top_k=1)) == ids(engine.generate(PROMPTS[:2], 9))
+    with engine_for(model, pages=8, max_step_tokens=7) as engine:
+        jobs = watch_jobs(engine)
+        assert ids(engine.generate(PROMPTS, seed=range(5), **options)) == alone
+        assert sum(job.preemptions for job in jobs)
+
+
+def test_the_head_sees_only_rows_that_sample():
+    with engine_for(tiny()) as engine:
+        decoder, rows = engine._worker.runner.decoder, []
+        head = decoder.head
+        decoder.head = lambda hidden: (rows.append(len(hidden)), head(hidden))[1]
+        engine.generate(prompts_of(200), 2)
+    assert rows == [1, 1]
+
+
+def test_the_weights_are_shared_and_the_model_is_left_as_it_was():
+    model = tiny()
+    state, before = copy.deepcopy(model.state_dict()), stock_tokens(model, PROMPTS[0], 5)
+    with engine_for(model) as engine:
+        assert ids(engine.generate(PROMPTS[:1], 5)) == [before] == [stock_tokens(model, PROMPTS[0], 5)]
+        torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
+        model.load_state_dict({name: values.flip(0) for name, values in state.items()})  # cached pages are now stale
+        assert ids(engine.generate(PROMPTS[:1], 5)) == [stock_tokens(model, PROMPTS[0], 5)] != [before]
+        model.double()
+        with pytest.raises(RuntimeError, match=r"embed_tokens\.weight has been moved or replaced"):
+            engine.generate(PROMPTS[:1], 5)
+
+
+def test_a_model_and_engine_made_in_inference_mode():
+    with torch.inference_mode():
+        model = tiny()
+        engine, wanted = engine_for(model, prefix_cache=False), stock_tokens(model, PROMPTS[0], 3)
+    jobs = watch_jobs(engine)
+    assert ids(engine.generate(PROMPTS[:1] * 2, 3)) == [wanted] * 2
+    assert not any(job.reused_tokens for job in jobs)
+    engine.close()
+
+
+def test_a_folder_of_safetensors(tmp_path):
+    model = model_of("qwen2")
+    model.save_pretrained(tmp_path, max_shard_size="500KB")
+    with wl.Engine(tmp_path, max_batch=1, max_step_tokens=16) as engine:
+        (result,) = engine.generate(PROMPTS[2:3], 1)
+        assert (result.token_ids, result.text) == (stock_tokens(model, PROMPTS[2], 1), None)
+        with pytest.raises(ValueError, match=r"prompts\[0\] is text, which needs a tokenizer.*no tokenizer"):
+            engine.generate(["hello"])
+
+
+def test_the_sampler_is_among_the_kernels_found_ahead_and_compiles_cleanly():
+    sizes, found = runner.Sizes(pages=8, context=128, max_batch=1, max_step_tokens=1), []
+    for dtype, vocabulary in (torch.bfloat16, 512), (torch.float16, 509):
+        found += [k for k in kernels_for(tiny(vocab_size=vocabulary).to(dtype), sizes, H100) if k.name == "sample_rows"]
+    assert len(found) == 2
+    with ThreadPoolExecutor(2) as pool:
+        for compiled in pool.map(compile_kernel, found):
+            assert "registers" in compiled.log and "warning" not in compiled.log and not compiled.defects
+
+
+@pytest.mark.gpu
+def test_after_warm_up_steps_only_replay_graphs_and_memory_is_flat():
+    model = model_of("llama").to("cuda", torch.bfloat16)
+    with engine_for(model, pages=24, max_batch=8, max_step_tokens=256) as engine:
+        gc.collect()
+        before = wl.stats(), torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        prompts, options = prompts_of(*range(1, 240, 3)), {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "seed": 1}
+        assert [len(tokens) for tokens in ids(engine.generate(prompts, 12, **options))] == [12] * len(prompts)
+        assert ids(engine.generate(PROMPTS[1:2], 12, **options)) == ids(engine.generate(PROMPTS[1:2], 12, **options))
+        assert (wl.stats(), torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == before
+        assert not pages_held(engine)
+    assert torch.cuda.memory_allocated() < before[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_five_launches_a_layer(name):
+    with engine_for(model_of(name).to("cuda", torch.bfloat16)) as engine, torch.inference_mode():
+        before = wl.stats().launches
+        engine._worker.runner.programs()[runner.DECODE, 1]()
+        assert wl.stats().launches - before == 2 * 5 + 2  # and the head and the sampler
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::warploom.FallbackWarning")
+def test_fp32_on_a_gpu_runs_the_references_without_graphs(monkeypatch):
+    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
+    model = tiny().cuda()
+    with engine_for(model) as engine:
+        assert not engine._worker.runner.graphs
+        assert ids(engine.generate(PROMPTS[:2], 5)) == [stock_tokens(model, prompt, 5) for prompt in PROMPTS[:2]]

@@ -1,0 +1,33 @@
+"""SmolLM2 in fp32 on the CPU: the same greedy tokens as Transformers."""
+
+import pytest
+import torch
+import transformers
+from engine_helpers import REAL, engine_for, ids, real_tokenizer, watch_jobs
+
+STEM = "The old lighthouse keeper climbed the stairs every evening, lit the lamp and wrote in his book:"
+TEXTS = [STEM + " Dear diary, the sea was calm", "Once upon a time, in a village by the sea, there", STEM, "Paris is"]
+NEW = 10
+
+
+@pytest.fixture(scope="module")
+def model():
+    return transformers.AutoModelForCausalLM.from_pretrained(REAL, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def wanted(model):
+    given = real_tokenizer()(TEXTS, padding=True, padding_side="left", return_tensors="pt")
+    out = model.generate(**given, max_new_tokens=NEW, do_sample=False, eos_token_id=None)
+    return out[:, -NEW:].tolist()
+
+
+@pytest.mark.parametrize("tight, reuse", [(False, False), (True, False), (True, True)])
+def test_a_ragged_batch(model, wanted, tight, reuse):
+    with engine_for(model, pages=4 if tight else 32, max_step_tokens=32, prefix_cache=reuse) as engine:
+        jobs = watch_jobs(engine)
+        results = engine.generate(TEXTS, NEW, ignore_eos=True)
+    assert ids(results) == wanted
+    assert [result.text for result in results] == real_tokenizer().batch_decode(wanted, skip_special_tokens=True)
+    assert any(job.preemptions for job in jobs) == tight
+    assert any(job.reused_tokens for job in jobs) == reuse

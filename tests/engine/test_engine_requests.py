@@ -1,0 +1,189 @@
+"""Submitting, streaming, stopping, cancelling and closing."""
+
+import gc
+import random
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from engine_helpers import (
+    PATIENCE,
+    Gate,
+    engine_for,
+    ids,
+    pages_held,
+    prompts_of,
+    real_tokenizer,
+    stock_tokens,
+    tiny,
+    watch_jobs,
+)
+
+from warploom.engine.request import Job
+from warploom.engine.text import Codec, GrowingText
+
+PROMPTS = prompts_of(20, 3, 40, 17, 1, 33)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny()
+
+
+@pytest.fixture(scope="module")
+def wanted(model):
+    return [stock_tokens(model, prompt, 12) for prompt in PROMPTS]
+
+
+@pytest.fixture
+def engine(model, wanted):
+    """Whatever a test does, the engine must then hold no page, and still be right."""
+    with engine_for(model, pages=16, tokenizer=real_tokenizer()) as made:
+        yield made
+        assert ids(made.generate(PROMPTS[:2], 12)) == wanted[:2]
+        assert not pages_held(made)
+
+
+def test_any_thread_may_submit_and_stream(engine, wanted):
+    def ask(prompt):
+        request = engine.submit(prompt, 12)
+        pieces, whole = list(request.stream()), request.result()
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
+        assert "".join(piece.text for piece in pieces) == whole.text
+        return [token for piece in pieces for token in piece.token_ids]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(ask, PROMPTS * 2)) == wanted * 2
+
+
+def test_prompts_may_be_tensors_arrays_or_any_iterable(engine, wanted):
+    given = torch.tensor(PROMPTS[0]), torch.tensor(PROMPTS[1]).numpy(), tuple(PROMPTS[2])
+    assert ids(engine.generate(iter(given), 12)) == wanted[:3]
+    assert engine.generate([]) == []
+
+
+def test_tokens_stream_before_the_end_and_leaving_the_loop_cancels(engine, wanted):
+    gate, request = Gate(engine), engine.submit(PROMPTS[0], 200)
+    gate.hold_after(4)
+    for piece in request.stream():
+        assert (piece.token_ids, piece.finish_reason) == (wanted[0][:3], None)  # the host is a step behind
+        break
+    gate.open()
+    assert (request.result().token_ids, request.result().finish_reason) == (wanted[0][:4], "cancelled")
+
+
+def test_cancelling_running_and_waiting_requests_disturbs_no_other(engine, wanted):
+    gate, requests = Gate(engine), [engine.submit(prompt, 12) for prompt in PROMPTS]
+    gate.hold_after(5)
+    with pytest.raises(TimeoutError):
+        requests[1].result(timeout=0)
+    for index in 0, 5, 0:
+        requests[index].cancel()
+    gate.open()
+    results = [request.result() for request in requests]
+    assert ids(results) == [wanted[0][:5], *wanted[1:5], []]
+    assert [result.finish_reason for result in results] == ["cancelled", *["length"] * 4, "cancelled"]
+
+
+def test_an_interrupt_cancels_all_of_a_call(engine):
+    gate, jobs = Gate(engine), watch_jobs(engine)
+
+    def interrupt():
+        gate.hold_after(3)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt)
+        engine.generate(PROMPTS, 100)
+    signal.signal(signal.SIGINT, before)
+    gate.open()
+    assert all(job.ended.wait(PATIENCE) and job.reason == "cancelled" for job in jobs)
+
+
+def test_a_failed_step_is_reported_to_those_who_wait(engine, monkeypatch):
+    def fail(hidden):
+        raise torch.OutOfMemoryError("no room")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._worker.runner.decoder, "head", fail)
+        with pytest.raises(RuntimeError, match=r"the engine failed.*no room"):
+            engine.generate(PROMPTS, 5)
+        with pytest.raises(RuntimeError, match="no room"):
+            list(engine.submit(PROMPTS[0], 5).stream())
+
+
+def test_eos_ends_a_request_and_is_included(wanted):
+    model = tiny()
+    model.generation_config.update(eos_token_id=[wanted[0][4], wanted[1][0]], do_sample=True, temperature=9.0)
+    with engine_for(model) as engine:
+        results = engine.generate(PROMPTS[:2], 12)
+        assert ids(results) == [wanted[0][:5], wanted[1][:1]] and results[0].finish_reason == "stop"
+        assert ids(engine.generate(PROMPTS[:2], 12, ignore_eos=True)) == wanted[:2]
+        assert ids(engine.generate(PROMPTS[:1], 12, ignore_eos=True, stop_token_ids=[wanted[0][6]])) == [wanted[0][:7]]
+
+
+def test_a_stop_string_across_tokens_is_never_streamed(engine, wanted):
+    texts = [Codec(real_tokenizer()).decode(wanted[2][:count]) for count in range(13)]
+    count = next(n for n in range(4, 12) if texts[n + 1][len(texts[n]) - 1 :].isascii())
+    stop = texts[count + 1][len(texts[count]) - 1 :][:2]
+    request = engine.submit(PROMPTS[2], 12, stop=["never said", stop])
+    streamed, result = "".join(piece.text for piece in request.stream()), request.result()
+    assert streamed == result.text == texts[count][:-1]
+    assert (result.token_ids, result.finish_reason) == (wanted[2][: count + 1], "stop")
+
+
+@pytest.mark.parametrize("stops", [(), ("日本 x", "end."), ("aab",), ("🙂🙂",)])
+def test_growing_text_is_the_whole_text_up_to_its_stop(stops):
+    codec, rng = Codec(real_tokenizer()), random.Random(0)
+    words = ["a", "b", " the", " end", ".", "日本", " x", "🙂", "\n", "é", "<|im_start|>"]
+    for _ in range(30):
+        tokens = codec.encode("text", "".join(rng.choices(words, k=40)), 1000)
+        growing, whole = GrowingText(codec, stops), codec.decode(tokens)
+        shown = "".join(growing.add([token]) for token in tokens)
+        cuts = [whole.index(stop) for stop in stops if stop in whole]
+        assert growing.stopped == bool(cuts)
+        assert shown == whole[: min(cuts)] if cuts else shown + growing.held == whole
+        assert len(growing.window) < 32
+
+
+def test_closing_cancels_and_frees(model):
+    engine = engine_for(model)
+    cache, request = weakref.ref(engine._worker.runner.decoder), engine.submit(PROMPTS[0], 200)
+    engine.close()
+    engine.close()
+    assert request.result().finish_reason == "cancelled" and cache() is None
+    with pytest.raises(RuntimeError, match="closed"):
+        engine.submit(PROMPTS[0], 5)
+
+
+def test_a_dropped_engine_finishes_its_requests_and_then_goes(model, wanted):
+    engine = engine_for(model)
+    cache, thread = weakref.ref(engine._worker.runner.decoder), engine._worker.thread
+    request = engine.submit(PROMPTS[0], 12)
+    del engine
+    assert request.result().token_ids == wanted[0]
+    thread.join(PATIENCE)
+    assert cache() is None
+
+
+def test_finished_requests_leave_nothing_behind(model):
+    with engine_for(model, max_batch=32) as engine:
+        for seed in range(10):
+            engine.generate(prompts_of(*[2] * 32, seed=seed), 2)
+        engine.generate(PROMPTS[:1], 1)
+        assert sum(type(each) is Job and each.prompt_length == 2 for each in gc.get_objects()) == 0
+
+
+def test_python_exits_cleanly_with_requests_running():
+    code = "from engine_helpers import *; engine = engine_for(tiny()); next(keep := engine.submit([1], 250).stream())"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, timeout=PATIENCE
+    )
+    assert done.returncode == 0 and b"Traceback" not in done.stderr

@@ -1,0 +1,123 @@
+"""Random arrivals, stops and cancellations in a tight cache, against a device that remembers every slot."""
+
+import random
+from array import array
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+
+from warploom.engine.pages import PAGE_TOKENS, pages_for
+from warploom.engine.runner import buckets
+from warploom.engine.scheduler import Scheduler, Sequence
+
+
+def following(tokens):
+    return hash(tuple(tokens)) % 3  # few values, so that answers share pages too
+
+
+class Device:
+    """A slot holds the whole prefix that its keys depend on."""
+
+    def __init__(self):
+        self.slots, self.sampled = {}, []
+
+    def run(self, step):
+        written = [{c.pages[at // PAGE_TOKENS] for at in range(c.start, c.end)} for c in step.chunks]
+        users = Counter(page for chunk in step.chunks for page in chunk.pages)
+        assert all(users[page] == 1 for pages in written for page in pages), "a page that is written has another user"
+        answers = []
+        for sequence, start, end, pages, source in step.chunks:
+            new = sequence.tokens[start:end].tolist() if source is None else [self.sampled[source]]
+            tokens = sequence.tokens[:start].tolist() + new
+            assert len(tokens) == end
+            for at in range(end):
+                slot, prefix = (pages[at // PAGE_TOKENS], at % PAGE_TOKENS), hash(tuple(tokens[: at + 1]))
+                if at >= start:
+                    self.slots[slot] = prefix
+                assert self.slots[slot] == prefix
+            answers.append(following(tokens))
+        self.sampled = answers[: step.sampled]
+        return self.sampled
+
+
+def check_pages(scheduler):
+    pool, held = scheduler.pool, Counter(page for sequence in scheduler.running for page in sequence.pages)
+    assert pool.holders == [held[page] for page in range(len(pool.holders))]
+    assert sorted(pool.free) == [page for page, count in enumerate(pool.holders) if not count]
+    assert pool.by_digest == {digest: page for page, digest in pool.digests.items()}
+    assert not any(sequence.pages for sequence in scheduler.waiting)
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    pages, batch = rng.randint(2, 12), rng.randint(1, 6)
+    budget, room = batch + rng.choice([0, 3, 16, 200]), min(pages * PAGE_TOKENS, 100)
+    scheduler, device, seen = Scheduler(pages, batch, budget), Device(), Counter()
+    stems, salt = [[rng.randrange(3) for _ in range(room)] for _ in range(2)], b"" if seed % 5 else None
+    live, flight, to_come = {}, None, 25  # each live sequence's length at which it stops, in order of arrival
+
+    def end(sequence):
+        scheduler.remove(sequence)
+        del live[sequence]
+        seen.update(preemptions=sequence.preemptions, reused=sequence.reused_tokens)
+
+    while to_come or live or flight:
+        while to_come and rng.random() < 0.3:
+            length, to_come = rng.randint(1, room - 1), to_come - 1
+            shared = rng.choice([length, rng.randint(0, length)])
+            prompt = rng.choice(stems)[:shared] + [rng.randrange(3) for _ in range(length - shared)]
+            sequence = Sequence(array("i", prompt), rng.randint(1, room - length), salt)
+            live[sequence] = min(sequence.final_length, rng.randint(length + 1, 2 * room))
+            scheduler.add(sequence)
+        if live and rng.random() < 0.02:
+            end(rng.choice(list(live)))
+        oldest = next((sequence for sequence in live if sequence.length < sequence.final_length), None)
+        step = scheduler.plan()
+        assert oldest is None or step.chunks[0].sequence is oldest, "the oldest request must run in every step"
+        assert len(step.chunks) <= batch and step.tokens == sum(c.end - c.start for c in step.chunks) <= budget
+        assert all(c.start < c.end and pages_for(c.end) <= len(c.pages) for c in step.chunks)
+        check_pages(scheduler)
+        before, flight = flight, (step.chunks, device.run(step)) if step.chunks else None
+        for chunk, token in zip(*before or ((), ()), strict=False):
+            if (sequence := chunk.sequence) not in live:
+                seen["surplus"] += 1
+                continue
+            assert token == following(sequence.tokens)
+            sequence.tokens.append(token)
+            if len(sequence.tokens) == live[sequence]:
+                end(sequence)
+    assert len(scheduler.pool.free) == pages and not scheduler.running and not scheduler.waiting
+    return seen
+
+
+def test_no_page_leaks_or_has_two_writers_and_nothing_starves():
+    seen = sum(map(simulate, range(120)), Counter())
+    assert min(seen["preemptions"], seen["reused"], seen["surplus"]) > 50
+
+
+def test_a_long_prompt_goes_in_chunks_beside_a_decode():
+    scheduler, short, long = Scheduler(20, 2, 33), Sequence(array("i", [1]), 9, b""), array("i", range(80))
+    scheduler.add(short)
+    scheduler.plan()
+    scheduler.add(Sequence(long, 1, b""))
+    spans = []
+    for _ in range(3):
+        step = scheduler.plan()
+        short.tokens.append(0)
+        spans.append(([(chunk.start, chunk.end) for chunk in step.chunks], step.sampled))
+    assert spans == [([(1, 2), (0, 32)], 1), ([(2, 3), (32, 64)], 1), ([(3, 4), (64, 80)], 2)]
+
+
+def test_prompts_that_arrive_together_compute_their_prefix_once():
+    scheduler = Scheduler(20, 4, 1000)
+    for last in range(4):
+        scheduler.add(Sequence(array("i", [*range(64), last]), 1, b""))
+    assert [scheduler.plan().tokens for _ in range(3)] == [65, 3, 0]
+
+
+@pytest.mark.parametrize("largest", [1, 5, 64, 2304, 65536])
+def test_buckets_are_few_and_close(largest):
+    sizes = buckets(16, 128, largest)
+    assert sizes[-1] == largest and len(sizes) < 64
+    assert all(0 < above - below <= max(128, below // 8) for below, above in pairwise(sizes))
