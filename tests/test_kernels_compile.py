@@ -49,6 +49,44 @@ LAYERS = {
 }
 
 
+def whole(*shape, dtype=torch.int32):
+    return empty(*shape, dtype=dtype)
+
+
+def dense(queries, dim, ratio, make=empty, pad=0, **options):
+    q, k = (make(2, heads, length, dim + pad)[..., :dim] for heads, length in ((2 * ratio, queries), (2, 2000)))
+    return wl.attention(q, k, k, **options)
+
+
+def paged(tokens, dim, ratio, make=empty, fused=False, **options):
+    """Three sequences, which are packed if there are more tokens."""
+    pages, new, table = make(9, 16, 2, dim), make(tokens, 2, dim), empty(99, dim // 2, dtype=torch.float32)
+    if fused:
+        options |= {"k": new, "v": new, "qk_norm": (wl.Norm.rms(make(dim), 1e-6),) * 2, "rope": wl.Rope(table, table)}
+    starts = whole(4) if tokens > 3 else None
+    return wl.paged_attention(
+        make(tokens, 2 * ratio, dim), pages, pages, whole(3, 9), whole(3), query_starts=starts, **options
+    )
+
+
+ATTENTION = {
+    "causal 128": lambda: dense(M, 128, 4, causal=True),
+    "encoder 32": lambda: dense(M, 32, 1, half, key_range=whole(2, M, 2)),
+    "sinks and lse 64": lambda: dense(M, 64, 8, causal=True, window=128, sinks=empty(16), return_lse=True),
+    "softcap 256": lambda: dense(M, 256, 2, causal=True, softcap=50.0),
+    "negative scale 192": lambda: dense(M, 192, 3, half, scale=-1.0),
+    "misaligned 72": lambda: dense(M, 72, 1, pad=1),
+    "static cache 128": lambda: dense(1, 128, 7, key_range=whole(2, 1, 2, dtype=torch.int64)),
+    "few queries 256": lambda: dense(9, 256, 2, causal=True, softcap=50.0, return_lse=True),
+    "decode 64": lambda: paged(3, 64, 3, half),
+    "fused decode 128": lambda: paged(3, 128, 4, fused=True),
+    "fused decode 256, ratio 16": lambda: paged(3, 256, 16, fused=True, sinks=empty(32)),
+    "packed 128": lambda: paged(M, 128, 4, fused=True),
+    "append": lambda: wl.append_kv(half(M, 2, 40), half(M, 2, 40), half(9, 16, 2, 40), half(9, 16, 2, 40), whole(M)),
+    "rope": lambda: wl.Rope(half(99, 10), half(99, 10), interleaved=True)(half(2, M, 4, 80), whole(M)),
+}
+
+
 def assert_clean(call, **options):
     with rehearse(H100, **options) as kernels:
         call()
@@ -71,6 +109,11 @@ def test_norms(width):
     wide = empty(width, dtype=torch.float32)
     norms = wl.Norm.rms(half(width), 1e-5), wl.Norm.layer(half(width), half(width), 1e-5), wl.Norm.layer(wide, wide, 0)
     assert_clean(lambda: [norm(half(M, width)) for norm in norms])
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention(case):
+    assert_clean(ATTENTION[case], every_size=False)
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)

@@ -1,4 +1,4 @@
-"""Every argument of wl.attention. Up to 8 rows (queries times ratio), up to 256, and more each take another kernel."""
+"""Every argument of wl.attention. On over 512 keys, 2, 37 and 300 queries each take another kernel."""
 
 import math
 
@@ -31,7 +31,7 @@ CAUSAL = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"]
 @pytest.mark.parametrize(
     ("queries", "keys"),
     [(1, 1), (1, 63), (1, 700), (3, 128), (4, 65), (5, 2), (31, 257), (64, 64), (128, 129), (129, 129), (192, 176),
-     (193, 353), (256, 256), (257, 1), (300, 77), (385, 530)],
+     (193, 353), (256, 256), (257, 1), (300, 77), (385, 530), (32, 513), (33, 641)],
 )  # fmt: skip
 def test_ragged_lengths(device, causal, queries, keys):
     check_attention(*dense(device, queries, keys), causal=causal, return_lse=True)
@@ -41,7 +41,9 @@ def test_ragged_lengths(device, causal, queries, keys):
 @pytest.mark.parametrize("rows", [1, 100, 420])
 def test_head_sizes_and_ratios(device, dim, ratio, page_size, dtype, rows):
     queries = -(-rows // ratio)
-    check_attention(*dense(device, queries, queries + 200, batch=1, ratio=ratio, dim=dim, dtype=dtype), causal=True)
+    check_attention(
+        *dense(device, queries, max(queries + 50, 530), batch=1, ratio=ratio, dim=dim, dtype=dtype), causal=True
+    )
 
 
 @pytest.mark.parametrize(("dim", "dtype"), [(32, HALF), (64, HALF), (128, BF), (256, HALF)], ids=str)
@@ -83,9 +85,9 @@ def test_a_huge_window_is_none(device):
 
 @QUERIES
 def test_key_ranges(device, queries):
-    inputs = dense(device, queries, 420)
+    inputs = dense(device, queries, 620)
     for batch in 2, 1:
-        check_attention(*inputs, key_range=random_ranges(device, batch, queries, 420), return_lse=True)
+        check_attention(*inputs, key_range=random_ranges(device, batch, queries, 620), return_lse=True)
 
 
 @QUERIES
@@ -95,14 +97,14 @@ def test_every_option_at_once(device, queries):
     key_range = place(indices(device, torch.stack((first, first * 0 + 2**40), -1), torch.int64), "transposed")
     sinks = place(normal(device, 4, dtype=torch.float32, scale=3), "stepped")
     options = {"scale": 0.2, "window": 150, "softcap": 5.0, "sinks": sinks, "key_range": key_range}
-    check_attention(*dense(device, queries, 500, dtype=HALF), causal=True, return_lse=True, **options)
+    check_attention(*dense(device, queries, 530, dtype=HALF), causal=True, return_lse=True, **options)
 
 
 @QUERIES
 def test_sinks(device, queries):
     """With fewer keys than queries, some rows have only the sink."""
     sinks = place(torch.tensor([-math.inf, 0.5, 6, 300], dtype=BF, device=device))
-    for keys in 1, 333:
+    for keys in 1, 533:
         check_attention(*dense(device, queries, keys), causal=True, sinks=sinks, return_lse=True)
 
 
@@ -129,7 +131,7 @@ def test_scores_far_from_zero_and_rising_from_block_to_block(device, queries):
 
 
 @QUERIES
-@pytest.mark.parametrize("keys", [1, 63, 65, 257])
+@pytest.mark.parametrize("keys", [1, 63, 65, 257, 513])
 def test_equal_scores_give_the_mean_of_the_real_values(device, queries, keys):
     q, k, v = dense(device, queries, keys)
     got, lse = check_attention(q.zero_(), k, v, return_lse=True)
@@ -198,7 +200,7 @@ def test_keys_before_every_window_have_no_effect(device, queries):
 
 @QUERIES
 def test_nan_stays_in_its_query_and_its_batch_entry(device, queries):
-    q, k, v = dense(device, queries, 333)
+    q, k, v = dense(device, queries, 533)
     q[0, 1, -1, 5] = k[1, 0, 0, 0] = math.nan
     assert check_attention(q, k, v, causal=True, return_lse=True)[0].isnan().sum() == 64 * (1 + 2 * queries)
 

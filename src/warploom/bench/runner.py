@@ -31,7 +31,7 @@ class Accuracy(NamedTuple):
 
 def check(case: Case, inputs: tuple[torch.Tensor, ...]) -> Accuracy:
     """The library's rule: twice the error of PyTorch's own operator, plus one rounding of the result."""
-    stock = next(iter(case.peers.values()))
+    stock = case.stock or next(iter(case.peers.values()))
     exact = stock(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in inputs))
     ours, theirs = case.ours(*inputs), stock(*inputs)
     rounding = torch.finfo(theirs.dtype).eps / 2 * float(exact.abs().max())

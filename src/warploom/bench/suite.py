@@ -28,9 +28,10 @@ class Random(NamedTuple):
 class Case:
     inputs: Callable[[], tuple[torch.Tensor, ...]]  # a new set each time
     ours: Function
-    peers: Mapping[str, Function]  # the first defines the result, and must take fp32 too
+    peers: Mapping[str, Function]
     flops: int
     elements: int  # that any implementation must read or write
+    stock: Function | None = None  # defines the result, and must take fp32 too; by default the first peer
 
 
 class Variant(NamedTuple):

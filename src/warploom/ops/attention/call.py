@@ -1,6 +1,6 @@
 """What the attention operators' calls have in common, and the way from one to a kernel, a graph or the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +14,7 @@ from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan, rehearsals
 from warploom.runtime.settings import settings
 
+LONG = 1024  # tokens, past which no other kernel is chosen
 _remembered = Remembered()
 
 
@@ -50,6 +51,10 @@ class Call:
     def plan(self, layouts: list[Any], device: Device) -> Plan:
         raise NotImplementedError
 
+    def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
+        """The layouts at enough other lengths to meet every kernel that a change of length could choose."""
+        yield from ()
+
     def empty(self) -> Any:
         """The result, unwritten."""
         raise NotImplementedError
@@ -61,9 +66,9 @@ class Call:
         """The torch.library operator and its arguments."""
         raise NotImplementedError
 
-    def runner(self, plan: Plan) -> Runner:
-        first = self.tensors()[0]
-        return Runner(plan, first.device, tuple(first.shape), first.dtype)
+    def strides(self) -> tuple[int, ...] | None:
+        """The result's, unless it is contiguous. A kernel's result has the first tensor's shape."""
+        return None
 
     def launch(self, runner: Runner, addresses: list[int]) -> Any:
         raise NotImplementedError
@@ -86,11 +91,12 @@ class _Aliasing:
                 self.interleaved.add((a, b, distance))
 
 
-class _Known:
-    """What is remembered of a call that has passed its checks."""
-
-    def __init__(self, runner: Runner, aliasing: _Aliasing | None) -> None:
-        self.runner, self.aliasing = runner, aliasing
+class _Runner(Runner):
+    def __init__(self, call: Call, aliasing: _Aliasing | None) -> None:
+        first = call.tensors()[0]
+        plan = call.plan(_layouts(call), describe(first.get_device())) if first.numel() else Plan(())
+        super().__init__(plan, first.device, tuple(first.shape), first.dtype)
+        self.result, self.aliasing = (self.result[0], call.strides() or self.result[1], first.dtype), aliasing
 
 
 def dispatch(call: Call) -> Any:
@@ -110,8 +116,8 @@ def run(call: Call) -> Any:
     """A call that looks like an earlier one has passed the same checks, and goes straight to its launches."""
     tensors, key = call.tensors(), call.options()
     addresses = signature(tensors, key)
-    known: Any = _remembered.runners.get(tuple(key)) if addresses and call.operator not in settings.disable else None
-    if known is None:
+    runner: Any = _remembered.runners.get(tuple(key)) if addresses and call.operator not in settings.disable else None
+    if runner is None:
         call.check()
         if not addresses and routing.being_traced(tensors):
             return _in_graph(call)
@@ -119,31 +125,31 @@ def run(call: Call) -> Any:
         first = tensors[0]
         for slot in call.written():
             checks.check_distinct_elements(call.names[slot], tensors[slot])
-        aliasing = _Aliasing(call) if call.written() and addresses and not first.is_meta else None
-        if aliasing and addresses:
+        aliasing = None
+        if call.written() and addresses and not first.is_meta:
+            aliasing = _Aliasing(call)
             aliasing.check(call, addresses)
         if not routing.has_kernel(call.operator, first, bool(addresses), name=call.names[0], obstacle=call.obstacle()):
             _rehearse(call)
             return call.empty() if first.is_meta else call.reference()
-        known = _Known(call.runner(_plan(call, describe(first.get_device()))), aliasing)
-        _remembered.add(tuple(key), known)
+        runner = _remembered.add(tuple(key), _Runner(call, aliasing))
     assert addresses
-    if known.aliasing:
-        known.aliasing.check(call, addresses)
+    if runner.aliasing:
+        runner.aliasing.check(call, addresses)
         torch.autograd.graph.increment_version([tensors[slot] for slot in call.written()])
-    return call.launch(known.runner, addresses)
+    return call.launch(runner, addresses)
 
 
-def _plan(call: Call, device: Device) -> Plan:
-    tensors = call.tensors()
-    if not tensors[0].numel():
-        return Plan(())
-    return call.plan([None if t is None else Layout.of(t, slot) for slot, t in enumerate(tensors)], device)
+def _layouts(call: Call) -> list[Layout | None]:
+    return [None if tensor is None else Layout.of(tensor, slot) for slot, tensor in enumerate(call.tensors())]
 
 
 def _rehearse(call: Call) -> None:
-    if rehearsals and call.tensors()[0].dtype in routing.KERNEL_DTYPES and not call.obstacle():
-        rehearsals[-1].kernels.update(launch.kernel for launch in _plan(call, rehearsals[-1].device).launches)
+    first = call.tensors()[0]
+    if rehearsals and first.numel() and first.dtype in routing.KERNEL_DTYPES and not call.obstacle():
+        (device, every_size, kernels), layouts = rehearsals[-1], _layouts(call)
+        for sized in (layouts, *(call.other_sizes(layouts) if every_size else ())):
+            kernels.update(launch.kernel for launch in call.plan(sized, device).launches)
 
 
 def _in_graph(call: Call) -> Any:

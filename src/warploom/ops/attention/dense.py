@@ -1,6 +1,6 @@
 """`wl.attention`: queries, keys and values that are each one strided tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention import reference
-from warploom.ops.attention.call import Call, define, dispatch
+from warploom.ops.attention.call import LONG, Call, define, dispatch
 from warploom.ops.attention.kernels.plan import plan_dense
 from warploom.ops.attention.problem import Dense
 from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_obstacle
@@ -107,20 +107,27 @@ class DenseCall(Scored, Call):
         out = Layout.dense(len(layouts) + self.return_lse, (batch, length, heads, dim), q.dtype)
         return plan_dense(Dense(q, k, v, key_range, self.causal, self.scoring(sinks), lse, out), device)
 
-    def _out(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The result's shape and strides."""
-        (batch, heads, length, _), dim = self.q.shape, self.v.shape[3]
-        return (batch, heads, length, dim), (length * heads * dim, dim, heads * dim, 1)
+    def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
+        q, k, v, sinks, key_range = layouts
+        k, v = k.narrow(2, 0, LONG), v.narrow(2, 0, LONG)
+        for length in 1, 2, 9, LONG:
+            yield [q.narrow(2, 0, length), k, v, sinks, key_range and key_range.narrow(1, 0, length)]
+
+    def strides(self) -> tuple[int, ...]:
+        (_, heads, length, _), dim = self.q.shape, self.v.shape[3]
+        return length * heads * dim, dim, heads * dim, 1
+
+    def _out(self) -> Tensor:
+        return self.q.new_empty_strided((*self.q.shape[:3], self.v.shape[3]), self.strides())
 
     def _lse(self) -> Tensor:
         return self.q.new_empty(self.q.shape[:3], dtype=exact_dtype(self.q.dtype))
 
     def empty(self) -> Any:
-        out = self.q.new_empty_strided(*self._out())
-        return (out, self._lse()) if self.return_lse else out
+        return (self._out(), self._lse()) if self.return_lse else self._out()
 
     def reference(self) -> Any:
-        out, lse = self.q.new_empty_strided(*self._out()), self._lse()
+        out, lse = self._out(), self._lse()
         reference.attend(self.q, self.k, self.v, self.causal, self.key_range, self.softmax(), out, lse)
         return (out, lse) if self.return_lse else out
 
@@ -128,11 +135,6 @@ class DenseCall(Scored, Call):
         operator = torch.ops.warploom.attention_with_lse if self.return_lse else torch.ops.warploom.attention
         options = self.causal, self.scale, self.window, self.softcap, self.sinks, self.key_range
         return operator, (self.q, self.k, self.v, *options)
-
-    def runner(self, plan: Plan) -> Runner:
-        runner = super().runner(plan)
-        runner.result = *self._out(), self.q.dtype
-        return runner
 
     def launch(self, runner: Runner, addresses: list[int]) -> Any:
         numbers = self.factor(), self.softcap or 0.0

@@ -1,6 +1,6 @@
 """`wl.paged_attention` and `wl.append_kv`: keys and values in the pages of a cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warploom.gemm.problem import NormLayout
-from warploom.ops.attention.call import Call, define, dispatch
+from warploom.ops.attention.call import LONG, Call, define, dispatch
 from warploom.ops.attention.kernels.plan import plan_append, plan_paged
 from warploom.ops.attention.problem import K_NORM, Q_NORM, Append, Paged, Tables
 from warploom.ops.attention.reference import Packing, append, attend_pages, rotate
@@ -23,7 +23,7 @@ from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 
-_NO_NORMS = (None, None, None, 0.0, 0.0) * 2
+_NO_NORMS = (None, None, None, 0, 0) * 2  # torch.compile would take floats here for variables
 _NO_ROPE = None, None, False
 
 
@@ -199,6 +199,11 @@ class PagedCall(Scored, Call):
             q, k_pages, v_pages, table, lengths, starts, k, v, q_norm, k_norm, rope, self.scoring(sinks), out
         )
         return plan_paged(problem, device)
+
+    def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
+        if self.query_starts is not None:
+            by_token = [self.names.index(name) for name in "qkv"]
+            yield [t.narrow(0, 0, LONG) if t and t.slot in by_token else t for t in layouts]
 
     def empty(self) -> Tensor:
         return self.q.new_empty(self.q.shape)

@@ -12,20 +12,16 @@ from warploom.ops.attention.reference import Softmax
 from warploom.ops.checks import MAX_EXTENT, check_number, check_shape, check_tensor
 from warploom.runtime.layout import Layout
 
-_FLOAT32_MAX = torch.finfo(torch.float32).max
-_SMALLEST_FACTOR = 1e-30  # a kernel's fp32 may flush anything much smaller to zero
+# Of fp32's exponent. An int, because torch.compile would take a global float for a variable and trace twice.
+_RANGE = 126
 
 
 def checked_scoring(scale: Any, window: Any, softcap: Any) -> tuple[Any, Any, Any]:
     """The three as plain numbers or None. A remembered call does not vouch for values, so every call comes here."""
     if scale is not None:
-        scale = scale if type(scale) is float else _as_float("scale", scale)
-        if not -_FLOAT32_MAX <= scale <= _FLOAT32_MAX:
-            raise ValueError(f"scale must be finite in fp32, but is {scale}")
+        scale = _checked_factor("scale", scale, -(2.0**_RANGE), "finite in fp32")
     if softcap is not None:
-        softcap = softcap if type(softcap) is float else _as_float("softcap", softcap)
-        if not _SMALLEST_FACTOR <= softcap <= _FLOAT32_MAX:
-            raise ValueError(f"softcap must be positive and finite in fp32, or None for no cap, but is {softcap}")
+        softcap = _checked_factor("softcap", softcap, 2.0**-_RANGE, "positive and finite, or None for no cap")
     if window is not None:
         if type(window) is not int and not isinstance(window, torch.SymInt):
             if isinstance(window, bool) or not isinstance(window, Integral):
@@ -38,9 +34,12 @@ def checked_scoring(scale: Any, window: Any, softcap: Any) -> tuple[Any, Any, An
     return scale, window, softcap
 
 
-def _as_float(name: str, value: Any) -> Any:
-    check_number(name, value)
-    return torch.sym_float(value)
+def _checked_factor(name: str, value: Any, lowest: float, rule: str) -> Any:
+    if type(value) is not float:
+        check_number(name, value)
+    if not lowest <= value <= 2.0**_RANGE:
+        raise ValueError(f"{name} must be {rule}, but is {value}")
+    return value if type(value) is float else torch.sym_float(value)
 
 
 def check_heads(q: Tensor, kv_name: str, kv_heads: int, sinks: Tensor | None) -> None:
@@ -70,7 +69,7 @@ class Scored:
     sinks: Tensor | None
 
     def choices(self) -> tuple[bool, bool, int | None]:
-        return self.scale is None or self.scale >= _SMALLEST_FACTOR, self.softcap is not None, self.window
+        return self.scale is None or self.scale >= 2.0**-_RANGE, self.softcap is not None, self.window
 
     def scoring(self, sinks: Layout | None) -> Scoring:
         return Scoring(*self.choices(), sinks)
