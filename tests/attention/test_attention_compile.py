@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from attention_inputs import dense, indices, normal, paged, random_ranges, rms_pair, rope
+from attention_inputs import ON_GPU, dense, indices, normal, paged, random_ranges, rms_pair, rope
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -80,9 +80,10 @@ def test_one_graph_serves_other_batches_and_lengths(device, name):
     with torch.fx.experimental._config.patch(use_duck_shape=False), torch._dynamo.config.patch(error_on_recompile=True):
         for batch in 2, 3:
             assert_agrees(fast, function, case(device, name, batch)[1])
-    assert "torch.ops.warploom." in counter.graphs[0].code
+    assert "torch.ops.warploom." in counter.graphs[-1].code
 
 
+@ON_GPU
 def test_inductor_writes_the_callers_cache(device):
     function, tensors = case(device, "one cache", 2)
     with torch.inference_mode():

@@ -63,6 +63,7 @@ def test_ragged_chunks(device, append, lengths, counts):
 @pytest.mark.parametrize("sequences", [33, 300])
 @pytest.mark.parametrize("packed", [False, True], ids=["single", "packed"])
 def test_many_sequences(device, sequences, packed):
+    sequences = sequences if device == "cuda" else sequences // 10  # only the kernels take them 32 or 256 at a time
     lengths = torch.randint(0, 200, (sequences,)).tolist()
     counts = [min(length, [1, 1, 1, 0, 3, 1, 150][n % 7]) for n, length in enumerate(lengths)]
     check_paged(**paged(device, lengths, counts if packed else None, append=True))
