@@ -70,7 +70,7 @@ def test_a_request_may_fill_the_cache_or_the_context_exactly(pages, room, messag
         ({"max_batch": 10**9}, ValueError, "from 1 to 1024"),
         ({"max_step_tokens": 8}, ValueError, "at least max_batch"),
         ({"kv_cache_bytes": 4}, ValueError, "32768 bytes each"),
-        ({"kv_cache_bytes": 2**70}, ValueError, "kv_cache_bytes"),
+        ({"kv_cache_bytes": 2**50}, ValueError, "kv_cache_bytes.*room for at most"),
         ({"kv_cache_bytes": 4e9}, TypeError, "kv_cache_bytes"),
         ({"tokenizer": "gpt2"}, TypeError, "tokenizer"),
     ],

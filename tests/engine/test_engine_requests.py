@@ -26,7 +26,7 @@ from engine_helpers import (
 )
 
 from warploom.engine.request import Job
-from warploom.engine.text import Codec, GrowingText
+from warploom.engine.text import Codec, GrowingText, StopWatcher
 
 PROMPTS = prompts_of(20, 3, 40, 17, 1, 33)
 
@@ -139,7 +139,7 @@ def test_a_stop_string_across_tokens_is_never_streamed(engine, wanted):
     assert (result.token_ids, result.finish_reason) == (wanted[2][: count + 1], "stop")
 
 
-@pytest.mark.parametrize("stops", [(), ("日本 x", "end."), ("aab",), ("🙂🙂",)])
+@pytest.mark.parametrize("stops", [(), ("日本 x", "end."), ("aab",), ("🙂🙂",), ("a ",)])
 def test_growing_text_is_the_whole_text_up_to_its_stop(stops):
     codec, rng = Codec(real_tokenizer()), random.Random(0)
     words = ["a", "b", " the", " end", ".", "日本", " x", "🙂", "\n", "é", "<|im_start|>"]
@@ -151,6 +151,9 @@ def test_growing_text_is_the_whole_text_up_to_its_stop(stops):
         assert growing.stopped == bool(cuts)
         assert shown == whole[: min(cuts)] if cuts else shown + growing.held == whole
         assert len(growing.window) < 32
+        watcher = StopWatcher(codec, stops)
+        for count, token in enumerate(tokens, 1):
+            assert watcher.stops_at(token) == any(stop in codec.decode(tokens[:count]) for stop in stops)
 
 
 def test_closing_cancels_and_frees(model):

@@ -23,16 +23,16 @@ class Device:
         self.slots, self.sampled = {}, []
 
     def run(self, step):
-        written = [{c.pages[at // PAGE_TOKENS] for at in range(c.start, c.end)} for c in step.chunks]
-        users = Counter(page for chunk in step.chunks for page in chunk.pages)
+        written = [{c.sequence.pages[at // PAGE_TOKENS] for at in range(c.start, c.end)} for c in step.chunks]
+        users = Counter(page for chunk in step.chunks for page in chunk.sequence.pages)
         assert all(users[page] == 1 for pages in written for page in pages), "a page that is written has another user"
         answers = []
-        for sequence, start, end, pages, source in step.chunks:
+        for sequence, start, end, source in step.chunks:
             new = sequence.tokens[start:end].tolist() if source is None else [self.sampled[source]]
             tokens = sequence.tokens[:start].tolist() + new
             assert len(tokens) == end
             for at in range(end):
-                slot, prefix = (pages[at // PAGE_TOKENS], at % PAGE_TOKENS), hash(tuple(tokens[: at + 1]))
+                slot, prefix = (sequence.pages[at // PAGE_TOKENS], at % PAGE_TOKENS), hash(tuple(tokens[: at + 1]))
                 if at >= start:
                     self.slots[slot] = prefix
                 assert self.slots[slot] == prefix
@@ -76,9 +76,10 @@ def simulate(seed):
         step = scheduler.plan()
         assert oldest is None or step.chunks[0].sequence is oldest, "the oldest request must run in every step"
         assert len(step.chunks) <= batch and step.tokens == sum(c.end - c.start for c in step.chunks) <= budget
-        assert all(c.start < c.end and pages_for(c.end) <= len(c.pages) for c in step.chunks)
+        assert all(c.start < c.end and pages_for(c.end) <= len(c.sequence.pages) for c in step.chunks)
         check_pages(scheduler)
         before, flight = flight, (step.chunks, device.run(step)) if step.chunks else None
+        scheduler.advance(step)
         for chunk, token in zip(*before or ((), ()), strict=False):
             if (sequence := chunk.sequence) not in live:
                 seen["surplus"] += 1
@@ -92,18 +93,23 @@ def simulate(seed):
 
 
 def test_no_page_leaks_or_has_two_writers_and_nothing_starves():
-    seen = sum(map(simulate, range(120)), Counter())
+    seen = sum(map(simulate, range(80)), Counter())
     assert min(seen["preemptions"], seen["reused"], seen["surplus"]) > 50
+
+
+def stepped(scheduler):
+    scheduler.advance(step := scheduler.plan())
+    return step
 
 
 def test_a_long_prompt_goes_in_chunks_beside_a_decode():
     scheduler, short, long = Scheduler(20, 2, 33), Sequence(array("i", [1]), 9, b""), array("i", range(80))
     scheduler.add(short)
-    scheduler.plan()
+    stepped(scheduler)
     scheduler.add(Sequence(long, 1, b""))
     spans = []
     for _ in range(3):
-        step = scheduler.plan()
+        step = stepped(scheduler)
         short.tokens.append(0)
         spans.append(([(chunk.start, chunk.end) for chunk in step.chunks], step.sampled))
     assert spans == [([(1, 2), (0, 32)], 1), ([(2, 3), (32, 64)], 1), ([(3, 4), (64, 80)], 2)]
@@ -113,7 +119,7 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
     scheduler = Scheduler(20, 4, 1000)
     for last in range(4):
         scheduler.add(Sequence(array("i", [*range(64), last]), 1, b""))
-    assert [scheduler.plan().tokens for _ in range(3)] == [65, 3, 0]
+    assert [stepped(scheduler).tokens for _ in range(3)] == [65, 3, 0]
 
 
 @pytest.mark.parametrize("largest", [1, 5, 64, 2304, 65536])

@@ -28,9 +28,12 @@ _CPU_CACHE_BYTES = 1 << 30
 
 def _sizes(model: Any, max_batch: int, kv_cache_bytes: int | None, max_step_tokens: int) -> Sizes:
     context, each = model.config.max_position_embeddings, page_bytes(model)
+    on_gpu = model.device.type == "cuda"
+    room = free_bytes(model.device) if on_gpu else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if kv_cache_bytes is None:
-        room = free_bytes(model.device) // 2 if model.device.type == "cuda" else _CPU_CACHE_BYTES
-        kv_cache_bytes = min(room, max_batch * pages_for(context) * each)
+        kv_cache_bytes = min(room // 2 if on_gpu else _CPU_CACHE_BYTES, max_batch * pages_for(context) * each)
+    elif kv_cache_bytes > room:
+        raise ValueError(f"kv_cache_bytes is {kv_cache_bytes}, but {model.device} has room for at most {room}")
     if not 1 <= (pages := kv_cache_bytes // each) <= MAX_EXTENT // PAGE_TOKENS:
         raise ValueError(
             f"kv_cache_bytes is {kv_cache_bytes}, but must hold 1 to {MAX_EXTENT // PAGE_TOKENS} pages, "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from warploom.engine.options import Sampling
 from warploom.engine.scheduler import Sequence
-from warploom.engine.text import Codec, GrowingText, before_stop
+from warploom.engine.text import Codec, GrowingText, StopWatcher, before_stop
 
 STOP, LENGTH, CANCELLED, FAILED = "stop", "length", "cancelled", "error"
 
@@ -37,7 +37,7 @@ class Job(Sequence):
     def __init__(self, prompt: "array[int]", seed: int, terms: Terms) -> None:
         super().__init__(prompt, terms.max_new_tokens, terms.salt)
         self.seed, self.terms = seed, terms
-        self.text = GrowingText(terms.codec, terms.stops) if terms.codec and terms.stops else None
+        self.watcher = StopWatcher(terms.codec, terms.stops) if terms.codec and terms.stops else None
         self.reason: str | None = None
         self.error: BaseException | None = None
         self.ended = threading.Event()
@@ -47,9 +47,7 @@ class Job(Sequence):
     def accept(self, token: int) -> str | None:
         """Returns why this token is the last, if it is."""
         self.tokens.append(token)
-        if self.text:
-            self.text.add((token,))
-        if token in self.terms.stop_tokens or (self.text and self.text.stopped):
+        if token in self.terms.stop_tokens or (self.watcher and self.watcher.stops_at(token)):
             return STOP
         if len(self.tokens) == self.final_length:
             return LENGTH

@@ -1,5 +1,6 @@
 """A planned step on the device: one upload, the programs for its padded size, and one download."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
 from functools import partial
@@ -73,6 +74,7 @@ class Runner:
         self.staging = [queue.staging(words) for _ in range(SLOTS)]
         self.hosts = [split(staging.numpy()) for staging in self.staging]
         self.downloads = [staging[:rows] for staging in self.staging]
+        self.page_lists = [[array("i")] * rows for _ in range(SLOTS)]  # what each one's page table holds
         self.own_places = np.arange(tokens, dtype=np.int32) + self.starts.tokens
         self.graphs: Programs = {}
         self.slot = 0
@@ -120,13 +122,14 @@ class Runner:
     def _write_sequences(self, host: Fields, step: Step) -> int:
         """Padding is sequences of length 0, and whatever valid tokens were there. Returns the most pages in use."""
         host.sources[:] = self.own_places
-        place, lengths = 0, []
-        for row, (sequence, start, end, pages, source) in enumerate(step.chunks):
+        place, lengths, page_lists = 0, [], self.page_lists[self.slot]
+        for row, (sequence, start, end, source) in enumerate(step.chunks):
             if source is None:
                 host.tokens[place : place + end - start] = sequence.tokens[start:end]
             else:
                 host.sources[place] = source
-            host.page_columns[: len(pages), row] = pages
+            if (pages := sequence.pages) != page_lists[row]:  # seldom, and comparing is much the quicker
+                host.page_columns[: len(pages), row] = page_lists[row] = pages[:]
             lengths.append(end)
             place += end - start
         host.lengths[: len(lengths)], host.lengths[len(lengths) :] = lengths, 0

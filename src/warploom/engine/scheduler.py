@@ -1,7 +1,7 @@
 """Which tokens each step computes, and in which pages. Plain Python: no tensors, no threads and no clock.
 
 A step is planned while the one before still runs, so a sequence's newest token may be known only to the device. Steps
-run in order, so a page counts as written, or can go to a new owner, as soon as the step that uses it is planned.
+run in order, so a page counts as written, or can go to a new owner, as soon as the step that uses it is launched.
 """
 
 import hashlib
@@ -38,7 +38,6 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-    pages: "array[int]"
     source: int | None  # the previous step's row that samples its one token, or None if the host has its tokens
 
 
@@ -72,18 +71,19 @@ class Scheduler:
         self.pool, self.running, self.waiting = PagePool(len(self.pool.holders)), [], deque()
 
     def plan(self) -> Step:
-        """The tokens of every step but the last one planned must have been appended to their sequences."""
+        """The tokens of every step but the last one launched must have been appended to their sequences."""
         preempted = self._grow()
         chunks: list[Chunk] = []
         budget = self.max_step_tokens
         while budget and (len(chunks) < len(self.running) or (not preempted and self._admit(chunks))):
             sequence = self.running[len(chunks)]
-            start = sequence.computed
-            end = min(sequence.length, start + budget)
+            start, end = sequence.computed, sequence.length
+            if end - start > budget:
+                end = start + budget
             source = sequence.row if end > len(sequence.tokens) else None
-            chunks.append(Chunk(sequence, start, end, sequence.pages, source))
+            chunks.append(Chunk(sequence, start, end, source))
             budget -= end - start
-        sampled = sum(self._advance(chunk, row) for row, chunk in enumerate(chunks))
+        sampled = len(chunks) - any(last.end < last.sequence.length for last in chunks[-1:])
         return Step(chunks, self.max_step_tokens - budget, sampled, preempted)
 
     def _grow(self) -> int:
@@ -106,7 +106,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(reversed(sequence.pages))  # a page is of no use without those before it
-        sequence.pages = array("i")  # a planned chunk may still need the old list
+        del sequence.pages[:]
 
     def _admit(self, chunks: list[Chunk]) -> bool:
         if not self.waiting or len(self.running) == self.max_batch:
@@ -131,19 +131,19 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
-    def _advance(self, chunk: Chunk, row: int) -> bool:
-        """Take the chunk as computed. Returns whether it samples."""
-        sequence = chunk.sequence
-        sequence.computed = chunk.end
-        while sequence.salt is not None and sequence.published < _known_pages(chunk):
-            self.pool.publish(sequence.pages[sequence.published], sequence.digest(sequence.published))
-            sequence.published += 1
-        if chunk.end < sequence.length:
-            return False
-        sequence.length, sequence.row = sequence.length + 1, row
-        if sequence.length == sequence.final_length:
-            self.remove(sequence)
-        return True
+    def advance(self, step: Step) -> None:
+        """Take the planned step as computed. It is launched first, so that the device need not wait for this."""
+        for row, chunk in enumerate(step.chunks):
+            sequence, end = chunk.sequence, chunk.end
+            sequence.computed = end
+            if sequence.published < end // PAGE_TOKENS and sequence.salt is not None:
+                for index in range(sequence.published, _known_pages(chunk)):
+                    self.pool.publish(sequence.pages[index], sequence.digest(index))
+                    sequence.published += 1
+            if end == sequence.length:
+                sequence.length, sequence.row = end + 1, row
+                if sequence.length == sequence.final_length:
+                    self.remove(sequence)
 
 
 def _known_pages(chunk: Chunk) -> int:

@@ -27,6 +27,7 @@ def load_tokenizer(name: str) -> Any:
 class Codec:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self.pieces: dict[int, str] = {}
 
     @cached_property
     def _longest_token(self) -> int:
@@ -44,6 +45,12 @@ class Codec:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def piece(self, token: int) -> str:
+        """The token's text when alone, which may lack a space that it begins with."""
+        if token not in self.pieces:
+            self.pieces[token] = self.decode((token,))
+        return self.pieces[token]
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:
@@ -69,8 +76,9 @@ class GrowingText:
         certain = before_stop(text, self.stops)
         self.stopped = len(certain) < len(text)
         if not self.stopped:
-            starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.stops))
-            certain = text[: next(starts, len(text))] if self.stops else text
+            tail = range(max(0, len(text) - max(map(len, self.stops), default=0)), len(text))
+            starts = (at for at in tail if any(stop.startswith(text[at:]) for stop in self.stops))
+            certain = text[: next(starts, len(text))]
         self.held = text[len(certain) :]
         return certain
 
@@ -83,3 +91,19 @@ class GrowingText:
         if len(recent) >= _CONTEXT_TOKENS and self.taken == len(text) and (context := self.codec.decode(recent)):
             self.window, self.context, self.taken = recent, len(recent), len(context)
         return new
+
+
+class StopWatcher:
+    """Decoding every token would slow the step, so it waits for one that could hold a stop string's last character."""
+
+    def __init__(self, codec: Codec, stops: Sequence[str]) -> None:
+        self.codec, self.text = codec, GrowingText(codec, stops)
+        self.endings = {_UNFINISHED, *(stop[-1] for stop in stops)}
+        self.unread: list[int] = []
+
+    def stops_at(self, token: int) -> bool:
+        self.unread.append(token)
+        if " " in self.endings or not self.endings.isdisjoint(self.codec.piece(token)):
+            self.text.add(self.unread)
+            self.unread.clear()
+        return self.text.stopped

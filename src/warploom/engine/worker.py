@@ -79,8 +79,9 @@ class Worker:
         """Launch the next step, and only then wait for the one before."""
         step, before = self.scheduler.plan(), self.in_flight
         chunks: list[Any] = step.chunks
-        choices = [job.terms.sampling.choice(end, job.seed) for job, _, end, _, _ in chunks]
+        choices = [job.terms.sampling.choice(end, job.seed) for job, _, end, _ in chunks[: step.sampled]]
         self.in_flight = (step, self.runner.launch(step, choices)) if chunks else None
+        self.scheduler.advance(step)
         if step.preempted:
             self.monitor.preempted(step.preempted)
         if before:
