@@ -1,10 +1,11 @@
 """Every pipeline that warploom's kernels can run on, for `warploom verify` and CI."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import chain, product
 
 from warploom.gemm import menu
 from warploom.gemm.tiles import Variant, pipeline_of
+from warploom.ops.attention.kernels import shapes as attention
 from warploom.pipeline import Pipeline, Plan
 
 
@@ -28,7 +29,7 @@ def _structure(plan: Plan) -> object:
 
 def pipelines() -> list[Pipeline]:
     distinct: dict[object, Pipeline] = {}
-    for variant in _variants():
-        plan = pipeline_of(variant)[0]
+    products = (pipeline_of(variant)[0] for variant in _variants())
+    for plan in chain(products, map(attention.pipeline_of, attention.every_shape())):
         distinct.setdefault(_structure(plan), plan.pipeline)
     return list(distinct.values())

@@ -9,15 +9,24 @@ from warploom.runtime.arguments import C_TYPES
 
 
 @cache
-def mma_source(dtype: torch.dtype, columns: int, transpose_left: bool, transpose_right: bool) -> str:
+def mma_source(
+    dtype: torch.dtype, columns: int, transpose_left: bool | None, transpose_right: bool, name: str = "mma"
+) -> str:
+    """With None for `transpose_left`, that operand is four registers of each thread and not a descriptor."""
     count, kind = columns // 2, C_TYPES[dtype]
-    registers = ", ".join(f"%{i}" for i in range(count))
+    if transpose_left is None:
+        left_type, left, transposes = "const u32*", [f'"r"(left[{i}])' for i in range(4)], f"{transpose_right:d}"
+    else:
+        left_type, left, transposes = "u64", ['"l"(left)'], f"{transpose_left:d}, {transpose_right:d}"
+    right = count + len(left)
+    registers, operand = (", ".join(f"%{i}" for i in span) for span in (range(count), range(count, right)))
+    operand = operand if len(left) == 1 else f"{{{operand}}}"
     bound = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    return f"""INLINE void mma(float (&sums)[{count}], u64 left, u64 right, int accumulate) {{
-  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0;"
+    return f"""INLINE void {name}(float (&sums)[{count}], {left_type} left, u64 right, int accumulate) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{right + 1}, 0;"
     "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {{{registers}}},"
-    "%{count}, %{count + 1}, p, 1, 1, {transpose_left:d}, {transpose_right:d}; }}"
-    : {bound} : "l"(left), "l"(right), "r"(accumulate));
+    "{operand}, %{right}, p, 1, 1, {transposes}; }}"
+    : {bound} : {", ".join(left)}, "l"(right), "r"(accumulate));
 }}"""
 
 

@@ -30,15 +30,15 @@ class NormLayout(NamedTuple):
     def parameters(self) -> list[Layout]:
         return [layout for layout in (self.weight, self.bias) if layout]
 
-    def record(self) -> Record:
-        """For include/norm.cuh."""
+    def record(self, prefix: str = "") -> Record:
+        """For include/norm.cuh. The prefix tells the types of several norms apart."""
         return Record(
-            "NormArguments",
+            f"{prefix}NormArguments",
             CENTRE=self.centre,
             HAS_WEIGHT=bool(self.weight),
             HAS_BIAS=bool(self.bias),
-            weight=self.weight and view("NormWeight", self.weight, vector=VECTOR),
-            bias=self.bias and view("NormBias", self.bias, vector=VECTOR),
+            weight=self.weight and view(f"{prefix}NormWeight", self.weight, vector=VECTOR),
+            bias=self.bias and view(f"{prefix}NormBias", self.bias, vector=VECTOR),
             eps=Number(self.first_number),
             offset=Number(self.first_number + 1),
         )

@@ -27,6 +27,10 @@ struct Barrier {
     note(Event::EXPECT, address, bytes, step);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  // The phase also waits for the asynchronous copies that the calling thread has begun. It counts as no arrival.
+  INLINE void await_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   // One arrival for the whole warp.
   INLINE void signal() const {
     note(Event::ARRIVE, address, cluster_rank(), step);

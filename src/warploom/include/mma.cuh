@@ -18,7 +18,9 @@ INLINE u64 make_descriptor(u32 offset, u32 leading_stride, u32 eight_line_stride
 }
 
 // For slabs. A line runs along K or, in a transposed operand, along M or N; then each 64 of those make a square.
-INLINE u64 slab_descriptor(u32 offset) { return make_descriptor(offset, SQUARE_BYTES, 8 * LINE_BYTES, 1); }
+INLINE u64 slab_descriptor(u32 offset, u32 square_stride = SQUARE_BYTES, u32 eight_line_stride = 8 * LINE_BYTES) {
+  return make_descriptor(offset, square_stride, eight_line_stride, 1);
+}
 template <bool TRANSPOSED> constexpr u32 MMA_DEPTH_BYTES = MMA_DEPTH * (TRANSPOSED ? LINE_BYTES : sizeof(u16));
 
 // For rows that lie 16 bytes apart, with the next eight elements of K `pitch` bytes further on.
@@ -38,6 +40,16 @@ template <int PENDING> INLINE void mma_wait() {
 // Keeps the compiler from moving work on these registers to before a wait.
 template <int N> INLINE void pin(float (&values)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
+}
+template <int N> INLINE void pin(u32 (&words)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(words[i])::"memory");
+}
+
+// pin does not reach ptxas, which likes to move a wait ahead of the work that should overlap the product. A branch
+// that depends on `sum`, which must not be negative, keeps that work in front.
+INLINE void compute_by_here(float sum) {
+  asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000;"
+               "@!p bra done; never: nanosleep.u32 0; @p bra never; done: }" ::"f"(sum) : "memory");
 }
 
 // Of each 16 x 8 patch of accumulators, a thread holds values 0 and 1 side by side, and 2 and 3 eight rows down.

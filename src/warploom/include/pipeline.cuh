@@ -1,4 +1,4 @@
-// How a kernel uses a declared pipeline: Writer, Reader, Keeper and Turn, over the role and buffer types that
+// How a kernel uses a declared pipeline: Writer, Reader, Keeper, Turn and Relay, over the role and buffer types that
 // pipeline/emit.py generates. pipeline/lower.py is the model of this file.
 #pragma once
 #include "include/barrier.cuh"
@@ -23,10 +23,13 @@ struct Role {
   // True in the one thread of each team that issues its loads.
   static INLINE bool elect() { return (TEAM_WARPS == 1 || warp_in_team() == 0) && elect_lane(); }
 
-  template <class Body> static INLINE void run(Body body) {
+  template <class Body> static INLINE void run(Body body) { run(body, [] {}); }
+  // `others` runs in the rest of the role's warpgroup, where any roles beside it are.
+  template <class Body, class Others> static INLINE void run(Body body, Others others) {
     if constexpr (REGISTERS > STARTS_WITH) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
     if constexpr (REGISTERS < STARTS_WITH) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
     if (SEATS == WARPS || warp() < WARPS) body();
+    else others();
   }
 };
 
@@ -134,6 +137,12 @@ template <class R, class B, class Ring = typename B::Ring> class Writer : public
       fence_async_proxy();
       full().signal();
     }
+    // The same, if some of them are asynchronous copies. A reader calls fence_async_proxy before a wgmma reads those.
+    INLINE void publish_when_copied() const {
+      static_assert(R::among(Ring::WRITES), "this role writes nothing here");
+      full().await_copies();
+      full().signal();
+    }
     // By every warp that sends: its part of the bytes that this block will receive.
     INLINE void expect_sent(u32 bytes) const {
       static_assert(Ring::SENT, "nothing is sent here");
@@ -222,5 +231,22 @@ template <class R> class Turn {
   INLINE void pass() {
     if constexpr (R::TEAMS > 1) R::Turns::at((team + 1) % R::TEAMS, tile).signal();
     parity ^= 1, tile += R::TEAMS;
+  }
+};
+
+// A warpgroup takes the relay before it issues a step's products, and passes it on straight after. Without a declared
+// relay, this does nothing.
+template <class R> class Relay {
+  static constexpr bool RUNS = R::TEAMS == 1 && !SAME<typename R::Turns, void>;
+  static constexpr int GROUPS = R::WARPS / GROUP_WARPS;
+  int group = R::warp() / GROUP_WARPS;
+  u32 step = 0;
+
+ public:
+  INLINE void take() {
+    if constexpr (RUNS) R::Turns::at(group, step).wait((step ^ (group == 0)) & 1);
+  }
+  INLINE void pass() {
+    if constexpr (RUNS) R::Turns::at(group == GROUPS - 1 ? 0 : group + 1, step++).signal();
   }
 };

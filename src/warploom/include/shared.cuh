@@ -20,6 +20,11 @@ template <int ROW_BYTES> INLINE u32 swizzle(u32 offset) { return offset ^ (offse
 INLINE void copy_vector_async(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
+// Writes zeros, and reads nothing, unless `real`.
+INLINE void copy_vector_async(u32 to, const void* from, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? VECTOR_BYTES : 0)
+               : "memory");
+}
 INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Orders this thread's ordinary loads and stores before what TMA or wgmma later does to the same bytes.
@@ -29,6 +34,10 @@ INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+INLINE void load_matrices(u32 (&words)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
 }
 
 // Both addresses are a peer's. The barrier counts the 16 bytes when they land.

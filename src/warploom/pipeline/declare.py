@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from warploom.pipeline.plan import Plan
 
+GROUP_WARPS = 4
 MAX_CLUSTER = 8
 MAX_STAGES = 32
 MAX_REGISTERS = 255  # that a thread can name, though 256 are set aside for it
@@ -82,6 +83,7 @@ class Use:
     buffers: tuple[Buffer, ...]
     peers: Peers | None = None
     in_flight: int = 0
+    late: bool = False
 
     def __post_init__(self) -> None:
         what = f"{self.role.name}.{self.kind}"
@@ -105,12 +107,16 @@ class Role:
 
     teams: equal groups of the warps that take tiles in turn (ping-pong).
     registers: the fewest that each thread needs. Where an even share is too few, the roles get different numbers.
+    relay: its warpgroups issue each step's products one after another, in a fixed rotation.
+    beside: a role whose warpgroup and registers this one shares.
     """
 
     name: str
     warps: int = 1
     teams: int = field(default=1, kw_only=True)
     registers: int = field(default=40, kw_only=True)
+    relay: bool = field(default=False, kw_only=True)
+    beside: "Role | None" = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_name("a role's name", self.name)
@@ -119,6 +125,12 @@ class Role:
         check_count(f"registers of {self.name}", self.registers, most=MAX_REGISTERS)
         if self.warps % self.teams:
             raise ValueError(f"{self.name}'s {self.warps} warps do not divide into {self.teams} teams")
+        if self.relay and (self.teams > 1 or self.warps % GROUP_WARPS or self.warps == GROUP_WARPS):
+            raise ValueError(f"{self.name}'s relay needs one team of two or more whole warpgroups")
+        if self.beside is not None and (not isinstance(self.beside, Role) or self.beside.beside):
+            raise TypeError(f"beside of {self.name} must be a Role that is beside no other, not {self.beside!r}")
+        if self.beside and (self.teams > 1 or self.relay):
+            raise ValueError(f"{self.name} is beside another role, so it can have neither teams nor a relay")
 
     @property
     def _team_warps(self) -> int:
@@ -136,9 +148,12 @@ class Role:
         """Every warp stores asynchronously into the peers' buffers. Once in a kernel, so outside any loop."""
         return Use(self, SENDS, buffers, among)
 
-    def reads(self, *buffers: Buffer, in_flight: int = 0) -> Use:
-        """Every warp reads the buffers. With wgmma or TMA stores, it goes on with `in_flight` groups unfinished."""
-        return Use(self, READS, buffers, in_flight=in_flight)
+    def reads(self, *buffers: Buffer, in_flight: int = 0, late: bool = False) -> Use:
+        """Every warp reads the buffers. With wgmma or TMA stores, it goes on with `in_flight` groups unfinished.
+
+        late: the read is put off until the role's next step, even if that is in the next tile.
+        """
+        return Use(self, READS, buffers, in_flight=in_flight, late=bool(late))
 
     def keeps(self, *buffers: Buffer) -> Use:
         """The role has the buffers to itself, so they need a place and no barrier."""

@@ -19,7 +19,15 @@ def _barriers(plan: "Plan", owner: Ring | Role, kind: str) -> str:
 
 def _role(plan: "Plan", index: int, role: Role) -> str:
     seat, start = plan._seats[role], even_share(plan.threads // LANES, plan.pipeline._blocks_per_sm)
-    numbers = index, seat.first_warp, role.warps, seat.warps, role.teams, start, seat.registers
+    numbers = (
+        index,
+        seat.first_warp,
+        role.warps,
+        seat.warps,
+        role.teams,
+        start,
+        start if role.beside else seat.registers,
+    )
     return f"using {role.name} = detail::Role<{', '.join(map(str, numbers))}, {_barriers(plan, role, TURN)}>;"
 
 

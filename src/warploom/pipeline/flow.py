@@ -69,8 +69,9 @@ class Ring:
 
     @property
     def fewest_stages(self) -> int:
-        """A reader holds a slot for each unfinished group, and needs one more to go on."""
-        return 1 + max((placed.use.in_flight for placed in self.readers if placed.loops == self.loops), default=0)
+        """A reader holds a slot for each unfinished group or late read, and needs one more to go on."""
+        held = [placed.use.in_flight + placed.use.late for placed in self.readers if placed.loops == self.loops]
+        return 1 + max(held, default=0)
 
     @property
     def last_users(self) -> list[Role]:
@@ -124,6 +125,27 @@ def _check_teams(role: Role, uses: list[Placed]) -> None:
         raise ValueError(f"{role.name} has teams, and so cannot load buffers that peers share")
 
 
+def _check_lateness(role: Role, uses: list[Placed]) -> None:
+    """The one order of events that lower.py models."""
+    reads = [placed for placed in uses if placed.use.role == role and placed.use.kind == READS]
+    if not any(placed.use.late for placed in reads):
+        return
+    stepped = [placed for placed in reads if placed.loops and isinstance(placed.loops[-1], Steps)]
+    if [placed.use.late for placed in stepped] != [False, True] or stepped[0].loops != stepped[1].loops:
+        raise ValueError(f"{role.name} reads late, so it needs one Steps loop with one read and then one late read")
+    if role.teams > 1 or any(placed.use.in_flight for placed in reads):
+        raise ValueError(f"{role.name} reads late, so it can have neither teams nor in_flight")
+    for late in (placed for placed in reads if placed.use.late):
+        filled = [p for p in uses if p.use.kind != READS and set(p.use.buffers) & set(late.use.buffers)]
+        after = [p for p in reads[reads.index(late) + 1 :] if set(p.use.buffers) & set(late.use.buffers)]
+        inside = late.loops[:1] == stepped[1].loops[:1] and reads.index(late) >= reads.index(stepped[1])
+        if after or not inside or any(placed.loops != late.loops for placed in filled):
+            raise ValueError(
+                f"{role.name}'s late read of {late.use.buffers[0].name} must be its last of it, in the loop that "
+                "fills it, and in or after its Steps"
+            )
+
+
 class Flow:
     def __init__(self, pipeline: Pipeline) -> None:
         self.uses = [placed for phase, item in enumerate(pipeline._phases) for placed in walk(item, phase)]
@@ -139,6 +161,11 @@ class Flow:
         for role in self.roles:
             if role.teams > 1:
                 _check_teams(role, self.uses)
+            _check_lateness(role, self.uses)
+            if role.beside and (role.beside not in self.roles or role.registers > role.beside.registers):
+                raise ValueError(
+                    f"{role.name} is beside {role.beside.name}, which must be in the pipeline, with as many registers"
+                )
         self.rings = self._group()
         self.ring_of = {buffer: ring for ring in self.rings for buffer in ring.buffers}
 

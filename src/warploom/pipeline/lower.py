@@ -8,7 +8,21 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from warploom.pipeline import protocol
-from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, WRITES, Buffer, Loop, Peers, Role, Tiles, Use
+from warploom.pipeline.declare import (
+    GROUP_WARPS,
+    KEEPS,
+    LOADS,
+    READS,
+    SENDS,
+    WRITES,
+    Buffer,
+    Loop,
+    Peers,
+    Role,
+    Steps,
+    Tiles,
+    Use,
+)
 from warploom.pipeline.flow import Ring, walk
 from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN
 from warploom.pipeline.protocol import Protocol, Slot
@@ -74,6 +88,12 @@ class _Line(NamedTuple):
     after: list[Callable[[], None]]
 
 
+class _Late(NamedTuple):
+    data: list[tuple[Slot, int]]
+    by_mma: bool
+    releases: list[Callable[[], None]]
+
+
 class _Warp:
     """Appends one warp's actions, as the generated types would perform them."""
 
@@ -88,6 +108,9 @@ class _Warp:
         self.taken = {ring: 0 for ring in rings if role in ring.roles(READS)}
         self.groups: deque[list[Callable[[], None]]] = deque()  # unfinished, each with the releases that await it
         self.loose_ends: list[Callable[[], None]] | None = None  # once a loop with groups has ended
+        self.overlaps = any(placed.use.late for placed in cluster.flow.uses if placed.use.role == role)
+        self.late: list[_Late] = []  # the step's read that has been put off, and then any from outside the step
+        self.relays = 0
         self.scripts: dict[tuple[Loop, ...], list[_Line]] = {}
 
     def slot(self, ring: Ring, kind: str, step: int) -> tuple[Slot, int]:
@@ -106,7 +129,10 @@ class _Warp:
                     users[0].before.insert(0, partial(self.take_over, ring))
                 if users and ring.loops == loops and ring.readers and not self.cluster.unused(ring):
                     users[0].before.append(partial(self.wait if reading else self.acquire, ring))
-                    users[-1].after.append(partial(self.release if reading else self.publish, ring))
+                    late = isinstance(users[-1].item, Use) and users[-1].item.late
+                    users[-1].after.append(
+                        partial(self.release, ring, late) if reading else partial(self.publish, ring)
+                    )
                 if users and not loops:
                     users[-1].after.append(partial(self.hand_over if reading or not ring.readers else self.drain, ring))
         if self.role.teams > 1 and len(loops) == 1:  # what a team does last in its own buffers is outside its turn
@@ -122,7 +148,7 @@ class _Warp:
             for action in before:
                 action()
             if isinstance(item, Use):
-                self.perform(item)
+                self.perform(item, stepping=bool(loops) and isinstance(loops[-1], Steps))
             else:
                 self.repeat(item, (*loops, item), steps)
             for action in after:
@@ -137,6 +163,9 @@ class _Warp:
                 self.run(loop._body, loops, count)
         else:
             self.take_turns(loop)
+        if len(loops) == 1 or not steps:
+            self.issue_late()
+            self.finish_late()
         if any(placed.use.in_flight for placed in walk(loop) if placed.use.role == self.role):
             self.loose_ends = self.loose_ends or []
 
@@ -170,7 +199,7 @@ class _Warp:
             for release in self.groups.popleft():
                 release()
 
-    def perform(self, use: Use) -> None:
+    def perform(self, use: Use, stepping: bool) -> None:
         cluster, data = self.cluster, []
         for buffer in use.buffers:
             ring = cluster.flow.ring_of[buffer]
@@ -179,13 +208,49 @@ class _Warp:
                 data += [(part[step % len(part)], step) for part in cluster.parts_of([buffer])]
             elif use.kind != READS and ring in self.filled and (use.kind != LOADS or not self.in_team):
                 self.fill(use, buffer, ring)
-        if use.in_flight:
-            self.actor.mma(*(slot for slot, _ in data), steps=[step for _, step in data])
-            self.groups.append([])
-            self.retire(use.in_flight)
+        if use.late:
+            if stepping:
+                self.finish_late()
+            self.late.append(_Late(data, stepping, []))
+        elif use.kind == READS:
+            self.read(use, data, stepping)
+
+    def read(self, use: Use, data: list[tuple[Slot, int]], stepping: bool) -> None:
+        relay = self.cluster.barriers[self.role, TURN] if stepping and self.role.relay else None
+        group, overlaps = self.index // GROUP_WARPS, stepping and self.overlaps
+        if relay:
+            self.actor.wait(relay[group], (self.relays + (group == 0)) % 2)
+        if use.in_flight or overlaps:
+            self.multiply(data)
         else:
             for slot, step in data:
                 self.actor.read(slot, step=step)
+        pending = self.issue_late() if overlaps else use.in_flight
+        if relay:
+            self.actor.arrive(relay[(group + 1) % len(relay)])
+            self.relays += 1
+        if use.in_flight or overlaps:
+            self.retire(pending)
+
+    def multiply(self, data: list[tuple[Slot, int]]) -> None:
+        self.actor.mma(*(slot for slot, _ in data), steps=[step for _, step in data])
+        self.groups.append([])
+
+    def issue_late(self) -> int:
+        products = [late.data for late in self.late if late.by_mma]
+        for data in products:
+            self.multiply(data)
+        return len(products)
+
+    def finish_late(self) -> None:
+        for data, by_mma, releases in self.late:
+            if by_mma:
+                self.retire(0, site="late")
+            for slot, step in () if by_mma else data:
+                self.actor.read(slot, step=step)
+            for release in releases:
+                release()
+        self.late = []
 
     def fill(self, use: Use, buffer: Buffer, ring: Ring) -> None:
         ranks, step = self.cluster.ranks(use.peers, self.block), self.filled[ring]
@@ -222,13 +287,15 @@ class _Warp:
     def wait(self, ring: Ring) -> None:
         self.actor.wait(*self.slot(ring, FULL, self.taken[ring]))
 
-    def release(self, ring: Ring) -> None:
+    def release(self, ring: Ring, late: bool) -> None:
         step = self.taken[ring]
         self.taken[ring] += 1
         if not ring.loops:
             return
         signal = partial(self.signal, self.slot(ring, EMPTY, step)[0], ring.peers)
-        if not any(placed.use.in_flight for placed in ring.readers if placed.use.role == self.role):
+        if late:
+            self.late[-1].releases.append(signal)
+        elif not any(placed.use.in_flight for placed in ring.readers if placed.use.role == self.role):
             signal()
         elif self.loose_ends is not None:
             self.loose_ends.append(signal)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from warploom.pipeline.declare import LOADS, SENDS, WRITES, Buffer, Peers, Role
+from warploom.pipeline.declare import GROUP_WARPS, LOADS, SENDS, WRITES, Buffer, Peers, Role
 from warploom.pipeline.flow import Flow, Ring
 from warploom.pipeline.registers import round_up
 
@@ -14,7 +14,7 @@ FULL, EMPTY, FREE, TURN = "full", "empty", "free", "turn"
 
 class Barriers(NamedTuple):
     """full: a slot's data has landed. empty: its readers are done. free: the memory's earlier users are done.
-    turn: a team may start its tile."""
+    turn: a team may start its tile, or a warpgroup of a relay its products."""
 
     name: str
     offset: int
@@ -51,6 +51,8 @@ class Memory:
         for role in flow.roles:
             if role.teams > 1:
                 self._add(role, TURN, role.teams, role._team_warps)
+            if role.relay:
+                self._add(role, TURN, role.warps // GROUP_WARPS, GROUP_WARPS)
 
     def _pack(self, ring: Ring) -> int:
         end = 0

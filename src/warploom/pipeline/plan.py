@@ -67,7 +67,7 @@ class Plan:
         self._flow = Flow(pipeline)
         self._seats = seat_roles(self._flow.roles, pipeline._blocks_per_sm)
         self._memory = _fit(pipeline, self._flow)
-        self.threads = LANES * sum(seat.warps for seat in self._seats.values())
+        self.threads = LANES * sum(seat.warps for role, seat in self._seats.items() if not role.beside)
         self.shared_bytes = self._memory.nbytes
         if not self._cluster_shapes():
             fewest = prod(peers._sizes[0] for peers in self._flow.peers)
@@ -149,7 +149,7 @@ class Plan:
         for (owner, kind), barriers in self._memory.barriers.items():
             nbytes: object = 0
             if not isinstance(owner, Ring):
-                waiters, parity = [owner], "1 for team 0, else 0"
+                waiters, parity = [owner], f"1 for {'warpgroup' if owner.relay else 'team'} 0, else 0"
             elif kind == FULL:
                 waiters, parity = owner.roles(READS), "0"
                 nbytes = "as sent" if owner.sent else sum(map(owner.loaded_bytes, self._flow.roles))

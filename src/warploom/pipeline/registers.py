@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from warploom.pipeline.declare import Role
+from warploom.pipeline.declare import GROUP_WARPS, Role
 
 LANES = 32
-GROUP_WARPS = 4
 MAX_WARPS, SM_WARPS = 32, 64
 SM_REGISTERS = 64 * 1024
 STEP, FEWEST, MOST = 8, 24, 256  # setmaxnreg's
@@ -13,7 +12,7 @@ STEP, FEWEST, MOST = 8, 24, 256  # setmaxnreg's
 
 class Seat(NamedTuple):
     first_warp: int
-    warps: int  # with the idle ones that make up a warpgroup, where registers are divided unevenly
+    warps: int  # with the roles beside it and, where registers are divided unevenly, the rest of a warpgroup
     registers: int  # a thread's
 
 
@@ -41,16 +40,22 @@ def _divide(roles: list[Role], warps: dict[Role, int], each: int) -> dict[Role, 
 
 def seat_roles(roles: list[Role], blocks_per_sm: int) -> dict[Role, Seat]:
     """Roles of whole warpgroups come first, since wgmma needs them aligned."""
-    roles = sorted(roles, key=lambda role: role.warps % GROUP_WARPS != 0)
-    warps = {role: role.warps for role in roles}
+    guests = {host: [role for role in roles if role.beside == host] for host in roles if not host.beside}
+    warps = {host: host.warps + sum(guest.warps for guest in others) for host, others in guests.items()}
+    roles = sorted(guests, key=lambda role: role.warps % GROUP_WARPS != 0 or warps[role] % GROUP_WARPS != 0)
     uneven = max(role.registers for role in roles) > even_share(sum(warps.values()), blocks_per_sm)
     if uneven:
-        warps = {role: round_up(role.warps, GROUP_WARPS) for role in roles}
+        warps = {role: round_up(warps[role], GROUP_WARPS) for role in roles}
     total, most = sum(warps.values()), min(MAX_WARPS, SM_WARPS // blocks_per_sm)
     if total > most:
         raise ValueError(f"the roles take {total} warps, but with {blocks_per_sm} to an SM a block holds {most}")
     each = even_share(total, blocks_per_sm)
     registers = _divide(roles, warps, each) if uneven else dict.fromkeys(roles, each)
-    return {
-        role: Seat(sum(map(warps.__getitem__, roles[:i])), warps[role], registers[role]) for i, role in enumerate(roles)
-    }
+    seats = {}
+    for index, host in enumerate(roles):
+        first = sum(map(warps.__getitem__, roles[:index]))
+        seats[host] = Seat(first, warps[host], registers[host])
+        for before, guest in enumerate(guests[host]):
+            taken = sum(role.warps for role in (host, *guests[host][:before]))
+            seats[guest] = Seat(first + taken, guest.warps, registers[host])
+    return seats

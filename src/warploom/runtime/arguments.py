@@ -59,12 +59,25 @@ class TensorMap(NamedTuple):
     matrix: Layout
     box_rows: int  # 0 for a map that this launch never uses, which then costs a call nothing
     box_columns: int
+    box_outer: tuple[int, ...] = ()  # the box's further sizes, outermost first, for a tensor of more than two axes
+
+    @property
+    def axes(self) -> list[tuple[int, int]]:
+        """The (size, stride) of all but the columns, innermost first."""
+        shape, strides = self.matrix.shape[-2::-1], self.matrix.strides[-2::-1]
+        return list(zip(shape, strides, strict=True)) if self.box_outer else self.matrix.row_axes()
+
+    @staticmethod
+    def can_address_axes(layout: Layout) -> bool:
+        """With each of its axes kept apart."""
+        limit = _MAP_MAX_PITCH // layout.dtype.itemsize
+        apart = all(layout.shape[-1] <= stride < limit for size, stride in layout.row_axes() if size > 1)
+        return apart and 0 not in layout.shape and layout.rows_aligned(VECTOR_BYTES)
 
     @staticmethod
     def can_address(layout: Layout) -> bool:
-        (rows, stride), *outer = layout.row_axes()
-        apart = rows == 1 or layout.shape[-1] <= stride < _MAP_MAX_PITCH // layout.dtype.itemsize
-        return not outer and apart and 0 not in layout.shape and layout.rows_aligned(VECTOR_BYTES)
+        """As a matrix."""
+        return len(layout.row_axes()) == 1 and TensorMap.can_address_axes(layout)
 
 
 class Record:
@@ -76,7 +89,14 @@ class Record:
         self.fields = {name: value for name, value in fields.items() if not name.isupper() and value not in (None, [])}
 
 
-_SCALARS = {int: ("int", "i"), Long: ("i64", "q"), Number: ("float", "f"), Integer: ("i64", "q"), Address: ("", "Q")}
+_SCALARS = {
+    int: ("int", "i"),
+    float: ("float", "f"),
+    Long: ("i64", "q"),
+    Number: ("float", "f"),
+    Integer: ("i64", "q"),
+    Address: ("", "Q"),
+}
 
 
 def constant(name: str, value: bool | int | torch.dtype, prefix: str = "") -> str:
@@ -134,7 +154,7 @@ class Packed:
             for child in children:
                 self._append(child)
             self.data += bytes(-len(self.data) % alignment)
-        elif isinstance(value, int):
+        elif isinstance(value, int | float):
             self.data += struct.pack(_SCALARS[type(value)][1], value)
         else:
             self.blanks.append((len(self.data), value))

@@ -68,16 +68,17 @@ def _load(kernel: Kernel, shared_bytes: int, device: int) -> tuple[Any, Any]:
 
 
 def _encode(spec: TensorMap, address: int) -> bytes:
-    ((rows, stride),), columns, size = spec.matrix.row_axes(), spec.matrix.shape[-1], spec.matrix.dtype.itemsize
-    pitch = stride * size if rows > 1 else -(-columns * size // VECTOR_BYTES) * VECTOR_BYTES
+    axes, columns, size = spec.axes, spec.matrix.shape[-1], spec.matrix.dtype.itemsize
+    any_pitch = -(-columns * size // VECTOR_BYTES) * VECTOR_BYTES  # an axis of one element must have a valid one too
+    box = spec.box_columns, spec.box_rows, *spec.box_outer[::-1]
     encoded = cu.cuTensorMapEncodeTiled(
         _MAP_TYPES[size],
-        2,
+        len(box),
         address,
-        [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
-        [cu.cuuint64_t(pitch)],
-        [cu.cuuint32_t(spec.box_columns), cu.cuuint32_t(spec.box_rows)],
-        [cu.cuuint32_t(1)] * 2,
+        [cu.cuuint64_t(columns), *(cu.cuuint64_t(extent) for extent, _ in axes)],
+        [cu.cuuint64_t(stride * size if extent > 1 else any_pitch) for extent, stride in axes],
+        [cu.cuuint32_t(extent) for extent in box],
+        [cu.cuuint32_t(1)] * len(box),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[spec.box_columns * size],
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -9,6 +9,7 @@ import torch
 from warploom.runtime.arguments import Packed, Record, constant, declare
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
+from warploom.runtime.layout import Layout
 
 Constants = dict[str, bool | int | torch.dtype]
 
@@ -32,6 +33,20 @@ class Plan(NamedTuple):
 
     launches: tuple[Launch, ...]
     scratch_bytes: int = 0
+
+
+class Scratch:
+    """Lays tensors out in a plan's scratch."""
+
+    _ALIGNMENT = 128
+
+    def __init__(self, slot: int) -> None:
+        self.slot, self.nbytes = slot, 0
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+        layout = Layout.dense(self.slot, shape, dtype)._replace(offset=self.nbytes)
+        self.nbytes += -(-layout.nbytes // self._ALIGNMENT) * self._ALIGNMENT
+        return layout
 
 
 def assemble(name: str, header: str, constants: Constants, arguments: Record, *generated: str) -> tuple[Kernel, Packed]:

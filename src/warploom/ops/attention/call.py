@@ -14,7 +14,7 @@ from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan, rehearsals
 from warploom.runtime.settings import settings
 
-LONG = 1024  # tokens, past which no other kernel is chosen
+LONG = 1 << 18  # tokens, past which no other kernel is chosen
 _remembered = Remembered()
 
 

@@ -109,9 +109,9 @@ class DenseCall(Scored, Call):
 
     def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
         q, k, v, sinks, key_range = layouts
-        k, v = k.narrow(2, 0, LONG), v.narrow(2, 0, LONG)
-        for length in 1, 2, 9, LONG:
-            yield [q.narrow(2, 0, length), k, v, sinks, key_range and key_range.narrow(1, 0, length)]
+        for length, keys in (1, LONG), (2, LONG), (9, LONG), (9, 2), (LONG, LONG):
+            sized = (t.narrow(0, 0, 1).narrow(2, 0, n) for t, n in ((q, length), (k, keys), (v, keys)))
+            yield [*sized, sinks, key_range and key_range.narrow(1, 0, length)]
 
     def strides(self) -> tuple[int, ...]:
         (_, heads, length, _), dim = self.q.shape, self.v.shape[3]

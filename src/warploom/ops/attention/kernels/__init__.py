@@ -1,0 +1,1 @@
+"""The device code of attention, and the plans that launch it."""

@@ -1,0 +1,56 @@
+// Heads on their way to attention, in a launch of their own: wl.Rope, wl.append_kv, and both for a packed batch.
+// Each warp takes HEADS_A_WARP query heads of one token, or as many key heads with their values.
+#include "ops/attention/kernels/heads.cuh"
+
+struct Destination {
+  int position;
+  Spot spot;
+};
+
+// The last sequence that starts at or before the token.
+template <class Batch> INLINE Sequence sequence_of(const Batch& batch, int token) {
+  int low = 0;
+  for (int span = count_sequences(batch); span > 1;) {
+    const int stride = steps_over(span, LANES), probe = lane_index() * stride;
+    const bool reached = probe < span && packed_start(batch, low + probe - 1) <= token;
+    const int passed = max(__popc(__ballot_sync(ALL_LANES, reached)) - 1, 0) * stride;
+    low += passed, span = min(stride, span - passed);
+  }
+  return find_sequence(batch, low);
+}
+
+template <class A> INLINE Destination find_destination(const A& a, int token) {
+  if constexpr (requires { a.positions; }) {
+    const i64 position = *row_start(a.positions, token);
+    return {position < 0 || position > MOST_INDEX ? -1 : static_cast<int>(position), NOWHERE};
+  } else if constexpr (requires { a.slots; }) {
+    const int slot = read_index(a.slots, token);
+    return {0, slot >= 0 && slot < a.capacity ? Spot{slot / a.page_size, slot % a.page_size} : NOWHERE};
+  } else {
+    const Sequence sequence = sequence_of(a.batch, token);
+    const int position = sequence.first_position + token - sequence.first_token;
+    return {position, find_new_key(a.batch, sequence, position)};
+  }
+}
+
+template <class A> INLINE void prepare(const A& a) {
+  const int query_sets = steps_over(a.heads, HEADS_A_WARP), sets = query_sets + steps_over(a.key_heads, HEADS_A_WARP);
+  const u32 warp = blockIdx.x * (THREADS / LANES) + warp_index(), token = warp / sets;
+  const int set = warp % sets;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (token >= a.tokens) return;
+  const Destination destination = find_destination(a, token);
+  const Angles angles(a.fresh.rope, destination.position);
+  if constexpr (requires { a.fresh.q; }) {
+    const int head = set * HEADS_A_WARP;
+    if (set < query_sets)
+      prepare_queries<HEADS_A_WARP>(a.fresh, row_start(a.tokens_of_q, token), token, head, a.heads - head, angles);
+  }
+  if constexpr (requires { a.fresh.k; }) {
+    const int head = (set - query_sets) * HEADS_A_WARP;
+    if (set >= query_sets) append_keys<HEADS_A_WARP>(a, token, head, a.key_heads - head, destination.spot, angles);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void prepare_heads(const __grid_constant__ Arguments a) { prepare(a); }

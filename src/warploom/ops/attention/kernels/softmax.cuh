@@ -1,0 +1,129 @@
+// The running softmax, in base 2, on scores as they lie in the accumulators.
+#pragma once
+#include "include/groups.cuh"
+#include "ops/attention/kernels/job.cuh"
+
+constexpr int HALVES = 2;  // a thread holds values of two rows, eight apart
+constexpr int SCORES = KEYS / 2, SUMS = DIM / 2, ROW_LANES = 4;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+constexpr float LOWEST_SHIFT = -3e38f;  // finite, so that a row with no key yet subtracts no infinity from another
+
+// Where the i-th of a row's values lies among a thread's accumulators.
+constexpr int value_index(int half, int i) { return i / 2 * PATCH_VALUES + 2 * half + i % 2; }
+
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Scores times `factor` are exponents. A plain positive scale costs nothing, since it goes into that factor.
+struct Scaling {
+  float inner, outer, factor;
+
+  INLINE explicit Scaling(const Arguments& a)
+      : inner(CAPPED ? __fdividef(2 * LOG2_E * a.scale, a.softcap) : a.scale), outer(a.softcap),
+        factor(CAPPED || !POSITIVE_SCALE ? LOG2_E : fmaxf(a.scale * LOG2_E, 1e-37f)) {}
+
+  // The hardware's own tanh is too coarse: a cap of 50 multiplies its error.
+  INLINE float operator()(float score) const {
+    if constexpr (CAPPED) return fmaf(-2 * outer, __fdividef(1, 1 + power_of_two(score * inner)), outer);
+    else return POSITIVE_SCALE ? score : score * inner;
+  }
+};
+
+struct Mask {
+  Range seen[HALVES];
+
+  INLINE Mask(const Job& job, u32 row) {
+    UNROLL for (int h = 0; h < HALVES; h++) seen[h] = job.seen[(row + h * PATCH_HALF) % ROWS];
+  }
+
+  // A bit for each of this thread's scores in a row that lies before the column.
+  static INLINE u64 before(int column) {
+    const int clipped = min(max(column, 0), KEYS);
+    return (u64{1} << clipped / PATCH_COLUMNS * 2 + min(max(clipped % PATCH_COLUMNS - patch_column(), 0), 2)) - 1;
+  }
+
+  INLINE void apply(float (&scores)[SCORES], int key) const {
+    bool cut = false;
+    UNROLL for (int h = 0; h < HALVES; h++) cut |= seen[h].first > key || seen[h].end < key + KEYS;
+    if (!__any_sync(ALL_LANES, cut)) return;
+    UNROLL for (int h = 0; h < HALVES; h++) {
+      const u64 shown = before(seen[h].end - key) & ~before(seen[h].first - key);
+      UNROLL for (int i = 0; i < SCORES / 2; i++)
+        if (!(static_cast<u32>(shown >> i / 32 * 32) & 1u << i % 32)) scores[value_index(h, i)] = Max::nothing();
+    }
+  }
+};
+
+// A row's weights so far are 2^(exponent - shift), and add up to `sum`.
+struct Total {
+  float shift = LOWEST_SHIFT, sum = 0;
+
+  // Returns what the weights so far must be multiplied by.
+  INLINE float raise(float exponent) {
+    const float raised = fmaxf(shift, exponent), shrink = power_of_two(shift - raised);
+    shift = raised, sum *= shrink;
+    return shrink;
+  }
+};
+
+// Each of a row's four lanes keeps the sum of its own columns.
+struct Softmax {
+  Total totals[HALVES];
+  float shrink[HALVES];
+
+  INLINE void weigh(float (&scores)[SCORES], const Scaling& scaling, const Mask& mask, int key) {
+    UNROLL for (int h = 0; h < HALVES; h++) UNROLL for (int i = 0; i < SCORES / 2; i++)
+      scores[value_index(h, i)] = scaling(scores[value_index(h, i)]);
+    mask.apply(scores, key);
+    UNROLL for (int h = 0; h < HALVES; h++) {
+      constexpr int CHAINS = 4;  // of maxima, which do not wait for one another
+      float bests[CHAINS];
+      UNROLL for (int i = 0; i < SCORES / 2; i++) {
+        const float score = scores[value_index(h, i)];
+        bests[i % CHAINS] = i < CHAINS ? score : fmaxf(bests[i % CHAINS], score);
+      }
+      float best = fmaxf(fmaxf(bests[0], bests[2]), fmaxf(bests[1], bests[3]));
+      UNROLL for (int reach = 1; reach < ROW_LANES; reach *= 2)
+        best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, reach));
+      shrink[h] = totals[h].raise(best * scaling.factor);
+      UNROLL for (int i = 0; i < SCORES / 2; i++) {
+        float& score = scores[value_index(h, i)];
+        totals[h].sum += score = power_of_two(fmaf(score, scaling.factor, -totals[h].shift));
+      }
+    }
+  }
+
+  INLINE void rescale(float (&sums)[SUMS]) const {
+    if (__all_sync(ALL_LANES, shrink[0] == 1 && shrink[1] == 1)) return;  // no maximum has grown
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] *= shrink[i / 2 % HALVES];
+  }
+
+  INLINE Total whole_row(int half) const {
+    Total total = totals[half];
+    UNROLL for (int reach = 1; reach < ROW_LANES; reach *= 2) total.sum += __shfl_xor_sync(ALL_LANES, total.sum, reach);
+    return total;
+  }
+};
+
+// Ends a row: returns the factor of its weighted sums, and writes its log-sum-exp if this thread `reports` it.
+template <class A> INLINE float close_row(const A& a, const Task& task, int row, Total total, bool reports) {
+  const Query query = task.query(row);
+  float shrink = 1;
+  if constexpr (requires { a.sinks; }) {
+    const float sink = widen(a.sinks.data[query.head * a.sinks.column_stride]) * LOG2_E;
+    shrink = total.raise(sink);
+    total.sum += power_of_two(sink - total.shift);
+  }
+  if constexpr (requires { a.lse; })
+    if (reports && row < task.rows)
+      a.lse[(i64{task.sequence} * a.heads + query.head) * a.batch.tokens + query.token] =
+          (total.shift + __log2f(total.sum)) * LN_2;
+  return total.sum == 0 ? 0 : __fdividef(shrink, total.sum);
+}
+
+INLINE Element* result_row(const Arguments& a, const Task& task, int row) {
+  const Query query = task.query(row);
+  return a.out + (i64{task.first_token + query.token} * a.heads + query.head) * DIM;
+}

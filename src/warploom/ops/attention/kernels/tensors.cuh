@@ -1,0 +1,77 @@
+// Finding tokens: in dense tensors, in packed batches and through page tables. Whatever an index tensor holds, no
+// address outside a tensor comes of it.
+#pragma once
+#include "include/threads.cuh"
+
+constexpr int MOST_INDEX = 0x7fff0000;  // leaves room for a last tile to overhang
+
+INLINE int steps_over(u32 count, u32 step) { return (count + step - 1) / step; }
+
+// Past L1, where a value that was read before the previous kernel ended could linger.
+template <class Indices> INLINE auto fetch_index(const Indices& indices, u32 i, u32 j = 0, u32 k = 0) {
+  return __ldcg(indices.data + i * indices.strides[0] + j * indices.strides[1] + k * indices.strides[2]);
+}
+
+// Any negative value reads as -1.
+template <class Indices> INLINE int read_index(const Indices& indices, int i, int j = 0, int k = 0) {
+  const auto value = fetch_index(indices, i, j, k);
+  return value < 0 ? -1 : value > MOST_INDEX ? MOST_INDEX : value;
+}
+
+// Where a token lies: in which batch entry or page, and where in that. Nowhere, if `outer` is negative.
+struct Spot { int outer, token; };
+constexpr Spot NOWHERE{-1, 0};
+
+template <class Heads> INLINE auto head_start(const Heads& tensor, Spot spot, u32 head) {
+  const u32 outer = spot.outer, token = spot.token;
+  return tensor.data + head * tensor.head_stride + outer * tensor.outer_stride + token * tensor.token_stride;
+}
+
+template <class Heads, class T> INLINE T& column_of(const Heads& tensor, T* start, int column) {
+  return start[Heads::VECTORS ? column : column * tensor.column_stride];
+}
+
+struct Sequence {
+  int index;
+  int first_token, tokens;  // among all the call's queries
+  int keys;
+  int first_position;  // of its first query, among its keys
+};
+
+// A packed batch has two more sequences, with no keys, for the tokens before its first start and after its last.
+template <class Batch> INLINE int count_sequences(const Batch& batch) {
+  return batch.sequences + (Batch::PACKED ? 2 : 0);
+}
+
+template <class Batch> INLINE int packed_start(const Batch& batch, int index) {
+  if (index < 0) return 0;
+  return index > batch.sequences ? batch.tokens : min(max(read_index(batch.starts, index), 0), batch.tokens);
+}
+
+template <class Batch> INLINE Sequence find_sequence(const Batch& batch, int number) {
+  if constexpr (!Batch::PAGED) {
+    return {number, number * batch.tokens, batch.tokens, batch.keys, batch.keys - batch.tokens};
+  } else {
+    const int index = number - Batch::PACKED;
+    const int length = index >= 0 && index < batch.sequences ? max(read_index(batch.lengths, index), 0) : 0;
+    int first = index, tokens = 1;
+    if constexpr (Batch::PACKED) first = packed_start(batch, index), tokens = packed_start(batch, index + 1) - first;
+    return {index, first, max(tokens, 0), min(length, batch.keys), length - tokens};
+  }
+}
+
+// A key's page, or its batch entry. Nothing is done with the value here, so the load can stay in flight.
+template <class Batch> INLINE auto fetch_outer(const Batch& batch, int sequence, u32 key, bool exists) {
+  if constexpr (Batch::PAGED) return exists ? fetch_index(batch.table, sequence, key / Batch::PAGE_SIZE) : -1;
+  else return exists ? sequence : -1;
+}
+
+template <class Batch, class Outer> INLINE Spot key_spot(const Batch& batch, Outer outer, u32 key) {
+  if constexpr (!Batch::PAGED) return {outer, static_cast<int>(key)};
+  else return outer >= 0 && outer < batch.pages ? Spot{int(outer), int(key % Batch::PAGE_SIZE)} : NOWHERE;
+}
+
+template <class Batch> INLINE Spot find_new_key(const Batch& batch, const Sequence& sequence, int position) {
+  const bool exists = position >= 0 && position < sequence.keys;
+  return key_spot(batch, fetch_outer(batch, sequence.index, position, exists), position);
+}
