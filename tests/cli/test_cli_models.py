@@ -51,6 +51,7 @@ def test_without_a_gpu_try_runs_the_reference_and_times_nothing(name, kind, save
     assert (data["path"], data["microseconds"], data["launches"]) == ("reference", {}, 0)
     assert 0 < data["errors"]["warploom"] < 3 * data["errors"]["eager"] < 0.5
     assert data["report"]["graphs"] and sum(row["operator"] == "linear" for row in data["report"]["replaced"]) >= 6
+    assert data["report"]["attention"] == [{"calls": 1, "reason": None}]
 
 
 def test_the_text_report_names_the_model_and_claims_nothing(saved, no_gpu, capsys):
@@ -119,7 +120,11 @@ def test_a_rehearsal_covers_other_batches_lengths_padding_and_generate(saved):
         model(**checkpoint.inputs(9, 130, "cpu"))
         prompts, mask = torch.randint(3, 96, (2, 20)), torch.arange(20) >= torch.tensor([[0], [5]])
         model.generate(prompts, attention_mask=mask.long(), max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
-    assert needed and needed <= rehearsal.kernels_for(checkpoint, H100)
+        with torch.compiler.set_stance("force_eager"):  # attention alone
+            model(**checkpoint.inputs(1, 600, "cpu"))
+            model.generate(prompts[:1, :5], num_beams=2, max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
+    assert len([kernel for kernel in needed if kernel.name.startswith("attend")]) > 2
+    assert needed <= rehearsal.kernels_for(checkpoint, H100)
 
 
 def test_compile_fills_a_cache_from_a_configuration_alone_and_mends_it(tmp_path, monkeypatch, capsys):

@@ -3,6 +3,7 @@ import torch
 from torch._inductor import compile_fx
 
 import warploom as wl
+from warploom.ops import routing
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +44,30 @@ def lowered(monkeypatch):
 
     monkeypatch.setattr(compile_fx, "compile_fx_inner", record)
     return seen
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """For each call of wl.attention on a CPU, or the first of each kind on a GPU: None, or why it falls back."""
+    seen, has_kernel = [], routing.has_kernel
+
+    def record(operator, x, plain, **options):
+        if operator == "attention":
+            seen.append(options.get("obstacle"))
+        return has_kernel(operator, x, plain, **options)
+
+    monkeypatch.setattr(routing, "has_kernel", record)
+    return seen
+
+
+@pytest.fixture
+def on_kernels(device, served):
+    before = wl.stats()
+    yield
+    assert not any(served) and wl.stats().fallbacks == before.fallbacks
+    assert served if device == "cpu" else wl.stats().launches > before.launches

@@ -19,6 +19,8 @@ MODELS = {
     "llama": ("LlamaForCausalLM", _DECODER | dict(tie_word_embeddings=True)),
     "gemma2": ("Gemma2ForCausalLM", _DECODER),
     "qwen3": ("Qwen3ForCausalLM", _DECODER),
+    "mistral": ("MistralForCausalLM", _DECODER | dict(sliding_window=4)),
+    "gpt_oss": ("GptOssForCausalLM", _DECODER | dict(sliding_window=4, num_local_experts=2, num_experts_per_tok=2)),
     "t5": ("T5ForConditionalGeneration", _T5 | _TOKENS | dict(num_layers=LAYERS)),
     "vit": ("ViTModel", _COMMON | dict(image_size=16, patch_size=8)),
 }
@@ -99,7 +101,7 @@ def work(graph):
     """The names of all operators that are more than views."""
     nodes = [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     names = [node.target._opname for node in nodes if not node.target.is_view]
-    return ["attention" if "scaled_dot_product" in name else name for name in names if name != "sym_size"]
+    return ["sdpa" if "scaled_dot_product" in name else name for name in names if name != "sym_size"]
 
 
 BERT_LAYER = ["linear3+bias", "linear+bias+residual", "norm", "linear+bias+gelu", "linear+bias+residual", "norm"]

@@ -60,8 +60,8 @@ def test_bert_is_given_a_mask_only_when_it_has_one(graphs):
     fast = torch.compile(model, backend="warploom")
     check_model(fast, model, inputs)
     check_model(fast, model, inputs | {"attention_mask": torch.ones(2, 7, dtype=torch.int64).tril(3)})
-    assert masks(graphs[0]) == [None] * LAYERS
-    assert all(masks(graphs[1]))
+    assert (masks(graphs[0]), work(graphs[0]).count("attention")) == ([], LAYERS)
+    assert [mask is not None for mask in masks(graphs[1])] == [True] * LAYERS
 
 
 def test_a_mask_written_through_a_view_is_kept(graphs):
@@ -70,6 +70,6 @@ def test_a_mask_written_through_a_view_is_kept(graphs):
         mask[:, 2:].fill_(False)
         return torch.nn.functional.scaled_dot_product_attention(q, q, q, attn_mask=mask)
 
-    q = torch.randn(1, 1, 4, 8)
+    q = torch.randn(1, 1, 4, 32).half()
     torch.testing.assert_close(torch.compile(attend, backend="warploom")(q), attend(q))
     assert all(masks(graphs[0]))

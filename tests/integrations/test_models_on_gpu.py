@@ -65,12 +65,12 @@ def test_dynamic_shapes(lowered):
     assert [calls(graph)[:-1] for graph in lowered] == [BERT_LAYER]
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", [None, "dynamic", "static"])
 def test_generate(cache):
     model = build("llama", device="cuda", num_hidden_layers=1)
     stock, report = copy.deepcopy(model), wl.optimize(model)
     prompt = example("llama", device="cuda")["input_ids"]
-    check_tokens(stock, model.generate(prompt, max_new_tokens=8, do_sample=False, cache_implementation=cache), prompt)
+    check_tokens(stock, model.generate(prompt, max_new_tokens=16, do_sample=False, cache_implementation=cache), prompt)
     assert report.as_dict()["graphs"] <= 4
     assert "8 of 8 linear layers run" in str(report)
 

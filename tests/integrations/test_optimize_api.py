@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from model_zoo import assert_accurate, build, calls, check_model, check_tokens, example
+from model_zoo import assert_accurate, build, calls, check_model, check_tokens, example, work
 from torch import nn
 
 import warploom as wl
@@ -261,8 +261,10 @@ def test_a_mask_of_ones_is_dropped_and_padding_is_not(graphs):
     ones = torch.ones(2, 7, dtype=torch.int64)
     for mask in ones, ones.tril(3):
         check_model(model, stock, example("bert") | {"attention_mask": mask})
-    attentions = [node for graph in graphs for node in graph.nodes if "scaled_dot_product" in str(node.target)]
-    assert ["attn_mask" in node.kwargs for node in attentions] == [False, True]
+    found = [
+        [name for name in work(graph) if "attention" in name or name in ("key_ranges", "sdpa")] for graph in graphs
+    ]
+    assert found == [["attention"], ["key_ranges", "masked_attention"]]
 
 
 def test_compare_measures_both_and_changes_nothing():

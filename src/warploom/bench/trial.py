@@ -1,6 +1,7 @@
 """One model on eager PyTorch, Inductor and warploom: the measurement behind `warploom try`."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -78,8 +79,8 @@ def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None) -> 
     except Exception as error:  # a model can fail in any way on inputs that it was not made for
         raise checkpoint.cannot_run(error) from error
 
-    # All three share the weights: optimize lays a new forward over the instance, and leaves this one as it was.
-    stock = model.forward
+    # All three share the weights, but optimize changes the attention of the modules that it is given.
+    stock = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}).forward
     report = wl.optimize(model)
     contenders: dict[str, timing.Function] = {"eager": partial(stock, **inputs)}
     if not reason:

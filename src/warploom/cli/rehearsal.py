@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.initialization import no_init_weights
 
 import warploom as wl
+import warploom.integrations.masks  # defines the operators
 from warploom.bench import progress
 from warploom.bench.interpreted import interpreted
 from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class
@@ -17,10 +19,13 @@ from warploom.ops.linear.call import Call
 from warploom.ops.linear.plan import record_calls
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import rehearsals, rehearse
 
 # An axis of size 1 drops out of a graph and of a tensor's layout, so each is tried both ways.
 BATCHES, LENGTHS = (1, 3), (1, 7)
+# Attention chooses its kernel by how the queries, keys and batch compare with its tiles and the card.
+ATTENTION_SIZES = list(product((1, 256), (2, 8, 16, 64, 256, 4096), (64, 4096)))
+_ATTENTIONS = torch.ops.warploom.attention.default, torch.ops.warploom.masked_attention.default
 
 
 def _twin(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,13 +34,29 @@ def _twin(tensor: torch.Tensor) -> torch.Tensor:
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+def _plan_other_sizes(operator: Any, q: Any, k: Any, v: Any, *options: Any) -> None:
+    """An attention with these strides and options, at sizes that reach each of its kernels."""
+
+    def resized(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
+        return torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    for batch, queries, keys in ATTENTION_SIZES if q.shape[2] > 1 else ():
+        lengths = zip((q, k, v), (queries, keys, keys), strict=True)
+        tensors = [resized(tensor, batch, tensor.shape[1], length, tensor.shape[3]) for tensor, length in lengths]
+        ranged = [resized(item, batch, queries, 2) if getattr(item, "ndim", 0) == 3 else item for item in options]
+        operator(*tensors, *ranged)
+
+
 class _PlanOnly(Interpreter):
     """Has warploom's operators plan their calls and return zeros, so that their weights are never read."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if getattr(target, "namespace", None) != "warploom":
             return super().call_function(target, args, kwargs)
-        planned = super().call_function(target, *tree_map_only(torch.Tensor, _twin, (args, kwargs)))
+        args, kwargs = tree_map_only(torch.Tensor, _twin, (args, kwargs))
+        planned = super().call_function(target, args, kwargs)
+        if target in _ATTENTIONS and rehearsals[-1].every_size:
+            _plan_other_sizes(target, *args)
         return tree_map_only(torch.Tensor, partial(torch.zeros_like, device="cpu"), planned)
 
 
@@ -46,6 +67,9 @@ def _runs(
     for batch in batches:
         for length in lengths:
             runs[f"batch {batch}, length {length}"] = partial(model, **checkpoint.inputs(batch, length, "cpu"))
+    if checkpoint.kind != IMAGE and rehearsals[-1].every_size:  # padding takes other attention kernels
+        inputs = checkpoint.inputs(max(batches), max(lengths), "cpu")
+        runs["padded"] = partial(model, **inputs, attention_mask=torch.ones_like(inputs["input_ids"]).tril(1))
     if checkpoint.kind == CAUSAL and model.can_generate():
         for batch in batches:  # it keeps only the last token's logits, which is another layout
             prompts = checkpoint.inputs(batch, max(lengths), "cpu")["input_ids"]

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="warploom")`: fuse the linear layers, and leave the rest to Inductor."""
+"""`torch.compile(model, backend="warploom")`: linear layers and attention on warploom, the rest on Inductor."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
+from warploom.integrations.fusion.attention import replace_attention
 from warploom.integrations.fusion.outcome import Outcome
 from warploom.integrations.fusion.prepare import drop_empty_masks, fix_epsilons
 from warploom.integrations.fusion.rewrite import rewrite
@@ -47,6 +48,7 @@ def _compile(
             return inductor.compile_fx_inner(module, *args, **kwargs)
 
     drop_empty_masks(graph)
+    outcomes += replace_attention(graph)
     fix_epsilons(graph)
     decompositions = {op: rule for op, rule in select_decomp_table().items() if op not in _KEPT_WHOLE}
     with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
@@ -74,5 +76,5 @@ def _call_directly(node: Any, write: Callable[[Any], None]) -> None:
 
 
 vars(backend)["reset"] = _reset
-for _operator in "linear", "norm":
+for _operator in "linear", "norm", "attention", "masked_attention":
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.warploom.{_operator}.default"] = CustomCodegen(python=_call_directly)

@@ -1,5 +1,6 @@
 """`wl.optimize`, `wl.restore` and `wl.compare`: an existing model on warploom, in place."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from warploom.integrations.accuracy import Comparison, largest_error, run_apart, temporarily
 from warploom.integrations.patches import Decoding, Forward, Session
 from warploom.integrations.report import Report
+from warploom.runtime.versions import require
 
 _SESSION = "_warploom_session"
 
@@ -15,7 +17,8 @@ _SESSION = "_warploom_session"
 def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
     """Make the model's `forward` and `generate` compile with warploom's backend, each on its first call.
 
-    No module or weight is replaced or copied. Optimising a model again returns the same report.
+    A Transformers model also gets warploom's attention. No module or weight is replaced or copied.
+    Optimising a model again returns the same report.
     """
     _check_model(model)
     if quantize is not None:
@@ -26,12 +29,21 @@ def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
         if _session(module):
             raise ValueError(f"model's part {name!r} is already optimised; call wl.restore on that part first")
     session = Session(model)
+    if any(hasattr(type(module), "set_attn_implementation") for module in model.modules()):
+        require("transformers")
+        from warploom.integrations.selection import Selection  # others need not wait for Transformers to load
+
+        session.selection = Selection(model)
     report = session.report
     for module in _entrances(model):
         vars(module)[_SESSION] = session
-        Forward(module, session)
+        forward = Forward(module, session)
         if hasattr(type(module), Decoding.method):
             Decoding(module, session)
+        if session.selection and session.selection.loans and hasattr(type(module), "prepare_inputs_for_generation"):
+            from warploom.integrations.generation import patch_generation
+
+            patch_generation(forward)
     return report
 
 
@@ -43,6 +55,8 @@ def restore(model: nn.Module) -> None:
         for patch in session.patches:
             vars(patch.module).pop(_SESSION, None)
             patch.remove()
+        if session.selection:
+            session.selection.undo()
 
 
 def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
@@ -53,7 +67,8 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
     _check_model(model)
     if not (session := _session(model)):
         raise ValueError("model is not optimised: call wl.optimize(model) first")
-    with temporarily(session, "active", False):
+    stock_attention = session.selection.suspended() if session.selection else contextlib.nullcontext()
+    with temporarily(session, "active", False), stock_attention:
         exact = run_apart(model, args, kwargs, exact=True)
         stock_error = largest_error(run_apart(model, args, kwargs), exact)
     return Comparison(largest_error(run_apart(model, args, kwargs), exact), stock_error)

@@ -6,7 +6,7 @@ import types
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,19 @@ from warploom.integrations.backend import _compile, backend
 from warploom.integrations.fusion.outcome import Outcome
 from warploom.integrations.report import Report
 
+if TYPE_CHECKING:
+    from warploom.integrations.generation import Generate
+    from warploom.integrations.selection import Selection
+
 GRAPH_LIMIT = 64
+CACHE_NAMES = "past_key_values", "cache"  # Transformers has renamed the argument
 _serials = itertools.count()
 
 
 class Session:
     """What the patches of one model share."""
+
+    selection: "Selection | None" = None
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -35,6 +42,8 @@ class Session:
     def report(self) -> Report:
         if self._report is None:
             self._report = Report(self.model)
+            for note in self.selection.notes if self.selection else ():
+                self._report._note(note)
         return self._report
 
     def __getstate__(self) -> dict[str, Any]:
@@ -47,7 +56,9 @@ def _enter(function: Callable[..., Any], unmasked: bool, args: tuple[Any, ...], 
     return function(*args, **kwargs)
 
 
-def _reporting(report: Report, inputs: Sequence[Any], compiled: Any, outcomes: list[Outcome]) -> Callable[..., Any]:
+def _reporting(
+    report: Report, watchers: list[Callable[..., None]], inputs: Sequence[Any], compiled: Any, outcomes: list[Outcome]
+) -> Callable[..., Any]:
     """After a graph break, one graph serves every layer of a kind, so a call with new weights is reported too."""
     report._graphs += 1
     sources = [item.source for item in outcomes if item.source is not None]
@@ -59,7 +70,10 @@ def _reporting(report: Report, inputs: Sequence[Any], compiled: Any, outcomes: l
         if key not in seen:
             seen.add(key)
             report._record(args, outcomes)
-        return compiled(*args)
+        outputs = compiled(*args)
+        for watcher in watchers:
+            watcher(compiled, args, outputs)
+        return outputs
 
     return run
 
@@ -68,14 +82,18 @@ class _Compiled:
     """torch.compile with a cache of its own, since Dynamo counts graphs and learns shapes by code object."""
 
     def __init__(self, report: Report, **settings: Any) -> None:
+        watchers: list[Callable[..., None]] = []  # each is told of every graph that runs, its arguments and outputs
+        self.synchronises = False  # whether the host reads a tensor's values in some graph
+
         def warploom(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-            return _reporting(report, inputs, *_compile(graph, inputs, **settings))
+            self.synchronises |= any(node.meta.get("unbacked_bindings") for node in graph.graph.nodes)
+            return _reporting(report, watchers, inputs, *_compile(graph, inputs, **settings))
 
         vars(warploom).update(vars(backend))
         name = f"warploom_{next(_serials)}"
         self.code = _enter.__code__.replace(co_name=name, co_qualname=name)
         self.entry = torch.compile(types.FunctionType(self.code, globals()), backend=warploom, **settings)
-        self.report, self.graphs_seen = report, 0
+        self.report, self.graphs_seen, self.watchers = report, 0, watchers
 
     def __call__(self, function: Callable[..., Any], unmasked: bool, /, *args: Any, **kwargs: Any) -> Any:
         config = torch._dynamo.config
@@ -114,6 +132,11 @@ class Patch:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "compiled": {}}
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` chooses what to pass by reading it."""
+        return inspect.signature(self.original())
+
     def original(self) -> Callable[..., Any]:
         if self.covered is not None:
             return self.covered
@@ -136,16 +159,14 @@ class Patch:
 
 class Forward(Patch):
     method = "forward"
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """`generate` chooses what to pass by reading it."""
-        return inspect.signature(self.original())
+    generation: "Generate | None" = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not self.session.active:
             return self.original()(*args, **kwargs)
-        _settle(kwargs.get("past_key_values"), self.module)
+        if self.generation and (output := self.generation.serve(self, kwargs)) is not None:
+            return output
+        _settle(kwargs, self.module)
         return self.compiler()(self.original(), self._hides_nothing(kwargs), *args, **kwargs)
 
     def _hides_nothing(self, kwargs: dict[str, Any]) -> bool:
@@ -171,26 +192,27 @@ class Decoding(Patch):
         return partial(self._step, self.compiler(**settings))
 
     def _step(self, compiled: _Compiled, /, *args: Any, **kwargs: Any) -> Any:
-        _pin(kwargs.get("past_key_values"))
+        _pin(kwargs)
         return compiled(self.module, False, *args, **kwargs)
 
 
-def _static_layers(cache: Any) -> list[Any]:
+def _static_layers(kwargs: dict[str, Any]) -> list[Any]:
+    cache = next((kwargs[name] for name in CACHE_NAMES if name in kwargs), None)
     parts = getattr(cache, "self_attention_cache", cache), getattr(cache, "cross_attention_cache", None)
     return [layer for part in parts for layer in getattr(part, "layers", ()) if getattr(layer, "is_compileable", False)]
 
 
-def _settle(cache: Any, module: nn.Module) -> None:
+def _settle(kwargs: dict[str, Any], module: nn.Module) -> None:
     """A new static cache keeps its length on the CPU until first written, which would put CPU code in the graph."""
-    for layer in _static_layers(cache):
+    for layer in _static_layers(kwargs):
         length = getattr(layer, "cumulative_length", None)
         if isinstance(length, Tensor) and not getattr(layer, "is_initialized", True):
             layer.cumulative_length = length.to(getattr(module, "device", length.device))
 
 
-def _pin(cache: Any) -> None:
+def _pin(kwargs: dict[str, Any]) -> None:
     """CUDA graphs need the cache's addresses marked as fixed, which Transformers omits when the prefill is compiled."""
-    for layer in _static_layers(cache):
+    for layer in _static_layers(kwargs):
         for tensor in vars(layer).values():
             if isinstance(tensor, Tensor) and not hasattr(tensor, "_dynamo_static_input_type"):
                 torch._dynamo.mark_static_address(tensor)

@@ -43,6 +43,7 @@ class Report:
         self._title = type(model).__name__
         self._met: set[str] = set()
         self._graphs = 0
+        self._attention: Counter[str | None] = Counter()  # by reason, the most calls in any one graph
         self._notes: list[str] = []
         if any(parameter.device.type == "cpu" for parameter in model.parameters()):
             self._note("On a CPU the operators run their PyTorch reference, which is no faster.")
@@ -51,8 +52,9 @@ class Report:
         if text not in self._notes:
             self._notes.append(text)
 
-    def _record(self, inputs: Sequence[Any], outcomes: Iterable[Outcome]) -> None:
+    def _record(self, inputs: Sequence[Any], outcomes: Sequence[Outcome]) -> None:
         """Take in a call of a graph. Layers are known by their weights, since wrappers and graph breaks hide names."""
+        self._attention |= Counter(item.reason for item in outcomes if item.operator == "attention")
         model = self._model()
         owners: dict[int, list[str]] = {}
         for name, module in () if model is None else model.named_modules():
@@ -88,6 +90,7 @@ class Report:
             "left": [
                 {"name": name, "operator": row.operator, "reason": row.reason} for name, row in rows if row.reason
             ],
+            "attention": [{"calls": calls, "reason": reason} for reason, calls in self._attention.items()],
             "notes": list(self._notes),
         }
 
@@ -101,7 +104,11 @@ class Report:
         replaced = [(name, ", ".join([str(row.operator), *row.fusions])) for name, row in rows if not row.reason]
         lines += _table("Replaced", "Operator and fusions", replaced)
         lines += _table("Left", "Why", [(name, row.reason) for name, row in rows if row.reason])
-        notes = [*([] if self._graphs else ["Fusions are listed once the first call has compiled."]), *self._notes]
+        notes = [] if self._graphs else ["Fusions and attention are listed once the first call has compiled."]
+        for reason, calls in self._attention.items():
+            fate = f"left to PyTorch: {reason}" if reason else "on warploom"
+            notes.append(f"{calls} attention call{'s' * (calls != 1)} {fate}.")
+        notes += self._notes
         return "\n".join(lines + ["", *notes] * bool(notes))
 
 

@@ -7,12 +7,21 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
 
+import warploom.integrations.masks  # noqa: F401  (defines the operators)
 from warploom.integrations.fusion.nodes import argument
 
-_ATTENTION = torch.nn.functional.scaled_dot_product_attention
-_SELECTIONS = (operator.getitem, "expand", "unsqueeze", "contiguous")  # their values are among their argument's
+SDPA = torch.nn.functional.scaled_dot_product_attention
+MASKED = torch.ops.warploom.masked_attention
+_READERS = (SDPA, MASKED, torch.ops.warploom.key_ranges)
+_SELECTIONS = (
+    operator.getitem,
+    "expand",
+    "unsqueeze",
+    "contiguous",
+    "detach",
+)  # their values are among their argument's
 _CASTS = ("to", "bool")
-_HARMLESS = (*_SELECTIONS, *_CASTS, operator.add, operator.ge, operator.and_, "new_ones", "size", _ATTENTION)
+_HARMLESS = (*_SELECTIONS, *_CASTS, operator.add, operator.ge, operator.and_, "new_ones", "size", *_READERS)
 _ROOTS = (torch.rsqrt, torch.sqrt, torch.pow, operator.pow, "rsqrt", "sqrt", "pow")
 
 
@@ -22,10 +31,13 @@ def drop_empty_masks(module: GraphModule) -> None:
     Transformers builds one for an encoder whenever it is compiled, and a mask rules out the fastest attention kernels.
     """
     for node in module.graph.nodes:
-        mask = node.kwargs.get("attn_mask") if node.target is _ATTENTION else None
-        if _dtype(mask) is torch.bool and _all_ones(mask) and _never_written(mask):
+        if node.target is SDPA and hides_nothing(node.kwargs.get("attn_mask")):
             node.update_kwarg("attn_mask", None)
     module.recompile()
+
+
+def hides_nothing(mask: Any) -> bool:
+    return _dtype(mask) is torch.bool and _all_ones(mask) and _never_written(mask)
 
 
 def _dtype(node: Any) -> torch.dtype | None:
@@ -60,7 +72,7 @@ def _never_written(mask: Any) -> bool:
             return False
         is_source = node.target in (torch.ones, torch.ones_like, "new_ones", torch.arange)
         neighbours = [*([] if is_source else node.all_input_nodes), *node.users]
-        related += [n for n in neighbours if _dtype(n) and n.target is not _ATTENTION and n not in related]
+        related += [n for n in neighbours if _dtype(n) and n.target not in _READERS and n not in related]
     return True
 
 

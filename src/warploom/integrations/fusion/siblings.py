@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from warploom.integrations.fusion.layer import LINEAR, Layer
+from warploom.integrations.fusion.layer import Layer
 from warploom.integrations.fusion.nodes import RESHAPES, fixed, is_alias, name_of, origin, same, stored_in, value
 from warploom.ops.linear.call import MAX_BLOCKS
 
@@ -61,7 +61,7 @@ def _survives(node: Node, sliced: Any) -> bool:
             view = target(*args, **kwargs)
             if (user.target in RESHAPES and not _shares_memory(view, sliced)) or not _survives(user, view):
                 return False
-        elif user.target is not LINEAR and getattr(user.target, "namespace", None) not in ("aten", "prims"):
+        elif getattr(user.target, "namespace", None) not in ("aten", "prims", "warploom"):
             return False  # the graph's output, or another library's operator, which would be given a copy
     return True
 
