@@ -186,9 +186,9 @@ def test_a_compiled_static_step_never_asks_the_host(graphs, served):
     }
     options = dict(max_new_tokens=4, do_sample=False, cache_implementation="static")
     model.generate(**inputs, **options, compile_config=config)
-    (graph,) = map(str, graphs)
-    assert "warploom.attention" in graph and "warploom.key_ranges" not in graph
-    assert served == [None] * 4
+    model.generate(inputs["input_ids"], **options, compile_config=config)
+    assert graphs and all("warploom.attention" in text and "key_ranges" not in text for text in map(str, graphs))
+    assert served == [None] * 8
 
 
 def test_under_capture_only_a_mask_without_padding_is_trusted(monkeypatch, served):

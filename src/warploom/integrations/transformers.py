@@ -62,6 +62,8 @@ def _make_mask(stock: str | None, /, **options: Any) -> Tensor | None:
         return None
     mask = (masking_utils.sdpa_mask if like_sdpa else masking_utils.eager_mask)(**options)
     if mask is not None:
+        if options.get("q_length") != keys:  # or else `generate` would do it, and its copy would lack the annotation
+            mask = mask.contiguous()
         # Skipping is allowed only where nothing has been laid over the plain pattern.
         plain = causal or both_ways or options.get("mask_function") is masking_utils.causal_mask_function
         masks.annotate(mask, whole=unpadded and plain)
