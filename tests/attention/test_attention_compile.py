@@ -201,7 +201,7 @@ def test_one_rehearsal_covers_every_length(ratio):
 
     ahead = rehearsed(lambda: attend(7, 7), every_size=True)
     assert rehearsed(sweep, every_size=False) == ahead
-    assert len(ahead) <= 3
+    assert len(ahead) <= 4
 
 
 def test_one_rehearsal_covers_every_packed_batch():

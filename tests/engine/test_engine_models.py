@@ -221,10 +221,11 @@ def test_after_warm_up_steps_only_replay_graphs_and_memory_is_flat():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", MODELS)
-def test_five_launches_a_layer(name):
-    with engine_for(model_of(name).to("cuda", torch.bfloat16)) as engine, torch.inference_mode():
+@pytest.mark.parametrize("batch", [1, 32])
+def test_five_launches_a_layer(name, batch):
+    with engine_for(model_of(name).to("cuda", torch.bfloat16), max_batch=batch) as engine, torch.inference_mode():
         before = wl.stats().launches
-        engine._worker.runner.programs()[runner.DECODE, 1]()
+        engine._worker.runner.programs()[runner.DECODE, batch]()
         assert wl.stats().launches - before == 2 * 5 + 2  # and the head and the sampler
 
 

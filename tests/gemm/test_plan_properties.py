@@ -75,6 +75,11 @@ def random_call(seed, rows=None):
         out_dtype=rng.choice([None, None, torch.float32]) if out is None else None,
         constant_weight=rng.random() < 0.5,
     )
+    if seed % 11 == 0:  # a decoder's layer, which chance alone seldom gives
+        k, dtype = k + -k % 8, torch.bfloat16
+        x, gain, weight = (matrix(n, k, "dense", dtype) for n in (rows or rng.randint(4, 32), 1, sum(widths)))
+        norm = wl.Norm.rms(rng.choice([None, gain[0]]), 1e-5)
+        call = call._replace(x=x, weights=(weight,), biases=(), norm=norm, scale=None, residual=None, out=None)
     check_call(call)
     return call
 
@@ -245,7 +250,7 @@ def test_one_rehearsal_covers_every_row_count_with_twelve_kernels(seed):
 
 def test_the_cases_reach_every_kind_of_launch():
     launches = [item for seed in SEEDS.args[1] for item in products(seed)]
-    for flag in "GATHER", "TRANSPOSED", "FEW_ROWS", "FUSED_NORM", "TMA_STORE":
+    for flag in "GATHER", "TRANSPOSED", "FEW_ROWS", "RESIDENT_X", "SCALED_X", "TMA_STORE":
         assert {getattr(c, flag) for _, c, _ in launches} == {0, 1}, flag
     schedules = [a.schedule for _, _, a in launches]
     assert {(s.cluster_rows.value, s.cluster_columns.value) for s in schedules} == set(menu.CLUSTERS)

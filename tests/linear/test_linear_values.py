@@ -122,6 +122,19 @@ def test_norms_survive_huge_activations(make, m, dtype):
         check_norm(norm, x)
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(4, 200, 8200), (17, 72, 1096), (32, 20000, 136), (32, 384, 2048)])
+@pytest.mark.parametrize("kind", ["plain", "no gain", "offset", "gated", "transposed"])
+def test_a_decoding_batch_takes_its_rms_norm_in_the_same_launch(make, m, n, k, kind):
+    x, gain = make(m, k, pad=8), make(k).add_(4)
+    x[0, 0], x[1], x[2] = 26000, 0, x[2] * 1e-4
+    weight = make(k, n, scale=k**-0.5).T if kind == "transposed" else make(n, k, scale=k**-0.5)
+    norm = wl.Norm.rms(None if kind == "no gain" else gain, 1e-5, offset=float(kind == "offset"))
+    options = {"gated": True, "activation": "silu"} if kind == "gated" else {"residual": make(m, n)}
+    before = wl.stats().launches
+    check_linear(x, weight, make(n), norm=norm, constant_weight=kind != "plain", **options)
+    assert wl.stats().launches - before == 2 * x.is_cuda  # the check calls it twice
+
+
 def test_layer_norm_survives_a_huge_mean(make):
     check_norm(wl.Norm.layer(None, None, 1e-5), make(5, 4096, dtype=HALF).add_(2000))
 

@@ -35,7 +35,7 @@ def test_a_few_row_kernel_is_offered_only_rows_that_it_holds():
         problem = problem_of("swiglu", m, 512, 768)
         offered = [v for v in menu.tunable_variants(problem) if any(menu.tilings_of(problem, v, CARD))]
         assert {v.shape.rows for v in offered if v.shape.few_rows} == {rows for rows in (8, 16, 32, 64) if rows >= m}
-        assert any(v.fused_norm for v in offered) == (m <= 16)
+        assert any(v.fused_norm for v in offered) == (m <= 32)
 
 
 @pytest.mark.gpu

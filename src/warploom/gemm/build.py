@@ -103,20 +103,22 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
     by_tma = problem.tma_stores and not shape.few_rows
     out_maps = [TensorMap(out, WARP_ROWS, variant.box_columns) for out in problem.outs if by_tma]
     weight_maps = [[_weight_maps(w, tiling, transposed) for w in segment.weights] for segment in problem.segments]
+    gain = problem.norm and problem.norm.weight
     arguments = Record(
         "Arguments",
-        x_maps=None if variant.fused_norm else _edge_maps(x, shape.rows // tiling.cluster_columns),
+        x_maps=None if variant.resident_x else _edge_maps(x, shape.rows // tiling.cluster_columns),
+        gain_map=TensorMap(gain, 1, SLAB) if gain and variant.scaled_x else None,
         weight_maps=None if variant.gather else weight_maps,
         out_maps=out_maps,
-        x=view("XView", x, vector=VECTOR, general=True) if variant.fused_norm else None,
+        x=view("XView", x, vector=VECTOR, general=True) if variant.resident_x else None,
         norm=problem.norm.record() if problem.norm and variant.fused_norm else None,
         out=None if out_maps else view("OutView", problem.out, general=True),
         segments=segments,
         **{f"operand{index}": record for index, record in enumerate(operands)},
         numbers=[Number(slot) for slot in range(len(problem.program.numbers))],
         schedule=_schedule(tiling),
-        row_count=_divisor(x.rows) if variant.fused_norm else None,
-        row_vectors=_divisor(max(1, problem.depth // VECTOR)) if variant.fused_norm else None,
+        row_count=_divisor(x.rows) if variant.resident_x else None,
+        row_vectors=_divisor(max(1, problem.depth // VECTOR)) if variant.resident_x else None,
         rows=x.rows,
         depth=problem.depth,
         constant_weight=int(problem.constant_weight),
@@ -157,7 +159,8 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         constants,
         arguments,
         # Macros, since they decide which of the pipeline's types exist.
-        f"#define FUSED_NORM {variant.fused_norm:d}\n#define CAN_SPLIT {shape.can_split:d}",
+        f"#define RESIDENT_X {variant.resident_x:d}\n#define SCALED_X {variant.scaled_x:d}",
+        f"#define CAN_SPLIT {shape.can_split:d}",
         pipeline.source(),
         mma_source(x.dtype, mma_columns, transposed and shape.few_rows, transposed and not shape.few_rows),
         epilogue_source(problem.program.steps, len(operands)),

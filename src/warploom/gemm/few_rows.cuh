@@ -2,8 +2,10 @@
 // block needs under half an SM, so that the next kernel can move in and start fetching before this one ends.
 #include "gemm/epilogue.cuh"
 #include "gemm/split.cuh"
-#if FUSED_NORM
+#if RESIDENT_X
 #include "gemm/normaliser.cuh"
+#elif SCALED_X
+#include "gemm/scaler.cuh"
 #endif
 
 // A thread's accumulators are the transpose of its results.
@@ -36,7 +38,12 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block, const Pipe& p
       prefetch_biases(a, tile);
     }
     multiply(sums, ring, block, RingWeight{}, x, [](int) {}, [] {});
-    if (!sum_splits(sums, block, pipe, [&] { ring.finish(pipe), finish_x(); })) break;
+    const auto finish_reading = [&] { ring.finish(pipe), finish_x(); };
+    if constexpr (SCALED_X) {
+      if (!x.total(sums, block, pipe, finish_reading)) break;
+    } else if (!sum_splits(sums, block, pipe, finish_reading)) {
+      break;
+    }
     if (!READ_AHEAD) each_pair(tile, read);
     each_pair(tile, [&](int b, int pair, int row, int column) {
       UNROLL for (int i = 0; i < 2; i++) {
@@ -54,13 +61,16 @@ void gemm_few_rows(const __grid_constant__ Arguments a) {
   const Block block(a.schedule);
   const Pipe pipe = start_block(block);
   if (Loader::is_mine()) return load_tiles(a, block, pipe);
-#if FUSED_NORM
+#if RESIDENT_X
   normalise_x(a, block);
   if (Helpers::is_mine()) return Writer<Helpers, X>(pipe).acquire().publish();
   Writer<Math, X>(pipe).acquire().publish();
   Reader<Math, X> x(pipe);
   x.wait();
   multiply_tiles(a, block, pipe, ResidentX(a), [&] { x.finish(pipe); });
+#elif SCALED_X
+  prefetch_gains(a);
+  multiply_tiles(a, block, pipe, ScaledX(a, pipe), [&] { Keeper<Math, Squares>(pipe).finish(pipe); });
 #else
   multiply_tiles(a, block, pipe, RingX{}, [] {});
 #endif

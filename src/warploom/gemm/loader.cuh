@@ -47,9 +47,10 @@ template <class A> struct Copier {
     weight_line = block.row_rank * weight_lines;
     x_edge = edge_of(tile.row + x_line, x_lines, a.rows);
     weight_edge = TRANSPOSED ? Edge::WHOLE : edge_of(tile.column + weight_line, weight_lines, width);
-    const int x_omitted = FUSED_NORM ? 0 : overhang(tile.row, TILE_ROWS, a.rows);
+    const int x_omitted = RESIDENT_X ? 0 : overhang(tile.row, TILE_ROWS, a.rows);
     const int weight_omitted = GATHER ? 0 : overhang(tile.column, TILE_COLUMNS, width) & (TRANSPOSED ? -SLAB : ~0);
-    omitted_bytes = (x_omitted + PARTS * weight_omitted) * SLABS * LINE_BYTES;
+    constexpr int GAIN_OMITTED = SCALED_X && !requires { a.gain_map; };
+    omitted_bytes = (x_omitted + PARTS * weight_omitted + GAIN_OMITTED) * SLABS * LINE_BYTES;
   }
 
   // `step` counts from the start of the block's share of K.
@@ -83,20 +84,24 @@ template <class A> struct Copier {
   }
 
   INLINE void copy_x(const Filling& slot, int step, Reach reach) const {
-    if constexpr (!FUSED_NORM) {
+    if constexpr (!RESIDENT_X) {
       UNROLL for (int slab = 0; slab < SLABS; slab++) {
         const int k = (block.first_step + step) * STEP_DEPTH + slab * SLAB;
         const Box box{a.x_maps[static_cast<int>(x_edge)], k, tile.row + x_line};
         const u32 to = slab * X_SLAB_BYTES + x_line * LINE_BYTES;
         if (reach == Reach::OWN) slot.load<X>(box, to);
         if (reach == Reach::PEERS) slot.multicast<X>(block.x_receivers(), box, to);
+#if SCALED_X
+        if constexpr (requires { a.gain_map; }) slot.load<Gains>(Box{a.gain_map, k, 0}, slab * LINE_BYTES);
+#endif
       }
     }
   }
 
   INLINE void prefetch_maps() const {
-    if constexpr (!FUSED_NORM)
+    if constexpr (!RESIDENT_X)
       if (x_edge != Edge::OUTSIDE) prefetch_map(a.x_maps[static_cast<int>(x_edge)]);
+    if constexpr (requires { a.gain_map; }) prefetch_map(a.gain_map);
     if (weight_edge != Edge::OUTSIDE) each_weight_box(0, [](const Box& box, u32) { prefetch_map(box.map); });
   }
 };
@@ -156,7 +161,7 @@ template <class A, class Slot> INLINE void gather_weight(const A& a, const Slot&
       const int vector = along_k ? index % LINE_VECTORS : index / TILE_COLUMNS;
       const int k = step * STEP_DEPTH + slab / PARTS * SLAB + vector * VECTOR;
       const Element* from = element(weight, row_start(weight, min(tile.column + line, segment.width - 1)), k);
-      places[turn] = swizzle<LINE_BYTES>(line * LINE_BYTES + vector * VECTOR_BYTES);
+      places[turn] = vector_offset(line, vector);
       UNROLL for (int i = 0; i < VECTOR; i++, from += weight.column_stride)
         items[turn][i] = k + i < a.depth ? from->bits : 0;
     }
@@ -177,7 +182,7 @@ template <class A> INLINE void gather_tiles(const A& a, const Block& block, cons
     const Copier<A> copier(a, block, unit);
     ROLLED for (int step = 0; step < block.steps; step++) {
       const Filling slot = ring.acquire();
-      if constexpr (!FUSED_NORM)
+      if constexpr (!RESIDENT_X)
         if (Loader::elect()) slot.expect(copier.omitted_bytes), copier.copy_x(slot, step, copier.x_reach());
       gather_weight(a, slot, copier.tile, block.first_step + step);
     }

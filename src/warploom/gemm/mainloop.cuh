@@ -24,11 +24,12 @@ using RingWeight = RingOperand<Weight, WEIGHT_SLAB_BYTES, TRANSPOSED>;
 // `left` takes wgmma's 64-row side. With one group IN_FLIGHT the tensor cores never drain between steps; with none,
 // each slot is refilled a step sooner. `each_step(step)` runs under that step's products, and `last()` under the last.
 template <class Left, class Right, class EachStep, class Last>
-INLINE void multiply(Accumulators& sums, RingReader& ring, const Block& block, Left left, Right right,
+INLINE void multiply(Accumulators& sums, RingReader& ring, const Block& block, Left left, Right&& right,
                      EachStep each_step, Last last) {
   RingReader::Slot behind;
   ROLLED for (int step = 0; step < block.steps; step++) {
     const RingReader::Slot slot = ring.wait();
+    if constexpr (requires { right.receive(slot); }) right.receive(slot);
     mma_begin();
     UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int k = 0; k < SLAB / MMA_DEPTH; k++) {
       UNROLL for (int b = 0; b < MMA_BLOCKS; b++)

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from warploom.gemm.problem import VECTOR, Problem
-from warploom.gemm.tiles import RESIDENT_BYTES, SLAB, SPLITS, Shape, Tiling, Variant, pipeline_of
+from warploom.gemm.tiles import RESIDENT_BYTES, RESIDENT_ROWS, SLAB, SPLITS, Shape, Tiling, Variant, pipeline_of
+from warploom.runtime.arguments import TensorMap
 from warploom.runtime.device import Device
 from warploom.runtime.layout import VECTOR_BYTES
 
 MAX_KERNELS = 12  # for all row counts of one layer, the norm's and the packer's included
 FEW_ROWS = Shape(16, 64, slabs=2, blocks_per_sm=2, few_rows=True)
 FEW_ROWS_GATED = FEW_ROWS._replace(columns=128, slabs=1)
+SCALED_ROWS = 32  # of the few-row kernel that applies an RMSNorm as x streams through it
 WIDE_PING_PONG = Shape(128, 160, teams=2)  # has no registers left for an epilogue that does any work
 TILED = (  # most useful first: the last make room when a layer needs other kernels too
     Shape(128, 256, groups=2),
@@ -57,6 +61,20 @@ def _can_fuse_norm(problem: Problem) -> bool:
     return all(layout.whole_vectors(VECTOR) for layout in (problem.x, *problem.norm.parameters))
 
 
+def _can_scale(problem: Problem) -> bool:
+    """See gemm/scaler.cuh."""
+    norm = problem.norm
+    if not norm or norm.centre or problem.gather or not _can_fuse_norm(problem):
+        return False
+    return TensorMap.can_address(problem.x) and all(t.dtype == torch.bfloat16 for t in (problem.x, *norm.parameters))
+
+
+def _fuses_norm(problem: Problem, shape: Shape) -> bool:
+    if shape.rows <= RESIDENT_ROWS:
+        return _can_fuse_norm(problem)
+    return shape.few_rows and shape.rows == SCALED_ROWS and _can_scale(problem)
+
+
 def _stays_resident(problem: Problem, shape: Shape) -> bool:
     """See gemm/normaliser.cuh. wgmma reads a whole tile's rows of the last vector."""
     padded = -(-problem.depth // shape.step_depth) * shape.step_depth
@@ -67,7 +85,7 @@ def _stays_resident(problem: Problem, shape: Shape) -> bool:
 
 def _variants(problem: Problem, shapes: Sequence[Shape]) -> list[Variant]:
     """Of the shapes whose columns suit the problem. Those with a fused norm come first."""
-    fusing = [shape for shape in shapes if shape.few_rows and shape.rows <= FEW_ROWS.rows and _can_fuse_norm(problem)]
+    fusing = [shape for shape in shapes if _fuses_norm(problem, shape)]
     out_bytes, many_operands = problem.out.dtype.itemsize, len(problem.operands) > 1
     every = [
         Variant(shape, problem.parts, out_bytes, problem.gather, fused, many_operands)
@@ -85,6 +103,9 @@ def variants(problem: Problem) -> list[Variant]:
     bare = not problem.has_inputs and problem.program.effort() == (0, 0) and problem.out.dtype == problem.x.dtype
     wide = {Shape(128, 160, groups=2): WIDE_PING_PONG} if bare and problem.tma_stores else {}
     listed = _variants(problem, (few, *(wide.get(shape, shape) for shape in TILED)))
+    if _can_scale(problem):  # in place of the few-row kernel that follows a norm's own
+        scaled = _variants(problem, (few._replace(rows=SCALED_ROWS),))[0]
+        listed = [scaled if v.shape.few_rows and not v.fused_norm else v for v in listed]
     if not problem.norm:
         listed += _variants(problem, (few._replace(rows=8),))
     return listed[: MAX_KERNELS - problem.copies_x]
@@ -120,7 +141,7 @@ def _prefetch_bytes(problem: Problem, variant: Variant) -> int:
 def _holds_rows(problem: Problem, variant: Variant) -> bool:
     if variant.shape.few_rows and problem.x.rows > variant.shape.rows:
         return False
-    return not variant.fused_norm or _stays_resident(problem, variant.shape)
+    return not variant.resident_x or _stays_resident(problem, variant.shape)
 
 
 def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[Tiling]:
@@ -159,7 +180,7 @@ def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[T
 
 
 def tilings(problem: Problem, device: Device) -> list[Tiling]:
-    """Few rows have a kernel of their own, which takes the norm in if x is small enough to stay on the chip."""
+    """Few rows have a kernel of their own, which takes the norm in where it can."""
     usable = [v for v in variants(problem) if _holds_rows(problem, v)]
-    usable = [v for v in usable if v.fused_norm] or [v for v in usable if v.shape.few_rows] or usable
+    usable = [v for v in usable if v.fused_norm][:1] or [v for v in usable if v.shape.few_rows] or usable
     return [tiling for variant in usable for tiling in tilings_of(problem, variant, device)]

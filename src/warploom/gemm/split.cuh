@@ -4,17 +4,18 @@
 
 // Each warp's values go to one of the blocks, which adds them in the order of K, so the bits never vary. Returns
 // whether this warp now holds the total. A split block has a single tile, so `finish_reading` can give up its ring.
-template <class Finish>
-INLINE bool sum_splits(Accumulators& sums, const Block& block, const Pipe& pipe, Finish finish_reading) {
+template <int BLOCKS, class Finish>
+INLINE bool sum_splits(float (&sums)[BLOCKS][BLOCK_VALUES], const Block& block, const Pipe& pipe,
+                       Finish finish_reading) {
 #if CAN_SPLIT
   constexpr int QUADS = BLOCK_VALUES / 4, QUAD_BYTES = LANES * sizeof(float4);
-  constexpr int WARP_BYTES = MMA_BLOCKS * QUADS * QUAD_BYTES;
+  constexpr int WARP_BYTES = BLOCKS * QUADS * QUAD_BYTES;
   if (block.splits == 1) return true;
   const int warp = Math::warp(), owner = warp % block.schedule.splits;
   const bool mine = owner == block.split;
   const u32 first = (warp - owner) * WARP_BYTES + lane_index() * sizeof(float4);
   const auto each_quad = [&](int split, auto use) {
-    UNROLL for (int b = 0; b < MMA_BLOCKS; b++) UNROLL for (int q = 0; q < QUADS; q++)
+    UNROLL for (int b = 0; b < BLOCKS; b++) UNROLL for (int q = 0; q < QUADS; q++)
       use(&sums[b][4 * q], first + split * WARP_BYTES + (b * QUADS + q) * QUAD_BYTES);
   };
 

@@ -20,7 +20,8 @@ SPLITS = (1, 2, 3, 4, 6)
 MOST_SPLIT_ACCUMULATORS = 128 * 160  # larger tiles seldom gain from a split, whose code is a third of their compile
 HELPER_WARPS = 12  # with the four that multiply, a warp for each row of a fused norm
 NORM_BYTES = 48 * 1024  # for a fused norm: x and the parameters, then eight bytes of moments for each row
-RESIDENT_BYTES = NORM_BYTES - 16 * 8
+RESIDENT_ROWS = 16
+RESIDENT_BYTES = NORM_BYTES - RESIDENT_ROWS * 8
 
 
 class Shape(NamedTuple):
@@ -67,6 +68,16 @@ class Variant(NamedTuple):
     gather: bool  # TMA cannot address the weight
     fused_norm: bool
     many_operands: bool = False
+
+    @property
+    def resident_x(self) -> bool:
+        """The fused norm of gemm/normaliser.cuh."""
+        return self.fused_norm and self.shape.rows <= RESIDENT_ROWS
+
+    @property
+    def scaled_x(self) -> bool:
+        """The fused norm of gemm/scaler.cuh."""
+        return self.fused_norm and not self.resident_x
 
     @property
     def tile_columns(self) -> int:
@@ -131,7 +142,7 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
     shape = variant.shape
     math, loader = math_role(shape), Role("Loader", GROUP_WARPS if variant.gather else 1)
     weight = Buffer("Weight", shape.slabs * shape.columns * LINE_BYTES)
-    x = Buffer("X", NORM_BYTES if variant.fused_norm else shape.slabs * shape.rows * LINE_BYTES)
+    x = Buffer("X", NORM_BYTES if variant.resident_x else shape.slabs * shape.rows * LINE_BYTES)
     staging = Buffer("Staging", math.warps * staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes)
 
     def store() -> list[Use]:
@@ -141,14 +152,17 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
     sharers = None if shape.few_rows else Peers("sharers", (1, 2))
     fills = [loader.writes(weight) if variant.gather else loader.loads(weight, shared_by=sharers)]
     phases: list[Use | Loop] = []
-    if variant.fused_norm:
+    gains = [Buffer("Gains", shape.slabs * LINE_BYTES)] * variant.scaled_x
+    squares = [math.keeps(Buffer("Squares", shape.rows * 4))] * variant.scaled_x
+    if variant.resident_x:
         phases += math.writes(x), Role("Helpers", HELPER_WARPS).writes(x)
     else:
-        fills.insert(0, loader.loads(x))
-    phases.append(Tiles(Steps(*fills, math.reads(x, weight, in_flight=shape.in_flight)), *store()))
+        fills.insert(0, loader.loads(x, *gains))
+    phases.append(Tiles(Steps(*fills, math.reads(x, weight, *gains, in_flight=shape.in_flight)), *store(), *squares))
     if shape.can_split:
         most_warps = max(-(-math.warps // splits) * splits for splits in SPLITS)  # whose values one block receives
-        shares = Buffer("Shares", most_warps * LANES * shape.accumulators * 4)
+        values = shape.accumulators // shape.mma_blocks * (shape.mma_blocks + variant.scaled_x)
+        shares = Buffer("Shares", most_warps * LANES * values * 4)
         phases += math.sends(shares, among=Peers("splits", SPLITS)), math.reads(shares), *store()
     return Pipeline(_name(variant), *phases, max_stages=shape.stages, blocks_per_sm=shape.blocks_per_sm)
 

@@ -8,6 +8,8 @@ constexpr int WARP_ROWS = MMA_ROWS / GROUP_WARPS;
 // Operands lie in slabs of 64 16-bit elements by any number of lines, with the 128-byte swizzle.
 constexpr int SLAB = 64, LINE_BYTES = 128, SQUARE_BYTES = SLAB * LINE_BYTES;
 
+INLINE u32 vector_offset(u32 row, u32 vector) { return swizzle<LINE_BYTES>(row * LINE_BYTES + vector * VECTOR_BYTES); }
+
 // A descriptor holds an operand's address and two strides, all in these units, so adding to it moves the operand.
 constexpr u32 DESCRIPTOR_UNIT = 16;
 

@@ -12,8 +12,6 @@ constexpr u32 depth_offset(int k, int rows) {
   return k * MMA_DEPTH / SLAB * rows * LINE_BYTES + k * MMA_DEPTH % SLAB * sizeof(Element);
 }
 
-INLINE u32 vector_offset(u32 row, u32 vector) { return swizzle<LINE_BYTES>(row * LINE_BYTES + vector * VECTOR_BYTES); }
-
 template <class Heads> INLINE void copy_vector(const Heads& tensor, u32 to, const Element* row, int column, bool real) {
   if constexpr (Heads::VECTORS) {
     copy_vector_async(shared_address(to), row + column, real);
