@@ -86,6 +86,16 @@ def test_the_stage_grows_and_hands_its_tokens_back(monkeypatch, device, captures
     assert_accurate(stock(tokens[:, -1:], None, None, cache).logits, *wanted)
 
 
+def test_a_mask_with_holes_is_no_fallback_after_optimize(device, served, monkeypatch):
+    monkeypatch.setenv("WARPLOOM_STRICT", "1")
+    model, stock = pair("llama", device)
+    mask = torch.tensor([[1, 0, 1, 1, 0, 1, 1], [1] * 7], device=device)
+    inputs = example("llama", length=7, device=device) | {"attention_mask": mask}
+    with torch.no_grad():
+        assert_accurate(*(net(**inputs).logits for net in (model, stock, copy.deepcopy(stock).float())))
+    assert not any(served)
+
+
 def test_a_huge_limit_reserves_no_more_than_is_used():
     model, _ = pair()
     stop = hf.StoppingCriteriaList([lambda ids, scores: torch.full((2,), ids.shape[1] == 10)])

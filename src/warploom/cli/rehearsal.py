@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -23,28 +22,12 @@ from warploom.runtime.plan import rehearsals, rehearse
 
 # An axis of size 1 drops out of a graph and of a tensor's layout, so each is tried both ways.
 BATCHES, LENGTHS = (1, 3), (1, 7)
-# Attention chooses its kernel by how the queries, keys and batch compare with its tiles and the card.
-ATTENTION_SIZES = list(product((1, 256), (2, 8, 16, 64, 256, 4096), (64, 4096)))
-_ATTENTIONS = torch.ops.warploom.attention.default, torch.ops.warploom.masked_attention.default
 
 
 def _twin(tensor: torch.Tensor) -> torch.Tensor:
     """A meta tensor of the same layout."""
     storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.element_size(), dtype=tensor.dtype, device="meta")
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _plan_other_sizes(operator: Any, q: Any, k: Any, v: Any, *options: Any) -> None:
-    """An attention with these strides and options, at sizes that reach each of its kernels."""
-
-    def resized(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
-        return torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-    for batch, queries, keys in ATTENTION_SIZES if q.shape[2] > 1 else ():
-        lengths = zip((q, k, v), (queries, keys, keys), strict=True)
-        tensors = [resized(tensor, batch, tensor.shape[1], length, tensor.shape[3]) for tensor, length in lengths]
-        ranged = [resized(item, batch, queries, 2) if getattr(item, "ndim", 0) == 3 else item for item in options]
-        operator(*tensors, *ranged)
 
 
 class _PlanOnly(Interpreter):
@@ -55,8 +38,6 @@ class _PlanOnly(Interpreter):
             return super().call_function(target, args, kwargs)
         args, kwargs = tree_map_only(torch.Tensor, _twin, (args, kwargs))
         planned = super().call_function(target, args, kwargs)
-        if target in _ATTENTIONS and rehearsals[-1].every_size:
-            _plan_other_sizes(target, *args)
         return tree_map_only(torch.Tensor, partial(torch.zeros_like, device="cpu"), planned)
 
 

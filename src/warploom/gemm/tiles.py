@@ -1,6 +1,7 @@
 """Tile shapes, the pipeline that each declares, and how tiles are dealt to blocks."""
 
 import contextlib
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -119,8 +120,9 @@ class Tiling(NamedTuple):
 
 
 def math_role(shape: Shape) -> Role:
-    needs = {} if shape.few_rows else {"registers": min(MATH_REGISTERS, shape.accumulators + EPILOGUE_REGISTERS)}
-    return Role("Math", GROUP_WARPS * shape.groups * shape.teams, teams=shape.teams, **needs)
+    role = Role("Math", GROUP_WARPS * shape.groups * shape.teams, teams=shape.teams)
+    needs = min(MATH_REGISTERS, shape.accumulators + EPILOGUE_REGISTERS)
+    return role if shape.few_rows else replace(role, registers=needs)
 
 
 def _name(variant: Variant) -> str:

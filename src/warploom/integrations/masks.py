@@ -26,8 +26,8 @@ def capturing(tensor: Tensor) -> bool:
 def spans(mask: Tensor) -> Tensor:
     """The first and one-past-last key that the first head sees: [batch, queries, 2]."""
     seen, keys = mask[:, 0] if mask.dtype is torch.bool else mask[:, 0] == 0, mask.shape[-1]
-    key = torch.arange(keys, dtype=torch.int32, device=mask.device)
-    return torch.stack((torch.where(seen, key, keys).amin(-1), torch.where(seen, key + 1, 0).amax(-1)), -1)
+    key = torch.arange(keys, device=mask.device)  # Inductor cannot reduce int32 values against a dynamic size
+    return torch.stack((torch.where(seen, key, keys).amin(-1), torch.where(seen, key + 1, 0).amax(-1)), -1).int()
 
 
 def _agrees(mask: Tensor, ranges: Tensor) -> Tensor:
@@ -67,8 +67,13 @@ def annotate(mask: Any, whole: bool) -> None:
     mask._warploom = whole, ranges, _stamp(mask)
 
 
-def attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, softcap: Any, sinks: Tensor | None) -> Tensor:
-    """`mask` is [batch or 1, heads or 1, queries, keys]: boolean, or added to the scores."""
+def attend_masked(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, softcap: Any, sinks: Tensor | None, counted: bool
+) -> Tensor:
+    """`mask` is [batch or 1, heads or 1, queries, keys]: boolean, or added to the scores.
+
+    counted: whether a mask that the kernel cannot take is a fallback.
+    """
     whole, ranges, stamp = getattr(mask, "_warploom", (False, None, None))
     current = stamp == _stamp(mask)
     whole = whole and (current or is_dynamo_compiling())
@@ -79,7 +84,7 @@ def attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, softca
     if whole:
         return attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks, key_range=ranges)
     operator = torch.ops.warploom.masked_attention
-    return routing.in_graph(operator, (q, k, v, sinks, mask), q, k, v, scale, softcap, sinks, mask, ranges)
+    return routing.in_graph(operator, (q, k, v, sinks, mask), q, k, v, scale, softcap, sinks, mask, ranges, counted)
 
 
 def attend_exactly(
@@ -130,16 +135,26 @@ def count_fallback(q: Tensor, reason: str) -> Tensor:
 
 
 def _masked_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: Any, softcap: Any, sinks: Tensor | None, mask: Tensor, ranges: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: Any,
+    softcap: Any,
+    sinks: Tensor | None,
+    mask: Tensor,
+    ranges: Tensor,
+    counted: bool,
 ) -> Tensor:
     """An operator, so that a compiled graph makes this choice each time it runs."""
     if reason := getattr(ranges, "obstacle", _UNREAD):
-        out, _ = attend_exactly(count_fallback(q, reason), k, v, mask, scale, softcap, sinks)
+        out, _ = attend_exactly(count_fallback(q, reason) if counted else q, k, v, mask, scale, softcap, sinks)
         return DenseCall(q, k, v).empty().copy_(out)
     return attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks, key_range=ranges)
 
 
-def _fake_attention(q: Any, k: Any, v: Any, scale: Any, softcap: Any, sinks: Any, mask: Any, ranges: Any) -> Tensor:
+def _fake_attention(
+    q: Any, k: Any, v: Any, scale: Any, softcap: Any, sinks: Any, mask: Any, ranges: Any, _: bool
+) -> Tensor:
     return torch.ops.warploom.attention(q, k, v, False, scale, None, softcap, sinks, ranges)
 
 
@@ -150,7 +165,7 @@ routing.define(
 )
 routing.define(
     """masked_attention(Tensor q, Tensor k, Tensor v, float? scale, float? softcap, Tensor? sinks, Tensor mask,
-    Tensor ranges) -> Tensor""",
+    Tensor ranges, bool counted) -> Tensor""",
     _masked_attention,
     _fake_attention,
 )

@@ -110,12 +110,19 @@ def _pattern(module: nn.Module, like_sdpa: bool, q: Tensor, k: Tensor, options: 
 
 
 def _on_kernel(
-    module: nn.Module, like_sdpa: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+    module: nn.Module,
+    like_sdpa: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    options: dict[str, Any],
+    counted: bool,
 ) -> tuple[Tensor, None]:
     scale, softcap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
     sinks = sinks if sinks is None or sinks.dtype is q.dtype else sinks.float()
     if mask is not None and q.numel() and k.numel():
-        return masks.attend_masked(q, k, v, _fitted(mask, q, k), scale, softcap, sinks).transpose(1, 2), None
+        return masks.attend_masked(q, k, v, _fitted(mask, q, k), scale, softcap, sinks, counted).transpose(1, 2), None
     causal, window = _pattern(module, like_sdpa, q, k, options)
     scoring = {"scale": scale, "window": window, "softcap": softcap, "sinks": sinks}
     if causal and q.shape[2] > 1:  # a prompt stands at the start of a static cache
@@ -137,7 +144,7 @@ def _attend(
     if not reason and module.training and wanting_gradients((q, k, v, options.get("s_aux"))):
         reason = "the model is training, and the kernels have no gradient"
     if not reason:
-        return _on_kernel(module, like_sdpa, q, k, v, mask, options)
+        return _on_kernel(module, like_sdpa, q, k, v, mask, options, counted=True)
     causal, window = _pattern(module, like_sdpa, q, k, options)
     if mask is None and causal:
         mask = q.new_ones((q.shape[2], k.shape[2]), dtype=torch.bool)
@@ -174,7 +181,7 @@ def _attend_if_able(
     wanting = wanting_gradients((options.get("s_aux"), attention_mask))
     if unusual or wanting or _unknown(options) or _beyond_the_kernel(options) or attention_obstacle(q, k, v):
         return _stock_function(stock, module)(module, query, key, value, attention_mask, **options)
-    return _on_kernel(module, stock == "sdpa", q, k, v, attention_mask, options)
+    return _on_kernel(module, stock == "sdpa", q, k, v, attention_mask, options, counted=False)
 
 
 require("transformers")

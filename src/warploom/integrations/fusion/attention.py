@@ -69,7 +69,7 @@ def replace_attention(module: GraphModule) -> list[Outcome]:
         elif target is MASKED or target is torch.ops.warploom.attention:
             outcomes.append(Outcome("attention", None))
             if target is MASKED and hides_nothing(node.args[6]):
-                q, k, v, scale, softcap, sinks, _, ranges = node.args
+                q, k, v, scale, softcap, sinks, _, ranges, _ = node.args
                 node.target, node.args = torch.ops.warploom.attention, (q, k, v, False, scale, None, softcap, sinks)
                 if isinstance(ranges, Node) and not ranges.users:
                     module.graph.erase_node(ranges)

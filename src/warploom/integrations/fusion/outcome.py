@@ -22,4 +22,10 @@ def obstacle(operator: str, like: torch.Tensor) -> str | None:
         return f"{operator} is disabled by wl.configure or WARPLOOM_DISABLE"
     if like.dtype not in KERNEL_DTYPES:
         return f"it is {like.dtype}, and the kernels take torch.float16 and torch.bfloat16"
-    return None if like.device.type in ("cpu", "meta") else unsupported(like.device)
+    return None if like.device.type in ("cpu", "meta") else _unsupported(like.device)
+
+
+@torch.compiler.assume_constant_result
+def _unsupported(device: torch.device) -> str | None:
+    """Dynamo warns of any cached function that it traces."""
+    return unsupported(device)
