@@ -1,5 +1,6 @@
 """`warploom generate`."""
 
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -10,7 +11,10 @@ from engine_helpers import stock_tokens, tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from warploom.cli import REFUSED, main
+from warploom.cli import generate as command
 from warploom.cli.generate import _limit, _read_prompts
+from warploom.engine import metrics
+from warploom.engine.api import Engine
 from warploom.engine.model import page_bytes
 from warploom.runtime import device
 
@@ -63,6 +67,15 @@ def test_a_file_of_prompts(saved, generate, tmp_path):
     assert data["tokens"] == 18 and data["tokens_per_second"] > 0 and data["limit_tokens_per_second"] is None
 
 
+def test_the_clock_starts_at_the_first_token_though_prompts_are_still_being_submitted(generate, monkeypatch):
+    submit, ticks = Engine.submit, itertools.count(1)
+    monkeypatch.setattr(Engine, "submit", lambda *given, **options: (r := submit(*given, **options), r.result())[0])
+    for module in command, metrics:
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=ticks.__next__))
+    data = json.loads(generate("--prompt", "a", "--prompt", "b", "--json")[1])
+    assert data["first_token_seconds"] < data["seconds"] / 2
+
+
 def test_a_seed_repeats(generate):
     outs = [generate("--temperature", 1, "--top-p", 0.9, "--top-k", 50, "--seed", seed)[1] for seed in (1, 1, 2)]
     assert outs[0] == outs[1] != outs[2]
@@ -75,6 +88,8 @@ def test_a_seed_repeats(generate):
         ("a.txt", "\ufeffcafé\r\n\r\n  \r\n2 + 2\r\n".encode()),
         ("a", "café\r2 + 2\r".encode()),
         ("a.TXT", "café\r\n2 + 2\r\n".encode("utf-16")),
+        ("a.txt", "\ufeff cafe\u0301 \t\n\ufeff2 + 2\xa0".encode()),
+        ("a.ndjson", '"café"\n"2 + 2"'.encode()),
         ("a.JSONL", '\ufeff{"prompt": "café", "id": 1}\r\n\r\n"2 + 2"'.encode()),
     ],
 )
@@ -89,6 +104,9 @@ def test_files_as_people_save_them(name, content, tmp_path):
         ("a.txt", b"\n \n", "holds no prompt"),
         ("a.txt", "café".encode("latin-1"), "not UTF-8"),
         ("a.txt", b"fine\n\n" + b"x" * 250, "line 3 of"),
+        ("a.txt", "hello".encode("utf-16-le"), "holds a NUL"),
+        ("a.txt", b'{"id": 1, "prompt": "hello"}', "ends in .jsonl"),
+        ("a.rtf", rb"{\rtf1 hello}", "one prompt a line"),
         ("a.csv", b"prompt\nhello", "one prompt a line"),
         ("a.jsonl", b'"fine"\nhello', "is not JSON"),
         ("a.jsonl", b'{"text": "hello"}', '"prompt"'),
@@ -98,10 +116,12 @@ def test_files_as_people_save_them(name, content, tmp_path):
 def test_bad_files(name, content, message, generate, tmp_path):
     (tmp_path / name).write_bytes(content)
     code, out, err = generate("--prompts", tmp_path / name)
-    assert (code, out) == (REFUSED, "") and message in err.splitlines()[-1]
+    assert (code, out) == (REFUSED, "") and message in err.splitlines()[-1] and "Loading" not in err
 
 
-@pytest.mark.parametrize("words", [("--temperature", "-1"), ("--top-p", "2"), ("--seed", "-1"), ("--stop", "")])
+@pytest.mark.parametrize(
+    "words", [("--temperature", "-1"), ("--top-p", "2"), ("--seed", "-1"), ("--stop", ""), ("--stop", "<s>user")]
+)
 def test_bad_options_are_refused_before_the_weights_load(words, generate):
     code, out, err = generate(*words)
     assert (code, out) == (REFUSED, "") and words[0][2:].replace("-", "_") in err and "Loading" not in err

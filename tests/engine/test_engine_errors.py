@@ -9,6 +9,7 @@ from engine_helpers import CONTEXT, VOCABULARY, engine_for, real_tokenizer, stoc
 from safetensors.torch import load_file, save_file
 
 import warploom as wl
+from warploom.engine import loading
 
 BAD_REQUESTS = [
     ({"prompts": [[1], []]}, ValueError, r"prompts\[1\] is empty"),
@@ -35,6 +36,7 @@ BAD_REQUESTS = [
     *(({"seed": value}, ValueError, "seed") for value in (-1, 2**64, [1, 2])),
     ({"seed": 1.5}, TypeError, "seed"),
     ({"stop": ["a", ""]}, ValueError, "empty string"),
+    ({"stop": "<|im_start|>user"}, ValueError, r"special token <\|im_start\|> can be a stop only alone"),
     ({"stop": [3]}, TypeError, "stop_token_ids"),
     ({"stop_token_ids": [VOCABULARY]}, ValueError, "stop_token_ids"),
     ({"ignore_eos": "yes"}, TypeError, "ignore_eos"),
@@ -44,11 +46,11 @@ BAD_REQUESTS = [
 def test_bad_requests_are_refused_at_submission_and_disturb_no_other():
     model = tiny()
     with engine_for(model, tokenizer=real_tokenizer()) as engine:
-        good, jobs = engine.submit([5, 6], 30), watch_jobs(engine)
+        good, jobs = engine.submit([5, 6], 10), watch_jobs(engine)
         for options, kind, message in BAD_REQUESTS:
             with pytest.raises(kind, match=message):
                 engine.generate(**{"prompts": [[1]], "max_new_tokens": 2} | options)
-        assert not jobs and good.result().token_ids == stock_tokens(model, [5, 6], 30)
+        assert not jobs and good.result().token_ids == stock_tokens(model, [5, 6], 10)
         assert engine.generate([[1]], 2, 10**400, top_k=10**30)[0].finish_reason == "length"
 
 
@@ -86,10 +88,10 @@ def changed(change):
     return model
 
 
-def with_lora():
+def with_lora(model):
     import peft
 
-    return peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"]), tiny())
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
 
 
 BAD_MODELS = {
@@ -100,7 +102,15 @@ BAD_MODELS = {
     "hidden_act 'tanh'": lambda: tiny(hidden_act="tanh"),
     "is_causal": lambda: tiny(is_causal=False),
     "quantization_config": lambda: changed(lambda model, _: setattr(model.config, "quantization_config", {"bits": 4})),
-    r"lora.* at model\.layers\.0\.self_attn\.q_proj": with_lora,
+    r"lora.* at model\.layers\.0\.self_attn\.q_proj": lambda: with_lora(tiny()).get_base_model(),
+    "PeftModel: pass model.merge_and_unload": lambda: with_lora(tiny()),
+    "sliding_window 8 in a Llama": lambda: tiny(sliding_window=8),
+    "attention_chunk_size": lambda: tiny(attention_chunk_size=8),
+    "layer_types 'sliding_attention'": lambda: tiny("qwen2", layer_types=["sliding_attention", "full_attention"]),
+    "layer_types 'full_attention'": lambda: tiny("mistral", layer_types=["sliding_attention", "full_attention"]),
+    "rope_parameters": lambda: changed(lambda model, _: model.config.rope_parameters.update(rope_theta=5e4)),
+    "rotary_emb": lambda: changed(lambda model, _: model.model.rotary_emb.inv_freq.div_(2)),
+    "forward on the model": lambda: changed(lambda model, _: (setattr(model, "forward", abs), wl.optimize(model))),
     r"ReLU at model\.layers\.1\.mlp\.act_fn": lambda: changed(lambda _, at: setattr(at.mlp, "act_fn", torch.nn.ReLU())),
     r"nothing at model\.layers\.1": lambda: changed(lambda model, _: model.model.layers.pop(1)),
     r"hook or replaced forward on model\.layers\.1": lambda: changed(lambda _, at: at.register_forward_hook(print)),
@@ -114,6 +124,28 @@ BAD_MODELS = {
 def test_what_is_not_implemented_is_refused_by_name(message):
     with pytest.raises(ValueError, match=message):
         wl.Engine(BAD_MODELS[message]())
+
+
+LATER_CHANGES = {
+    r"a part of model\.layers\.0\.self_attn": with_lora,
+    "a part of the model": lambda model: setattr(model, "lm_head", torch.nn.Linear(128, VOCABULARY)),
+    r"lm_head\.bias": lambda model: setattr(model.lm_head, "bias", torch.nn.Parameter(torch.ones(VOCABULARY))),
+    "lm_head has got a hook or another forward": lambda model: setattr(model.lm_head, "forward", abs),
+    r"model\.norm has got a hook": lambda model: model.model.norm.register_forward_pre_hook([].append),
+}
+
+
+@pytest.mark.parametrize("message", LATER_CHANGES)
+def test_a_model_that_is_changed_later_never_gives_its_old_answer(message):
+    with engine_for(model := tiny()) as engine:
+        LATER_CHANGES[message](model)
+        with pytest.raises(RuntimeError, match=message):
+            engine.submit([1], 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_frequencies_that_a_cast_has_rounded_are_taken(dtype):
+    loading.check_model(tiny(rope_parameters={"rope_type": "default", "rope_theta": 1e8}).to(dtype))
 
 
 def test_a_model_that_has_recorded_outputs_or_been_optimised_is_taken():
@@ -138,7 +170,11 @@ def test_bad_folders(tmp_path):
         wl.Engine(tmp_path)
     tiny().save_pretrained(tmp_path)
     path = tmp_path / "model.safetensors"
-    save_file({name: values.clone() for name, values in load_file(path).items() if "lm_head" not in name}, path)
+    weights = {name: values.clone() for name, values in load_file(path).items()}
+    save_file(weights | {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match=r"up_proj\.weight_scale"):
+        wl.Engine(tmp_path)
+    save_file({name: values for name, values in weights.items() if "lm_head" not in name}, path)
     with pytest.raises(ValueError, match=r"lacks 1 .*lm_head\.weight"):
         wl.Engine(tmp_path)
     path.write_bytes(path.read_bytes()[:5000])

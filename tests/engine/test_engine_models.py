@@ -141,13 +141,13 @@ def test_the_host_runs_a_step_ahead_of_a_device_that_is_as_late_as_can_be():
 
 
 def test_a_seed_gives_the_same_tokens_whatever_else_happens():
-    model, options = tiny(), {"max_new_tokens": 30, "temperature": 1.3, "top_k": 100, "top_p": 0.95}
+    model, options = tiny(), {"max_new_tokens": 18, "temperature": 1.3, "top_k": 100, "top_p": 0.95}
     with engine_for(model, max_step_tokens=128) as engine:
         alone = [engine.submit(prompt, seed=n, **options).result().token_ids for n, prompt in enumerate(PROMPTS)]
         assert len({tuple(tokens) for tokens in ids(engine.generate(PROMPTS[1:2] * 3, **options))}) == 3
         assert engine.generate(PROMPTS[:1], seed=99, **options)[0].token_ids != alone[0]
         assert ids(engine.generate(PROMPTS[:2], 9, 2.0, top_k=1)) == ids(engine.generate(PROMPTS[:2], 9))
-    with engine_for(model, pages=8, max_step_tokens=7) as engine:
+    with engine_for(model, pages=7, max_step_tokens=13) as engine:
         jobs = watch_jobs(engine)
         assert ids(engine.generate(PROMPTS, seed=range(5), **options)) == alone
         assert sum(job.preemptions for job in jobs)
@@ -173,6 +173,26 @@ def test_the_weights_are_shared_and_the_model_is_left_as_it_was():
         model.double()
         with pytest.raises(RuntimeError, match=r"embed_tokens\.weight has been moved or replaced"):
             engine.generate(PROMPTS[:1], 5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_change_through_data_leaves_no_stale_prefix(device):
+    model = tiny().to(device, torch.bfloat16)
+    with engine_for(model) as engine:
+        jobs = watch_jobs(engine)
+        for _ in range(2):
+            with torch.autocast(device, torch.float16):
+                engine.generate(PROMPTS[2:3], 1)
+        model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+        engine.generate(PROMPTS[2:3], 1)
+    assert [job.reused_tokens for job in jobs] == [0, 16, 0]
+
+
+def test_a_window_that_is_set_after_loading():
+    model = model_of("qwen2")
+    model.config.sliding_window = 4
+    with engine_for(model) as engine:
+        assert ids(engine.generate(PROMPTS[2:3], 4)) == [stock_tokens(model, PROMPTS[2], 4)]
 
 
 def test_a_model_and_engine_made_in_inference_mode():

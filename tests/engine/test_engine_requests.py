@@ -1,6 +1,6 @@
 """Submitting, streaming, stopping, cancelling and closing."""
 
-import gc
+import math
 import random
 import signal
 import subprocess
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from engine_helpers import (
     PATIENCE,
     Gate,
@@ -24,9 +25,9 @@ from engine_helpers import (
     tiny,
     watch_jobs,
 )
+from tokenizers import Tokenizer, decoders, models
 
-from warploom.engine.request import Job
-from warploom.engine.text import Codec, GrowingText, StopWatcher
+from warploom.engine.text import Codec, GrowingText, StopWatcher, StreamedText
 
 PROMPTS = prompts_of(20, 3, 40, 17, 1, 33)
 
@@ -53,7 +54,7 @@ def engine(model, wanted):
 def test_any_thread_may_submit_and_stream(engine, wanted):
     def ask(prompt):
         request = engine.submit(prompt, 12)
-        pieces, whole = list(request.stream()), request.result()
+        pieces, whole = list(request.stream()), request.result(math.inf)
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
         assert "".join(piece.text for piece in pieces) == whole.text
         return [token for piece in pieces for token in piece.token_ids]
@@ -107,14 +108,19 @@ def test_an_interrupt_cancels_all_of_a_call(engine):
     assert all(job.ended.wait(PATIENCE) and job.reason == "cancelled" for job in jobs)
 
 
-def test_a_failed_step_is_reported_to_those_who_wait(engine, monkeypatch):
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, BaseException])  # Rust's panics are the latter
+def test_a_failed_step_is_reported_to_those_who_wait(engine, kind, monkeypatch):
+    activations = []
+
     def fail(hidden):
-        raise torch.OutOfMemoryError("no room")
+        activations.append(weakref.ref(hidden))
+        raise kind("no room")
 
     with monkeypatch.context() as patch:
         patch.setattr(engine._worker.runner.decoder, "head", fail)
-        with pytest.raises(RuntimeError, match=r"the engine failed.*no room"):
+        with pytest.raises(RuntimeError, match=r"the engine failed.*no room") as kept:
             engine.generate(PROMPTS, 5)
+        assert type(kept.value.__cause__) is kind and activations[0]() is None
         with pytest.raises(RuntimeError, match="no room"):
             list(engine.submit(PROMPTS[0], 5).stream())
 
@@ -156,12 +162,39 @@ def test_growing_text_is_the_whole_text_up_to_its_stop(stops):
             assert watcher.stops_at(token) == any(stop in codec.decode(tokens[:count]) for stop in stops)
 
 
+def test_a_stop_string_may_name_a_special_token():
+    model, special = tiny(), real_tokenizer().convert_tokens_to_ids("<|im_start|>")
+    model.lm_head.bias = torch.nn.Parameter(torch.eye(len(model.lm_head.weight))[special] * 100)
+    with engine_for(model, tokenizer=real_tokenizer()) as engine:
+        result = engine.submit([5], 3, stop="<|im_start|>").result()
+    assert (result.token_ids, result.text, result.finish_reason) == ([special], "", "stop")
+
+
+def test_a_stream_never_takes_back_sentencepieces_bytes():
+    names = ["<s>", "▁", "▁a", "b", *(f"<0x{byte:02X}>" for byte in "\né日".encode())]
+    backend = Tokenizer(models.BPE({name: at for at, name in enumerate(names)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder, rng = decoders.Sequence(steps), random.Random(0)
+    codec = Codec(transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>"))
+    assert codec.special_stops([" ", "b b", "<s>"], 100) == {0}
+    for _ in range(30):
+        parts = rng.choices([[0], [1], [2], [3], [4], [5, 6], [7, 8, 9], [7]], k=30)
+        tokens, streamed, shown = [token for part in parts for token in part] + [3], StreamedText(codec, ()), ""
+        for count, token in enumerate(tokens, 1):
+            shown += streamed.add([token])
+            assert codec.decode(tokens[:count]).startswith(shown)
+        assert shown == codec.decode(tokens)
+
+
 def test_closing_cancels_and_frees(model):
-    engine = engine_for(model)
-    cache, request = weakref.ref(engine._worker.runner.decoder), engine.submit(PROMPTS[0], 200)
+    engine, ended = engine_for(model), []
+    engine._worker.monitor.ended = lambda job, *_: ended.append(job)
+    cache, jobs = weakref.ref(engine._worker.runner.decoder), watch_jobs(engine)
+    requests = [engine.submit(PROMPTS[0], 200) for _ in range(20)]
     engine.close()
     engine.close()
-    assert request.result().finish_reason == "cancelled" and cache() is None
+    assert all(request.result().finish_reason == "cancelled" for request in requests) and cache() is None
+    assert ended == jobs  # in any other order, a long queue takes quadratic time
     with pytest.raises(RuntimeError, match="closed"):
         engine.submit(PROMPTS[0], 5)
 
@@ -178,10 +211,12 @@ def test_a_dropped_engine_finishes_its_requests_and_then_goes(model, wanted):
 
 def test_finished_requests_leave_nothing_behind(model):
     with engine_for(model, max_batch=32) as engine:
-        for seed in range(10):
-            engine.generate(prompts_of(*[2] * 32, seed=seed), 2)
+        jobs = watch_jobs(engine)
+        engine.generate(prompts_of(*[2] * 96), 2)
+        finished = [weakref.ref(job) for job in jobs]
+        jobs.clear()
         engine.generate(PROMPTS[:1], 1)
-        assert sum(type(each) is Job and each.prompt_length == 2 for each in gc.get_objects()) == 0
+        assert len(finished) == 96 and not any(job() for job in finished)
 
 
 def test_python_exits_cleanly_with_requests_running():

@@ -3,8 +3,10 @@
 import argparse
 import codecs
 import json
+import re
 import sys
 import time
+import unicodedata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -14,10 +16,13 @@ from warploom.cli.output import Outcome
 
 if TYPE_CHECKING:
     from warploom.engine.request import Request
+    from warploom.engine.text import Codec
 
 EXAMPLE = "Explain in a few sentences why the sky is blue."
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
-_OTHER_FORMATS = (".json", ".csv", ".tsv")  # whose brackets, quotes and headers would be taken for prompts
+_JSON_LINES = (".jsonl", ".ndjson")
+_OTHER_FORMATS = (".json", ".csv", ".tsv", ".yaml", ".yml", ".rtf")  # whose markup would be taken for prompts
+_RECORD = re.compile(r'\{.*"prompt"\s*:')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _json_prompt(line: str, place: str) -> str:
     try:
         value = json.loads(line)
+    except json.JSONDecodeError as error:  # whose own message always says line 1
+        raise Refusal(f"{place} is not JSON on one line: {error.msg} (column {error.colno})") from error
     except (ValueError, RecursionError) as error:
         raise Refusal(f"{place} is not JSON: {one_line(error)}") from error
     prompt = value.get("prompt") if isinstance(value, dict) else value
@@ -55,15 +62,22 @@ def _read_prompts(path: Path) -> dict[str, str]:
     """By their place in the file."""
     if (suffix := path.suffix.lower()) in _OTHER_FORMATS:
         raise Refusal(f"{path} is a {suffix} file, but --prompts takes one prompt a line, as plain text or .jsonl")
-    wide = path.is_file() and path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    data = path.read_bytes()
     try:
-        lines = path.read_text("utf-16" if wide else "utf-8-sig").split("\n")
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
     except UnicodeError as error:
         raise Refusal(f"{path} is not UTF-8 text: save it in that encoding") from error
-    found = {f"line {number} of {path}": line for number, line in enumerate(lines, 1) if line.strip()}
+    lines = (line.lstrip("\ufeff").strip() for line in re.split("\r\n?|\n", text))  # joined files have several BOMs
+    found = {f"line {number} of {path}": line for number, line in enumerate(lines, 1) if line}
     if not found:
         raise Refusal(f"{path} holds no prompt")
-    return {place: _json_prompt(line, place) for place, line in found.items()} if suffix == ".jsonl" else found
+    if place := next((place for place, line in found.items() if "\0" in line), None):
+        raise Refusal(f"{place} holds a NUL, as UTF-16 without a BOM does: save it as UTF-8 text")
+    if suffix in _JSON_LINES:
+        return {place: _json_prompt(line, place) for place, line in found.items()}
+    if all(map(_RECORD.match, found.values())):
+        raise Refusal(f"{path} holds JSON records, which are read only from a file whose name ends in .jsonl")
+    return {place: unicodedata.normalize("NFC", line) for place, line in found.items()}
 
 
 def _prompts(arguments: argparse.Namespace) -> dict[str, str]:
@@ -76,11 +90,12 @@ def _prompts(arguments: argparse.Namespace) -> dict[str, str]:
     return prompts
 
 
-def _encode(tokenizer: Any, place: str, text: str, context: int, arguments: argparse.Namespace) -> list[int]:
+def _encode(codec: "Codec", place: str, text: str, context: int, arguments: argparse.Namespace) -> list[int]:
     from jinja2 import TemplateError
 
-    from warploom.engine.text import Codec
+    from warploom.engine.options import check_length
 
+    tokenizer = codec.tokenizer
     chat = bool(tokenizer.chat_template) and not arguments.raw
     if chat:
         system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
@@ -91,7 +106,9 @@ def _encode(tokenizer: Any, place: str, text: str, context: int, arguments: argp
             raise Refusal(f"the chat template refused {place}: {one_line(error)}") from error
     elif arguments.system is not None:
         raise Refusal(f"--system needs a chat template, and {arguments.model} has none")
-    return Codec(tokenizer).encode(place, text, context, special=not chat)  # a template writes its own BOS
+    tokens = codec.encode(place, text, context, special=not chat)  # a template writes its own BOS
+    check_length(place, len(tokens), arguments.max_new_tokens, context)
+    return tokens
 
 
 def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float | None:
@@ -110,19 +127,17 @@ def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float |
     return sum(counts) * describe(model.device.index).read_bandwidth / read
 
 
-def _follow(requests: "list[Request]", prompts: list[str], out: TextIO | None) -> float:
-    """Write each answer as it comes, in the prompts' order. Returns when the first token came."""
-    first = 0.0
+def _follow(requests: "list[Request]", prompts: list[str], out: TextIO | None) -> None:
+    """Write each answer as it comes, in the prompts' order."""
     for index, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
-        if out and len(prompts) > 1:
+        if not out:
+            request.result()
+            progress(f"[{index + 1}/{len(prompts)}] generated")
+            continue
+        if len(prompts) > 1:
             print("\n" * bool(index) + f"> {prompt}", file=out)
         for piece in request.stream():
-            first = first or time.perf_counter()
-            if out:
-                print(piece.text, end="\n" if piece.finish_reason else "", file=out, flush=True)
-        if not out:
-            progress(f"[{index + 1}/{len(prompts)}] generated")
-    return first
+            print(piece.text, end="\n" if piece.finish_reason else "", file=out, flush=True)
 
 
 def _summary(data: dict[str, Any]) -> str:
@@ -143,17 +158,16 @@ def _generate(arguments: argparse.Namespace, prompts: dict[str, str]) -> dict[st
     from warploom.engine import loading
     from warploom.engine.api import Engine
     from warploom.engine.options import Sampling, seeds, stop_strings
-    from warploom.engine.text import load_tokenizer
+    from warploom.engine.text import Codec, load_tokenizer
 
     # All that can be refused without the weights, before the wait for them.
     checkpoint = models.find(arguments.model, arguments.dtype)
     loading.check_config(checkpoint.config)
     Sampling.checked(arguments.temperature, arguments.top_k, arguments.top_p, checkpoint.config.vocab_size)
-    seeds(arguments.seed, 1), stop_strings(arguments.stop)
-    tokenizer = load_tokenizer(checkpoint.name)
-    encoded = {
-        place: _encode(tokenizer, place, text, checkpoint.positions, arguments) for place, text in prompts.items()
-    }
+    seeds(arguments.seed, 1)
+    codec = Codec(tokenizer := load_tokenizer(checkpoint.name))
+    codec.special_stops(stop_strings(arguments.stop), checkpoint.positions)
+    encoded = {place: _encode(codec, place, text, checkpoint.positions, arguments) for place, text in prompts.items()}
 
     progress(f"Loading {checkpoint.name} ...")
     model = loading.load(checkpoint.name, arguments.dtype and getattr(torch, arguments.dtype))
@@ -168,8 +182,10 @@ def _generate(arguments: argparse.Namespace, prompts: dict[str, str]) -> dict[st
                 raise Refusal(f"{place}: {error}") from error
         if not (arguments.prompt or arguments.prompts):
             progress(f"With no --prompt, asking: {EXAMPLE}")
-        first = _follow(requests, list(prompts.values()), None if arguments.json else arguments.stdout)
+        _follow(requests, list(prompts.values()), None if arguments.json else arguments.stdout)
         end = time.perf_counter()
+    # The engine's own clock: with many prompts, tokens come long before the last is submitted.
+    first = min(request._job.first_token_at for request in requests)
     results = [
         {"prompt": prompts[place], "prompt_tokens": len(encoded[place]), **vars(request.result())}
         for place, request in zip(prompts, requests, strict=True)

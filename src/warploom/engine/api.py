@@ -18,6 +18,7 @@ from warploom.engine.runner import Sizes
 from warploom.engine.scheduler import Scheduler
 from warploom.engine.text import Codec, load_tokenizer
 from warploom.engine.warmup import make_runner
+from warploom.engine.watch import ModelWatch
 from warploom.engine.worker import Worker
 from warploom.ops.checks import MAX_EXTENT, check_flag
 
@@ -85,7 +86,6 @@ class Engine:
         self._vocabulary, self._positions = model.config.vocab_size, model.config.max_position_embeddings
         eos = model.generation_config.eos_token_id
         self._eos = frozenset(() if eos is None else torch.as_tensor(eos).flatten().tolist())
-        self._weights: loading.WeightWatch | None = loading.WeightWatch(model)
         self._prefix_cache = prefix_cache
         self._codec, self._why_no_codec = None, ""
         try:
@@ -94,6 +94,7 @@ class Engine:
             self._why_no_codec = str(error)
         with torch.inference_mode():
             runner = make_runner(model, sizes)
+        self._watch: ModelWatch | None = ModelWatch(model)
         scheduler = Scheduler(sizes.pages, sizes.max_batch, sizes.max_step_tokens)
         self._worker = Worker(runner, scheduler, model.name_or_path or model.config.model_type)
         weakref.finalize(self, self._worker.abandon).atexit = False
@@ -150,7 +151,7 @@ class Engine:
     def close(self) -> None:
         """Cancel every request and free the cache. Dropping the engine frees it too, once its requests have ended."""
         self._worker.close()
-        self._weights = None
+        self._watch = None
 
     def __enter__(self) -> Self:
         return self
@@ -166,19 +167,21 @@ class Engine:
     def _terms(
         self, max_new_tokens: Any, temperature: Any, ignore_eos: Any, top_k: Any, top_p: Any, stop: Any, stop_ids: Any
     ) -> Terms:
-        if (weights := self._weights) is None:
+        if (watch := self._watch) is None:
             raise RuntimeError("the engine is closed")
         check_flag("ignore_eos", ignore_eos)
         stop_ids = [] if stop_ids is None else listed("stop_token_ids", stop_ids, "token ids")
         stop_tokens = frozenset(options.token_ids("stop_token_ids", stop_ids, self._vocabulary))
-        stops, version = options.stop_strings(stop), weights.version()
+        if stops := options.stop_strings(stop):
+            stop_tokens |= self._need_codec("stop").special_stops(stops, self._positions)
+        version = watch.version(read=self._prefix_cache and self._worker.idle)  # weights change only while it is idle
         return Terms(
             whole("max_new_tokens", max_new_tokens, 1),
             Sampling.checked(temperature, top_k, top_p, self._vocabulary),
             stop_tokens if ignore_eos else stop_tokens | self._eos,
             stops,
-            self._need_codec("stop") if stops else self._codec,
-            version.to_bytes(8) if self._prefix_cache else None,
+            self._codec,
+            version if self._prefix_cache else None,
         )
 
     def _tokens(self, name: str, prompt: Any, terms: Terms) -> "array[int]":
@@ -187,10 +190,6 @@ class Engine:
         tokens = listed(name, prompt, "token ids, or a string")
         if not tokens:
             raise ValueError(f"{name} is empty")
-        if len(tokens) + terms.max_new_tokens > self._sizes.context:
-            limit = "the model's context is" if self._sizes.context == self._positions else "kv_cache_bytes holds"
-            raise ValueError(
-                f"{name} has {len(tokens)} tokens and max_new_tokens is {terms.max_new_tokens}, "
-                f"but {limit} {self._sizes.context} tokens"
-            )
+        options.check_length(name, len(tokens), terms.max_new_tokens, self._positions)
+        options.check_length(name, len(tokens), terms.max_new_tokens, self._sizes.context, "kv_cache_bytes holds")
         return options.token_ids(name, tokens, self._vocabulary)

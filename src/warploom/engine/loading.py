@@ -10,7 +10,7 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 
-from warploom.engine.model import ACTIVATIONS
+from warploom.engine.model import ACTIVATIONS, FULL, SLIDING, fresh_rotary
 from warploom.ops.checks import FLOATS
 from warploom.ops.sample.choice import MAX_VOCABULARY
 
@@ -21,7 +21,6 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
 }
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the sequence's length
-LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def _unsupported(what: str, supported: Any = ()) -> ValueError:
@@ -30,17 +29,29 @@ def _unsupported(what: str, supported: Any = ()) -> ValueError:
     )
 
 
+def _layer_types(config: Any) -> tuple[str, ...]:
+    """Those that the model's masks follow. Transformers' cache follows any, and so gives answers of its own."""
+    window = getattr(config, "sliding_window", None)
+    if config.model_type == "llama" and window is not None and window < config.max_position_embeddings:
+        raise _unsupported(f"sliding_window {window} in a Llama; that is a Mistral")
+    if window is None or config.model_type == "llama":
+        return (FULL,)
+    return (SLIDING,) if config.model_type == "mistral" else (FULL, SLIDING)
+
+
 def check_config(config: Any) -> None:
     if config.model_type not in ARCHITECTURES:
         raise _unsupported(f"model_type {config.model_type!r}", ARCHITECTURES)
-    rope = config.rope_parameters
+    rope, layer_types = config.rope_parameters, _layer_types(config)
     choices = [("hidden_act", config.hidden_act, ACTIVATIONS), ("rope_type", rope.get("rope_type"), ROPE_TYPES)]
-    choices += [("layer_types", kind, LAYER_TYPES) for kind in getattr(config, "layer_types", None) or ()]
+    choices += [("layer_types", kind, layer_types) for kind in getattr(config, "layer_types", None) or ()]
     for option, value, supported in choices:
         if value not in supported:
             raise _unsupported(f"{option} {value!r}", supported)
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise _unsupported(f"partial_rotary_factor {rope['partial_rotary_factor']}")
+    if getattr(config, "attention_chunk_size", None):
+        raise _unsupported("attention_chunk_size")
     if getattr(config, "quantization_config", None):
         raise _unsupported("quantization_config: the weights must be floating-point")
     if not getattr(config, "is_causal", True):
@@ -68,6 +79,9 @@ def load(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
         raise ValueError(f"cannot load the weights of {name}: {error}") from error
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+    # Such as the scales of a quantised checkpoint that says so only in a file of its own.
+    if unused := sorted(key for key in found["unexpected_keys"] if key.startswith(("model.layers.", "lm_head."))):
+        raise _unsupported(f"{unused[0]}, which {name} holds but its config.json does not describe")
     return model.cuda() if on_gpu else model
 
 
@@ -79,13 +93,23 @@ def skeleton(model: Any) -> Any:
 
 def _is_foreign(function: Any) -> bool:
     """Transformers' hooks only record outputs, and `wl.optimize` keeps a model's meaning."""
-    return not getattr(function, "__module__", "").startswith(("transformers.utils.", "warploom."))
+    if function is None:
+        return False
+    home = getattr(function, "__module__", None) or ""
+    return not home.startswith(("transformers.utils.", "warploom.")) or _is_foreign(getattr(function, "covered", None))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    added = *module._forward_hooks.values(), *module._forward_pre_hooks.values(), vars(module).get("forward")
+    return any(map(_is_foreign, added))
 
 
 def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a Transformers model, a name or a folder, not {type(model).__name__}")
     kind = type(model).__name__
+    if hasattr(type(model), "get_base_model"):
+        raise _unsupported(f"the PEFT wrapper {kind}: pass model.merge_and_unload()")
     if kind not in ARCHITECTURES.values() or type(model) is not getattr(transformers, kind):
         raise _unsupported(f"{type(model).__module__}.{kind}", ARCHITECTURES.values())
     check_config(model.config)
@@ -98,11 +122,21 @@ def check_model(model: Any) -> None:
                 f"{each.__module__}.{each.__name__}" if each is not type(None) else "nothing" for each in kinds
             )
             raise _unsupported(f"{ours} at {name}, where the configuration has {theirs}")
-        module = found[name]
-        added = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), vars(module).get("forward")]
-        if any(function is not None and _is_foreign(function) for function in added):
+        if is_hooked(found[name]):
             raise _unsupported(f"the hook or replaced forward on {name or 'the model'}")
     _check_weights(model, {name: weight.shape for name, weight in stock.named_parameters(remove_duplicate=False)})
+    _check_rotary(model)
+
+
+def _check_rotary(model: Any) -> None:
+    """The model's own frequencies may have been rounded to 16 bits, or never made."""
+    own, fresh = model.model.rotary_emb, fresh_rotary(model)
+    if own.inv_freq.is_meta:
+        return
+    found, wanted = own.inv_freq.float().cpu(), fresh.inv_freq.float()
+    alike = found.shape == wanted.shape and torch.allclose(found, wanted, rtol=2**-7, atol=2**-23)
+    if not alike or own.attention_scaling != fresh.attention_scaling:
+        raise _unsupported("a model.rotary_emb that differs from config.rope_parameters: give those to from_pretrained")
 
 
 def _check_weights(model: Any, shapes: dict[str, torch.Size]) -> None:
@@ -119,24 +153,3 @@ def _check_weights(model: Any, shapes: dict[str, torch.Size]) -> None:
                 f"{name} is {weight.dtype} on {weight.device}, but the embedding is {first.dtype} on {first.device}; "
                 "wl.Engine needs one dtype and one device"
             )
-
-
-class WeightWatch:
-    """The engine keeps the weights' addresses, and cached pages depend on their values."""
-
-    def __init__(self, model: Any) -> None:
-        self.places = [
-            (f"{path}.{name}", module._parameters, name, weight.data_ptr())
-            for path, module in model.named_modules()
-            for name, weight in module.named_parameters(recurse=False)
-        ]
-
-    def version(self) -> int:
-        """Rises with every change in place that autograd sees."""
-        total = 0
-        for path, parameters, name, address in self.places:
-            weight = parameters.get(name)
-            if weight is None or weight.data_ptr() != address:
-                raise RuntimeError(f"{path} has been moved or replaced since the engine was made; make a new engine")
-            total += 0 if weight.is_inference() else weight._version
-        return total

@@ -39,7 +39,7 @@ _gauge("cache_use", "1", "The share of pages that requests hold", lambda s: 1 - 
 
 class _Record(NamedTuple):
     span: trace.Span
-    since: float  # its submission, and later its first token
+    submitted_at: float
 
 
 class Monitor:
@@ -54,17 +54,16 @@ class Monitor:
         job.record = _Record(_tracer.start_span("warploom.engine.request", attributes=attributes), time.perf_counter())
 
     def first_token(self, job: Job) -> None:
-        now = time.perf_counter()
-        _first_token.record(now - job.record.since, self.attributes)
-        job.record = job.record._replace(since=now)
+        job.first_token_at = time.perf_counter()
+        _first_token.record(job.first_token_at - job.record.submitted_at, self.attributes)
 
     def preempted(self, count: int) -> None:
         _preemptions.add(count, self.attributes)
 
     def ended(self, job: Job, reason: str, error: BaseException | None) -> None:
-        (span, since), tokens = job.record, len(job.tokens) - job.prompt_length
+        span, tokens = job.record.span, len(job.tokens) - job.prompt_length
         if tokens > 1:
-            _later_tokens.record((time.perf_counter() - since) / (tokens - 1), self.attributes)
+            _later_tokens.record((time.perf_counter() - job.first_token_at) / (tokens - 1), self.attributes)
         if span.is_recording():
             span.set_attribute("gen_ai.usage.output_tokens", tokens)
             span.set_attribute("gen_ai.response.finish_reasons", [reason])

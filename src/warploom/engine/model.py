@@ -19,6 +19,7 @@ ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Batch(NamedTuple):
@@ -44,16 +45,27 @@ def _rms(module: Any) -> Norm:
     return Norm.rms(module.weight.detach(), float(module.variance_epsilon))
 
 
-def _rope(model: Any, positions: int) -> Rope:
-    """From a fresh rotary module, since `model.half()` rounds the frequencies of the model's own."""
+def fresh_rotary(model: Any) -> Any:
+    """`model.half()` rounds the frequencies of the model's own."""
     with torch.device("cpu"):
-        cos, sin = type(model.model.rotary_emb)(model.config)(torch.empty(0).float(), torch.arange(positions)[None])
+        return type(model.model.rotary_emb)(model.config)
+
+
+def _rope(model: Any, positions: int) -> Rope:
+    with torch.device("cpu"):
+        cos, sin = fresh_rotary(model)(torch.empty(0).float(), torch.arange(positions)[None])
     half, device = cos.shape[-1] // 2, model.lm_head.weight.device
     return Rope(cos[0, :, :half].contiguous().to(device), sin[0, :, :half].contiguous().to(device))
 
 
+def _window(config: Any, index: int) -> int | None:
+    """From the configuration, as Transformers' masks are, since it may have changed since the layers were made."""
+    slides = config.model_type == "mistral" or (config.model_type != "llama" and config.layer_types[index] == SLIDING)
+    return config.sliding_window if slides else None
+
+
 class Layer:
-    def __init__(self, layer: Any, config: Any, rope: Rope, pages: Tensor) -> None:
+    def __init__(self, layer: Any, index: int, config: Any, rope: Rope, pages: Tensor) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj, norm=_rms(layer.input_layernorm))
         self.output = Projection(attention.o_proj)
@@ -61,7 +73,7 @@ class Layer:
         self.gate_up = Projection(mlp.gate_proj, mlp.up_proj, norm=_rms(layer.post_attention_layernorm), **gate)
         self.down = Projection(mlp.down_proj)
         self.qk_norm = (_rms(attention.q_norm), _rms(attention.k_norm)) if config.model_type == "qwen3" else None
-        self.window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
+        self.window = _window(config, index)
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
         self.rope, self.scale, (self.k_pages, self.v_pages) = rope, attention.scaling, pages.unbind()
 
@@ -101,7 +113,7 @@ class Decoder:
         layers, rope = model.model.layers, _rope(model, positions)
         self.embedding = model.model.embed_tokens.weight.detach()
         cache = self.embedding.new_empty(len(layers), 2, pages, *_page_shape(model))
-        self.layers = [Layer(layer, model.config, rope, own) for layer, own in zip(layers, cache, strict=True)]
+        self.layers = [Layer(layer, index, model.config, rope, cache[index]) for index, layer in enumerate(layers)]
         self.head = Projection(model.lm_head, norm=_rms(model.model.norm))
 
     def __call__(self, tokens: Tensor, batch: Batch, hidden: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A request as the engine's thread works on it, and as its caller sees it."""
 
+import math
 import threading
 from array import array
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from warploom.engine.options import Sampling
 from warploom.engine.scheduler import Sequence
-from warploom.engine.text import Codec, GrowingText, StopWatcher, before_stop
+from warploom.engine.text import Codec, StopWatcher, StreamedText, before_stop
 
 STOP, LENGTH, CANCELLED, FAILED = "stop", "length", "cancelled", "error"
 
@@ -42,6 +43,7 @@ class Job(Sequence):
         self.error: BaseException | None = None
         self.ended = threading.Event()
         self.listeners: list[threading.Event] = []  # one for each stream; nobody else is woken for a token
+        self.first_token_at = 0.0  # by time.perf_counter
         self.record: Any = None  # see metrics.py
 
     def accept(self, token: int) -> str | None:
@@ -80,7 +82,7 @@ class Request:
         """Wait for the end. A TimeoutError leaves the request running, and an interrupt cancels it."""
         job = self._job
         try:
-            ended = job.ended.wait(timeout)
+            ended = job.ended.wait(None if timeout == math.inf else timeout)
         except KeyboardInterrupt:
             self.cancel()
             raise
@@ -94,7 +96,7 @@ class Request:
     def stream(self) -> Iterator[Result]:
         """The result in pieces, from its start and as they come. Leaving the loop early cancels the request."""
         job, news = self._job, threading.Event()
-        text = job.terms.codec and GrowingText(job.terms.codec, job.terms.stops)
+        text = job.terms.codec and StreamedText(job.terms.codec, job.terms.stops)
         tokens = characters = 0
         job.listeners.append(news)
         try:

@@ -1,5 +1,6 @@
 """Between text and tokens: prompts, text that grows a token at a time, and stop strings."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import transformers
 
 _UNFINISHED = "\ufffd"  # what a character decodes to while some of its bytes are still to come
 _CONTEXT_TOKENS = 8
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 def load_tokenizer(name: str) -> Any:
@@ -52,6 +54,25 @@ class Codec:
             self.pieces[token] = self.decode((token,))
         return self.pieces[token]
 
+    def _spelling(self, token: int) -> str:
+        return self.tokenizer.convert_ids_to_tokens(token) or ""
+
+    def settles(self, token: int) -> bool:
+        """Whether it ends any run of SentencePiece's byte tokens, which one bad byte turns wholly into U+FFFD."""
+        return bool(self.piece(token)) and not _BYTE_TOKEN.fullmatch(self._spelling(token))
+
+    def special_stops(self, stops: Sequence[str], context: int) -> set[int]:
+        """The special tokens that these strings name. The text leaves them out, so it would never match."""
+        found = set()
+        for stop in stops:
+            for token in self.encode("stop", stop, context, special=False):
+                if self.piece(token) or (spelling := self._spelling(token)) not in stop:
+                    continue
+                if spelling != stop:
+                    raise ValueError(f"stop holds {stop!r}, but the special token {spelling} can be a stop only alone")
+                found.add(token)
+        return found
+
 
 def before_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min((found for stop in stops if (found := text.find(stop)) >= 0), default=len(text))]
@@ -91,6 +112,23 @@ class GrowingText:
         if len(recent) >= _CONTEXT_TOKENS and self.taken == len(text) and (context := self.codec.decode(recent)):
             self.window, self.context, self.taken = recent, len(recent), len(context)
         return new
+
+
+class StreamedText:
+    """Gives no text that a later token could change."""
+
+    def __init__(self, codec: Codec, stops: Sequence[str]) -> None:
+        self.codec, self.text = codec, GrowingText(codec, stops)
+        self.unread: list[int] = []
+
+    def add(self, tokens: Sequence[int]) -> str:
+        settled: list[int] = []
+        for token in tokens:
+            self.unread.append(token)
+            if self.codec.settles(token):
+                settled += self.unread
+                self.unread.clear()
+        return self.text.add(settled)
 
 
 class StopWatcher:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import threading
+import traceback
 from queue import SimpleQueue
 from typing import Any
 
@@ -22,12 +23,17 @@ class Worker:
         self.inbox: SimpleQueue[tuple[int, list[Job]]] = SimpleQueue()
         self.door, self.closed = threading.Lock(), False  # so that nothing is added after _CLOSE
         self.added = self.ended = 0
-        self.jobs: set[Job] = set()  # taken from the inbox, and not yet ended
+        # Taken from the inbox, and not yet ended. In order of arrival, in which the scheduler drops them quickest.
+        self.jobs: dict[Job, None] = {}
         self.in_flight: tuple[Step, int] | None = None
         self.leaving = False
         self.thread = threading.Thread(target=self._serve, name="warploom engine", daemon=True)
         self.thread.start()
         atexit.register(self.close)  # Python would stop a daemon in the middle of a PyTorch call, which aborts
+
+    @property
+    def idle(self) -> bool:
+        return self.added == self.ended
 
     def add(self, jobs: list[Job]) -> None:
         with self.door:
@@ -50,7 +56,7 @@ class Worker:
     def abandon(self) -> None:
         """The engine is gone. Requests that remain run to their end; with none, its memory is free on return."""
         self.inbox.put((_DRAIN, []))
-        if self.added == self.ended and threading.current_thread() is not self.thread:
+        if self.idle and threading.current_thread() is not self.thread:
             self.thread.join()
 
     def _serve(self) -> None:
@@ -59,7 +65,7 @@ class Worker:
                 try:
                     self._read_inbox()
                     self._step()
-                except Exception as error:  # handed to those who wait, or they would wait for ever
+                except BaseException as error:  # even a tokenizer's panic, or those who wait would wait for ever
                     self._fail(error)
         atexit.unregister(self.close)
         del self.runner, self.monitor
@@ -70,7 +76,7 @@ class Worker:
             self.leaving |= order in (_DRAIN, _CLOSE)
             for job in list(self.jobs) if order == _CLOSE else jobs:
                 if order == _ADD:
-                    self.jobs.add(job)
+                    self.jobs[job] = None
                     self.scheduler.add(job)
                 elif job in self.jobs:
                     self._end(job, CANCELLED)
@@ -98,22 +104,23 @@ class Worker:
             if reason := job.accept(token):
                 self._end(job, reason)
 
-    def _end(self, job: Job, reason: str, error: Exception | None = None) -> None:
+    def _end(self, job: Job, reason: str, error: BaseException | None = None) -> None:
         if not error:
             self.scheduler.remove(job)
-        self.jobs.remove(job)
+        del self.jobs[job]
         self.ended += 1
         try:
             self.monitor.ended(job, reason, error)
         finally:
             job.end(reason, error)
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         """No page can be trusted, so start again with an empty cache."""
+        traceback.clear_frames(error.__traceback__)  # or each failed request would keep the cache and activations
         self.scheduler.clear()
         self.in_flight = None
         with contextlib.suppress(Exception):  # a device that has faulted raises again
             self.runner.drain()
         for job in list(self.jobs):
-            with contextlib.suppress(Exception):  # the first error may have come from a span's processor
+            with contextlib.suppress(BaseException):  # the first error may have come from a span's processor
                 self._end(job, FAILED, error)
