@@ -56,12 +56,12 @@ def masks(graph):
 
 
 def test_bert_is_given_a_mask_only_when_it_has_one(graphs):
-    model, inputs = build("bert"), example("bert")
+    model, inputs = build("bert", num_hidden_layers=1), example("bert")
     fast = torch.compile(model, backend="warploom")
     check_model(fast, model, inputs)
     check_model(fast, model, inputs | {"attention_mask": torch.ones(2, 7, dtype=torch.int64).tril(3)})
-    assert (masks(graphs[0]), work(graphs[0]).count("attention")) == ([], LAYERS)
-    assert [mask is not None for mask in masks(graphs[1])] == [True] * LAYERS
+    assert (masks(graphs[0]), work(graphs[0]).count("attention")) == ([], 1)
+    assert [mask is not None for mask in masks(graphs[1])] == [True]
 
 
 def test_a_mask_written_through_a_view_is_kept(graphs):

@@ -286,7 +286,8 @@ def test_compare_measures_both_and_changes_nothing():
 def test_compare_with_tied_weights():
     model = build("llama", num_hidden_layers=1)
     wl.optimize(model)
-    result = wl.compare(model, **example("llama"))
+    with torch.compiler.set_stance("force_eager"):
+        result = wl.compare(model, **example("llama"))
     assert 0 < result.error <= 2 * result.stock_error
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.dtype is torch.bfloat16

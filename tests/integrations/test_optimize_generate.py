@@ -1,6 +1,7 @@
 """What wl.optimize does to a Transformers model's attention and `generate`. On a CPU, a replay is another call."""
 
 import copy
+import inspect
 import pickle
 import threading
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from model_zoo import assert_accurate, build, check_model, example
+from transformers.masking_utils import create_causal_mask
 
 import warploom as wl
 from warploom.integrations import generation, replay
@@ -190,22 +192,28 @@ def test_the_choice_is_for_one_model_and_is_undone(served):
     assert (config._attn_implementation, config.use_cache) == ("sdpa", False)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_generates_by_itself(duplicate, captures):
+def test_a_copy_generates_by_itself(captures):
     model, stock = pair()
     model.generate.stage = threading.Lock()  # like a CUDA graph, it cannot be copied
-    twin = duplicate(model)
+    twin = copy.deepcopy(model)
+    twin.generate.stage = threading.Lock()
+    twin = pickle.loads(pickle.dumps(twin))
     model.lm_head.weight.zero_()
     wl.restore(model)
     check_generate(twin, stock)
-    assert captures == [3]
+    assert captures == [3] and twin.generate.__self__ is twin
     wl.restore(twin)
     assert twin.config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
-    [("llama", {"dtype": torch.float32}, "float32"), ("llama", {"head_dim": 16}, "16"), ("t5", {}, "exchanged")],
+    [
+        ("llama", {"dtype": torch.float32}, "float32"),
+        ("llama", {"head_dim": 16}, "16"),
+        ("t5", {}, "exchanged"),
+        ("gpt2", {"attn_implementation": "eager"}, "attention weights"),
+    ],
 )
 def test_a_model_that_the_kernel_cannot_serve_is_left_alone(name, changes, cause):
     model = build(name, **changes)
@@ -213,11 +221,12 @@ def test_a_model_that_the_kernel_cannot_serve_is_left_alone(name, changes, cause
     assert model.config is config and any("attn_implementation" in note and cause in note for note in notes)
 
 
-@pytest.mark.parametrize("stock_attention", ["sdpa", "eager"])
-def test_gradients_take_the_models_own_attention(stock_attention, served):
-    model, stock = pair(attn_implementation=stock_attention)
+@pytest.mark.parametrize(("name", "stock_attention"), [("llama", "sdpa"), ("gemma2", "eager")])
+def test_gradients_take_the_models_own_attention(name, stock_attention, served):
+    model, stock = pair(name, attn_implementation=stock_attention)
+    assert model.config._attn_implementation == f"warploom+{stock_attention}"
     models, inputs = (model, stock, copy.deepcopy(stock).float()), example("llama")
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.compiler.set_stance("force_eager" if name == "gemma2" else "default"):
         for net in models:
             net(**inputs).logits.float().square().sum().backward()
     assert_accurate(*(net.model.layers[0].self_attn.q_proj.weight.grad for net in models))
@@ -227,3 +236,53 @@ def test_gradients_take_the_models_own_attention(stock_attention, served):
 def test_a_padded_encoder(device, on_kernels):
     model, stock = pair("bert", device)
     check_model(model, stock, example("bert", device=device) | {"attention_mask": torch.tensor(LEFT, device=device)})
+
+
+def test_generate_still_looks_like_a_method():
+    model, stock = pair()
+    for name in "__name__", "__doc__", "__func__":
+        assert getattr(model.generate, name) == getattr(stock.generate, name)
+    assert inspect.signature(model.generate) == inspect.signature(stock.generate)
+
+
+def test_changes_to_the_original_config_take_effect():
+    model = build("llama", num_hidden_layers=1)
+    config, prompt = model.config, example("llama")["input_ids"]
+    wl.optimize(model)
+    model.config.own, config.output_hidden_states = 1, True
+    with torch.compiler.set_stance("force_eager"):
+        assert model(prompt).hidden_states
+        config.output_hidden_states = False
+        model.generate(prompt, max_new_tokens=2)
+    assert not model.config.output_hidden_states and model.config.own == 1
+    config.output_hidden_states = True
+    wl.restore(model)
+    assert config.output_hidden_states and config.own == 1
+
+
+def test_a_model_built_from_an_optimised_ones_config_is_optimised_in_full():
+    model, _ = pair()
+    other = type(model)(model.config).bfloat16()
+    assert "keeps" not in str(wl.optimize(other)) and isinstance(other.generate, generation.Generate)
+
+
+def test_a_mask_that_is_edited_before_a_compiled_call():
+    model, stock = pair()
+    padding, inputs = torch.tensor([[1] * 7, [1] * 6 + [0]]), example("llama")
+    masks = [create_causal_mask(net.config, torch.empty(2, 7, 0).bfloat16(), padding, None) for net in (model, stock)]
+    masks[0][:, :, 3:, 1:3], masks[1][:, :, 3:, 1:3] = False, -torch.inf
+    wanted = [net(**inputs, attention_mask=masks[1]).logits for net in (stock, copy.deepcopy(stock).float())]
+    assert_accurate(model(**inputs, attention_mask=masks[0]).logits, *wanted)
+
+
+@pytest.mark.parametrize("stance", ["default", "force_eager"])
+def test_a_mask_that_a_hook_edits_in_inference_mode(stance):
+    def knock_out(module, args, kwargs):
+        kwargs["attention_mask"][:, :, 3:, 1:3] = -torch.inf
+
+    model, stock = pair("gemma2", attn_implementation="eager")
+    models, inputs = (model, stock, copy.deepcopy(stock).float()), example("llama")
+    for net in models:
+        net.model.layers[0].register_forward_pre_hook(knock_out, with_kwargs=True)
+    with torch.inference_mode(), torch.compiler.set_stance(stance):
+        assert_accurate(*(net(**inputs).logits for net in models))

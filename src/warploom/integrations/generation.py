@@ -31,6 +31,7 @@ LONG_ANSWER = 16
 _LOOP = "generate", "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _INPUTS = {"input_ids", "position_ids", "attention_mask", *CACHE_NAMES}
 _OPTIONS = {"use_cache", "logits_to_keep", "return_dict"}
+_OF_A_METHOD = "__name__", "__qualname__", "__doc__", "__self__", "__func__"
 _OLDEST = Version("5.17")
 
 
@@ -167,7 +168,9 @@ class Generate(Patch):
     runs: dict[str, _Run]
 
     def __init__(self, module: nn.Module, session: Session) -> None:
+        bound = getattr(module, self.method)
         super().__init__(module, session)
+        vars(self).update({name: getattr(bound, name) for name in _OF_A_METHOD if hasattr(bound, name)})
         self.runs = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -183,6 +186,8 @@ class Generate(Patch):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         run, generate = _Run(self), self.original()
+        if self.session.selection:
+            self.session.selection.follow()
         with replay.traffic.generating():
             own_loop = inspect.signature(generate).bind(*args, **kwargs).arguments.get("custom_generate")
             if own_loop or self.covered or not self.session.active or self.runs.setdefault("owner", run) is not run:

@@ -4,6 +4,7 @@ A mask stays what Transformers made it, so any code may read it. What is known o
 no derived tensor inherits.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -48,10 +49,16 @@ def _key_ranges(mask: Tensor, whole: bool = False) -> Tensor:
     return ranges
 
 
+@torch.compiler.allow_in_graph
+def edits(mask: Tensor) -> Tensor:
+    """Its length counts the in-place writes. Dynamo knows a size while it traces, but not `_version` itself."""
+    return mask.new_empty(0 if mask.is_inference() else mask._version)
+
+
 def _stamp(mask: Tensor) -> Any:
     """Ranges hold for as long as this does: an edit changes it, and a replayed graph must work them out again."""
     if is_dynamo_compiling():
-        return "traced"
+        return "traced", edits(mask).shape[0]
     return None if mask.is_inference() else mask._version, capturing(mask)
 
 
@@ -67,6 +74,14 @@ def annotate(mask: Any, whole: bool) -> None:
     mask._warploom = whole, ranges, _stamp(mask)
 
 
+def forget_edited(arguments: Iterable[Any]) -> None:
+    """Before a compiled call, whose guards cannot tell whether a mask has been written to since it was annotated."""
+    for argument in arguments:
+        for mask in argument.values() if type(argument) is dict else (argument,):
+            if type(mask) is Tensor and "_warploom" in vars(mask) and vars(mask)["_warploom"][2] != _stamp(mask):
+                del vars(mask)["_warploom"]
+
+
 def attend_masked(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, softcap: Any, sinks: Tensor | None, counted: bool
 ) -> Tensor:
@@ -74,9 +89,10 @@ def attend_masked(
 
     counted: whether a mask that the kernel cannot take is a fallback.
     """
-    whole, ranges, stamp = getattr(mask, "_warploom", (False, None, None))
-    current = stamp == _stamp(mask)
-    whole = whole and (current or is_dynamo_compiling())
+    whole, ranges, stamp = getattr(mask, "_warploom", (False, None, (None, None)))
+    now = _stamp(mask)
+    current = stamp == now
+    whole = whole and (current or (now == ("traced", 0) and stamp[0] != "traced"))  # the host's word, until an edit
     if ranges is None or not current:
         ranges = spans(mask) if whole else torch.ops.warploom.key_ranges(mask.detach())
         if current:

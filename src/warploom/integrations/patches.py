@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from warploom.integrations.accuracy import temporarily
 from warploom.integrations.backend import _compile, backend
 from warploom.integrations.fusion.outcome import Outcome
+from warploom.integrations.masks import forget_edited
 from warploom.integrations.report import Report
 
 if TYPE_CHECKING:
@@ -166,6 +167,9 @@ class Forward(Patch):
             return self.original()(*args, **kwargs)
         if self.generation and (output := self.generation.serve(self, kwargs)) is not None:
             return output
+        if self.session.selection:
+            self.session.selection.follow()
+            forget_edited((*args, *kwargs.values()))
         _settle(kwargs, self.module)
         return self.compiler()(self.original(), self._hides_nothing(kwargs), *args, **kwargs)
 
