@@ -73,6 +73,7 @@ ATTENTION = {
     "causal 128": lambda: dense(M, 128, 4, causal=True),
     "encoder 32": lambda: dense(M, 32, 1, half, key_range=whole(2, M, 2)),
     "sinks and lse 64": lambda: dense(M, 64, 8, causal=True, window=128, sinks=empty(16), return_lse=True),
+    "tall tiles 64": lambda: dense(1 << 16, 64, 4),
     "softcap 256": lambda: dense(M, 256, 2, causal=True, softcap=50.0),
     "negative scale 192": lambda: dense(M, 192, 3, half, scale=-1.0),
     "misaligned 72": lambda: dense(M, 72, 1, pad=1),

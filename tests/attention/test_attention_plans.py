@@ -73,6 +73,13 @@ def test_more_steps_than_a_kernel_can_count_are_refused():
         plan.plan_paged(Paged(q, pages, pages, table, lengths, *[None] * 6, PLAIN, out), H100)
 
 
+def test_a_long_packed_prompt_is_not_taken_for_so_many_sequences():
+    q, pages, out = layouts((1 << 17, 40, 128), (1 << 13, 16, 40, 128), (1 << 17, 40, 128))
+    table, lengths, starts = layouts((1, 1 << 13), (1,), (2,), dtype=torch.int32)
+    problem = Paged(q, pages, pages, table, lengths, starts, *[None] * 5, PLAIN, out)
+    assert len(plan.plan_paged(problem, H100).launches) == 2
+
+
 def assert_blocks_follow_their_models(launch):
     blocks = defaultdict(lambda: defaultdict(list))
     for event in launch.events:

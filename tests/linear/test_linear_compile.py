@@ -159,3 +159,24 @@ def test_opcheck(t):
         (torch.ops.warploom.norm, (t(K, 3).T, False, gain, None, 1e-5, 1.0)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", ["inductor", "warploom"])
+def test_inductor_never_prints_a_chain_of_layers(monkeypatch, backend):
+    """Each layer reads the last twice, so the text would double with every one, and a deep model never compile."""
+    from torch._inductor import ir, lowering
+
+    printed, norm = [], wl.Norm.rms(None, 1e-5)
+    for name in "__str__", "__repr__":
+        monkeypatch.setattr(ir.ExternKernel, name, lambda node: printed.append(node) or "")
+    monkeypatch.delitem(lowering.lowerings, torch.ops.warploom.norm.default, raising=False)
+
+    def layers(x, weight):
+        for _ in range(3):
+            x = wl.linear(x, weight, residual=x)
+        return norm(x)
+
+    x, weight = torch.randn(2, 8, 8).bfloat16()
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        assert torch.equal(torch.compile(layers, backend=backend, fullgraph=True)(x, weight), layers(x, weight))
+    assert not printed

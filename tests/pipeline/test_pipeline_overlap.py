@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from pipeline_zoo import KIB, barrier_events
 
 from warploom import pipeline as pl
@@ -51,6 +52,14 @@ def test_a_role_beside_another_takes_no_warpgroup_of_its_own():
     assert ["Planner", "9-10", "1", "40"] in [line.split() for line in str(plan).splitlines()]
     with pytest.raises(ValueError, match="registers"):
         late(math, pl.Role("Planner", 2))
+
+
+def test_a_host_that_forgets_the_roles_beside_it_does_not_compile():
+    pipeline = late(planner=pl.Role("Planner", beside=LOADER)).pipeline
+    source = "void run(const Arguments& a) { start_pipeline(); if (Loader::is_mine()) Loader::run([] {}%s); }"
+    pl.Kernel("hosting", source % ", [] {}", {"x": torch.float32}, pipeline=pipeline).compile()
+    with pytest.raises(RuntimeError, match="roles are beside this one"):
+        pl.Kernel("forgetful", source % "", {"x": torch.float32}, pipeline=pipeline).compile()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -36,7 +36,7 @@ def _tolerance(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", type=_suite, metavar="SUITE", help=f"any of {', '.join(NAMES)} (default: all)")
-    add("--shape", type=options.shape, action="append", default=[], help="MxNxK (for norm, MxK); may be repeated")
+    add("--shape", type=options.shape, action="append", default=[], help="MxNxK, or a suite's own form; repeatable")
     options.add_dtype(parser, None, "default: bfloat16")
     add("--save", type=Path, metavar="FILE", help="write the run as JSON")
     add("--load", type=Path, metavar="FILE", help="show a saved run in place of racing; needs no GPU")

@@ -1,7 +1,7 @@
 // The loader fills the ring. A slot holds SLABS slabs of x and of the weight; a gated weight's has its parts in turn.
 #pragma once
 #include "gemm/schedule.cuh"
-#include "include/mma.cuh"
+#include "include/internal.cuh"
 #include "include/tma.cuh"
 #include "include/view.cuh"
 

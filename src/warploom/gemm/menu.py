@@ -51,6 +51,7 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2))
 # A cluster must fit in one GPC, so larger ones cannot reach every SM. These shares are an H100 SXM's.
 REACHABLE_SMS = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 BAND_ROWS = 2048
+FEWEST_STREAMING_SMS = 0.7  # the share of them that can keep the memory busy with one few-row block each
 # What all the blocks together prefetch while the previous kernel ends. More would delay their first loads.
 FEW_ROWS_PREFETCH, TILED_PREFETCH = 12 << 20, 5 << 20
 
@@ -165,6 +166,8 @@ def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[T
                 continue
             # Bound by memory, blocks should finish together; bound by arithmetic, every SM should work.
             clusters = -(-units // -(-units // capacity)) if shape.few_rows else min(units, capacity)
+            if variant.resident_x and FEWEST_STREAMING_SMS * device.sms <= units / 2 and units <= capacity:
+                clusters = -(-units // 2)  # one to an SM: all can start under the previous kernel, and leave room
             yield Tiling(
                 variant,
                 high,

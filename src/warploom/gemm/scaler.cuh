@@ -14,6 +14,7 @@ template <class A> INLINE void prefetch_gains(const A& a) {
 class ScaledX : public RingX {
   static constexpr int LINE_VECTORS = SLAB / VECTOR, ROWS_AT_ONCE = Math::WARPS * LANES / LINE_VECTORS;
   static constexpr int PASSES = TILE_ROWS / ROWS_AT_ONCE;
+  static_assert(Math::FIRST == 0 && Gains::OFFSET % (8 * LINE_BYTES) == 0, "as threadIdx and the swizzle are used");
   using Vector = Pack<Element, VECTOR>;
 
   const Arguments& a;

@@ -8,8 +8,6 @@ constexpr int WARP_ROWS = MMA_ROWS / GROUP_WARPS;
 // Operands lie in slabs of 64 16-bit elements by any number of lines, with the 128-byte swizzle.
 constexpr int SLAB = 64, LINE_BYTES = 128, SQUARE_BYTES = SLAB * LINE_BYTES;
 
-INLINE u32 vector_offset(u32 row, u32 vector) { return swizzle<LINE_BYTES>(row * LINE_BYTES + vector * VECTOR_BYTES); }
-
 // A descriptor holds an operand's address and two strides, all in these units, so adding to it moves the operand.
 constexpr u32 DESCRIPTOR_UNIT = 16;
 
@@ -45,13 +43,6 @@ template <int N> INLINE void pin(float (&values)[N]) {
 }
 template <int N> INLINE void pin(u32 (&words)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(words[i])::"memory");
-}
-
-// pin does not reach ptxas, which likes to move a wait ahead of the work that should overlap the product. A branch
-// that depends on `sum`, which must not be negative, keeps that work in front.
-INLINE void compute_by_here(float sum) {
-  asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000;"
-               "@!p bra done; never: nanosleep.u32 0; @p bra never; done: }" ::"f"(sum) : "memory");
 }
 
 // Of each 16 x 8 patch of accumulators, a thread holds values 0 and 1 side by side, and 2 and 3 eight rows down.

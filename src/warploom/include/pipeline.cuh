@@ -1,4 +1,4 @@
-// How a kernel uses a declared pipeline: Writer, Reader, Keeper, Turn and Relay, over the role and buffer types that
+// How a kernel uses a declared pipeline: Writer, Reader, Keeper and Turn, over the role and buffer types that
 // pipeline/emit.py generates. pipeline/lower.py is the model of this file.
 #pragma once
 #include "include/barrier.cuh"
@@ -8,12 +8,31 @@ struct Pipe;
 
 namespace detail {
 
-// SEATS counts the idle warps that make up a warpgroup too.
+// A warpgroup takes the relay before it issues a step's products, and passes it on straight after. Without a declared
+// relay, this does nothing.
+template <class R> class Relay {
+  static constexpr bool RUNS = R::TEAMS == 1 && !SAME<typename R::Turns, void>;
+  static constexpr int GROUPS = R::WARPS / GROUP_WARPS;
+  int group = R::warp() / GROUP_WARPS;
+  u32 step = 0;
+
+ public:
+  INLINE void take() {
+    if constexpr (RUNS) R::Turns::at(group, step).wait((step ^ (group == 0)) & 1);
+  }
+  INLINE void pass() {
+    if constexpr (RUNS) R::Turns::at(group == GROUPS - 1 ? 0 : group + 1, step++).signal();
+  }
+};
+
+// SEATS counts the other warps of its last warpgroup too: idle ones, and those of any roles that it HOSTS.
 template <int ROLE, int FIRST_WARP, int WARP_COUNT, int SEATS, int TEAM_COUNT, int STARTS_WITH, int REGISTERS,
-          class TurnBarriers>
+          bool HOSTS, class TurnBarriers>
 struct Role {
-  static constexpr int INDEX = ROLE, WARPS = WARP_COUNT, TEAMS = TEAM_COUNT, TEAM_WARPS = WARPS / TEAMS;
+  static constexpr int INDEX = ROLE, FIRST = FIRST_WARP, WARPS = WARP_COUNT;
+  static constexpr int TEAMS = TEAM_COUNT, TEAM_WARPS = WARPS / TEAMS;
   using Turns = TurnBarriers;
+  using Relay = detail::Relay<Role>;
 
   static constexpr bool among(u32 roles) { return roles >> INDEX & 1; }
   static INLINE bool is_mine() { return static_cast<u32>(warp()) < SEATS; }
@@ -23,7 +42,10 @@ struct Role {
   // True in the one thread of each team that issues its loads.
   static INLINE bool elect() { return (TEAM_WARPS == 1 || warp_in_team() == 0) && elect_lane(); }
 
-  template <class Body> static INLINE void run(Body body) { run(body, [] {}); }
+  template <class Body> static INLINE void run(Body body) {
+    static_assert(!HOSTS, "roles are beside this one: run them from a second argument");
+    run(body, [] {});
+  }
   // `others` runs in the rest of the role's warpgroup, where any roles beside it are.
   template <class Body, class Others> static INLINE void run(Body body, Others others) {
     if constexpr (REGISTERS > STARTS_WITH) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
@@ -231,22 +253,5 @@ template <class R> class Turn {
   INLINE void pass() {
     if constexpr (R::TEAMS > 1) R::Turns::at((team + 1) % R::TEAMS, tile).signal();
     parity ^= 1, tile += R::TEAMS;
-  }
-};
-
-// A warpgroup takes the relay before it issues a step's products, and passes it on straight after. Without a declared
-// relay, this does nothing.
-template <class R> class Relay {
-  static constexpr bool RUNS = R::TEAMS == 1 && !SAME<typename R::Turns, void>;
-  static constexpr int GROUPS = R::WARPS / GROUP_WARPS;
-  int group = R::warp() / GROUP_WARPS;
-  u32 step = 0;
-
- public:
-  INLINE void take() {
-    if constexpr (RUNS) R::Turns::at(group, step).wait((step ^ (group == 0)) & 1);
-  }
-  INLINE void pass() {
-    if constexpr (RUNS) R::Turns::at(group == GROUPS - 1 ? 0 : group + 1, step++).signal();
   }
 };

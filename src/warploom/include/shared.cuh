@@ -35,10 +35,6 @@ INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
-INLINE void load_matrices(u32 (&words)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
-}
 
 // Both addresses are a peer's. The barrier counts the 16 bytes when they land.
 INLINE void store_to_peer(u32 address, u32 barrier, float4 values) {

@@ -4,10 +4,9 @@
 
 INLINE int lane_index() { return threadIdx.x % LANES; }
 
-// Both for a whole warp only: a lane that calls alone waits for ever. The shuffle tells the compiler that the value is
+// For a whole warp only: a lane that calls it alone waits for ever. The shuffle tells the compiler that the value is
 // the same in every lane, which keeps addresses in uniform registers.
-INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-INLINE int warp_index() { return uniform(threadIdx.x / LANES); }
+INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0); }
 
 // True in one lane of a converged warp, and always the same one.
 INLINE bool elect_lane() {
@@ -45,13 +44,6 @@ template <int ID, int WARPS> INLINE void sync_warps() {
 }
 template <int WARPS> INLINE void sync_warps(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(WARPS * LANES) : "memory");
-}
-// The same, and tells whether `vote` is true in any of their threads.
-template <int ID, int WARPS> INLINE bool any_of_warps(bool vote) {
-  u32 any = vote;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; barrier.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
-               : "+r"(any) : "n"(ID), "n"(WARPS * LANES) : "memory");
-  return any;
 }
 
 // Orders no memory, and so costs no GPU-wide fence.

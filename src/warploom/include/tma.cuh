@@ -59,18 +59,6 @@ struct Box {
   }
 };
 
-// Of a tensor with four axes, innermost first.
-struct Box4 {
-  const TensorMap& map;
-  int x, y, z, w;
-
-  INLINE void load(u32 to, u32 barrier, u64 policy) const {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(policy) : "memory");
-  }
-};
-
 // Returns when all but the thread's latest PENDING stores have finished with their shared memory.
 template <int PENDING> INLINE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");

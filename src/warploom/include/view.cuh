@@ -36,7 +36,6 @@ template <class View, class T> INLINE auto load_vector(const View& view, T* star
 template <int N, class View> using Loaded = decltype(load<N>(View{}, View{}.data, 0, 0));
 
 // Only as far as L2, which is coherent: safe even while another kernel is writing there.
-INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 template <class View> INLINE void prefetch(const View& view, int row, int column) {
-  prefetch_line(element(view, row_start(view, row), column));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(element(view, row_start(view, row), column)));
 }

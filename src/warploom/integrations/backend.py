@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._functorch import config as autograd_config
@@ -10,6 +11,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.exc import OperatorIssue
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
@@ -44,7 +46,11 @@ def _compile(
         # A forward graph keeps every value that its backward graph reads, so gradients stay true.
         if not kwargs.get("is_backward"):
             outcomes.extend(rewrite(module))
-        with inductor_config.patch({"max_fusion_size": 1} if _may_misorder_writes(module) else {}):
+        with (
+            inductor_config.patch({"max_fusion_size": 1} if _may_misorder_writes(module) else {}),
+            # For any other library's operator after a chain of ours, as in routing.define.
+            mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target))),
+        ):
             return inductor.compile_fx_inner(module, *args, **kwargs)
 
     drop_empty_masks(graph)

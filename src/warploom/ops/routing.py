@@ -1,5 +1,6 @@
 """A call's detours on its way to a kernel: a traced graph, a gradient guard, or the reference."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,9 +28,15 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
         wanting = wanting_gradients(item for item in tree_leaves(arguments) if isinstance(item, torch.Tensor))
         return guard(result, wanting) if wanting else result
 
+    def traced(*arguments: Any) -> Any:
+        """torch 2.11's Inductor prints all that leads to an unknown operator, in time exponential in the depth."""
+        if lowering := sys.modules.get("torch._inductor.lowering"):
+            lowering.FALLBACK_ALLOW_LIST.add(f"warploom::{name}")
+        return fake(*arguments)
+
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     library.impl(name, guarded, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"warploom::{name}", fake, lib=library)
+    torch.library.register_fake(f"warploom::{name}", traced, lib=library)
     getattr(torch.ops.warploom, name).default._direct = run  # for generated code, which needs no dispatcher
 
 

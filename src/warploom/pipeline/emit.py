@@ -28,7 +28,10 @@ def _role(plan: "Plan", index: int, role: Role) -> str:
         start,
         start if role.beside else seat.registers,
     )
-    return f"using {role.name} = detail::Role<{', '.join(map(str, numbers))}, {_barriers(plan, role, TURN)}>;"
+    hosts = any(other.beside == role for other in plan._flow.roles)
+    return (
+        f"using {role.name} = detail::Role<{', '.join(map(str, numbers))}, {hosts:d}, {_barriers(plan, role, TURN)}>;"
+    )
 
 
 def _ring(plan: "Plan", name: str, ring: Ring) -> Iterator[str]:

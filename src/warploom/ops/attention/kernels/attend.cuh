@@ -50,13 +50,15 @@ class Attender {
   Reader<Math, Values> values;
   Reader<Math, Values>::Slot late_values;
   Keeper<Math, Staging> staging;
-  Relay<Math> relay;
+  Math::Relay relay;
   const Scaling scaling;
-  const int warp = Math::warp(), row = warp * WARP_ROWS + patch_row();
+  const int warp = Math::warp();
 
   float scores[SCORES] = {}, sums[SUMS] = {};
   u32 weights[SCORES / 2];
   Softmax softmax;
+
+  INLINE int row() const { return warp * WARP_ROWS + fresh_lane_index() / ROW_LANES; }  // the first of two
 
   INLINE void start_scores(u32 key_tile) {
     const u64 right = slab_descriptor(key_tile);
@@ -94,7 +96,7 @@ class Attender {
   }
 
   // The weights of the first keys in `left`, and if LATE the sums of the step before.
-  template <bool LATE> INLINE void step(const Mask& mask, Range left) {
+  template <bool LATE> INLINE void step(const JobSlot& job, Range left) {
     const auto key_slot = keys.wait();
     before_products();
     relay.take();
@@ -102,6 +104,7 @@ class Attender {
     start_scores(key_slot.offset<Keys>());
     if (LATE) start_sums();
     relay.pass();
+    const Mask mask(job_in(job), row());
     mma_wait<LATE>();
     pin(scores);
     keys.release_after_mma(key_slot);
@@ -125,7 +128,7 @@ class Attender {
     if constexpr (A::SPLITS) {
       const Parts parts = job_in(slot).parts;
       whole = uniform(parts.count) == 1;
-      if (!whole) leave_part(a, task, parts, sums, ended, row);
+      if (!whole) leave_part(a, task, parts, sums, ended, row());
     }
     if (whole) store_rows(a, task, sums, ended, warp * WARP_ROWS, staging.offset() + warp * STAGED_BYTES);
     jobs.release(slot);
@@ -141,23 +144,22 @@ class Attender {
     int steps = uniform(job_in(job).steps);
     if (!steps) return;
     Range left = job_in(job).keys;
-    Mask mask(job_in(job), row);
     queries.take();
-    step<false>(mask, left);
+    step<false>(job, left);
     ROLLED for (;;) {
       ROLLED while (--steps) {
         left.first += KEYS;
-        step<true>(mask, left);
+        step<true>(job, left);
         softmax.rescale(sums);
       }
       queries.release();
       const JobSlot next = jobs.wait();
       if (!(steps = uniform(job_in(next).steps))) break;
-      left = job_in(next).keys, mask = Mask(job_in(next), row);
+      left = job_in(next).keys;
       const Softmax ended = softmax;
       softmax = {};
       queries.take();
-      step<true>(mask, left);
+      step<true>(next, left);
       finish(a, job, ended);
       job = next;
     }

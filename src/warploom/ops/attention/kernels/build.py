@@ -65,9 +65,11 @@ def _sharing(problem: Dense | Paged, shape: Shape, device: Device, scratch: Scra
     """The blocks, and the fields for share.cuh and merge.cuh."""
     q, k, _ = _tensors(problem)
     key_heads, dim = k.shape[-2:]
-    # In a packed batch, each token may be a sequence.
     rows = head_ratio(problem) * (q.shape[1] if isinstance(problem, Dense) else 1)
-    steps = q.shape[0] * -(-rows // shape.rows) * key_heads * max(1, -(-records.most_keys(problem) // shape.keys))
+    sequences, most_rows = q.shape[0], rows
+    if isinstance(problem, Paged) and problem.query_starts:  # with the two for its padding
+        sequences, most_rows = problem.kv_lengths.shape[0] + 2, min(q.shape[0] * rows, MOST_SPLIT_ROWS)
+    steps = sequences * -(-most_rows // shape.rows) * key_heads * max(1, -(-records.most_keys(problem) // shape.keys))
     gang = math.gcd(key_heads, LARGEST_GANG)
     if steps // gang > MOST_STEPS:
         raise ValueError(
@@ -127,6 +129,7 @@ def build(
         "ROWS": shape.rows,
         "KEYS": shape.keys,
         "PACK": pack,
+        "PART_ROW_FLOATS": dim + PART_ROW_PADDING,
         "QUERIES_IN_REGISTERS": shape.queries_in_registers,
         "CAPPED": scoring.capped,
         "POSITIVE_SCALE": scoring.positive_scale,

@@ -21,7 +21,7 @@ template <class Rope> struct Angles {
     if constexpr (Rope::TURNS) UNROLL for (int i = 0; i < HEAD_PAIRS; i++) {
       const auto look_up = [&](const auto& table) {
         const bool known = turns(i) && position >= 0 && position < rope.positions;
-        return known ? widen(*element(table, row_start(table, position), pair_index(i))) : __uint_as_float(~0u);  // NaN
+        return known ? widen(*element(table, row_start(table, position), pair_index(i))) : not_a_number();
       };
       cos[i] = look_up(rope.cos), sin[i] = look_up(rope.sin);
     }

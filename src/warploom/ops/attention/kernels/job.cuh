@@ -1,8 +1,7 @@
 // A job is a tile of queries against a run of keys. The planning warp describes it to the others in shared memory.
 // A tile's rows go through PACK query heads of one key head before the next token, so those heads share each load.
 #pragma once
-#include "include/mma.cuh"
-#include "include/view.cuh"
+#include "include/internal.cuh"
 #include "ops/attention/kernels/tensors.cuh"
 
 struct alignas(8) Range { int first, end; };
@@ -35,6 +34,7 @@ struct Job : Task {
   Range seen[ROWS];
 };
 static_assert(sizeof(Job) <= Jobs::BYTES);
+static_assert(Math::FIRST == 0, "its threads are numbered by threadIdx");
 
 INLINE Task make_task(const Sequence& sequence, int group, int tile) {
   return {sequence.index, sequence.first_token, group, tile * ROWS, min(ROWS, sequence.tokens * PACK - tile * ROWS)};

@@ -4,7 +4,7 @@
 #include "ops/attention/kernels/softmax.cuh"
 
 // Counts the parts that are ready. Scratch is not cleared, so a count carries a mark that tells it from what was
-// there before, and is wiped after use.
+// there before, and is wiped after use. Only a launch that debug mode stops can leave a mark behind.
 class Tally {
   static constexpr u64 MARK = 0x9e3779b97f4a7c00, COUNT_MASK = 0x3ff;
   u64* word;
@@ -32,6 +32,7 @@ struct alignas(VECTOR_BYTES) PartRow {
   float sums[DIM];
   float2 total;
 };
+static_assert(sizeof(PartRow) == PART_ROW_FLOATS * sizeof(float));
 
 // A block has at most two parts: the end of a tile that began earlier, and the beginning of one.
 template <class A> INLINE PartRow* part_rows(const A& a, const Parts& parts, int block) {

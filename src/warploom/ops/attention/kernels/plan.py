@@ -24,7 +24,8 @@ def _dense_shape(problem: Dense, device: Device) -> shapes.Shape:
     def time(shape: shapes.Shape) -> float:
         return -(-count_tiles(problem, shape) // device.sms) * (TALL_TIME if shape.rows == shapes.TALL_ROWS else 1)
 
-    whole = min(shapes.tile_shapes(dim, gathers=not tma_can_load(problem)), key=time)
+    tiles = shapes.tile_shapes(dim, gathers=not tma_can_load(problem))
+    whole = tiles[0] if problem.scoring.capped or problem.lse else min(tiles, key=time)  # tall ones would spill
     wasteful = rows <= MMA_ROWS or (rows <= MOST_SPLIT_ROWS and 2 * count_tiles(problem, whole) <= device.sms)
     splits = tokens == 1 or rows <= shapes.FEW_ROWS or (wasteful and keys >= FEWEST_SPLIT_KEYS)
     return shapes.split_shape(dim, rows) if splits else whole

@@ -16,7 +16,7 @@ JOBS_AHEAD = 4
 # By the number of slabs in a head: the most keys for which the registers and two stages are enough.
 _TILE_KEYS = {1: 128, 2: 128, 3: 96, 4: 64}
 # By the number of warpgroups that multiply: the registers of their threads, and of the others.
-_REGISTERS = {1: (192, 64), 2: (232, 40), 3: (160, 32)}
+_REGISTERS = {1: (184, 72), 2: (224, 56), 3: (160, 32)}
 
 
 class Shape(NamedTuple):

@@ -60,6 +60,7 @@ template <class A, class Visit> INLINE void share_steps(const A& a, Visit visit)
       if (position > end) portion.keys.end = keys.first + (end - start) * KEYS;
     }
     const u32 tiles = max(count_tiles(a, sequence), 1);
+    if (unit >= tiles * gang_groups) return;  // the scout has seen a length change
     if (!visit(sequence, make_task(sequence, unit / tiles * A::GANG + member, unit % tiles), portion)) return;
   }
 }

@@ -7,6 +7,9 @@ constexpr int HALVES = 2;  // a thread holds values of two rows, eight apart
 constexpr int SCORES = KEYS / 2, SUMS = DIM / 2, ROW_LANES = 4;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 constexpr float LOWEST_SHIFT = -3e38f;  // finite, so that a row with no key yet subtracts no infinity from another
+// A shift is a rounded product, and the exponents are not. Past this, the difference could overflow or erase a row's
+// weights, so the row becomes NaN. Rounding the exponents too, even only in that case, costs a twentieth of the speed.
+constexpr float LARGEST_SHIFT = 0x1p27f;
 
 // Where the i-th of a row's values lies among a thread's accumulators.
 constexpr int value_index(int half, int i) { return i / 2 * PATCH_VALUES + 2 * half + i % 2; }
@@ -18,16 +21,20 @@ INLINE float power_of_two(float x) {
 
 // Scores times `factor` are exponents. A plain positive scale costs nothing, since it goes into that factor.
 struct Scaling {
-  float inner, outer, factor;
+  float scale, cap, rate, factor;
 
   INLINE explicit Scaling(const Arguments& a)
-      : inner(CAPPED ? __fdividef(2 * LOG2_E * a.scale, a.softcap) : a.scale), outer(a.softcap),
-        factor(CAPPED || !POSITIVE_SCALE ? LOG2_E : fmaxf(a.scale * LOG2_E, 1e-37f)) {}
+      : scale(a.scale), cap(a.softcap), rate(CAPPED ? __fdividef(2 * LOG2_E * scale, cap) : 0),
+        factor(CAPPED || !POSITIVE_SCALE ? LOG2_E : scale * LOG2_E) {}
 
-  // The hardware's own tanh is too coarse: a cap of 50 multiplies its error.
+  // The hardware's own tanh is too coarse, since the cap multiplies its error. Near 0, where the quotient would
+  // cancel, tanh(x) is x - x^3 / 3.
   INLINE float operator()(float score) const {
-    if constexpr (CAPPED) return fmaf(-2 * outer, __fdividef(1, 1 + power_of_two(score * inner)), outer);
-    else return POSITIVE_SCALE ? score : score * inner;
+    if constexpr (!CAPPED) return POSITIVE_SCALE ? score : score * scale;
+    constexpr float NEAR_ZERO = 0.125f, CUBIC = -LN_2 * LN_2 / 12;  // for an exponent of 2x / ln 2
+    const float exponent = score * rate, series = score * fmaf(exponent * exponent, CUBIC * scale, scale);
+    const float quotient = fmaf(-2 * cap, __fdividef(1, 1 + power_of_two(exponent)), cap);
+    return fabsf(exponent) < NEAR_ZERO ? series : quotient;
   }
 };
 
@@ -102,6 +109,7 @@ struct Softmax {
 
   INLINE Total whole_row(int half) const {
     Total total = totals[half];
+    if (fabsf(total.shift) > LARGEST_SHIFT && total.shift != LOWEST_SHIFT) total.sum = not_a_number();
     UNROLL for (int reach = 1; reach < ROW_LANES; reach *= 2) total.sum += __shfl_xor_sync(ALL_LANES, total.sum, reach);
     return total;
   }

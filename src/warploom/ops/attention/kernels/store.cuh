@@ -8,8 +8,7 @@ constexpr int STAGED_BYTES = WARP_ROWS * LINE_BYTES;  // a warp's
 INLINE void store_rows(const Arguments& a, const Task& task, const float (&sums)[SUMS], const Softmax& softmax,
                        int first_row, u32 staging) {
   if (first_row >= uniform(task.rows)) return;
-  u32 lane;  // read afresh, or the addresses below would be worked out once and take up the main loop's registers
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  const u32 lane = fresh_lane_index();
   float factors[HALVES];
   UNROLL for (int h = 0; h < HALVES; h++) {
     const int row = first_row + lane / ROW_LANES + h * PATCH_HALF;
