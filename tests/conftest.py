@@ -8,6 +8,12 @@ _cache = tempfile.TemporaryDirectory(prefix="warploom-tests-")
 os.environ.setdefault("WARPLOOM_CACHE", _cache.name)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The same tests hold the references to the contract in CI, and the kernels on a GPU."""
+    return request.param
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "heavy: needs about 20 GiB of GPU memory")
 

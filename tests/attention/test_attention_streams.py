@@ -7,7 +7,7 @@ import pytest
 import torch
 from attention_inputs import BF, ON_GPU, dense, indices, normal, paged, random_ranges, rms_pair, rope
 from attention_oracle import assert_same_bits, check_attention, check_paged
-from test_linear_streams import LATE_WRITER, captured, on_new_thread
+from test_linear_streams import LATE_WRITER, captured, on_new_thread, replay_together
 
 import warploom as wl
 from warploom.runtime.arguments import Address, Packed, Record, declare
@@ -93,13 +93,7 @@ def test_graphs_replay_together_and_read_their_inputs_live(device, kind):
     graphs = [captured(lambda run=run, tensors=tensors: run(**tensors)) for run, tensors in cases]
     for _, tensors in cases:
         next(iter(tensors.values())).normal_()
-    torch.cuda.synchronize()
-    streams = [torch.cuda.Stream() for _ in graphs]
-    for _ in range(20):
-        for stream, (graph, _) in zip(streams, graphs, strict=True):
-            with torch.cuda.stream(stream):
-                graph.replay()
-    torch.cuda.synchronize()
+    replay_together(graphs)
     for (_, got), (run, tensors) in zip(graphs, cases, strict=True):
         assert_same_bits(got, run(**tensors))
 

@@ -46,11 +46,6 @@ def lowered(monkeypatch):
     return seen
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture
 def served(monkeypatch):
     """For each call of wl.attention on a CPU, or the first of each kind on a GPU: None, or why it falls back."""

@@ -31,6 +31,17 @@ def captured(function, *arguments):
     return graph, result
 
 
+def replay_together(graphs):
+    """Those that `captured` returned, each on a stream of its own."""
+    torch.cuda.synchronize()
+    streams = [torch.cuda.Stream() for _ in graphs]
+    for _ in range(20):
+        for stream, (graph, _) in zip(streams, graphs, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+
+
 def on_new_thread(function, *arguments, **options):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function, *arguments, **options).result()
@@ -87,13 +98,7 @@ def test_graphs_replay_together_and_outlive_threads_and_siblings(m):
     torch.cuda.empty_cache()
     canaries = [torch.ones(2**size, device="cuda") for size in range(8, 24)]
     expected = [run(x.normal_()) for x in inputs]
-    torch.cuda.synchronize()
-    streams = [torch.cuda.Stream() for _ in graphs]
-    for _ in range(20):
-        for stream, (graph, _) in zip(streams, graphs, strict=True):
-            with torch.cuda.stream(stream):
-                graph.replay()
-    torch.cuda.synchronize()
+    replay_together(graphs)
     assert all(torch.equal(got, right) for (_, got), right in zip(graphs, expected, strict=True))
     assert all(canary.eq(1).all() for canary in canaries)
 

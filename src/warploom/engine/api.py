@@ -12,7 +12,6 @@ from warploom.engine import loading, options
 from warploom.engine.model import page_bytes
 from warploom.engine.options import Sampling, listed, whole
 from warploom.engine.pages import PAGE_TOKENS, pages_for
-from warploom.engine.queues import free_bytes
 from warploom.engine.request import Job, Request, Result, Terms
 from warploom.engine.runner import Sizes
 from warploom.engine.scheduler import Scheduler
@@ -21,6 +20,7 @@ from warploom.engine.warmup import make_runner
 from warploom.engine.watch import ModelWatch
 from warploom.engine.worker import Worker
 from warploom.ops.checks import MAX_EXTENT, check_flag
+from warploom.runtime.device import free_bytes
 
 Prompt = str | Sequence[int]
 MOST_BATCH, MOST_STEP_TOKENS = 1024, 65536

@@ -61,8 +61,3 @@ class CudaQueue(Queue):
                 graph.replay()  # the first replay uploads the graph
                 replays[key] = graph.replay
         return replays
-
-
-def free_bytes(device: torch.device) -> int:
-    """Of a GPU's memory, counting what PyTorch's allocator holds idle."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -21,6 +21,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from warploom.integrations import replay
 from warploom.integrations.patches import CACHE_NAMES, Forward, Patch, Session
 from warploom.integrations.transformers import _NAME
+from warploom.runtime.device import free_bytes
 from warploom.runtime.launch import detours
 
 BUCKET = 512  # a stage's capacity is a multiple of this many tokens
@@ -61,9 +62,7 @@ def _runs_own_python(module: nn.Module, model: nn.Module) -> bool:
 
 
 def _room(device: torch.device) -> float:
-    if device.type != "cuda":
-        return torch.inf
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free_bytes(device) if device.type == "cuda" else torch.inf
 
 
 class _Run:

@@ -44,3 +44,8 @@ def unsupported(device: torch.device) -> str | None:
     if torch.cuda.get_device_capability(device) != HOPPER:
         return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU (compute capability 9.0)"
     return None
+
+
+def free_bytes(device: torch.device) -> int:
+    """Of a GPU's memory, counting what PyTorch's allocator holds idle."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
