@@ -7,14 +7,20 @@ if TYPE_CHECKING:
     from warploom.comm.api import Communicator, local_ranks
     from warploom.comm.faults import CommunicatorError
     from warploom.engine.api import Engine
+    from warploom.integrations.calibration.api import calibrate
+    from warploom.integrations.graphed import graphed
     from warploom.integrations.optimize import compare, optimize, restore
     from warploom.ops.attention.dense import attention
     from warploom.ops.attention.paged import append_kv, paged_attention
     from warploom.ops.attention.rope import Rope
+    from warploom.ops.conv.dispatch import conv2d
     from warploom.ops.linear.dispatch import linear
+    from warploom.ops.lstm.module import LSTM
     from warploom.ops.moe.dispatch import grouped_linear, moe
     from warploom.ops.moe.route import route
     from warploom.ops.norm.dispatch import Norm
+    from warploom.ops.voxels.dispatch import sparse_conv3d
+    from warploom.ops.voxels.map import VoxelMap, voxel_map
     from warploom.ops.weights.files import load_weights, save_weights
     from warploom.ops.weights.quantized import QuantizedWeight, quantize
     from warploom.ops.weights.sparse import sparsify
@@ -24,6 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "LSTM",
     "Communicator",
     "CommunicatorError",
     "ComputeGroup",
@@ -33,11 +40,15 @@ __all__ = [
     "Norm",
     "QuantizedWeight",
     "Rope",
+    "VoxelMap",
     "append_kv",
     "attention",
+    "calibrate",
     "compare",
     "compute_groups",
     "configure",
+    "conv2d",
+    "graphed",
     "grouped_linear",
     "linear",
     "load_weights",
@@ -49,8 +60,10 @@ __all__ = [
     "restore",
     "route",
     "save_weights",
+    "sparse_conv3d",
     "sparsify",
     "stats",
+    "voxel_map",
 ]
 
 # Names load on first use, so that importing the package needs no torch, makes no CUDA call and writes no file.
@@ -61,14 +74,19 @@ _HOMES = {
     "Engine": "engine.api",
     "FallbackError": "runtime.counters",
     "FallbackWarning": "runtime.counters",
+    "LSTM": "ops.lstm.module",
     "Norm": "ops.norm.dispatch",
     "QuantizedWeight": "ops.weights.quantized",
     "Rope": "ops.attention.rope",
+    "VoxelMap": "ops.voxels.map",
     "append_kv": "ops.attention.paged",
     "attention": "ops.attention.dense",
+    "calibrate": "integrations.calibration.api",
     "compare": "integrations.optimize",
     "compute_groups": "runtime.groups",
     "configure": "runtime.settings",
+    "conv2d": "ops.conv.dispatch",
+    "graphed": "integrations.graphed",
     "grouped_linear": "ops.moe.dispatch",
     "linear": "ops.linear.dispatch",
     "load_weights": "ops.weights.files",
@@ -80,8 +98,10 @@ _HOMES = {
     "restore": "integrations.optimize",
     "route": "ops.moe.route",
     "save_weights": "ops.weights.files",
+    "sparse_conv3d": "ops.voxels.dispatch",
     "sparsify": "ops.weights.sparse",
     "stats": "runtime.counters",
+    "voxel_map": "ops.voxels.map",
 }
 
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "try": ("try_model", "run a model on warploom, and show its speed and error beside stock PyTorch's"),
     "generate": ("generate", "stream a language model's answers, and show its speed beside the card's limit"),
     "bench": ("bench", "race operators against their peers, or show and compare saved runs"),
+    "probe": ("probe", "measure what is commonly claimed of Hopper, and give a verdict on each claim"),
     "plan": ("plan", "predict a collective or a model's step on a cluster, or export an NCCL tuner; needs no GPU"),
     "fit": ("fit", "fit a system to nccl-tests logs, for `plan`, and flag what looks unhealthy; needs no GPU"),
     "verify": ("verify", "check pipelines and collectives for deadlocks and races; needs no GPU"),

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import EllipsisType
 
-OPERATORS = ("linear", "norm", "attention", "paged_attention", "append_kv", "rope", "route", "grouped_linear", "moe")
+OPERATORS = (
+    *("linear", "norm", "attention", "paged_attention", "append_kv", "rope", "route", "grouped_linear", "moe"),
+    *("conv2d", "voxel_map", "sparse_conv3d", "lstm"),
+)
 ON_MISS = ("compile", "raise")
 
 
