@@ -1,0 +1,47 @@
+"""The meaning of `wl.conv2d`, in plain PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from warploom.gemm.program import PRIMITIVES
+from warploom.ops.routing import exact_dtype
+
+
+def convolve(
+    x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
+) -> Tensor:
+    """The sums, in the dtype of all that follows them. padding is (top, left, bottom, right)."""
+    exact = exact_dtype(x.dtype)
+    wide = exact if x.is_floating_point() else torch.float64  # which holds sums of bytes exactly
+    x, (top, left, bottom, right) = x.to(wide), padding
+    if (top, left) != (bottom, right):
+        x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        return F.conv2d(x, weight.to(wide), None, tuple(stride), (top, left), tuple(dilation), groups).to(exact)
+
+
+def by_channel(h: Tensor, vectors: Sequence[Tensor | None], eps: float) -> Tensor:
+    """The scale, the bias and the batch norm."""
+    scale, bias, mean, var, gain, shift = (None if v is None else v.to(h.dtype)[:, None, None] for v in vectors)
+    spread = None if var is None else torch.rsqrt(var + eps)
+    for factor, term in ((scale, bias), (None, None if mean is None else -mean), (spread, None), (gain, shift)):
+        h = h if factor is None else h * factor
+        h = h if term is None else h + term
+    return h
+
+
+def activate(h: Tensor, residual: Tensor | None, residual_scale: float, activation: str | None) -> Tensor:
+    if residual is not None:
+        h = h + residual.to(h.dtype) * (1.0 if residual.is_floating_point() else residual_scale)
+    return h if activation is None else PRIMITIVES[activation].reference(h)
+
+
+def store(out: Tensor, h: Tensor, out_scale: float) -> Tensor:
+    """Integers round half to even and saturate, and NaN becomes 0."""
+    if not out.is_floating_point():
+        limits = torch.iinfo(out.dtype)
+        h = (h * out_scale).nan_to_num(0.0).round().clamp(limits.min, limits.max)
+    return out.copy_(h)
