@@ -148,7 +148,7 @@ def test_the_magic_divisors_are_exact_below_two_to_the_31():
     rng, top = random.Random(0), 2**31 - 1
     near_powers = [2**power + step for power in range(2, 31) for step in (-1, 0, 1)]
     for value in *range(1, 600), *near_powers, *(rng.randint(1, top) for _ in range(500)), top:
-        divisor = type("Divisor", (), records._divisor(value).fields)
+        divisor = type("Divisor", (), records.divisor(value).fields)
         # The error grows with n, and shows first just below a multiple.
         last = top // value * value
         for n in 0, value - 1, value, last - 1, last, top, rng.randint(0, top):

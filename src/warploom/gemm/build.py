@@ -7,6 +7,7 @@ import torch
 from warploom.gemm.generate import epilogue_source, mma_source
 from warploom.gemm.problem import SCALE_BLOCK, Problem
 from warploom.gemm.records import arguments_of, element_of, line_of, operand_views, stores_by_tma
+from warploom.gemm.taps import LINE_BYTES, piece_of
 from warploom.gemm.tiles import MATH_REGISTERS, PLACES_BYTES, Shape, Tiling, Variant, math_role, pipeline_of
 from warploom.runtime.arguments import Record
 from warploom.runtime.plan import Constants, Launch, assemble
@@ -22,19 +23,29 @@ def _form_constants(problem: Problem, variant: Variant) -> Constants:
     by_row = form.quantised and not form.block_scales
     scales = [sides[0] for segment in problem.segments for sides in segment.sides if by_row]
     return {
-        "Partial": torch.int32 if form.kind == "w8a8" else torch.float32,
+        "Partial": torch.int32 if form.activations == torch.int8 else torch.float32,
         "X_LINE": line_of(problem.x),
         "WEIGHT_LINE": line_of(problem.weights[0]),
         "WEIGHT_SLABS": variant.weight_slabs,
         "PLACES_BYTES": PLACES_BYTES,
         "PROMOTED": variant.promoted,
-        "X_SCALES": bool(form.activations),
+        "X_SCALES": bool(problem.x_scales),
         "WEIGHT_SCALES": by_row,
         "SCALE_PAIRS": not variant.shape.swapped and all(side.whole_vectors(2) for side in scales),
         "BLOCK_SCALES": form.block_scales,
         "SCALE_BLOCK": SCALE_BLOCK,
         "BLOCK_SPARSE": form.kind == "blocks",
         "GROUPED": problem.grouped,
+    }
+
+
+def _convolution_constants(problem: Problem) -> Constants:
+    return {
+        "PIECE_BYTES": piece_of(problem.x) * problem.x.dtype.itemsize if problem.taps else LINE_BYTES,
+        "IM2COL": problem.taps is not None and not problem.gathers_x,
+        "GATHER_X": problem.gathers_x,
+        "CHANNELS": problem.channels is not None,
+        "STAGED_RESIDUAL": bool(problem.residual),
     }
 
 
@@ -60,6 +71,7 @@ def _reads_ahead(problem: Problem, variant: Variant, operands: list[Record]) -> 
     return (
         shape.teams == 1
         and problem.form.kind in ("dense", "blocks")
+        and not variant.channels
         and shape.accumulators + 2 * held + WORKING_REGISTERS <= registers
     )
 
@@ -97,10 +109,12 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         "EVERY_BIAS": all(problem.biases),
         "READ_AHEAD": _reads_ahead(problem, variant, operands),
         "TMA_STORE": tma_store,
+        "STORE_DOWN": not tma_store and problem.out.row_axes()[0][1] == 1 < problem.out.strides[-1],
         "BOX_COLUMNS": variant.box_columns,
         "STAGING_SLOTS": staging_slots,
         "UNROLLED_BOXES": variant.boxes if tma_store and _unrolls(problem, variant) else 1,
         **_form_constants(problem, variant),
+        **_convolution_constants(problem),
     }
     name = "few_rows" if shape.swapped else "tiled"
     kernel, packed = assemble(

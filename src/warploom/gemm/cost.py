@@ -62,7 +62,7 @@ def _epilogue(problem: Problem, swapped: bool) -> float:
 
 def _memory(problem: Problem, tiling: Tiling, device: Device) -> float:
     weights = problem.weight_bytes * (READ_ONCE if tiling.weight_read_once else 1)
-    others = sum(layout.nbytes for layout in (problem.x, problem.out, *problem.operands))
+    others = sum(layout.nbytes for layout in (problem.x, problem.out, problem.residual, *problem.operands) if layout)
     return (weights + others) / device.read_bandwidth * 1e6
 
 
@@ -82,7 +82,7 @@ def _busy_share(problem: Problem, tiling: Tiling) -> float:
 
 def _step(problem: Problem, tiling: Tiling) -> float:
     shape = tiling.variant.shape
-    x_lines = min(shape.rows, problem.x.rows)
+    x_lines = min(shape.rows, problem.rows)
     weight_lines = shape.columns * tiling.variant.weight_slabs / shape.slabs
     band = tiling.unit_rows / tiling.experts if problem.grouped else tiling.band
     across = min(tiling.unit_columns, max(1, tiling.clusters / band))
@@ -114,7 +114,7 @@ def _overhead(tiling: Tiling, device: Device) -> float:
 
 def predict(problem: Problem, tiling: Tiling, device: Device) -> float:
     shape = tiling.variant.shape
-    results = min(shape.rows, problem.x.rows) * tiling.variant.tile_columns / RESULTS
+    results = min(shape.rows, problem.rows) * tiling.variant.tile_columns / RESULTS
     epilogue = 0 if shape.few_rows else EPILOGUE_START + results * _epilogue(problem, shape.swapped) * 2 / shape.groups
     split = SPLIT + SPLIT_SUM * results * problem.parts if tiling.splits > 1 else 0
     loop = -(-tiling.steps // tiling.splits) * _step(problem, tiling)

@@ -8,7 +8,11 @@ from warploom.gemm.program import NUMBER, OPERAND, PRIMITIVES, PRODUCT, Step
 from warploom.runtime.arguments import C_TYPES
 
 # By the operands' dtype: the instruction's types, and what follows its predicate. Only 16 bits can be transposed.
-_EIGHT_BIT = {torch.int8: ("s32.s8.s8", ""), torch.float8_e4m3fn: ("f32.e4m3.e4m3", ", 1, 1")}
+_EIGHT_BIT = {
+    torch.int8: ("s32.s8.s8", ""),
+    torch.uint8: ("s32.u8.s8", ""),
+    torch.float8_e4m3fn: ("f32.e4m3.e4m3", ", 1, 1"),
+}
 _MMA_BYTES = 32  # of K
 
 
@@ -31,7 +35,7 @@ def mma_source(
     else:
         left_type, left, transposes = "u64", ['"l"(left)'], f"{transpose_left:d}, {transpose_right:d}"
     types, options = _EIGHT_BIT.get(dtype) or (f"f32.{C_TYPES[dtype]}.{C_TYPES[dtype]}", f", 1, 1, {transposes}")
-    sum_type, constraint = ("int", "r") if dtype == torch.int8 else ("float", "f")
+    sum_type, constraint = ("float", "f") if dtype.is_floating_point else ("int", "r")
     right = count + len(left)
     registers, operand = (", ".join(f"%{i}" for i in span) for span in (range(count), range(count, right)))
     operand = operand if len(left) == 1 else f"{{{operand}}}"

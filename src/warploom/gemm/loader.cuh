@@ -1,12 +1,11 @@
 // The loader fills the ring. A slot holds SLABS slabs of x, and the slabs of the weight that span the same part of K:
 // half as many where it takes half the bytes. A gated weight's slab has its parts in turn.
 #pragma once
-#include "gemm/schedule.cuh"
-#include "include/internal.cuh"
+#include "gemm/taps.cuh"
 #include "include/tma.cuh"
 #include "include/view.cuh"
 
-constexpr int STEP_DEPTH = SLABS * X_LINE;
+constexpr int STEP_DEPTH = SLABS * X_LINE, STEP_PIECES = SLABS * SLAB_PIECES;
 constexpr int X_SLAB_BYTES = TILE_ROWS * LINE_BYTES;
 constexpr int PART_BYTES = TILE_COLUMNS * LINE_BYTES, WEIGHT_SLAB_BYTES = PARTS * PART_BYTES;
 
@@ -38,6 +37,7 @@ template <class A> struct Copier {
   Edge x_edge, weight_edge;
   u32 omitted_bytes;
   u64 weight_policy;
+  Pixel first_pixel;  // of a convolution's run of lines
 
   INLINE Copier(const A& a, const Block& block, int unit)
       : a(a), block(block), tile(block.locate(a, unit)), width(a.segments[tile.segment].width),
@@ -50,7 +50,8 @@ template <class A> struct Copier {
     const int x_end = GROUPED ? tile.row + (tile.end - tile.row > x_lines ? TILE_ROWS : x_lines) : a.rows;
     x_edge = edge_of(tile.row + x_line, x_lines, x_end);
     weight_edge = TRANSPOSED || BLOCK_SPARSE ? Edge::WHOLE : edge_of(tile.column + weight_line, weight_lines, width);
-    const int x_omitted = RESIDENT_X ? 0 : overhang(tile.row, TILE_ROWS, x_end);
+    if constexpr (IM2COL) first_pixel = Pixel::first(a.taps, tile.row + x_line);
+    const int x_omitted = RESIDENT_X || GATHER_X ? 0 : overhang(tile.row, TILE_ROWS, x_end);
     const int weight_omitted =
         GATHER || BLOCK_SPARSE ? 0 : overhang(tile.column, TILE_COLUMNS, width) & (TRANSPOSED ? -SLAB : ~0);
     constexpr int GAIN_OMITTED = SCALED_X && !requires { a.gain_map; };
@@ -112,23 +113,31 @@ template <class A> struct Copier {
     else return tile.first_step + step;
   }
 
+  INLINE auto x_box(const TensorMap& map, int index) const {
+    if constexpr (IM2COL) {
+      const Piece piece = Piece::of(a.taps, index);
+      return PatchBox{map, piece.channel, first_pixel, Pixel::offset(a.taps, piece.tap)};
+    } else {
+      return Box{map, index * X_LINE, tile.row + x_line};
+    }
+  }
+
   INLINE void copy_x(const Filling& slot, int depth, Reach reach) const {
-    if constexpr (!RESIDENT_X) {
-      UNROLL for (int slab = 0; slab < SLABS; slab++) {
-        const int k = depth * STEP_DEPTH + slab * X_LINE;
-        const Box box{a.x_maps[static_cast<int>(x_edge)], k, tile.row + x_line};
-        const u32 to = slab * X_SLAB_BYTES + x_line * LINE_BYTES;
+    if constexpr (requires { a.x_maps; }) {
+      UNROLL for (int piece = 0; piece < STEP_PIECES; piece++) {
+        const auto box = x_box(a.x_maps[static_cast<int>(x_edge)], depth * STEP_PIECES + piece);
+        const u32 to = (piece * TILE_ROWS + x_line) * PIECE_BYTES;
         if (reach == Reach::OWN) slot.load<X>(box, to);
         if (reach == Reach::PEERS) slot.multicast<X>(block.x_receivers(), box, to);
 #if SCALED_X
-        if constexpr (requires { a.gain_map; }) slot.load<Gains>(Box{a.gain_map, k, 0}, slab * LINE_BYTES);
+        if constexpr (requires { a.gain_map; }) slot.load<Gains>(Box{a.gain_map, box.column, 0}, piece * LINE_BYTES);
 #endif
       }
     }
   }
 
   INLINE void prefetch_maps() const {
-    if constexpr (!RESIDENT_X)
+    if constexpr (requires { a.x_maps; })
       if (x_edge != Edge::OUTSIDE) prefetch_map(a.x_maps[static_cast<int>(x_edge)]);
     if constexpr (requires { a.gain_map; }) prefetch_map(a.gain_map);
     if (weight_edge != Edge::OUTSIDE) each_weight_box(0, [](const auto& box, u32) { prefetch_map(box.map); });
@@ -183,54 +192,4 @@ template <class A> INLINE void copy_tiles(const A& a, const Block& block, const 
   }
   let_next_kernel_start();
   ring.finish(pipe);
-}
-
-// By a warpgroup, an element at a time, for a weight whose address or strides TMA cannot take.
-template <class A, class Slot> INLINE void gather_weight(const A& a, const Slot& slot, const Tile& tile, int step) {
-  constexpr int LINE_VECTORS = SLAB / VECTOR, VECTORS = TILE_COLUMNS * LINE_VECTORS, LOADERS = Loader::WARPS * LANES;
-  const auto& segment = a.segments[tile.segment];
-  ROLLED for (int slab = 0; slab < SLABS * PARTS; slab++) {
-    const auto& weight = segment.weights[slab % PARTS];
-    const bool along_k = weight.column_stride <= weight.row_strides[0];  // lanes follow the shorter stride
-    u32 items[VECTORS / LOADERS][VECTOR], places[VECTORS / LOADERS];
-    UNROLL for (int turn = 0; turn < VECTORS / LOADERS; turn++) {
-      const int index = turn * LOADERS + threadIdx.x % LOADERS;
-      const int line = along_k ? index / LINE_VECTORS : index % TILE_COLUMNS;
-      const int vector = along_k ? index % LINE_VECTORS : index / TILE_COLUMNS;
-      const int k = step * STEP_DEPTH + slab / PARTS * SLAB + vector * VECTOR;
-      const Element* from = element(weight, row_start(weight, min(tile.column + line, segment.width - 1)), k);
-      if constexpr (GROUPED) from += tile.expert * a.expert_stride;
-      places[turn] = vector_offset(line, vector);
-      UNROLL for (int i = 0; i < VECTOR; i++, from += weight.column_stride)
-        items[turn][i] = k + i < a.depth ? from->bits : 0;
-    }
-    UNROLL for (int turn = 0; turn < VECTORS / LOADERS; turn++) {
-      Pack<Element, VECTOR> packed;
-      UNROLL for (int i = 0; i < VECTOR / 2; i++) packed.words[i] = items[turn][2 * i] | items[turn][2 * i + 1] << 16;
-      shared_at<Pack<Element, VECTOR>>(slot.template offset<Weight>() + slab * PART_BYTES + places[turn]) = packed;
-    }
-  }
-  slot.publish();
-}
-
-template <class A> INLINE void gather_tiles(const A& a, const Block& block, const Pipe& pipe) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  RingWriter ring(pipe);
-  ROLLED for (int unit = block.first_unit, units = block.units(a); unit < units; unit += block.unit_stride) {
-    const Copier<A> copier(a, block, unit);
-    ROLLED for (int step = 0; step < block.steps; step++) {
-      const Filling slot = ring.acquire();
-      if constexpr (!RESIDENT_X)
-        if (Loader::elect())
-          slot.expect(copier.omitted_bytes), copier.copy_x(slot, copier.depth_of(step), copier.x_reach());
-      gather_weight(a, slot, copier.tile, block.first_step + step);
-    }
-  }
-  ring.finish(pipe);
-}
-
-template <class A> INLINE void load_tiles(const A& a, const Block& block, const Pipe& pipe) {
-  if constexpr (GATHER) gather_tiles(a, block, pipe);
-  else if (Loader::elect()) copy_tiles(a, block, pipe);
 }

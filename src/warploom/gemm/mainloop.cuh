@@ -57,6 +57,7 @@ INLINE void run_steps(Sums& sums, RingReader& ring, const Tile& tile, const Fact
   [[maybe_unused]] Partial partial[BLOCK_VALUES] = {};
   ROLLED for (int step = 0; step < tile.steps; step++) {
     const Full slot = ring.wait();
+    if (GATHER_X) fence_async_proxy();
     if constexpr (requires { right.receive(slot); }) right.receive(slot);
     const Step<Left, Right> products{slot, left, right, tile.first_step + step, step != 0};
     if constexpr (PROMOTED) {
@@ -84,7 +85,7 @@ INLINE void multiply(Accumulators& sums, RingReader& ring, const Arguments& a, c
   scales.prefetch();
   const auto sum_in = [&](auto& raw) {
     run_steps(raw, ring, tile, scales, left, right, each_step, last);
-    if (WEIGHT_SCALES || X_SCALES) scales.apply(sums, raw);
+    if (WEIGHT_SCALES || X_SCALES || SAME<Partial, int>) scales.apply(sums, raw);
   };
   if (PROMOTED) UNROLL for (auto& block : sums) UNROLL for (float& sum : block) sum = 0;
   if constexpr (PROMOTED || SAME<Partial, float>) {

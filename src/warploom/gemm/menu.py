@@ -49,6 +49,18 @@ GROUPED = (
     Shape(64, 64, slabs=2),
 )
 BLOCK_SPARSE = (Shape(256, 128, groups=2), Shape(128, 128, groups=2), Shape(64, 128))  # as wide as its stored tiles
+CONVOLUTION = (
+    Shape(128, 128, teams=2),
+    Shape(256, 64, teams=2),
+    Shape(128, 64, teams=2),
+    Shape(128, 256, groups=2),
+    Shape(256, 128, groups=2),
+    Shape(192, 128, groups=3),
+    Shape(128, 128, groups=2),
+    Shape(128, 64, groups=2),
+    Shape(64, 64, slabs=2),
+)
+GATHERED_ROWS = (Shape(128, 64, teams=2), Shape(128, 64, groups=2), Shape(128, 128, groups=2))
 LONGEST_EXACT = 2**31 // (128 * 128) - 1  # K, beyond which INT8's sums could wrap
 LIKELY_FULL = 0.6  # the share of a few-row tile that an average expert may fill, so that few need a second
 # Every shape that `warploom tune` tries, and so all that a tuning file may name, each with any cap on its stages.
@@ -82,7 +94,7 @@ FEW_ROWS_PREFETCH, TILED_PREFETCH = 12 << 20, 5 << 20
 
 def _kernel_form(problem: Problem) -> Form:
     form = problem.form
-    promotes = {"fp8": form.promote or form.block_scales, "w8a8": problem.depth > LONGEST_EXACT}
+    promotes = {"fp8": form.promote or form.block_scales, "w8a8": problem.depth > LONGEST_EXACT, "bytes": False}
     return form._replace(promote=promotes.get(form.kind, DENSE.promote))
 
 
@@ -97,8 +109,11 @@ def _variants(problem: Problem, shapes: Sequence[Shape]) -> list[Variant]:
     """Of the shapes whose columns suit the problem. Those with a fused norm come first."""
     fusing = [shape for shape in shapes if fuses_norm(problem, shape)]
     out_bytes, many_operands = problem.out.dtype.itemsize, len(problem.operands) > 1
+    convolution = problem.gathers_x, problem.channels is not None, bool(problem.residual)
     every = [
-        Variant(shape, problem.parts, out_bytes, problem.gather, fused, many_operands, _kernel_form(problem))
+        Variant(
+            shape, problem.parts, out_bytes, problem.gather, fused, many_operands, _kernel_form(problem), *convolution
+        )
         for fused, group in ((True, fusing), (False, shapes))
         for shape in group
     ]
@@ -116,6 +131,8 @@ def packed_shapes(form: Form, parts: int) -> tuple[Shape, ...]:
 def variants(problem: Problem) -> list[Variant]:
     """What the cost model chooses from. The same for any number of rows."""
     few = FEW_ROWS if problem.parts == 1 else FEW_ROWS_GATED
+    if problem.channels is not None:
+        return _variants(problem, GATHERED_ROWS if problem.gathers_x else CONVOLUTION)
     if problem.gather:
         return _variants(problem, (few._replace(blocks_per_sm=1), *GATHERED))
     if problem.form != DENSE:
@@ -167,7 +184,7 @@ def _prefetch_bytes(problem: Problem, variant: Variant) -> int:
 
 
 def _holds_rows(problem: Problem, variant: Variant) -> bool:
-    rows, shape = problem.x.rows, variant.shape
+    rows, shape = problem.rows, variant.shape
     if shape.few_rows and rows > shape.rows:
         return problem.grouped and rows / problem.busy_experts <= LIKELY_FULL * shape.rows
     return not variant.resident_x or stays_resident(problem, variant.shape)
@@ -175,7 +192,7 @@ def _holds_rows(problem: Problem, variant: Variant) -> bool:
 
 def _clusters(problem: Problem, variant: Variant) -> Sequence[tuple[int, int]]:
     """Tiles one above the other may be different experts', and tiles side by side may skip different blocks."""
-    if variant.shape.few_rows or variant.gather:
+    if variant.shape.few_rows or variant.gather or variant.gathers_x:
         return CLUSTERS[:1]
     barred = {(2, 1): problem.grouped, (1, 2): problem.form.kind == "blocks"}
     return [cluster for cluster in CLUSTERS if not barred.get(cluster)]

@@ -1,6 +1,6 @@
 // Where wgmma finds each operand of a step: in the ring as it arrived, or with a part of it in registers.
 #pragma once
-#include "gemm/loader.cuh"
+#include "gemm/gather.cuh"
 
 using RingReader = Reader<Math, Weight>;
 using Full = RingReader::Slot;
@@ -8,22 +8,29 @@ using Full = RingReader::Slot;
 constexpr int LINE_MMAS = SLAB / MMA_DEPTH;  // wgmma takes 32 bytes of a line, of any dtype
 constexpr int PART_BLOCKS = SWAPPED ? MMA_BLOCKS / PARTS : MMA_BLOCKS;
 
+INLINE u64 half_line_descriptor(u32 offset) {
+  constexpr u32 SWIZZLE_64_BYTES = 2;
+  return make_descriptor(offset, 0, 8 * LINE_BYTES / 2, SWIZZLE_64_BYTES);
+}
+
 // An operand that comes through the ring in buffer B, from row `first_row` of its tile. Block b is 64 rows further on
 // than block b - 1, except where it starts the weight's next part.
-template <class B, u32 SLAB_BYTES, bool IS_TRANSPOSED> struct RingOperand {
+template <class B, u32 SLAB_BYTES, bool IS_TRANSPOSED, int ROW_BYTES = LINE_BYTES> struct RingOperand {
+  static constexpr int ROW_MMAS = LINE_MMAS * ROW_BYTES / LINE_BYTES;
   int first_row = 0;
 
   static INLINE int line_of(int block) { return block / PART_BLOCKS * TILE_COLUMNS + block % PART_BLOCKS * MMA_ROWS; }
   INLINE u64 descriptor(const Full& slot, int step, int slab, int k, int block) const {
-    const u64 first_slot = slab_descriptor(B::OFFSET + first_row * LINE_BYTES);  // the same at every step
-    return advance(advance(first_slot, slot.offset<B>() - B::OFFSET),
-                   slab * SLAB_BYTES + k * MMA_DEPTH_BYTES<IS_TRANSPOSED> + line_of(block) * LINE_BYTES);
+    const u32 start = B::OFFSET + first_row * ROW_BYTES;  // the same at every step
+    const u64 first_slot = ROW_BYTES == LINE_BYTES ? slab_descriptor(start) : half_line_descriptor(start);
+    const u32 depth = slab * SLAB_BYTES + k / ROW_MMAS * SLAB_BYTES / 2 + k % ROW_MMAS * MMA_DEPTH_BYTES<IS_TRANSPOSED>;
+    return advance(advance(first_slot, slot.offset<B>() - B::OFFSET), depth + line_of(block) * ROW_BYTES);
   }
   INLINE int thread_line(int block) const {
     return first_row + line_of(block) + threadIdx.x / LANES % GROUP_WARPS * WARP_ROWS + patch_row();
   }
 };
-using RingX = RingOperand<X, X_SLAB_BYTES, false>;
+using RingX = RingOperand<X, X_SLAB_BYTES, false, PIECE_BYTES>;
 using PlainWeight = RingOperand<Weight, WEIGHT_SLAB_BYTES, TRANSPOSED>;
 
 // The next two have lines that span two slabs of x. `issue` multiplies one block by one such slab, `right(k)`.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from warploom.gemm.program import Program
+from warploom.gemm.taps import Neighbours, Window
 from warploom.runtime.arguments import Number, Record, TensorMap, view
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 
@@ -15,13 +16,14 @@ VECTOR = 8  # 16-bit elements that a thread moves at once
 SCALE_BLOCK = 128
 SPARSE_TILE = 128, 64  # rows and columns of the tiles that a block-sparse weight keeps
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}  # what a row's peak is scaled to
-_ACTIVATIONS = {"w8a8": torch.int8, "fp8": torch.float8_e4m3fn}
+_ACTIVATIONS = {"w8a8": torch.int8, "fp8": torch.float8_e4m3fn, "bytes": torch.int8}
+EPS, RESIDUAL_SCALE, OUT_SCALE = range(3)  # the numbers of a problem with Channels
 
 
 class Form(NamedTuple):
     """How a weight is stored. ops/weights has each layout."""
 
-    kind: str = "dense"  # or "w8a16", "w8a8", "fp8", "2:4" or "blocks"
+    kind: str = "dense"  # or "w8a16", "w8a8", "fp8", "2:4", "blocks", or "bytes" that have no scales of their own
     block_scales: bool = False  # a scale for each square of SCALE_BLOCK, rather than for each row
     promote: bool = True  # FP8's partial sums are added up in fp32
 
@@ -32,7 +34,7 @@ class Form(NamedTuple):
 
     @property
     def quantised(self) -> bool:
-        return self.kind == "w8a16" or self.kind in _ACTIVATIONS
+        return self.kind in ("w8a16", "w8a8", "fp8")
 
     @property
     def halved(self) -> bool:
@@ -74,6 +76,17 @@ class NormLayout(NamedTuple):
         )
 
 
+class Channels(NamedTuple):
+    """Vectors along the result's columns, for (sums * scale + bias - mean) * rsqrt(var + eps) * gain + shift."""
+
+    scale: Layout | None = None
+    bias: Layout | None = None
+    mean: Layout | None = None
+    var: Layout | None = None
+    gain: Layout | None = None
+    shift: Layout | None = None
+
+
 class Segment(NamedTuple):
     """A run of output columns that comes from one block of weight rows, or from two parts when gated."""
 
@@ -101,6 +114,17 @@ class Problem:
     sparse_depth: int = 0  # K, which a sparse weight's stored values do not show
     x_scales: Layout | None = None  # once x has been quantised
     row_tiles: Layout | None = None  # the table of a grouped product: see grouped.py
+    taps: Window | Neighbours | None = None  # with these, x is only the source of the rows
+    channels: Channels | None = None  # a convolution's, applied ahead of the program
+    residual: Layout | None = None  # added between the two; laid out as TMA would need, and as wide as the result
+
+    @property
+    def rows(self) -> int:
+        return self.out.rows if self.taps else self.x.rows
+
+    @property
+    def gathers_x(self) -> bool:
+        return self.taps is not None and self.taps.needs_gathering(self.x)
 
     @property
     def depth(self) -> int:
@@ -177,6 +201,8 @@ class Problem:
     @cached_property
     def copies_x(self) -> bool:
         """Whether, short of a fused norm, a first kernel must normalise, quantise or pack x."""
+        if self.channels is not None:
+            return False
         return bool(self.norm) or bool(self.form.activations and not self.x_scales) or not TensorMap.can_address(self.x)
 
     def tiles_across(self, tile_columns: int) -> int:

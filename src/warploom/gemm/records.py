@@ -2,7 +2,8 @@
 
 import torch
 
-from warploom.gemm.problem import DENSE, VECTOR, Problem, Segment
+from warploom.gemm.problem import EPS, RESIDUAL_SCALE, VECTOR, Problem, Segment
+from warploom.gemm.taps import Window, divisor, piece_of, tap_pitch
 from warploom.gemm.tiles import LINE_BYTES, PLACES_BYTES, SLAB, WARP_ROWS, Shape, Tiling
 from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
 from warploom.runtime.layout import Layout
@@ -11,11 +12,6 @@ from warploom.runtime.layout import Layout
 def element_of(problem: Problem) -> torch.dtype:
     """The kernel's 16-bit type, which is of no account where x is quantised."""
     return torch.bfloat16 if problem.form.activations else problem.x.dtype
-
-
-def _divisor(value: int) -> Record:
-    shift = 31 + (value - 1).bit_length()
-    return Record("Divisor", multiplier=Long(-(-(1 << shift) // value)), shift=shift, value=value)
 
 
 def _schedule(tiling: Tiling, grouped: bool) -> Record:
@@ -27,12 +23,12 @@ def _schedule(tiling: Tiling, grouped: bool) -> Record:
     )
     return Record(
         "Schedule",
-        cluster_rows=_divisor(high),
-        cluster_columns=_divisor(wide),
-        sharers=_divisor(high * wide),
-        splits=_divisor(tiling.splits),
-        band_units=_divisor(tiling.band * unit_columns),
-        heights=[_divisor(tiling.band), _divisor(unit_rows % tiling.band or tiling.band)],
+        cluster_rows=divisor(high),
+        cluster_columns=divisor(wide),
+        sharers=divisor(high * wide),
+        splits=divisor(tiling.splits),
+        band_units=divisor(tiling.band * unit_columns),
+        heights=[divisor(tiling.band), divisor(unit_rows % tiling.band or tiling.band)],
         whole_bands=unit_rows // tiling.band,
         units=unit_columns if grouped else unit_rows * unit_columns,
         steps=tiling.steps,
@@ -63,7 +59,32 @@ def _weight_maps(weight: Layout, tiling: Tiling, problem: Problem) -> list[Tenso
 
 def _x_maps(problem: Problem, tiling: Tiling) -> list[TensorMap]:
     rows = tiling.variant.shape.rows // tiling.cluster_columns
+    if isinstance(problem.taps, Window):
+        heights, walk = (rows * (problem.rows >= rows), problem.rows % rows), problem.taps.traversal(problem.x)
+        return [TensorMap(problem.x, height, piece_of(problem.x), traversal=walk) for height in heights]
     return [_map(problem.x, rows)] if problem.grouped else _edge_maps(problem.x, rows)
+
+
+def _convolution_fields(problem: Problem) -> dict[str, object]:
+    x, taps, channels = problem.x, problem.taps, problem.channels
+    if channels is None:
+        return {}
+    vectors = {
+        name: view(f"{name.title()}Vector", each, general=True) for name, each in channels._asdict().items() if each
+    }
+    return {
+        "taps": taps
+        and Record(
+            "Taps",
+            count=taps.taps,
+            channels=x.shape[-1],
+            pieces=divisor(tap_pitch(x) // piece_of(x)),
+            sources=x.rows,
+            **taps.fields(x),
+        ),
+        "channels": Record("ChannelVectors", **vectors, eps=Number(EPS), residual_scale=Number(RESIDUAL_SCALE)),
+        "residual": problem.residual and view("ResidualView", problem.residual, general=True),
+    }
 
 
 def _side_fields(problem: Problem, segment: Segment) -> dict[str, object]:
@@ -79,7 +100,7 @@ def _side_fields(problem: Problem, segment: Segment) -> dict[str, object]:
 
 def _form_fields(problem: Problem) -> dict[str, object]:
     form, segment = problem.form, problem.segments[0]
-    side = segment.sides[0][0] if form != DENSE else segment.weights[0]
+    side = segment.sides[0][0] if any(segment.sides) else segment.weights[0]
     return {
         "x_scales": problem.x_scales and Address.of(problem.x_scales),
         "row_tiles": problem.row_tiles and Address.of(problem.row_tiles),
@@ -137,23 +158,24 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
     gain = problem.norm and problem.norm.weight
     return Record(
         "Arguments",
-        x_maps=None if variant.resident_x else _x_maps(problem, tiling),
+        x_maps=None if variant.resident_x or variant.gathers_x else _x_maps(problem, tiling),
         gain_map=TensorMap(gain, 1, SLAB) if gain and variant.scaled_x else None,
         weight_maps=None if variant.gather else weight_maps,
         out_maps=out_maps,
-        x=view("XView", x, vector=VECTOR, general=True) if variant.resident_x else None,
+        x=view("XView", x, vector=VECTOR, general=True) if variant.resident_x or variant.gathers_x else None,
         norm=problem.norm.record() if problem.norm and variant.fused_norm else None,
         out=None if out_maps and not problem.grouped else view("OutView", problem.out, general=True),
         segments=segments,
         **{f"operand{index}": record for index, record in enumerate(operand_views(problem, shape))},
         numbers=[Number(slot) for slot in range(len(problem.program.numbers))],
         schedule=_schedule(tiling, problem.grouped),
-        row_count=_divisor(x.rows) if variant.resident_x else None,
-        row_vectors=_divisor(max(1, problem.depth // VECTOR)) if variant.resident_x else None,
-        rows=x.rows,
+        row_count=divisor(x.rows) if variant.resident_x else None,
+        row_vectors=divisor(max(1, problem.depth // VECTOR)) if variant.resident_x else None,
+        rows=problem.rows,
         depth=problem.depth,
         constant_weight=int(problem.constant_weight),
         prefetch_steps=tiling.prefetch_steps,
         weight_read_once=int(tiling.weight_read_once),
         **_form_fields(problem),
+        **_convolution_fields(problem),
     )

@@ -16,7 +16,7 @@ def most_row_tiles(rows: int, experts: int, tile_rows: int) -> int:
 
 def likely_row_tiles(problem: Problem, tile_rows: int) -> int:
     """Experts' rows are taken to spread by chance, and by a tenth more that the router adds."""
-    rows, busy = problem.x.rows, problem.busy_experts
+    rows, busy = problem.rows, problem.busy_experts
     if problem.experts == 1:
         return -(-rows // tile_rows)
     each = NormalDist(rows / busy, math.sqrt(rows / busy) + ROUTER_SPREAD * rows / busy)

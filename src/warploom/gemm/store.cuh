@@ -1,15 +1,7 @@
 // Each warp of the tiled kernel writes its results by itself, a box of 16 rows at a time, through shared memory.
 #pragma once
+#include "gemm/channels.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/mainloop.cuh"
-
-constexpr int BOX_LINE_BYTES = BOX_COLUMNS * sizeof(Output), BOX_BYTES = WARP_ROWS * BOX_LINE_BYTES;
-constexpr int BOX_PATCHES = BOX_COLUMNS / PATCH_COLUMNS, BOX_VALUES = BOX_PATCHES * PATCH_VALUES;
-constexpr int BOXES_ACROSS = TILE_COLUMNS / BOX_COLUMNS, BOXES = MMA_BLOCKS * BOXES_ACROSS;
-
-INLINE Corner box_corner(Corner first, int box) {
-  return {first.row + box / BOXES_ACROSS * MMA_ROWS, first.column + box % BOXES_ACROSS * BOX_COLUMNS};
-}
 
 struct BoxInputs {
   Inputs<2> patches[BOX_PATCHES];
@@ -32,29 +24,8 @@ INLINE void pick_box(float (&picked)[PARTS][BOX_VALUES], const Accumulators& sum
   }
 }
 
-INLINE u32 box_offset(int row, int column) {
-  return swizzle<BOX_LINE_BYTES>(row * BOX_LINE_BYTES + column * sizeof(Output));
-}
-
-INLINE void stage_box(u32 staging, const float (&results)[BOX_VALUES]) {
-  if constexpr (SAME<Output, float>) {
-    UNROLL for (int pair = 0; pair < BOX_VALUES / 2; pair++) {
-      const int row = patch_row() + pair % 2 * PATCH_HALF, column = patch_column() + pair / 2 * PATCH_COLUMNS;
-      shared_at<float2>(staging + box_offset(row, column)) = {results[2 * pair], results[2 * pair + 1]};
-    }
-  } else {
-    UNROLL for (int patch = 0; patch < BOX_PATCHES; patch += 2) {
-      u32 words[4];
-      const float* values = results + patch * PATCH_VALUES;
-      UNROLL for (int i = 0; i < 4; i++) words[i] = narrow_pair<Output>(values[2 * i], values[2 * i + 1]);
-      const int row = lane_index() % WARP_ROWS, vector = patch + lane_index() / WARP_ROWS;
-      store_matrices(shared_address(staging + box_offset(row, vector * VECTOR)), words);
-    }
-  }
-}
-
 // By TMA where it can address the result and the box stays clear of the next group's rows. Otherwise with
-// neighbouring lanes on neighbouring elements.
+// neighbouring lanes on neighbouring elements, which in an NCHW image are those of a column.
 template <class A> INLINE void flush_box(const A& a, const Tile& tile, u32 staging, Corner corner) {
   if constexpr (TMA_STORE) fence_async_proxy();
   __syncwarp();
@@ -65,8 +36,15 @@ template <class A> INLINE void flush_box(const A& a, const Tile& tile, u32 stagi
     }
     wait_for_stores<0>();  // this box takes a slot but makes no store, which would put the count of those out
   }
-  if constexpr (!TMA_STORE || GROUPED) {
-    const Segment& segment = a.segments[tile.segment];
+  [[maybe_unused]] const Segment& segment = a.segments[tile.segment];
+  if constexpr (STORE_DOWN) {
+    const int row = lane_index() % WARP_ROWS;
+    const int columns = corner.row + row < tile.end ? min(BOX_COLUMNS, segment.width - corner.column) : 0;
+    Output* const start = row_start(a.out, corner.row + row);
+    _Pragma("unroll 4") for (int column = lane_index() / WARP_ROWS; column < columns; column += LANES / WARP_ROWS)
+      *element(a.out, start, segment.column + corner.column + column) =
+          shared_at<Output>(staging + box_offset(row, column));
+  } else if constexpr (!TMA_STORE || GROUPED) {
     _Pragma("unroll 2") for (int row = 0; row < min(WARP_ROWS, tile.end - corner.row); row++) {
       Output* const start = row_start(a.out, corner.row + row);
       UNROLL for (int first = 0; first < BOX_COLUMNS; first += LANES) {
@@ -82,7 +60,16 @@ template <class A> INLINE void flush_box(const A& a, const Tile& tile, u32 stagi
 
 struct Storer {
   Keeper<Math, Staging> boxes;
+  ChannelTerms<Arguments> channels{boxes.offset()};
   u32 slot = 0;  // of the warp's STAGING_SLOTS boxes
+
+  INLINE u32 first_box() const { return boxes.offset() + Math::warp() * STAGING_SLOTS * BOX_BYTES; }
+
+  // Before the tile's products.
+  INLINE void prepare(const Arguments& a, const Tile& tile, Corner first) {
+    fetch_residual(a, first_box(), first);
+    channels.prepare(a, tile);
+  }
 
   // `inputs` holds the first box's. With READ_AHEAD, each next box's are in flight while this one is computed.
   INLINE void store(const Arguments& a, const Accumulators& sums, const Tile& tile, Corner first, BoxInputs& inputs) {
@@ -95,16 +82,18 @@ struct Storer {
       if (READ_AHEAD && box + 1 < BOXES) inputs.read(a, segment, box_corner(first, box + 1));
       float products[PARTS][BOX_VALUES], results[BOX_VALUES];
       // Left unset, ptxas takes them for live all along, in registers that the scales and partial sums need.
-      if (X_SCALES) UNROLL for (auto& part : products) UNROLL for (float& product : part) product = 0;
+      if (X_SCALES || CHANNELS) UNROLL for (auto& part : products) UNROLL for (float& product : part) product = 0;
       pick_box(products, sums, box);
+      const u32 staging = first_box() + (STAGED_RESIDUAL ? box : slot) * BOX_BYTES;
+      if (CHANNELS) channels.apply(products[0], box);
+      add_residual(a, products[0], staging);
       UNROLL for (int i = 0; i < BOX_VALUES; i++) {
         const auto product = [&](int part) { return products[part][i]; };
         results[i] = current.patches[i / PATCH_VALUES].result(a, i / 2 % 2, i % 2, product);
       }
 
-      const u32 staging = boxes.offset() + (Math::warp() * STAGING_SLOTS + slot) * BOX_BYTES;
       slot = (slot + 1) % STAGING_SLOTS;
-      if (TMA_STORE) wait_for_stores<STAGING_SLOTS - 1>();
+      if (TMA_STORE && !STAGED_RESIDUAL) wait_for_stores<STAGING_SLOTS - 1>();
       __syncwarp();
       stage_box(staging, results);
       flush_box(a, tile, staging, box_corner(first, box));

@@ -19,6 +19,7 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block, const Pipe& p
     const Tile tile = block.locate(a, unit);
     const Corner corner{tile.row + warp_row, tile.column};
     prefetch_biases(a, tile);
+    storer.prepare(a, tile, corner);
     // Late, so that the operands are still in L2 when read, and spread out, so that no burst holds up the ring.
     const auto prefetch_some = [&](int step) {
       constexpr int STEPS = 8, SLACK = 3, LANES_USED = WARP_ROWS * SPANS / STEPS;
@@ -40,6 +41,7 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block, const Pipe& p
       multiply(sums, ring, a, tile, corner, RingX{group_row}, RingWeight{}, prefetch_some, last);
     }
     if (Math::TEAMS > 1) ring.skip((Math::TEAMS - 1) * block.steps);
+    if (STAGED_RESIDUAL) wait_for_async_copies(), __syncwarp();
     if (!sum_splits(sums, block, pipe, [&] { ring.finish(pipe); })) break;
     storer.store(a, sums, tile, corner, inputs);
   }

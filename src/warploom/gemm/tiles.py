@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from warploom.gemm.problem import DENSE, Form
+from warploom.gemm.taps import LINE_BYTES as LINE_BYTES
 from warploom.pipeline import Buffer, Peers, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.declare import Loop, Use
 from warploom.pipeline.registers import GROUP_WARPS, LANES
@@ -13,8 +14,8 @@ from warploom.pipeline.registers import GROUP_WARPS, LANES
 MMA_ROWS = 64
 WARP_ROWS = 16
 SLAB = 64  # 16-bit elements of K in a line
-LINE_BYTES = 128
 PLACES_BYTES = 16  # that say where the values of a 2:4 weight's line belong
+TERM_BYTES = 8  # a channel's factor and shift
 MAX_STAGES = 16
 ENOUGH_STAGES, ENOUGH_STAGING = 4, 2
 MATH_REGISTERS = 232  # the most that each of two warpgroups can have beside a loader
@@ -74,6 +75,9 @@ class Variant(NamedTuple):
     fused_norm: bool
     many_operands: bool = False
     form: Form = DENSE  # with `promote` only if the main loop does
+    gathers_x: bool = False
+    channels: bool = False  # see gemm/channels.cuh
+    staged_residual: bool = False
 
     @property
     def promoted(self) -> bool:
@@ -110,7 +114,7 @@ class Variant(NamedTuple):
     def box_columns(self) -> int:
         """Of the boxes in which results leave: a whole line, or half of one to divide the tile or spare registers."""
         whole = LINE_BYTES // self.out_bytes
-        return whole if self.tile_columns % whole == 0 and not self.many_operands else whole // 2
+        return whole if self.tile_columns % whole == 0 and not self.many_operands and whole <= SLAB else whole // 2
 
     @property
     def boxes(self) -> int:
@@ -146,7 +150,7 @@ def math_role(variant: Variant) -> Role:
     shape = variant.shape
     role = Role("Math", GROUP_WARPS * shape.groups * shape.teams, teams=shape.teams)
     needs = min(
-        MATH_REGISTERS if shape.groups < 3 else THREE_GROUP_REGISTERS,
+        MATH_REGISTERS if shape.groups * shape.teams < 3 else THREE_GROUP_REGISTERS,
         shape.accumulators + max(EPILOGUE_REGISTERS, shape.columns * variant.promoted),
     )
     return role if shape.few_rows else replace(role, registers=needs)
@@ -160,6 +164,10 @@ def _name(variant: Variant) -> str:
         f"{shape.groups} warpgroups": shape.groups > 1,
         "ping-pong": shape.teams > 1,
         "gathered": variant.gather,
+        "gathered rows": variant.gathers_x,
+        "channels": variant.channels,
+        "residual": variant.staged_residual,
+        "8-bit result": variant.out_bytes == 1,
         "fused norm": variant.fused_norm,
         "fp32 result": variant.out_bytes == 4,
         "narrow boxes": variant.many_operands,
@@ -171,16 +179,17 @@ def _name(variant: Variant) -> str:
 
 def _declare(variant: Variant, staging_slots: int) -> Pipeline:
     shape = variant.shape
-    math, loader = math_role(variant), Role("Loader", GROUP_WARPS if variant.gather else 1)
+    math, loader = math_role(variant), Role("Loader", GROUP_WARPS if variant.gather or variant.gathers_x else 1)
     weight = Buffer("Weight", variant.weight_slabs * shape.columns * LINE_BYTES)
     x = Buffer("X", NORM_BYTES if variant.resident_x else shape.slabs * shape.rows * LINE_BYTES)
-    staging = Buffer("Staging", math.warps * staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes)
+    boxes = staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes
+    staging = Buffer("Staging", math.warps * (boxes + variant.channels * shape.columns * TERM_BYTES))
 
     def store() -> list[Use]:
         return [] if shape.swapped else [math.keeps(staging)]
 
     # A pair of blocks shares the weight or, with the same barriers and counts, x.
-    sharers = None if shape.few_rows else Peers("sharers", (1, 2))
+    sharers = None if shape.few_rows or variant.gathers_x else Peers("sharers", (1, 2))
     fills = [loader.writes(weight) if variant.gather else loader.loads(weight, shared_by=sharers)]
     phases: list[Use | Loop] = []
     gains = [Buffer("Gains", shape.slabs * LINE_BYTES)] * variant.scaled_x
@@ -190,7 +199,9 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
     if variant.resident_x:
         helpers = Role("Helpers", WIDENING_HELPER_WARPS if variant.form.kind == "w8a16" else HELPER_WARPS)
         phases += math.writes(x), helpers.writes(x)
-    if unshared:
+    if variant.gathers_x:
+        fills.append(loader.writes(x))
+    elif unshared:
         fills.insert(0, loader.loads(*unshared))
     reads = math.reads(x, weight, *gains, *places, in_flight=variant.in_flight)
     phases.append(Tiles(Steps(*fills, reads), *store(), *squares))
@@ -205,6 +216,8 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
 @cache
 def pipeline_of(variant: Variant) -> tuple[Plan, int]:
     """The plan, and the boxes that each warp stages results in. Both get enough before either gets more."""
+    if variant.staged_residual:
+        return _declare(variant, variant.boxes).plan(), variant.boxes
     options = [(_declare(variant, 1).plan(), 1)]
     for slots in 2, 4:
         with contextlib.suppress(ValueError):  # no room

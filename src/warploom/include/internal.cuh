@@ -37,6 +37,11 @@ INLINE void compute_by_here(float sum) {
                "@!p bra done; never: nanosleep.u32 0; @p bra never; done: }" ::"f"(sum) : "memory");
 }
 
+// Reads only so many bytes of a vector, and writes zeros for the rest.
+INLINE void copy_bytes_async(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 template <int N> INLINE void pin(int (&values)[N]) {

@@ -23,6 +23,7 @@ C_TYPES = {
 _PACKABLE = (torch.float16, torch.bfloat16, torch.float32)
 MAP_BYTES = 128
 _MAP_MAX_PITCH = 2**40
+_MAX_CORNER, _MAX_STEP = 128, 8
 
 
 class Long(int):
@@ -53,6 +54,19 @@ class Address(NamedTuple):
         return cls(layout.dtype, layout.slot, layout.offset)
 
 
+class Traversal(NamedTuple):
+    """How TMA's im2col mode walks an image. Each field has the vertical first."""
+
+    lower: tuple[int, ...]  # the window's first place, from the first pixel
+    upper: tuple[int, ...]  # its last, from the last pixel
+    strides: tuple[int, ...]
+
+    def allows(self, reach: int) -> bool:
+        """With a tap so many pixels from the window's first."""
+        corners = all(-_MAX_CORNER <= corner < _MAX_CORNER for corner in self.lower + self.upper)
+        return corners and max(self.strides) <= _MAX_STEP and reach < 2 * _MAX_CORNER
+
+
 class TensorMap(NamedTuple):
     """A TMA descriptor of a matrix, whose address each call supplies. Boxes are swizzled by their width in bytes."""
 
@@ -60,12 +74,13 @@ class TensorMap(NamedTuple):
     box_rows: int  # 0 for a map that this launch never uses, which then costs a call nothing
     box_columns: int
     box_outer: tuple[int, ...] = ()  # the box's further sizes, outermost first, for a tensor of more than two axes
+    traversal: Traversal | None = None  # for [images, height, width, channels], whose boxes' rows it picks
 
     @property
     def axes(self) -> list[tuple[int, int]]:
         """The (size, stride) of all but the columns, innermost first."""
         shape, strides = self.matrix.shape[-2::-1], self.matrix.strides[-2::-1]
-        return list(zip(shape, strides, strict=True)) if self.box_outer else self.matrix.row_axes()
+        return list(zip(shape, strides, strict=True)) if self.box_outer or self.traversal else self.matrix.row_axes()
 
     @staticmethod
     def can_address_axes(layout: Layout) -> bool:

@@ -71,14 +71,20 @@ def _encode(spec: TensorMap, address: int) -> bytes:
     axes, columns, size = spec.axes, spec.matrix.shape[-1], spec.matrix.dtype.itemsize
     any_pitch = -(-columns * size // VECTOR_BYTES) * VECTOR_BYTES  # an axis of one element must have a valid one too
     box = spec.box_columns, spec.box_rows, *spec.box_outer[::-1]
-    encoded = cu.cuTensorMapEncodeTiled(
+    if walk := spec.traversal:
+        encode, steps = cu.cuTensorMapEncodeIm2col, [1, *walk.strides[::-1], 1]
+        extents: list[Any] = [list(walk.lower[::-1]), list(walk.upper[::-1]), *box]
+    else:
+        encode, steps = cu.cuTensorMapEncodeTiled, [1] * len(box)
+        extents = [[cu.cuuint32_t(extent) for extent in box]]
+    encoded = encode(
         _MAP_TYPES[size],
-        len(box),
+        len(steps),
         address,
         [cu.cuuint64_t(columns), *(cu.cuuint64_t(extent) for extent, _ in axes)],
         [cu.cuuint64_t(stride * size if extent > 1 else any_pitch) for extent, stride in axes],
-        [cu.cuuint32_t(extent) for extent in box],
-        [cu.cuuint32_t(1)] * len(box),
+        *extents,
+        [cu.cuuint32_t(step) for step in steps],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[spec.box_columns * size],
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -1,0 +1,74 @@
+"""An x that is never stored: each of its rows is the source rows under a filter's taps, side by side."""
+
+import math
+from typing import NamedTuple
+
+from warploom.runtime.arguments import Address, Long, Record, Traversal
+from warploom.runtime.layout import Layout
+
+Pair = tuple[int, int]  # down, across
+LINE_BYTES = 128
+
+
+def piece_of(source: Layout) -> int:
+    """The channels of one tap that are fetched together: a line of them, or half of one where that pads less."""
+    half = LINE_BYTES // 2 // source.dtype.itemsize
+    return half if -(-source.shape[-1] // half) % 2 else 2 * half
+
+
+def tap_pitch(source: Layout) -> int:
+    """How much of K a tap takes, in x and so in the weight."""
+    return -(-source.shape[-1] // piece_of(source)) * piece_of(source)
+
+
+def divisor(value: int) -> Record:
+    """For the division in gemm/schedule.cuh."""
+    shift = 31 + (value - 1).bit_length()
+    return Record("Divisor", multiplier=Long(-(-(1 << shift) // value)), shift=shift, value=value)
+
+
+class Window(NamedTuple):
+    """Slides over a source [images, height, width, channels]."""
+
+    size: Pair
+    stride: Pair
+    padding: Pair  # above and to the left
+    dilation: Pair
+    places: Pair  # that it takes in each image
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.size)
+
+    def traversal(self, source: Layout) -> Traversal:
+        axes = zip(self.places, self.stride, self.padding, source.shape[1:3], strict=True)
+        upper = tuple((places - 1) * stride - padding - (extent - 1) for places, stride, padding, extent in axes)
+        return Traversal(tuple(-padding for padding in self.padding), upper, self.stride)
+
+    def needs_gathering(self, source: Layout) -> bool:
+        reach = max((size - 1) * dilation for size, dilation in zip(self.size, self.dilation, strict=True))
+        return not self.traversal(source).allows(reach)
+
+    def fields(self, source: Layout) -> dict[str, object]:
+        pairs = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "image": source.shape[1:3]}
+        return {
+            "window_width": divisor(self.size[1]),
+            "places": list(map(divisor, self.places)),
+            **{name: list(pair) for name, pair in pairs.items()},
+        }
+
+
+class Neighbours(NamedTuple):
+    """Lists the row of a source [rows, channels] under each tap. One that is out of range stands for zeros."""
+
+    table: Layout  # int32 [taps, rows of x]
+
+    @property
+    def taps(self) -> int:
+        return self.table.shape[0]
+
+    def needs_gathering(self, source: Layout) -> bool:
+        return True
+
+    def fields(self, source: Layout) -> dict[str, object]:
+        return {"table": Address.of(self.table), "pitch": Long(self.table.strides[0])}

@@ -1,0 +1,175 @@
+"""A convolution as a product: pixels are its rows, filters its columns, and taps times channels its K."""
+
+import math
+
+from warploom.gemm import cost, menu
+from warploom.gemm.build import build
+from warploom.gemm.problem import DENSE, OUT_SCALE, RESIDUAL_SCALE, Channels, Form, Problem, Segment
+from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
+from warploom.gemm.taps import Neighbours, Pair, Window, tap_pitch
+from warploom.gemm.tiles import Tiling
+from warploom.gemm.tracer import Trace
+from warploom.ops.conv.pack import plan_pack
+from warploom.runtime.arguments import TensorMap
+from warploom.runtime.device import Device
+from warploom.runtime.layout import VECTOR_BYTES, Layout, row_pitch
+from warploom.runtime.plan import Launch, Plan, Scratch
+
+
+def _channels_last(layout: Layout) -> Layout:
+    shape, strides = ((each[0], *each[2:], each[1]) for each in (layout.shape, layout.strides))
+    return layout._replace(shape=shape, strides=strides)
+
+
+def _program(activation: str | None, residual: Layout | None, out: Layout) -> Program:
+    trace = Trace()
+    h = trace.emit((PRODUCT, 0))
+    if residual:
+        added = trace.emit((OPERAND, 0))
+        if not residual.dtype.is_floating_point:
+            added = trace.apply("mul", added, trace.emit((NUMBER, RESIDUAL_SCALE)))
+        h = trace.apply("add", h, added)
+    if activation:
+        h = trace.apply(activation, h)
+    if not out.dtype.is_floating_point:
+        h = trace.apply("mul", h, trace.emit((NUMBER, OUT_SCALE)))
+    return trace.finish(h)._replace(numbers=(0.0,) * (OUT_SCALE + 1))  # each call supplies its own
+
+
+def _can_stage(residual: Layout, out: Layout) -> bool:
+    """See gemm/channels.cuh."""
+    whole = VECTOR_BYTES // out.dtype.itemsize
+    return residual.dtype.itemsize == out.dtype.itemsize <= 2 and residual.whole_vectors(whole)
+
+
+class _Planner:
+    """Collects the launches that pack operands, and then the product's."""
+
+    def __init__(self, out: Layout) -> None:
+        self.out, self.scratch, self.launches = out, Scratch(out.slot + 1), list[Launch]()
+
+    def pack(self, source: Layout, width: int, channels: int, left: int = 0) -> Layout:
+        copy = self.scratch.take((*source.shape[:-2], width, channels), source.dtype)
+        self.launches.append(plan_pack(source, copy, left))
+        return copy
+
+    def addressable(self, source: Layout) -> Layout:
+        if TensorMap.can_address_axes(source):
+            return source
+        *_, width, channels = source.shape
+        return self.pack(source, width, row_pitch(channels, source.dtype)).narrow(-1, 0, channels)
+
+    def matrix(self, weight: Layout, pitch: int) -> Layout:
+        """[filters, ..., channels] as [filters, K], with each tap `pitch` from the last."""
+        filters, *window, channels = weight.shape
+        taps, one, step = math.prod(window), weight.narrow(0, 0, 1), weight.strides[-1] if channels > 1 else 1
+        matrix = weight._replace(shape=(filters, taps * channels), strides=(weight.strides[0], step))
+        if TensorMap.can_address(matrix) and (taps == 1 or (pitch == channels and one.row_axes() == [(taps, pitch)])):
+            return matrix
+        return _rows(self.pack(weight, window[-1], pitch))
+
+    def fold(self, x: Layout, weight: Layout, window: Window) -> tuple[Layout, Layout, Window]:
+        """For few channels. The pixels under a row of the window lie side by side, and so can be one tap.
+
+        TMA sees an image whose pixels are those runs, which overlap in memory.
+        """
+        (height, size), (down, across), (top, left), (dilation, _), places = window
+        half = VECTOR_BYTES // 2 // x.dtype.itemsize
+        channels = half if x.shape[-1] <= half and across % 2 == 0 else 2 * half  # every run must start on a vector
+        width = (places[1] - 1) * across + size
+        padded = self.pack(x, width + width % 2, channels, left)
+        runs = padded._replace(
+            shape=(*x.shape[:2], places[1], size * channels), strides=(*padded.strides[:2], across * channels, 1)
+        )
+        matrix = _rows(self.pack(weight, tap_pitch(runs) // channels, channels))
+        return runs, matrix, Window((height, 1), (down, 1), (top, 0), (dilation, 1), places)
+
+    def finish(self, problem: Problem, device: Device, every_size: bool) -> Plan:
+        tilings = map(Tiling, menu.variants(problem)) if every_size else [cost.choose(problem, device)]
+        return Plan((*self.launches, *(build(problem, tiling) for tiling in tilings)), self.scratch.nbytes)
+
+
+def _rows(packed: Layout) -> Layout:
+    return packed._replace(shape=(packed.shape[0], packed.strides[0]), strides=(packed.strides[0], 1))
+
+
+def _problem(
+    x: Layout,
+    matrix: Layout,
+    taps: Window | Neighbours | None,
+    out: Layout,
+    channels: Channels,
+    activation: str | None = None,
+    residual: Layout | None = None,
+) -> Problem:
+    staged = residual if residual and _can_stage(residual, out) else None
+    operand = None if staged else residual
+    return Problem(
+        x,
+        None,
+        (Segment(0, (matrix,), (None,)),),
+        _program(activation, operand, out),
+        (operand,) if operand else (),
+        out,
+        form=DENSE if x.dtype.is_floating_point else Form("bytes"),
+        taps=taps,
+        channels=channels,
+        residual=staged,
+    )
+
+
+def _unless_single(values: Pair, counts: Pair) -> Pair:
+    """A step that is never taken must not count against TMA's limits."""
+    return values[0] if counts[0] > 1 else 1, values[1] if counts[1] > 1 else 1
+
+
+def plan_conv2d(
+    x: Layout,
+    weight: Layout,
+    out: Layout,
+    *,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    channels: Channels,
+    activation: str | None,
+    residual: Layout | None,
+    device: Device,
+    every_size: bool = False,
+) -> Plan:
+    """Axes are in PyTorch's order, and padding is that above and to the left. No tensor may be empty.
+
+    every_size: a plan only to compile, with every kernel that another batch could need.
+    """
+    residual = residual and _channels_last(residual.expand(out.shape))
+    x, weight, out = map(_channels_last, (x, weight, out))
+    size, places = (weight.shape[1], weight.shape[2]), (out.shape[1], out.shape[2])
+    top, left = padding
+    window = Window(size, _unless_single(stride, places), (top, left), _unless_single(dilation, size), places)
+    planner = _Planner(out)
+    if x.shape[-1] * x.dtype.itemsize <= VECTOR_BYTES and size[1] > 1 and window.dilation[1] == 1:
+        x, matrix, window = planner.fold(x, weight, window)
+    else:
+        x = planner.addressable(x)
+        matrix = planner.matrix(weight, tap_pitch(x))
+    plain = window == ((1, 1), (1, 1), (0, 0), (1, 1), x.shape[1:3]) and TensorMap.can_address(x)
+    problem = _problem(x, matrix, None if plain else window, out, channels, activation, residual)
+    return planner.finish(problem, device, every_size)
+
+
+def plan_gathered(
+    features: Layout,
+    neighbours: Layout,
+    weight: Layout,
+    bias: Layout | None,
+    out: Layout,
+    device: Device,
+    every_size: bool = False,
+) -> Plan:
+    """A convolution whose table [taps, rows of out] lists the rows of `features` under each tap."""
+    planner = _Planner(out)
+    features = planner.addressable(features)
+    matrix = planner.matrix(_channels_last(weight), tap_pitch(features))
+    return planner.finish(
+        _problem(features, matrix, Neighbours(neighbours), out, Channels(bias=bias)), device, every_size
+    )
