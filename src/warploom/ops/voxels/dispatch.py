@@ -1,0 +1,116 @@
+"""`wl.sparse_conv3d`: a product whose rows are gathered through a map."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.ops import checks
+from warploom.ops.call import Call, define, dispatch
+from warploom.ops.checks import FLOATS, check_axes, check_shape, check_tensor
+from warploom.ops.conv.plan import plan_gathered
+from warploom.ops.voxels import reference
+from warploom.ops.voxels.map import VoxelMap
+from warploom.runtime.compiler import Kernel
+from warploom.runtime.device import Device
+from warploom.runtime.launch import Runner
+from warploom.runtime.layout import Layout
+from warploom.runtime.plan import Plan
+
+_NUMBERS = 0.0, 1.0, 1.0  # the dense convolution's eps and scales, none of which applies
+
+
+def sparse_conv3d(features: Tensor, voxels: VoxelMap, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """conv3d of a grid that is zero but for some voxels, as [m, K]: one row for each of `voxels.coordinates`.
+
+    features: [n, C], one row for each of the coordinates that `wl.voxel_map` was given, with any strides.
+    weight: [K, C, depth, height, width], as in conv3d, with any strides.
+    bias: [K], of the features' dtype or fp32.
+    """
+    if not isinstance(voxels, VoxelMap):
+        raise TypeError(f"voxels must be what wl.voxel_map returns, not {type(voxels).__name__}")
+    return dispatch(SparseConvCall(features, voxels._neighbours, weight, bias, voxels._inputs, voxels._size))
+
+
+@dataclass
+class SparseConvCall(Call):
+    features: Tensor
+    neighbours: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    inputs: int  # the voxels and the kernel_size that the map was made for
+    size: tuple[int, ...]
+
+    operator = "sparse_conv3d"
+    names = "features", "voxels", "weight", "bias"
+
+    def tensors(self) -> tuple[Any, ...]:
+        return self.features, self.neighbours, self.weight, self.bias
+
+    def options(self) -> list[Any]:
+        return [self.operator, self.inputs, self.size]
+
+    def check(self) -> None:
+        features, neighbours, weight = self.features, self.neighbours, self.weight
+        check_tensor("features", features, FLOATS)
+        check_axes("features", features, "n", "C")
+        check_tensor("voxels", neighbours, (torch.int32,), features.device, "features")
+        if features.shape[0] != self.inputs:
+            raise ValueError(f"features has {features.shape[0]} rows, but the map was made from {self.inputs} voxels")
+        check_tensor("weight", weight, (features.dtype,), features.device, "features")
+        check_axes("weight", weight, "K", "C", "depth", "height", "width")
+        wanted = weight.shape[0], features.shape[1], *self.size
+        check_shape("weight", weight, wanted, "K, the features' channels, and the map's kernel_size")
+        check_axes("voxels", neighbours, "taps", "m")
+        check_shape("voxels", neighbours, (math.prod(self.size), neighbours.shape[1]), "a row for each tap")
+        if self.bias is not None:
+            check_tensor("bias", self.bias, (features.dtype, torch.float32), features.device, "features")
+            check_shape("bias", self.bias, weight.shape[:1], "one for each of weight's output channels")
+
+    def check_limits(self) -> None:
+        checks.check_matrix_extents("features", self.features)
+        checks.check_extent("voxels", self.neighbours.shape[1], "outputs")
+        checks.check_extent("weight", self.weight.shape[0], "output channels")
+        checks.check_extent("weight", math.prod(self.weight.shape[1:]), "values for each output channel")
+
+    def obstacle(self) -> str | None:
+        apart = self.neighbours.shape[1] > 1 and self.neighbours.stride(1) != 1
+        return "the map's rows are not contiguous" if apart else None
+
+    def plan(self, layouts: list[Any], device: Device, every_size: bool = False) -> Plan:
+        if not self.features.numel():
+            return Plan(())
+        features, neighbours, weight, bias = layouts
+        out = Layout.dense(len(layouts), *self.result())
+        return plan_gathered(features, neighbours, weight, bias, out, device, every_size=every_size)
+
+    def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
+        return (launch.kernel for launch in self.plan(layouts, device, every_size=True).launches)
+
+    def result(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (self.neighbours.shape[1], self.weight.shape[0]), self.features.dtype
+
+    def empty(self) -> Tensor:
+        return self.features.new_empty(self.result()[0])
+
+    def reference(self) -> Tensor:
+        return reference.sparse_conv3d(*self.tensors())
+
+    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return torch.ops.warploom.sparse_conv3d, self.tensors()
+
+    def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
+        if runner.plan.launches:
+            return runner(addresses, _NUMBERS, None)
+        return self.empty().zero_() if self.bias is None else self.empty().copy_(self.bias)  # a sum of nothing
+
+
+def _bare_call(features: Tensor, neighbours: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call:
+    """The map was held to the features and weight when the call was traced."""
+    return SparseConvCall(features, neighbours, weight, bias, features.shape[0], tuple(weight.shape[2:]))
+
+
+define("sparse_conv3d(Tensor features, Tensor neighbours, Tensor weight, Tensor? bias=None) -> Tensor", _bare_call)

@@ -1,0 +1,62 @@
+"""The meaning of `wl.voxel_map` and `wl.sparse_conv3d`, in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from warploom.ops.routing import exact_dtype
+from warploom.ops.voxels.sites import check_sites, halves, scan_order
+from warploom.ops.voxels.window import Window
+
+
+def _place(ordered: Tensor, values: Tensor) -> Tensor:
+    """Where each value is in `ordered`, or -1."""
+    places = torch.searchsorted(ordered, values.contiguous()).clamp_(max=len(ordered) - 1)
+    return places.where(ordered[places] == values, -1)
+
+
+class _Index:
+    """Finds rows by site. A site has more bits than searchsorted takes, so each half is replaced by its rank."""
+
+    def __init__(self, sites: Tensor) -> None:
+        self.known = [half.unique() for half in halves(sites)]
+        self.keys, self.rows = self._keys(sites).sort()
+
+    def _keys(self, sites: Tensor) -> Tensor:
+        high, low = map(_place, self.known, halves(sites))
+        return high << 32 | low  # negative if either is unknown
+
+    def find(self, sites: Tensor) -> Tensor:
+        places = _place(self.keys, self._keys(sites))
+        return self.rows[places].where(places >= 0, -1).int()
+
+
+def _strided_outputs(sites: Tensor, shifts: Tensor, stride: Tensor, window: Window) -> Tensor:
+    ends, found = sites.new_tensor(window.output_ends), []
+    for shift in shifts:
+        scaled = sites - shift
+        outputs = scaled // stride
+        found.append(outputs[((scaled % stride == 0) & (outputs >= 0)).all(1) & (outputs[:, 1:] < ends).all(1)])
+    outputs = torch.cat(found)
+    outputs = outputs[scan_order(outputs)]
+    return outputs[outputs.diff(dim=0, prepend=outputs[:1] - 1).any(1)]
+
+
+def voxel_map(coordinates: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """The outputs' sites [m, 4], and the input's row or -1 under each tap of each, int32 [taps, m]."""
+    check_sites(coordinates, window)
+    sites = coordinates.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+    taps = torch.cartesian_prod(*(torch.arange(size, device=sites.device) for size in (1, *window.size)))
+    shifts, stride = taps - sites.new_tensor([0, *window.padding]), sites.new_tensor([1, *window.stride])
+    outputs, index = _strided_outputs(sites, shifts, stride, window) if window.strided else sites, _Index(sites)
+    return outputs, torch.stack([index.find(outputs * stride + shift) for shift in shifts])
+
+
+def sparse_conv3d(features: Tensor, neighbours: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype, absent = exact_dtype(features.dtype), len(features)
+    padded = F.pad(features.to(dtype), (0, 0, 0, 1))
+    total = padded.new_zeros(neighbours.shape[1], len(weight))
+    with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+        for rows, matrix in zip(neighbours, weight.flatten(2).to(dtype).unbind(2), strict=True):
+            total = total.addmm(padded[rows.where((rows >= 0) & (rows < absent), absent)], matrix.T)
+    return (total if bias is None else total + bias).to(features.dtype)
