@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
-sys.path.append(str(Path(__file__).parents[1] / "linear"))  # for its fenced tensors, accuracy rule and graph helpers
+for _folder in "linear", "gemm":  # for their fenced tensors, accuracy rule, graph helpers and view of a launch
+    sys.path.append(str(Path(__file__).parents[1] / _folder))
 
 
 @pytest.fixture(autouse=True)

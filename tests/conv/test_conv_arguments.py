@@ -41,7 +41,8 @@ def laid_out(shape, device, dtype):
     yield plain
     yield plain.to(memory_format=torch.channels_last)
     yield plain.new_ones(n, h, w, c).permute(0, 3, 1, 2)
-    yield plain.new_ones(n, h + 1, w, c + 8).permute(0, 3, 1, 2)[:, :c, :h]
+    if c * h * w > 1:  # otherwise PyTorch's choice depends on whether its backend copies the tensor first
+        yield plain.new_ones(n, h + 1, w, c + 8).permute(0, 3, 1, 2)[:, :c, :h]
     yield plain.new_ones(n, w, h, c).permute(0, 3, 2, 1)
     yield plain[:1, :1].expand(shape)
     yield plain.new_ones(1, h, w, c).permute(0, 3, 1, 2).expand(shape)
@@ -54,7 +55,7 @@ def laid_out(shape, device, dtype):
 )  # fmt: skip
 def test_strides_are_pytorchs(device, image, window):
     """On meta tensors, which follow the same rule and need no kernels. PyTorch's CPU agrees with its GPU in fp32."""
-    dtype, shape = HALF if device == "cuda" else torch.float32, (8, image[1], window, window)
+    dtype, shape = HALF if device == "cuda" else torch.float32, (16, image[1], window, window)
     pairs = (product(laid_out(image, where, dtype), laid_out(shape, where, dtype)) for where in (device, "meta"))
     for (x, weight), (meta_x, meta_weight) in zip(*pairs, strict=True):
         for part in [slice(None), 0] if len(x) else [slice(None)]:

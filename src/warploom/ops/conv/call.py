@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.gemm.problem import Channels
 from warploom.ops import checks
 from warploom.ops.call import Call
 from warploom.ops.checks import FLOATS, MAX_EXTENT, check_extent, check_tensor
 from warploom.ops.conv import reference
+from warploom.ops.conv.plan import plan_conv2d
 from warploom.ops.linear.call import ACTIVATIONS
 from warploom.ops.routing import KERNEL_DTYPES, exact_dtype
 from warploom.runtime.compiler import Kernel
@@ -194,9 +196,6 @@ class ConvCall(Call):
         return self.empty("meta").stride()
 
     def plan(self, layouts: list[Any], device: Device, every_size: bool = False) -> Plan:
-        from warploom.gemm.problem import Channels
-        from warploom.ops.conv.plan import plan_conv2d
-
         if self.x.numel() == 0:
             return Plan(())
         (x, weight, residual, *vectors), (shape, dtype) = layouts, self.result()
