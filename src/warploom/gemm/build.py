@@ -7,7 +7,7 @@ import torch
 from warploom.gemm.generate import epilogue_source, mma_source
 from warploom.gemm.problem import SCALE_BLOCK, Problem
 from warploom.gemm.records import arguments_of, element_of, line_of, operand_views, stores_by_tma
-from warploom.gemm.taps import LINE_BYTES, piece_of
+from warploom.gemm.taps import LINE_BYTES, Route, piece_of
 from warploom.gemm.tiles import MATH_REGISTERS, PLACES_BYTES, Shape, Tiling, Variant, math_role, pipeline_of
 from warploom.runtime.arguments import Record
 from warploom.runtime.plan import Constants, Launch, assemble
@@ -42,8 +42,8 @@ def _form_constants(problem: Problem, variant: Variant) -> Constants:
 def _convolution_constants(problem: Problem) -> Constants:
     return {
         "PIECE_BYTES": piece_of(problem.x) * problem.x.dtype.itemsize if problem.taps else LINE_BYTES,
-        "IM2COL": problem.taps is not None and not problem.gathers_x,
-        "GATHER_X": problem.gathers_x,
+        "IM2COL": problem.taps is not None and problem.route == Route.TMA,
+        "GATHER_X": problem.route == Route.GATHERED,
         "CHANNELS": problem.channels is not None,
         "STAGED_RESIDUAL": bool(problem.residual),
     }
@@ -53,7 +53,7 @@ def _mma_sources(problem: Problem, shape: Shape, columns: int) -> list[str]:
     dtype, transposed = problem.x.dtype, problem.transposed
     if problem.form.kind == "2:4":
         return [mma_source(dtype, columns, False, False, name, half) for half, name in enumerate(_SPARSE_MMAS)]
-    left = None if problem.form.kind == "w8a16" else transposed and shape.swapped
+    left = None if problem.form.kind == "w8a16" or problem.route == Route.DIRECT else transposed and shape.swapped
     return [mma_source(dtype, columns, left, transposed and not shape.swapped)]
 
 
@@ -124,7 +124,7 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
         arguments_of(problem, tiling),
         # Macros, since they decide which of the pipeline's types exist.
         f"#define RESIDENT_X {variant.resident_x:d}\n#define SCALED_X {variant.scaled_x:d}",
-        f"#define CAN_SPLIT {shape.can_split:d}",
+        f"#define CAN_SPLIT {shape.can_split:d}\n#define DIRECT_X {variant.route == Route.DIRECT:d}",
         f"#define WIDENED {problem.form.kind == 'w8a16':d}\n#define TWO_FOUR {problem.form.kind == '2:4':d}",
         pipeline.source(),
         *_mma_sources(problem, shape, mma_columns),

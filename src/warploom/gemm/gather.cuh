@@ -47,13 +47,14 @@ template <class A> INLINE void gather_piece(const A& a, u32 to, int first_line, 
   constexpr int PIECE_VECTORS = PIECE_BYTES / VECTOR_BYTES, ROWS_AT_ONCE = LANES / PIECE_VECTORS;
   constexpr int ITEM_BYTES = sizeof(*a.x.data);
   const int vector = lane_index() % PIECE_VECTORS, column = channel + vector * VECTOR_BYTES / ITEM_BYTES;
-  const int bytes = min(max(a.taps.channels - column, 0), VECTOR_BYTES / ITEM_BYTES) * ITEM_BYTES;
+  const int bytes = min((a.taps.channels - column) * ITEM_BYTES, VECTOR_BYTES);
   UNROLL for (int first = 0; first < LANES; first += ROWS_AT_ONCE) {
     const int line = first + lane_index() / PIECE_VECTORS;
     const u32 row = __shfl_sync(ALL_LANES, source, line);
-    const bool real = row < a.taps.sources && bytes;
+    const bool real = row < a.taps.sources && bytes > 0;
+    const auto* from = row_start(a.x, real ? row : 0) + (bytes > 0 ? column : 0);
     const u32 at = swizzle<PIECE_BYTES>((first_line + line) * PIECE_BYTES + vector * VECTOR_BYTES);
-    copy_bytes_async(shared_address(to + at), real ? row_start(a.x, row) + column : a.x.data, real ? bytes : 0);
+    copy_bytes_async(shared_address(to + at), from, !real ? 0 : a.x.VECTORS ? VECTOR_BYTES : bytes);
   }
 }
 

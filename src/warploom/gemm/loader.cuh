@@ -9,6 +9,9 @@ constexpr int STEP_DEPTH = SLABS * X_LINE, STEP_PIECES = SLABS * SLAB_PIECES;
 constexpr int X_SLAB_BYTES = TILE_ROWS * LINE_BYTES;
 constexpr int PART_BYTES = TILE_COLUMNS * LINE_BYTES, WEIGHT_SLAB_BYTES = PARTS * PART_BYTES;
 
+#if DIRECT_X
+struct X;  // which the ring then lacks
+#endif
 using RingWriter = Writer<Loader, Weight>;
 using Filling = RingWriter::Slot;
 
@@ -51,7 +54,7 @@ template <class A> struct Copier {
     x_edge = edge_of(tile.row + x_line, x_lines, x_end);
     weight_edge = TRANSPOSED || BLOCK_SPARSE ? Edge::WHOLE : edge_of(tile.column + weight_line, weight_lines, width);
     if constexpr (IM2COL) first_pixel = Pixel::first(a.taps, tile.row + x_line);
-    const int x_omitted = RESIDENT_X || GATHER_X ? 0 : overhang(tile.row, TILE_ROWS, x_end);
+    const int x_omitted = RESIDENT_X || GATHER_X || DIRECT_X ? 0 : overhang(tile.row, TILE_ROWS, x_end);
     const int weight_omitted =
         GATHER || BLOCK_SPARSE ? 0 : overhang(tile.column, TILE_COLUMNS, width) & (TRANSPOSED ? -SLAB : ~0);
     constexpr int GAIN_OMITTED = SCALED_X && !requires { a.gain_map; };
@@ -185,7 +188,7 @@ template <class A> INLINE void copy_tiles(const A& a, const Block& block, const 
     };
     // A branch costs this lone thread about as long as a small tile's wgmma, so each usual case has a loop without any.
     const Reach weight = copier.weight_reach(), x = copier.x_reach();
-    if (FEW_ROWS || (weight == Reach::OWN && x == Reach::OWN)) copy_steps(Reach::OWN, Reach::OWN);
+    if (FEW_ROWS || DIRECT_X || (weight == Reach::OWN && x == Reach::OWN)) copy_steps(Reach::OWN, Reach::OWN);
     else if (weight == Reach::PEERS && x == Reach::OWN) copy_steps(Reach::PEERS, Reach::OWN);
     else if (weight == Reach::OWN && x == Reach::PEERS) copy_steps(Reach::OWN, Reach::PEERS);
     else copy_steps(weight, x);

@@ -19,6 +19,8 @@ template <class Left, class Right> struct Step {
       UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int b = 0; b < MMA_BLOCKS; b++)
         left.issue(sums[b], slot, slab, b, [&](int k) { return right.descriptor(slot, index, slab, k, 0); },
                    accumulate || slab);
+    } else if constexpr (DIRECT_X) {
+      left.issue(sums[0], index, [&](int slab, int k) { return right.descriptor(slot, index, slab, k, 0); }, accumulate);
     } else {
       mma_begin();
       UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int k = 0; k < LINE_MMAS; k++)

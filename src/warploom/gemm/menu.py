@@ -6,6 +6,7 @@ from warploom.gemm.norms import SCALED_ROWS as SCALED_ROWS
 from warploom.gemm.norms import can_scale, fuses_norm, stays_resident
 from warploom.gemm.problem import DENSE, SCALE_BLOCK, Form, Problem
 from warploom.gemm.row_tiles import likely_row_tiles, most_row_tiles
+from warploom.gemm.taps import Route
 from warploom.gemm.tiles import LINE_BYTES, MMA_ROWS, SLAB, SPLITS, Shape, Tiling, Variant, pipeline_of
 from warploom.runtime.device import Device
 
@@ -49,18 +50,21 @@ GROUPED = (
     Shape(64, 64, slabs=2),
 )
 BLOCK_SPARSE = (Shape(256, 128, groups=2), Shape(128, 128, groups=2), Shape(64, 128))  # as wide as its stored tiles
-CONVOLUTION = (
-    Shape(128, 128, teams=2),
-    Shape(256, 64, teams=2),
-    Shape(128, 64, teams=2),
-    Shape(128, 256, groups=2),
-    Shape(256, 128, groups=2),
-    Shape(192, 128, groups=3),
-    Shape(128, 128, groups=2),
-    Shape(128, 64, groups=2),
-    Shape(64, 64, slabs=2),
-)
-GATHERED_ROWS = (Shape(128, 64, teams=2), Shape(128, 64, groups=2), Shape(128, 128, groups=2))
+CONVOLUTION = {
+    Route.TMA: (
+        Shape(128, 128, teams=2),
+        Shape(128, 64, teams=3),
+        Shape(192, 128, groups=3),
+        Shape(64, 256, teams=2),
+        Shape(256, 64, teams=2),
+        Shape(64, 128, teams=3),
+        Shape(128, 128, groups=2),
+        Shape(128, 256, groups=2),
+        Shape(64, 64, slabs=2),
+    ),
+    Route.GATHERED: (Shape(128, 64, teams=2), Shape(128, 64, groups=2), Shape(128, 128, groups=2)),
+    Route.DIRECT: (Shape(192, 64, groups=3, slabs=4), Shape(192, 64, groups=3, slabs=2)),
+}
 LONGEST_EXACT = 2**31 // (128 * 128) - 1  # K, beyond which INT8's sums could wrap
 LIKELY_FULL = 0.6  # the share of a few-row tile that an average expert may fill, so that few need a second
 # Every shape that `warploom tune` tries, and so all that a tuning file may name, each with any cap on its stages.
@@ -109,7 +113,7 @@ def _variants(problem: Problem, shapes: Sequence[Shape]) -> list[Variant]:
     """Of the shapes whose columns suit the problem. Those with a fused norm come first."""
     fusing = [shape for shape in shapes if fuses_norm(problem, shape)]
     out_bytes, many_operands = problem.out.dtype.itemsize, len(problem.operands) > 1
-    convolution = problem.gathers_x, problem.channels is not None, bool(problem.residual)
+    convolution = problem.route, problem.channels is not None, bool(problem.residual)
     every = [
         Variant(
             shape, problem.parts, out_bytes, problem.gather, fused, many_operands, _kernel_form(problem), *convolution
@@ -132,7 +136,7 @@ def variants(problem: Problem) -> list[Variant]:
     """What the cost model chooses from. The same for any number of rows."""
     few = FEW_ROWS if problem.parts == 1 else FEW_ROWS_GATED
     if problem.channels is not None:
-        return _variants(problem, GATHERED_ROWS if problem.gathers_x else CONVOLUTION)
+        return _variants(problem, CONVOLUTION[problem.route])
     if problem.gather:
         return _variants(problem, (few._replace(blocks_per_sm=1), *GATHERED))
     if problem.form != DENSE:
@@ -192,7 +196,7 @@ def _holds_rows(problem: Problem, variant: Variant) -> bool:
 
 def _clusters(problem: Problem, variant: Variant) -> Sequence[tuple[int, int]]:
     """Tiles one above the other may be different experts', and tiles side by side may skip different blocks."""
-    if variant.shape.few_rows or variant.gather or variant.gathers_x:
+    if variant.shape.few_rows or variant.gather or variant.route != Route.TMA:
         return CLUSTERS[:1]
     barred = {(2, 1): problem.grouped, (1, 2): problem.form.kind == "blocks"}
     return [cluster for cluster in CLUSTERS if not barred.get(cluster)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from warploom.gemm.program import Program
-from warploom.gemm.taps import Neighbours, Window
+from warploom.gemm.taps import Neighbours, Route, Window
 from warploom.runtime.arguments import Number, Record, TensorMap, view
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 
@@ -123,8 +123,8 @@ class Problem:
         return self.out.rows if self.taps else self.x.rows
 
     @property
-    def gathers_x(self) -> bool:
-        return self.taps is not None and self.taps.needs_gathering(self.x)
+    def route(self) -> Route:
+        return self.taps.route(self.x) if self.taps else Route.TMA
 
     @property
     def depth(self) -> int:

@@ -3,7 +3,7 @@
 import torch
 
 from warploom.gemm.problem import EPS, RESIDUAL_SCALE, VECTOR, Problem, Segment
-from warploom.gemm.taps import Window, divisor, piece_of, tap_pitch
+from warploom.gemm.taps import Route, Window, divisor, piece_of, tap_pitch
 from warploom.gemm.tiles import LINE_BYTES, PLACES_BYTES, SLAB, WARP_ROWS, Shape, Tiling
 from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
 from warploom.runtime.layout import Layout
@@ -155,14 +155,15 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
         tiles += -(-segment.width // variant.tile_columns)
     out_maps = [TensorMap(out, WARP_ROWS, variant.box_columns) for out in problem.outs if stores_by_tma(problem, shape)]
     weight_maps = [[_weight_maps(w, tiling, problem) for w in segment.weights] for segment in problem.segments]
+    x_by_tma = variant.route == Route.TMA and not variant.resident_x
     gain = problem.norm and problem.norm.weight
     return Record(
         "Arguments",
-        x_maps=None if variant.resident_x or variant.gathers_x else _x_maps(problem, tiling),
+        x_maps=_x_maps(problem, tiling) if x_by_tma else None,
         gain_map=TensorMap(gain, 1, SLAB) if gain and variant.scaled_x else None,
         weight_maps=None if variant.gather else weight_maps,
         out_maps=out_maps,
-        x=view("XView", x, vector=VECTOR, general=True) if variant.resident_x or variant.gathers_x else None,
+        x=None if x_by_tma else view("XView", x, vector=VECTOR, general=True),
         norm=problem.norm.record() if problem.norm and variant.fused_norm else None,
         out=None if out_maps and not problem.grouped else view("OutView", problem.out, general=True),
         segments=segments,

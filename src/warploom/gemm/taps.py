@@ -1,13 +1,22 @@
 """An x that is never stored: each of its rows is the source rows under a filter's taps, side by side."""
 
 import math
+from enum import Enum
 from typing import NamedTuple
 
 from warploom.runtime.arguments import Address, Long, Record, Traversal
-from warploom.runtime.layout import Layout
+from warploom.runtime.layout import VECTOR_BYTES, Layout
 
 Pair = tuple[int, int]  # down, across
 LINE_BYTES = 128
+
+
+class Route(Enum):
+    """How x reaches the tensor cores."""
+
+    TMA = "tma"
+    GATHERED = "gathered rows"  # gemm/gather.cuh
+    DIRECT = "direct rows"  # gemm/direct.cuh
 
 
 def piece_of(source: Layout) -> int:
@@ -35,6 +44,7 @@ class Window(NamedTuple):
     padding: Pair  # above and to the left
     dilation: Pair
     places: Pair  # that it takes in each image
+    folded: bool = False  # each of the source's pixels is the run of an image's pixels under a line of the filter
 
     @property
     def taps(self) -> int:
@@ -45,13 +55,18 @@ class Window(NamedTuple):
         upper = tuple((places - 1) * stride - padding - (extent - 1) for places, stride, padding, extent in axes)
         return Traversal(tuple(-padding for padding in self.padding), upper, self.stride)
 
-    def needs_gathering(self, source: Layout) -> bool:
+    def route(self, source: Layout) -> Route:
+        step, run = (count * source.dtype.itemsize for count in (source.strides[2], source.shape[3]))
+        if self.folded and step == VECTOR_BYTES and run <= LINE_BYTES:
+            return Route.DIRECT
         reach = max((size - 1) * dilation for size, dilation in zip(self.size, self.dilation, strict=True))
-        return not self.traversal(source).allows(reach)
+        return Route.TMA if self.traversal(source).allows(reach) else Route.GATHERED
 
     def fields(self, source: Layout) -> dict[str, object]:
         pairs = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "image": source.shape[1:3]}
+        runs = {"COUNT": self.taps, "RUN_BYTES": source.shape[-1] * source.dtype.itemsize}
         return {
+            **(runs if self.route(source) == Route.DIRECT else {}),
             "window_width": divisor(self.size[1]),
             "places": list(map(divisor, self.places)),
             **{name: list(pair) for name, pair in pairs.items()},
@@ -67,8 +82,8 @@ class Neighbours(NamedTuple):
     def taps(self) -> int:
         return self.table.shape[0]
 
-    def needs_gathering(self, source: Layout) -> bool:
-        return True
+    def route(self, source: Layout) -> Route:
+        return Route.GATHERED
 
     def fields(self, source: Layout) -> dict[str, object]:
         return {"table": Address.of(self.table), "pitch": Long(self.table.strides[0])}

@@ -1,5 +1,6 @@
 // Many rows: persistent blocks, each a loader and warpgroups that multiply. With two teams they take tiles in turn,
 // so that one's epilogue runs under the other's main loop; with one, only the next tile's loads overlap it.
+#include "gemm/direct.cuh"
 #include "gemm/split.cuh"
 #include "gemm/store.cuh"
 
@@ -38,7 +39,7 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block, const Pipe& p
     if (GROUPED && !GATHER && group_row > 0 && tile.row + group_row >= tile.end) {
       ROLLED for (int step = 0; step < tile.steps; step++) ring.release_after_mma(ring.wait());
     } else {
-      multiply(sums, ring, a, tile, corner, RingX{group_row}, RingWeight{}, prefetch_some, last);
+      multiply(sums, ring, a, tile, corner, x_operand(a, group_row, corner.row), RingWeight{}, prefetch_some, last);
     }
     if (Math::TEAMS > 1) ring.skip((Math::TEAMS - 1) * block.steps);
     if (STAGED_RESIDUAL) wait_for_async_copies(), __syncwarp();

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.taps import LINE_BYTES as LINE_BYTES
+from warploom.gemm.taps import Route
 from warploom.pipeline import Buffer, Peers, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.declare import Loop, Use
 from warploom.pipeline.registers import GROUP_WARPS, LANES
@@ -75,7 +76,7 @@ class Variant(NamedTuple):
     fused_norm: bool
     many_operands: bool = False
     form: Form = DENSE  # with `promote` only if the main loop does
-    gathers_x: bool = False
+    route: Route = Route.TMA
     channels: bool = False  # see gemm/channels.cuh
     staged_residual: bool = False
 
@@ -86,7 +87,7 @@ class Variant(NamedTuple):
     @property
     def in_flight(self) -> int:
         """wgmma groups that stay unfinished from step to step."""
-        return 0 if self.shape.swapped or self.promoted else 1
+        return 0 if self.shape.swapped or self.promoted or self.route == Route.DIRECT else 1
 
     @property
     def step_depth(self) -> int:
@@ -164,7 +165,7 @@ def _name(variant: Variant) -> str:
         f"{shape.groups} warpgroups": shape.groups > 1,
         "ping-pong": shape.teams > 1,
         "gathered": variant.gather,
-        "gathered rows": variant.gathers_x,
+        variant.route.value: variant.route != Route.TMA,
         "channels": variant.channels,
         "residual": variant.staged_residual,
         "8-bit result": variant.out_bytes == 1,
@@ -179,7 +180,10 @@ def _name(variant: Variant) -> str:
 
 def _declare(variant: Variant, staging_slots: int) -> Pipeline:
     shape = variant.shape
-    math, loader = math_role(variant), Role("Loader", GROUP_WARPS if variant.gather or variant.gathers_x else 1)
+    math, loader = (
+        math_role(variant),
+        Role("Loader", GROUP_WARPS if variant.gather or variant.route == Route.GATHERED else 1),
+    )
     weight = Buffer("Weight", variant.weight_slabs * shape.columns * LINE_BYTES)
     x = Buffer("X", NORM_BYTES if variant.resident_x else shape.slabs * shape.rows * LINE_BYTES)
     boxes = staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes
@@ -189,21 +193,22 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
         return [] if shape.swapped else [math.keeps(staging)]
 
     # A pair of blocks shares the weight or, with the same barriers and counts, x.
-    sharers = None if shape.few_rows or variant.gathers_x else Peers("sharers", (1, 2))
+    sharers = None if shape.few_rows or variant.route != Route.TMA else Peers("sharers", (1, 2))
     fills = [loader.writes(weight) if variant.gather else loader.loads(weight, shared_by=sharers)]
     phases: list[Use | Loop] = []
     gains = [Buffer("Gains", shape.slabs * LINE_BYTES)] * variant.scaled_x
     squares = [math.keeps(Buffer("Squares", shape.rows * 4))] * variant.scaled_x
     places = [Buffer("Places", variant.weight_slabs * shape.columns * PLACES_BYTES)] * (variant.form.kind == "2:4")
-    unshared = [x] * (not variant.resident_x) + gains + places
+    ringed = [x] * (variant.route != Route.DIRECT)
+    unshared = ringed * (not variant.resident_x) + gains + places
     if variant.resident_x:
         helpers = Role("Helpers", WIDENING_HELPER_WARPS if variant.form.kind == "w8a16" else HELPER_WARPS)
         phases += math.writes(x), helpers.writes(x)
-    if variant.gathers_x:
+    if variant.route == Route.GATHERED:
         fills.append(loader.writes(x))
     elif unshared:
         fills.insert(0, loader.loads(*unshared))
-    reads = math.reads(x, weight, *gains, *places, in_flight=variant.in_flight)
+    reads = math.reads(*ringed, weight, *gains, *places, in_flight=variant.in_flight)
     phases.append(Tiles(Steps(*fills, reads), *store(), *squares))
     if shape.can_split:
         most_warps = max(-(-math.warps // splits) * splits for splits in SPLITS)  # whose values one block receives

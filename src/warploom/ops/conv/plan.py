@@ -73,16 +73,16 @@ class _Planner:
 
         TMA sees an image whose pixels are those runs, which overlap in memory.
         """
-        (height, size), (down, across), (top, left), (dilation, _), places = window
+        (height, size), (down, across), (top, left), (dilation, _), places, _ = window
         half = VECTOR_BYTES // 2 // x.dtype.itemsize
         channels = half if x.shape[-1] <= half and across % 2 == 0 else 2 * half  # every run must start on a vector
-        width = (places[1] - 1) * across + size
-        padded = self.pack(x, width + width % 2, channels, left)
+        starts = places[1] + (size - 1) // across  # the last few are never used, but keep all of them evenly spaced
+        padded = self.pack(x, starts * across, channels, left)
         runs = padded._replace(
-            shape=(*x.shape[:2], places[1], size * channels), strides=(*padded.strides[:2], across * channels, 1)
+            shape=(*x.shape[:2], starts, size * channels), strides=(*padded.strides[:2], across * channels, 1)
         )
         matrix = _rows(self.pack(weight, tap_pitch(runs) // channels, channels))
-        return runs, matrix, Window((height, 1), (down, 1), (top, 0), (dilation, 1), places)
+        return runs, matrix, Window((height, 1), (down, 1), (top, 0), (dilation, 1), places, folded=True)
 
     def finish(self, problem: Problem, device: Device, every_size: bool) -> Plan:
         tilings = map(Tiling, menu.variants(problem)) if every_size else [cost.choose(problem, device)]
@@ -152,7 +152,7 @@ def plan_conv2d(
     else:
         x = planner.addressable(x)
         matrix = planner.matrix(weight, tap_pitch(x))
-    plain = window == ((1, 1), (1, 1), (0, 0), (1, 1), x.shape[1:3]) and TensorMap.can_address(x)
+    plain = window == Window((1, 1), (1, 1), (0, 0), (1, 1), x.shape[1:3]) and TensorMap.can_address(x)
     problem = _problem(x, matrix, None if plain else window, out, channels, activation, residual)
     return planner.finish(problem, device, every_size)
 

@@ -1,0 +1,46 @@
+// A stem's x. Its rows overlap so much that they go straight to wgmma's registers, and L1 absorbs the repeats.
+// Through the ring, each short piece would be a request of its own to L2.
+#pragma once
+#include "gemm/operands.cuh"
+
+// The window is one tap wide and has no padding at its sides, and a tap is one piece.
+template <class A> struct DirectX {
+  using Taps = decltype(A::taps);
+  static constexpr int HALF_BYTES = MMA_DEPTH_BYTES<false> / 2, PIECE_MMAS = LINE_MMAS / SLAB_PIECES;
+  static constexpr int PIECES = Taps::COUNT < STEP_PIECES ? Taps::COUNT : STEP_PIECES;
+  const A& a;
+  int warp_row;  // in x
+
+  // A whole step. All its loads are in flight together, and other warpgroups multiply meanwhile.
+  template <class Sums, class Right> INLINE void issue(Sums& sums, int step, Right right, bool accumulate) const {
+    const u32 lane_byte = threadIdx.x % 4 * sizeof(u32), first_tap = Taps::COUNT > PIECES ? step * PIECES : 0;
+    const i64 pixel_bytes = a.x.row_strides[0] * sizeof(*a.x.data), line_bytes = pixel_bytes * a.taps.image[ACROSS];
+    u32 held[PIECES * PIECE_MMAS][4];
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Pixel first = Pixel::first(a.taps, min(warp_row + half * PATCH_HALF + patch_row(), a.rows - 1));
+      int y = first.y + first_tap * a.taps.dilation[DOWN];
+      const u8* start = reinterpret_cast<const u8*>(a.x.data) + (first.image * a.taps.image[DOWN] + y) * line_bytes +
+                        first.x * pixel_bytes + lane_byte;
+      UNROLL for (int piece = 0; piece < PIECES; piece++) {
+        const bool real = static_cast<u32>(y) < a.taps.image[DOWN] && first_tap + piece < Taps::COUNT;
+        UNROLL for (int i = 0; i < 2 * PIECE_MMAS; i++) {
+          const bool wanted = real && i * HALF_BYTES + lane_byte < Taps::RUN_BYTES;
+          held[piece * PIECE_MMAS + i / 2][i % 2 * 2 + half] =
+              wanted ? *reinterpret_cast<const u32*>(start + i * HALF_BYTES) : 0;
+        }
+        y += a.taps.dilation[DOWN], start += a.taps.dilation[DOWN] * line_bytes;
+      }
+    }
+    UNROLL for (auto& words : held) pin(words);
+    mma_begin();
+    UNROLL for (int k = 0; k < PIECES * PIECE_MMAS; k++)
+      mma(sums, held[k], right(k / LINE_MMAS, k % LINE_MMAS), accumulate || k);
+    mma_commit();
+  }
+};
+
+// `group_row` is the warpgroup's in its tile.
+template <class A> INLINE auto x_operand(const A& a, int group_row, int warp_row) {
+  if constexpr (DIRECT_X) return DirectX<A>{a, warp_row};
+  else return RingX{group_row};
+}
