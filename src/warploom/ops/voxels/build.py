@@ -51,5 +51,5 @@ def voxel_map(coordinates: Tensor, window: Window) -> tuple[Tensor, Tensor]:
         outputs = outputs[scan_order(outputs)]
     neighbours = table.new_empty(window.taps, len(outputs))
     if len(outputs):
-        _run(1, operands._replace(outputs=outputs, count=len(outputs)), window, neighbours)
+        _run(1, operands._replace(outputs=outputs, found=len(outputs)), window, neighbours)
     return outputs, neighbours

@@ -27,7 +27,7 @@ class Operands(NamedTuple):
     claims: torch.Tensor  # the table of a strided convolution's outputs
     claim_slots: int
     outputs: torch.Tensor
-    count: int = 0  # of the outputs, once it is known
+    found: int = 0  # how many outputs there are, once that is known
 
 
 def plan_map(dtype: torch.dtype, window: Window, device: Device) -> tuple[Plan, Plan]:
