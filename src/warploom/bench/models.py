@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
+from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING
 
 from warploom.bench import Refusal, one_line
@@ -62,6 +63,16 @@ class Checkpoint:
     def cannot_run(self, error: Exception) -> Refusal:
         given = "pixel_values" if self.kind == IMAGE else "input_ids"
         return Refusal(f"{self.name} does not run in stock PyTorch on these {given} alone: {one_line(error)}")
+
+
+def has_convolutions(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.Conv2d) for module in model.modules())
+
+
+def lay_out(model: nn.Module, inputs: dict[str, torch.Tensor], layout: torch.memory_format) -> dict[str, torch.Tensor]:
+    """Give the convolutions' weights a layout, and return the inputs with their images in it."""
+    nn.utils.convert_conv2d_weight_memory_format(model, layout)
+    return {name: item.contiguous(memory_format=layout) if item.dim() == 4 else item for name, item in inputs.items()}
 
 
 def _read_config(name: str) -> Any:

@@ -14,8 +14,8 @@ import warploom as wl
 from warploom.bench import Refusal, one_line, progress, timing
 from warploom.bench.interpreted import interpreted
 from warploom.bench.machine import why_no_kernels
-from warploom.bench.models import Checkpoint
-from warploom.integrations.accuracy import largest_error, run_apart
+from warploom.bench.models import IMAGE, Checkpoint, has_convolutions, lay_out
+from warploom.integrations.accuracy import largest_error, run_apart, temporarily
 from warploom.integrations.report import Report
 
 
@@ -66,11 +66,23 @@ def _time(contenders: dict[str, timing.Function], trial: Trial) -> None:
     trial.microseconds["graph"] = timing.race(clocks)
 
 
+def _try_channels_last(model: Any, inputs: dict[str, torch.Tensor]) -> bool:
+    """cuDNN and warploom are both fastest so. A model that takes a `view` of its images may not run that way."""
+    try:
+        changed = lay_out(model, inputs, torch.channels_last)
+        model(**changed)
+    except RuntimeError:
+        lay_out(model, inputs, torch.contiguous_format)
+        return False
+    inputs.update(changed)
+    return True
+
+
 @torch.no_grad()
 def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None, quantize: str | None = None) -> Trial:
     reason = why_no_kernels()
     device = "cpu" if reason else "cuda"
-    batch, length = batch or (1 if reason else 8), checkpoint.length(length)
+    batch, length = batch or (1 if reason else 32 if checkpoint.kind == IMAGE else 8), checkpoint.length(length)
     model, inputs = checkpoint.load(), checkpoint.inputs(batch, length, device)
     try:
         exact = run_apart(model.to(device), (), inputs, exact=True)
@@ -78,6 +90,8 @@ def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None, qua
         raise Refusal(f"the GPU has no room for {checkpoint.name} and an fp32 copy at batch {batch}") from error
     except Exception as error:  # a model can fail in any way on inputs that it was not made for
         raise checkpoint.cannot_run(error) from error
+
+    channels_last = checkpoint.kind == IMAGE and has_convolutions(model) and _try_channels_last(model, inputs)
 
     # All three share the weights, but optimize changes the attention and the layers of the modules that it is given.
     stock = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}).forward
@@ -90,7 +104,8 @@ def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None, qua
         contenders["inductor"] = partial(torch.compile(stock, dynamic=False), **inputs)
     contenders["warploom"] = partial(model.forward, **inputs)
 
-    with _no_idle_masks(), interpreted() if reason else contextlib.nullcontext():
+    # Users who care for speed let cuDNN time its algorithms.
+    with _no_idle_masks(), interpreted() if reason else temporarily(torch.backends.cudnn, "benchmark", True):
         errors = {}
         for name, call in contenders.items():
             progress(f"Running {name} ..." if name == "eager" else f"Compiling {name} ...")
@@ -100,6 +115,8 @@ def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None, qua
         trial = Trial(
             report, batch, length, errors, after.launches - before.launches, after.fallbacks - before.fallbacks
         )
+        if channels_last:
+            trial.notes.append("The images and the convolutions' weights are channels-last for every contender.")
         if reason:
             trial.notes.append(f"No Hopper GPU ({reason}), so warploom ran its PyTorch reference path on the CPU.")
             trial.notes.append("Nothing was timed, and no speed-up is claimed.")

@@ -1,5 +1,6 @@
 """Finding the kernels and the calls that a model needs, from its configuration alone."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ import warploom as wl
 import warploom.integrations.masks  # defines the operators
 from warploom.bench import progress
 from warploom.bench.interpreted import interpreted
-from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class
+from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class, has_convolutions, lay_out
 from warploom.engine.weights import meta_twin
 from warploom.ops.linear.call import Call
 from warploom.ops.linear.plan import record_calls
@@ -36,13 +37,23 @@ class _PlanOnly(Interpreter):
         return tree_map_only(torch.Tensor, partial(torch.zeros_like, device="cpu"), planned)
 
 
+def _in_both_layouts(model: Any, inputs: dict[str, torch.Tensor]) -> None:
+    """Contiguous weights need packing kernels. Some models do not run channels-last, and so need no kernel for it."""
+    model(**lay_out(model, inputs, torch.contiguous_format))
+    with contextlib.suppress(torch._dynamo.exc.TorchRuntimeError):
+        model(**lay_out(model, inputs, torch.channels_last))
+
+
 def _runs(
     checkpoint: Checkpoint, model: Any, batches: Sequence[int], lengths: Sequence[int]
 ) -> dict[str, Callable[[], Any]]:
     runs: dict[str, Callable[[], Any]] = {}
     for batch in batches:
         for length in lengths:
-            runs[f"batch {batch}, length {length}"] = partial(model, **checkpoint.inputs(batch, length, "cpu"))
+            label, inputs = f"batch {batch}, length {length}", checkpoint.inputs(batch, length, "cpu")
+            runs[label] = partial(model, **inputs)
+            if checkpoint.kind == IMAGE and has_convolutions(model):
+                runs[label] = partial(_in_both_layouts, model, inputs)
     if checkpoint.kind != IMAGE and rehearsals[-1].every_size:  # padding takes other attention kernels
         inputs = checkpoint.inputs(max(batches), max(lengths), "cpu")
         runs["padded"] = partial(model, **inputs, attention_mask=torch.ones_like(inputs["input_ids"]).tril(1))

@@ -15,7 +15,9 @@ _METHODS = {"graph": "CUDA graph replay", "wall": "wall clock"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_quantize(parser)
-    parser.add_argument("--batch", type=options.positive, help="default: 8, or 1 without a Hopper GPU")
+    parser.add_argument(
+        "--batch", type=options.positive, help="default: 8 sequences or 32 images, or 1 without a Hopper GPU"
+    )
     parser.add_argument(
         "--length", type=options.positive, help="tokens (default: 128), or an image's side (default: the model's own)"
     )

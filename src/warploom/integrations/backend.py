@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="warploom")`: linear layers and attention on warploom, the rest on Inductor."""
+"""`torch.compile(model, backend="warploom")`: linear layers, convolutions and attention on warploom."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from torch._functorch import config as autograd_config
 from torch._inductor import compile_fx as inductor
 from torch._inductor import config as inductor_config
+from torch._inductor import ir, lowering
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.decomposition import select_decomp_table
@@ -16,6 +17,7 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
 from warploom.integrations.fusion.attention import replace_attention
+from warploom.integrations.fusion.layouts import CONV
 from warploom.integrations.fusion.outcome import Outcome
 from warploom.integrations.fusion.prepare import drop_empty_masks, fix_epsilons
 from warploom.integrations.stand_ins import rewrite_all
@@ -81,6 +83,17 @@ def _call_directly(node: Any, write: Callable[[Any], None]) -> None:
     write(ExternKernelAllocLine(V.graph.wrapper_code, node))
 
 
+def _lower_convolution(*args: Any, **kwargs: Any) -> Any:
+    """An image or weight that Inductor computes is written channels-last. One whose layout is settled is not copied."""
+    for item in args:
+        if isinstance(item, ir.TensorBox) and isinstance(item.data, ir.StorageBox) and len(item.get_size()) == 4:
+            item.realize()
+            if isinstance(item.get_layout(), ir.FlexibleLayout):
+                ir.ExternKernel.require_channels_last(item)
+    return lowering.fallback_handler(CONV, add_to_fallback_set=False)(*args, **kwargs)
+
+
 vars(backend)["reset"] = _reset
-for _operator in "linear", "norm", "attention", "masked_attention", "moe":
+lowering.lowerings[CONV] = _lower_convolution
+for _operator in "linear", "norm", "attention", "masked_attention", "moe", "conv2d":
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.warploom.{_operator}.default"] = CustomCodegen(python=_call_directly)

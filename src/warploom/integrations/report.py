@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from warploom.integrations.fusion.outcome import Outcome, obstacle
+from warploom.integrations.fusion.outcome import Outcome, convolution_obstacle, obstacle
 from warploom.integrations.quantized import Quantized, is_experts, scheme_of
 
 _UNMET = "no graph has used it: the calls so far skipped it, or torch.compile could not trace it"
+_KINDS = {"linear": "linear layers", "conv2d": "convolutions"}
 
 
 class _Row(NamedTuple):
@@ -34,7 +35,15 @@ def _forecast(module: nn.Module, experts: Collection[nn.Module]) -> _Row | None:
         return None
     if _is_linear(module):
         return _Row("linear", reason=obstacle("linear", matrices[0]))
+    if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+        return _Row("conv2d", reason=convolution_obstacle(matrices[0], module.groups, module.transposed))
     return _Row(None, reason=f"warploom has no operator for {type(module).__name__}")
+
+
+def _unfused(norm: nn.BatchNorm2d) -> _Row:
+    if norm.training or norm.running_mean is None:
+        return _Row("batch_norm", reason="it takes its statistics from the batch, as in training")
+    return _Row("batch_norm", reason="Inductor runs it: no convolution on warploom can take it in")
 
 
 class Report:
@@ -84,8 +93,12 @@ class Report:
                 self._met.add(name)
 
     def _current(self) -> Iterable[tuple[str, _Row]]:
+        model = self._model()
+        modules = dict(model.named_modules()) if model is not None and self._graphs else {}
         for name, row in self._rows.items():
-            if row is not None:
+            if row is None and isinstance(norm := modules.get(name), nn.BatchNorm2d):
+                yield name or self._title, _unfused(norm)
+            elif row is not None:
                 unmet = self._graphs and name not in self._met and not row.reason
                 yield name or self._title, row._replace(reason=_UNMET) if unmet else row
 
@@ -112,11 +125,10 @@ class Report:
 
     def __repr__(self) -> str:
         rows = list(self._current())
-        linear = [row for _, row in rows if row.operator == "linear"]
+        kinds = {kind: [row for _, row in rows if row.operator == operator] for operator, kind in _KINDS.items()}
+        counts = [f"{sum(not r.reason for r in each)} of {len(each)} {kind}" for kind, each in kinds.items() if each]
         verb = "run" if self._graphs else "will run"
-        lines = [
-            f"{self._title}: {sum(not r.reason for r in linear)} of {len(linear)} linear layers {verb} on warploom"
-        ]
+        lines = [f"{self._title}: {' and '.join(counts) or '0 of 0 linear layers'} {verb} on warploom"]
         replaced = [(name, ", ".join([str(row.operator), *row.fusions])) for name, row in rows if not row.reason]
         lines += _table("Replaced", "Operator and fusions", replaced)
         lines += _table("Left", "Why", [(name, row.reason) for name, row in rows if row.reason])

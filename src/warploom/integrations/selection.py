@@ -86,7 +86,8 @@ class Selection:
             if first.config._attn_implementation == _NAME:
                 chosen.append((first.config, _NAME, "sdpa" if first._supports_sdpa else "eager"))
             elif reason := next(filter(None, map(_obstacle, (first, *others))), None):
-                self.notes.append(f"{type(first).__name__} keeps its attn_implementation: {reason}.")
+                if any("attention" in type(module).__name__.lower() for module in first.modules()):
+                    self.notes.append(f"{type(first).__name__} keeps its attn_implementation: {reason}.")
             else:
                 chosen.append((first.config, _IN_PLACE_OF[stock := _stock(first.config)], stock))
             if self._takes_experts(first):

@@ -8,6 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 import warploom.ops.moe.dispatch  # noqa: F401  (defines the operator)
 from warploom.gemm.problem import Form
+from warploom.integrations.fusion.convolution import rewrite_convolutions
 from warploom.integrations.fusion.layer import LINEAR, read_product
 from warploom.integrations.fusion.nodes import Builder, argument, aten, input_index, origin, same, value
 from warploom.integrations.fusion.outcome import Outcome, obstacle
@@ -77,7 +78,7 @@ def _put_back(node: Node, stored: _Stored) -> None:
 
 
 def rewrite_all(module: GraphModule) -> list[Outcome]:
-    """`rewrite`, and the outcomes too of the calls that were in the graph already."""
+    """Both rewrites, and the outcomes too of the calls that were in the graph already."""
     graph = module.graph
 
     def calls(target: Any) -> list[Node]:
@@ -86,6 +87,7 @@ def rewrite_all(module: GraphModule) -> list[Outcome]:
     quantized = [node for node in calls(LINEAR) if _arguments(node).get("kind") in QUANTISED]
     outcomes = [Outcome("linear", input_index(argument(node, 1)[0])) for node in quantized]
     outcomes += [Outcome("moe", input_index(argument(node, 1))) for node in calls(torch.ops.warploom.moe.default)]
+    outcomes += rewrite_convolutions(graph)  # first, since it changes the strides that linear layers will meet
     stored = _stand_in(graph, quantized)
     outcomes += rewrite(module)
     if stored:

@@ -12,15 +12,35 @@ from warploom.integrations.fusion.terms import OPERAND, PART, Term, to_program
 from warploom.ops.linear.call import ACTIVATIONS, MAX_OPERANDS
 
 
-class Epilogue:
+class Peeler:
     """Peels `result` from the inside. A step can be an argument only if nothing else reads the value before it."""
 
-    def __init__(self, layer: Layer, result: Term) -> None:
-        self.layer, self.result = layer, result
+    def __init__(self, result: Term) -> None:
+        self.result = result
         self.users: dict[Term, list[Term]] = {}
         for term in result.walk():
             for item in term.inputs:
                 self.users.setdefault(item, []).append(term)
+
+    def _step(self, h: Term, name: str) -> tuple[Term | None, Any]:
+        """The only reader of h, if it is this binary operation, and its other argument."""
+        users = self.users.get(h, [])
+        if len(users) != 1 or users[0].name != name or users[0].kwargs or len(users[0].args) != 2:
+            return None, None
+        a, b = users[0].args
+        return users[0], b if a is h else a
+
+    def _activated(self, h: Term) -> tuple[Term, str | None]:
+        users = self.users.get(h, [])
+        if len(users) == 1 and users[0].name in ACTIVATIONS and not users[0].kwargs:
+            return users[0], users[0].name
+        return h, None
+
+
+class Epilogue(Peeler):
+    def __init__(self, layer: Layer, result: Term) -> None:
+        super().__init__(result)
+        self.layer = layer
 
     def fill(self, products: dict[Term, Product]) -> None:
         """For products of the graph's own. Two of them, or the halves of one, must meet in a gate."""
@@ -41,11 +61,11 @@ class Epilogue:
         user, other = self._step(h, "mul")
         if user and type(other) in (int, float):
             h, layer.scale = user, float(other)
-        elif user and is_vector(_float_operand(other), value(layer.end).shape[-1]):
-            h, layer.scale = user, _float_operand(other)
+        elif user and is_vector(float_operand(other), value(layer.end).shape[-1]):
+            h, layer.scale = user, float_operand(other)
         user, other = self._step(h, "add")
-        if user and _float_operand(other):
-            h, layer.residual = user, _float_operand(other)
+        if user and float_operand(other):
+            h, layer.residual = user, float_operand(other)
         self.finish(h)
 
     def finish(self, h: Term) -> None:
@@ -55,26 +75,12 @@ class Epilogue:
         if len(self.layer.operands) > MAX_OPERANDS:
             raise Untranslatable("too many operands")
 
-    def _step(self, h: Term, name: str) -> tuple[Term | None, Any]:
-        """The only reader of h, if it is this binary operation, and its other argument."""
-        users = self.users.get(h, [])
-        if len(users) != 1 or users[0].name != name or users[0].kwargs or len(users[0].args) != 2:
-            return None, None
-        a, b = users[0].args
-        return users[0], b if a is h else a
-
     def _biased(self, h: Term, product: Product) -> tuple[Term, Block]:
         user, other = self._step(h, "add")
-        bias = _float_operand(other)
+        bias = float_operand(other)
         if user and is_vector(bias, product.width) and value(bias).dtype in (value(product.x).dtype, torch.float32):
             return user, Block(product, bias)
         return h, Block(product)
-
-    def _activated(self, h: Term) -> tuple[Term, str | None]:
-        users = self.users.get(h, [])
-        if len(users) == 1 and users[0].name in ACTIVATIONS and not users[0].kwargs:
-            return users[0], users[0].name
-        return h, None
 
     def _gate(self, gate: Term, sides: list[tuple[Term, Block]], blocks: list[Block]) -> Term:
         user, other = self._step(gate, "mul")
@@ -85,6 +91,6 @@ class Epilogue:
         return user
 
 
-def _float_operand(item: Any) -> Node | None:
+def float_operand(item: Any) -> Node | None:
     is_operand = isinstance(item, Term) and item.name == OPERAND
     return item.args[0] if is_operand and value(item.args[0]).is_floating_point() else None

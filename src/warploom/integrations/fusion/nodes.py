@@ -13,6 +13,8 @@ aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_READ_STORAGE = ("as_strided", "as_strided_scatter", "resize", "resize_as", "view_as_complex")
 
 
 def value(node: Any) -> Any:
@@ -32,6 +34,17 @@ def name_of(node: Any) -> str | None:
 
 def argument(node: Node, index: int, name: str = "", default: Any = None) -> Any:
     return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def pairs(node: Any, name: str) -> list[tuple[Any, Any]]:
+    """The arguments of a commutative operation, both ways round."""
+    if name_of(node) != name or node.kwargs.get("alpha", 1) != 1 or len(node.args) != 2:
+        return []
+    return [node.args, node.args[::-1]]
+
+
+def is_number(item: Any) -> bool:
+    return type(item) in (int, float)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -96,7 +109,7 @@ def readers(node: Node) -> Iterator[Node]:
 def unwidened(node: Any) -> Any:
     """A node as it was before any exact cast to fp32."""
     while isinstance(node, Node) and node.target is CAST and value(node).dtype is torch.float32:
-        if value(node.args[0]).dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        if value(node.args[0]).dtype not in FLOATS:
             break
         node = node.args[0]
     return node
@@ -116,6 +129,11 @@ def is_alias(node: Node) -> bool:
     return getattr(node.target, "__name__", "") == "getitem" and is_alias(argument(node, 0))
 
 
+def reads_storage(node: Node) -> bool:
+    """Whether a node's meaning depends on how its argument lies in memory."""
+    return name_of(node) in _READ_STORAGE or node.target is aten.view.dtype
+
+
 def input_index(node: Node | None) -> int | None:
     """Which of Dynamo's inputs a weight comes from. AOTAutograd may have reordered them, or unwrapped subclasses."""
     stored = stored_in(node)
@@ -131,12 +149,12 @@ class Builder:
     def __init__(self, before: Node) -> None:
         self.before = before
 
-    def call(self, target: Any, *args: Any) -> Node:
+    def call(self, target: Any, *args: Any, **constants: Any) -> Node:
         with self.before.graph.inserting_before(self.before):
-            node = self.before.graph.call_function(target, args)
+            node = self.before.graph.call_function(target, args, constants)
         kept = ("stack_trace", "nn_module_stack", "custom")
         node.meta = {key: self.before.meta[key] for key in kept if key in self.before.meta}
-        node.meta["val"] = target(*map_arg(args, value))
+        node.meta["val"] = target(*map_arg(args, value), **constants)
         return node
 
     def size(self, node: Node, axis: int) -> Any:

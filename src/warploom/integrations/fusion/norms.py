@@ -10,9 +10,11 @@ from torch.fx import Graph, Node
 from warploom.integrations.fusion.nodes import (
     CAST,
     argument,
+    is_number,
     is_tensor,
     is_vector,
     name_of,
+    pairs,
     same_shape,
     unwidened,
     value,
@@ -39,25 +41,14 @@ def find_norms(graph: Graph) -> Iterator[FoundNorm]:
             yield _with_parameters(bare)
 
 
-def _pairs(node: Any, name: str) -> list[tuple[Any, Any]]:
-    """The arguments of a commutative operation, both ways round."""
-    if name_of(node) != name or node.kwargs.get("alpha", 1) != 1 or len(node.args) != 2:
-        return []
-    return [node.args, node.args[::-1]]
-
-
-def _is_number(item: Any) -> bool:
-    return type(item) in (int, float)
-
-
-def _power(node: Any, exponent: float) -> Any:
+def base_of(node: Any, exponent: float) -> Any:
     """The base, if the node raises one to this power."""
     name = name_of(node)
     if name == {0.5: "sqrt", -0.5: "rsqrt"}.get(exponent, "") or (name == "pow" and node.args[1] == exponent):
         return node.args[0]
     if exponent == 2 and name == "mul" and unwidened(node.args[0]) is unwidened(node.args[1]):
         return node.args[0]
-    return _power(node.args[0], 0.5) if exponent == -0.5 and name == "reciprocal" else None
+    return base_of(node.args[0], 0.5) if exponent == -0.5 and name == "reciprocal" else None
 
 
 def _statistic(node: Any, name: str) -> Any:
@@ -87,15 +78,15 @@ def _subject(node: Any) -> tuple[Any, bool]:
 
 def _normalisation(node: Node) -> FoundNorm | None:
     """x / sqrt(mean(x²) + eps), where x may be centred."""
-    candidates = [(x, _power(factor, -0.5)) for x, factor in _pairs(node, "mul")]
+    candidates = [(x, base_of(factor, -0.5)) for x, factor in pairs(node, "mul")]
     if name_of(node) == "div" and not node.kwargs:
-        candidates = [(node.args[0], _power(node.args[1], 0.5))]
+        candidates = [(node.args[0], base_of(node.args[1], 0.5))]
     for numerator, padded in candidates:
-        for moment, eps in _pairs(padded, "add"):
-            if not (is_tensor(numerator) and _is_number(eps) and eps >= 0):
+        for moment, eps in pairs(padded, "add"):
+            if not (is_tensor(numerator) and is_number(eps) and eps >= 0):
                 continue
             x, centre = _subject(numerator)
-            squared = _power(_statistic(moment, "mean"), 2)
+            squared = base_of(_statistic(moment, "mean"), 2)
             if _subject(squared) == (x, centre) or (centre and _statistic(moment, "var") is x):
                 return FoundNorm(node, x, centre, float(eps)) if value(x).dim() else None
     return None
@@ -110,7 +101,7 @@ def _with_parameters(norm: FoundNorm) -> FoundNorm:
         (user,) = norm.end.users
         if not is_tensor(user) or value(user).dtype not in dtypes or not same_shape(value(user).shape, x.shape):
             break
-        others = [unwidened(b) for name in ("mul", "add") for a, b in _pairs(user, name) if a is norm.end]
+        others = [unwidened(b) for name in ("mul", "add") for a, b in pairs(user, name) if a is norm.end]
         other = others[0] if others and is_vector(others[0], x.shape[-1]) else None
         if user.target is CAST or name_of(user) == "clone":
             pass
@@ -132,7 +123,7 @@ def _with_parameters(norm: FoundNorm) -> FoundNorm:
 def _offset(weight: Node, dtypes: tuple[torch.dtype, ...]) -> tuple[Node, float]:
     """Gemma's 1 + w. Only a sum made in fp32 is the kernel's: a narrower one rounds, and stays in the graph."""
     if value(weight).dtype is torch.float32:
-        for tensor, number in _pairs(weight, "add"):
-            if _is_number(number) and value(unwidened(tensor)).dtype in dtypes:
+        for tensor, number in pairs(weight, "add"):
+            if is_number(number) and value(unwidened(tensor)).dtype in dtypes:
                 return unwidened(tensor), float(number)
     return weight, 0.0

@@ -25,6 +25,12 @@ def obstacle(operator: str, like: torch.Tensor) -> str | None:
     return None if like.device.type in ("cpu", "meta") else _unsupported(like.device)
 
 
+def convolution_obstacle(weight: torch.Tensor, groups: int, transposed: bool = False) -> str | None:
+    if transposed:
+        return "it is transposed"
+    return f"it has {groups} groups, and the kernels take 1" if groups != 1 else obstacle("conv2d", weight)
+
+
 @torch.compiler.assume_constant_result
 def _unsupported(device: torch.device) -> str | None:
     """Dynamo warns of any cached function that it traces."""

@@ -9,11 +9,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from warploom.integrations.fusion.layer import Layer
-from warploom.integrations.fusion.nodes import RESHAPES, fixed, is_alias, name_of, origin, same, stored_in, value
+from warploom.integrations.fusion.nodes import RESHAPES, fixed, is_alias, origin, reads_storage, same, stored_in, value
 from warploom.ops.linear.call import MAX_BLOCKS
 
 _ALIGNED_COLUMNS = 8  # keeps every slice and its rows on 16 bytes, as attention kernels and TMA need
-_READ_STORAGE = ("as_strided", "as_strided_scatter", "resize", "resize_as", "view_as_complex")
 
 
 def group_siblings(layers: Iterable[Layer]) -> list[list[Layer]]:
@@ -53,7 +52,7 @@ def _kinship(layer: Layer) -> Any:
 def _survives(node: Node, sliced: Any) -> bool:
     """Whether a node's users could take a slice of a wider matrix in its place, with no copy and no visible change."""
     for user in node.users:
-        if name_of(user) in _READ_STORAGE or user.target is torch.ops.aten.view.dtype:
+        if reads_storage(user):
             return False
         if is_alias(user):
             args, kwargs = map_arg((user.args, user.kwargs), lambda item: sliced if item is node else value(item))

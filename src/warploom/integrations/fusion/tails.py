@@ -3,7 +3,7 @@
 import contextlib
 import heapq
 import operator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.fx import Node
@@ -13,14 +13,14 @@ from warploom.gemm.tracer import ALIASES, COMPOSITES, Untranslatable
 from warploom.integrations.fusion import nodes
 from warploom.integrations.fusion.epilogue import Epilogue
 from warploom.integrations.fusion.layer import Frame, Layer, Product
-from warploom.integrations.fusion.nodes import CAST, argument, fixed, is_tensor, name_of, same_shape, value
+from warploom.integrations.fusion.nodes import CAST, FLOATS, argument, fixed, is_tensor, name_of, same_shape, value
 from warploom.integrations.fusion.terms import OPERAND, PART, PRODUCT, Term, recognised
 from warploom.runtime.arguments import C_TYPES
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_DTYPES = (*_FLOATS, torch.bool)
+_DTYPES = (*FLOATS, torch.bool)
 _CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.bool: "bool"}
 _MOST_NODES = 128
+Found = TypeVar("Found")
 
 
 def is_pointwise(node: Node) -> bool:
@@ -48,8 +48,8 @@ def _half(node: Node) -> int | None:
     return index if halved else None
 
 
-class Tail:
-    """The element-wise nodes downstream of one product, of a pair that may be a gate, or of a user's own call."""
+class Downstream(Generic[Found]):
+    """The element-wise nodes that follow some roots, as terms. A subclass says what call they can become."""
 
     def __init__(self, roots: list[Node], products: list[Product], order: dict[Node, int], taken: set[Node]) -> None:
         self.roots, self.order, self.taken = roots, order, taken
@@ -61,7 +61,7 @@ class Tail:
         self.reads: dict[Node, list[Node]] = {}  # the operands of each member
         self.pulled: set[Node] = set()
 
-    def longest(self) -> Layer | None:
+    def longest(self) -> Found | None:
         """The layer that takes in the most nodes, which are then marked as taken."""
         self._grow()
         for end in reversed(self.terms):
@@ -126,7 +126,7 @@ class Tail:
         # As in Inductor, values stay in fp32 through the casts that only mark the edges of PyTorch's operators.
         if not isinstance(term, Term):
             raise Untranslatable("a cast of a constant")
-        return term if before in _FLOATS and after in (torch.float32, self.dtype) else Term(_CASTS[after], term)
+        return term if before in FLOATS and after in (torch.float32, self.dtype) else Term(_CASTS[after], term)
 
     def _term(self, item: Any, reader: Node) -> Any:
         """An argument of a member, as a term or a number."""
@@ -149,10 +149,7 @@ class Tail:
         return self.leaves.setdefault(item, Term(OPERAND, item))
 
     def _in_users_epilogue(self, node: Node) -> bool:
-        """Arithmetic on the operands alone, which wl.linear would also have done in the kernel."""
-        if self.products or self.order[node] < self.order[self.roots[0]] or node in self.taken:
-            return False
-        return _translatable(node) and value(node).dtype in (torch.float32, torch.bool) and len(self.pulled) < 16
+        return False
 
     def _ancestors(self, end: Node) -> set[Node]:
         found = [end]
@@ -164,9 +161,26 @@ class Tail:
         """No value but the last may be read from outside, which also keeps the operands from depending on the call."""
         if not members.issuperset(self.roots) or any(not members.issuperset(n.users) for n in members - {end}):
             return False
-        if end in self.roots:
-            return True
-        if nodes.keeps_rows(end) or not is_pointwise(end) or value(end).dtype not in _FLOATS:
+        return end in self.roots or (is_pointwise(end) and not nodes.keeps_rows(end) and self._can_write(end))
+
+    def _can_write(self, end: Node) -> bool:
+        raise NotImplementedError
+
+    def _layer(self, end: Node, members: set[Node]) -> Found:
+        raise NotImplementedError
+
+
+class Tail(Downstream[Layer]):
+    """Downstream of one product, of a pair that may be a gate, or of a user's own call."""
+
+    def _in_users_epilogue(self, node: Node) -> bool:
+        """Arithmetic on the operands alone, which wl.linear would also have done in the kernel."""
+        if self.products or self.order[node] < self.order[self.roots[0]] or node in self.taken:
+            return False
+        return _translatable(node) and value(node).dtype in (torch.float32, torch.bool) and len(self.pulled) < 16
+
+    def _can_write(self, end: Node) -> bool:
+        if value(end).dtype not in FLOATS:
             return False
         widens = end.target is CAST and value(end).dtype is torch.float32
         if widens and any(user.op != "output" for user in nodes.readers(end)):
