@@ -1,0 +1,98 @@
+"""A function's first run, watched operator by operator for what a replay could not repeat."""
+
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_UNKNOWN = "an unknown line"
+_COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
+
+
+def _dense(values: Any) -> list[Tensor]:
+    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return [tensor for tensor in tensors if has_memory(tensor)]
+
+
+def has_memory(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _users_lines(frames: Iterator[tuple[Any, int]]) -> Iterator[str]:
+    """The frames that are neither PyTorch's nor ours."""
+    places = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return (f"{file}:{line}" for file, line in places if not file.startswith(_LIBRARIES))
+
+
+class Watch(TorchDispatchMode):
+    """Waiting for the GPU is noted but not refused, since Transformers, for one, skips its checks in a capture."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: weakref.WeakSet[Any] = weakref.WeakSet()  # storages
+        # Our own kernels allocate unseen, so only what outlives the run is known to be from outside it.
+        self.read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.written: weakref.WeakKeyDictionary[Any, tuple[Any, str]] = weakref.WeakKeyDictionary()
+        self.waits: dict[str, str] = {}  # causes by line
+        self.transfer: str | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        inputs, parameters = _dense((args, kwargs)), func._schema.arguments
+        named = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+        self.read.update({id(tensor): tensor for tensor in inputs if tensor.untyped_storage() not in self.made})
+        targets = [named.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+        if named.get("training"):  # batch norm's schema does not own up to these
+            targets += named.get("running_mean"), named.get("running_var")
+        for storage in (tensor.untyped_storage() for tensor in _dense(targets)):
+            if storage not in self.made and storage not in self.written and torch.Tag.inplace_view not in func.tags:
+                self.written[storage] = storage.clone(), f"{func.overloadpacket.__name__} at {self._line()}"
+        result = func(*args, **kwargs)
+        outputs, old = _dense(result), {tensor.untyped_storage() for tensor in inputs}
+        fresh = func is torch.ops.aten.lift_fresh.default
+        self.made.update(s for tensor in outputs if (s := tensor.untyped_storage()) not in old or fresh)
+        if cause := _why_waits(func, inputs, outputs):
+            self.waits[self._line()] = cause
+            if named.get("non_blocking"):  # a capture would accept it, and keep the address of freed host memory
+                self.transfer = f"{cause}, at {self._line()}"
+        return result
+
+    def _line(self) -> str:
+        return next(_users_lines(traceback.walk_stack(sys._getframe())), _UNKNOWN)
+
+    def undo(self) -> str | None:
+        """Restore the tensors from outside that the run wrote to, and name one of the writes."""
+        writes = list(self.written.items())
+        self.written.clear()
+        for storage, (saved, _) in writes:
+            storage.copy_(saved)
+        return writes[0][1][1] if writes else None
+
+    def explain(self, error: BaseException) -> str:
+        """Why a capture of the same function raised `error`."""
+        lines = list(_users_lines(traceback.walk_tb(error.__traceback__)))[::-1] or [_UNKNOWN]
+        line = next((line for line in lines if line in self.waits), lines[0])
+        return f"{self.waits.get(line) or str(error).partition(os.linesep)[0]}, at {line}"
+
+
+def _why_waits(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> str | None:
+    if func in _COPIES and len({tensor.device.type for tensor in (*inputs, *outputs)}) > 1:
+        return "it copies between the CPU and the GPU"
+    if torch.Tag.data_dependent_output in func.tags:
+        return "it reads a tensor's value on the host, as .item() or `if tensor` does"
+    if torch.Tag.dynamic_output_shape in func.tags:
+        masked = func is not torch.ops.aten.index.Tensor or any(t.dtype is torch.bool for t in inputs[1:])
+        return f"the shape that {func.overloadpacket.__name__} gives depends on a tensor's values" if masked else None
+    return None

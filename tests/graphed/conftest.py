@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from warploom.integrations.graphed import api, lane
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it keeps operators and addresses, runs no Python again, and cannot read a value."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero"):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.steps.append((func, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, result))))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, result in self.steps:
+            for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                if old is not None:
+                    old.data.copy_(new)
+
+
+class TapeLane:
+    stream = 0
+    current_stream = capturing = finish = staticmethod(lambda: 0)
+
+    def capture(self, program, buffers):
+        with Tape() as tape:
+            return tape.replay, program()
+
+
+@pytest.fixture
+def captures(device, monkeypatch):
+    """The shapes of each graph's first input. On the CPU a tape stands in for the graph."""
+    made, kind = [], TapeLane if device == "cpu" else lane.Lane
+    capture = kind.capture
+
+    def counted(self, program, buffers):
+        result = capture(self, program, buffers)
+        made.append(tuple(buffers[0].shape))
+        return result
+
+    monkeypatch.setattr(kind, "capture", counted)
+    if device == "cpu":
+        monkeypatch.setattr(api, "open_lane", lambda device: TapeLane())
+    torch.manual_seed(0)
+
+    return made
