@@ -30,6 +30,13 @@ def _packed_variants() -> Iterator[Variant]:
                 yield Variant(shape, parts, out_bytes, False, fused, many, form)
 
 
+def _convolution_variants() -> Iterator[Variant]:
+    """A step of 8-bit operands has the bytes of a dense one."""
+    for route, shapes in menu.CONVOLUTION.items():
+        for shape, out_bytes, residual in product(shapes, (1, 2), (False, True)):
+            yield Variant(shape, 1, out_bytes, False, False, route=route, channels=True, staged_residual=residual)
+
+
 def _structure(plan: Plan) -> object:
     """Plans that agree in this differ only in sizes and addresses, so one protocol stands for them all."""
     barriers = tuple(made._replace(offset=0) for made in plan._memory.barriers.values())
@@ -40,7 +47,7 @@ def _structure(plan: Plan) -> object:
 
 def pipelines() -> list[Pipeline]:
     distinct: dict[object, Pipeline] = {}
-    products = (pipeline_of(variant)[0] for variant in chain(_variants(), _packed_variants()))
+    products = (pipeline_of(variant)[0] for variant in chain(_variants(), _packed_variants(), _convolution_variants()))
     for plan in chain(products, map(attention.pipeline_of, attention.every_shape())):
         distinct.setdefault(_structure(plan), plan.pipeline)
     return list(distinct.values())

@@ -62,8 +62,8 @@ template <class T = Output> INLINE void stage_box(u32 staging, const float (&res
   }
 }
 
-// The inverse, for a type as wide as the result's.
-template <class T> INLINE void unstage_box(float (&values)[BOX_VALUES], u32 staging) {
+// The inverse, for what was copied there from a tensor whose type is as wide as the result's.
+template <class T> INLINE void unstage_box(float (&values)[BOX_VALUES], u32 staging, const T*) {
   if constexpr (sizeof(T) == sizeof(u16)) {
     UNROLL for (int patch = 0; patch < BOX_PATCHES; patch += 2) {
       Pack<T, 2 * PATCH_VALUES> both;

@@ -11,6 +11,11 @@ template <class View> INLINE float channel_value(const View& view, int column) {
   return widen(*element(view, view.data, column));
 }
 
+template <class C> INLINE float out_scale(const C& c) {
+  if constexpr (requires { c.out_scale; }) return c.out_scale;
+  else return 1;
+}
+
 // The sums' scale, the bias and a batch norm, as one multiply-add.
 template <class C> INLINE float2 fold_channel(const C& c, int column) {
   float factor = 1, shift = 0;
@@ -22,7 +27,7 @@ template <class C> INLINE float2 fold_channel(const C& c, int column) {
     factor *= gain, shift = (shift - channel_value(c.mean, column)) * gain;
     if constexpr (requires { c.shift; }) shift += channel_value(c.shift, column);
   }
-  return {factor, shift};
+  return {factor * out_scale(c), shift * out_scale(c)};
 }
 
 template <class A> class ChannelTerms {
@@ -74,11 +79,11 @@ template <class A> INLINE void fetch_residual(const A& a, u32 boxes, Corner firs
   }
 }
 
-template <class T> INLINE void add_staged(float (&values)[BOX_VALUES], u32 staging, const T*, float scale) {
-  float residual[BOX_VALUES];
-  unstage_box<T>(residual, staging);
-  UNROLL for (int i = 0; i < BOX_VALUES; i++) values[i] += sizeof(T) == 1 ? residual[i] * scale : residual[i];
-}
 template <class A> INLINE void add_residual(const A& a, float (&values)[BOX_VALUES], u32 staging) {
-  if constexpr (STAGED_RESIDUAL) add_staged(values, staging, a.residual.data, a.channels.residual_scale);
+  if constexpr (STAGED_RESIDUAL) {
+    float residual[BOX_VALUES];
+    unstage_box(residual, staging, a.residual.data);
+    const float scale = sizeof(Output) == 1 ? a.channels.residual_scale * out_scale(a.channels) : 1;
+    UNROLL for (int i = 0; i < BOX_VALUES; i++) values[i] += residual[i] * scale;
+  }
 }

@@ -2,8 +2,9 @@
 
 import torch
 
-from warploom.gemm.problem import EPS, RESIDUAL_SCALE, VECTOR, Problem, Segment
-from warploom.gemm.taps import Route, Window, divisor, piece_of, tap_pitch
+from warploom.gemm.problem import EPS, OUT_SCALE, RESIDUAL_SCALE, VECTOR, Channels, Problem, Segment
+from warploom.gemm.program import NUMBER
+from warploom.gemm.taps import Neighbours, Route, Window, divisor, piece_of, tap_pitch
 from warploom.gemm.tiles import LINE_BYTES, PLACES_BYTES, SLAB, WARP_ROWS, Shape, Tiling
 from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
 from warploom.runtime.layout import Layout
@@ -65,26 +66,23 @@ def _x_maps(problem: Problem, tiling: Tiling) -> list[TensorMap]:
     return [_map(problem.x, rows)] if problem.grouped else _edge_maps(problem.x, rows)
 
 
-def _convolution_fields(problem: Problem) -> dict[str, object]:
-    x, taps, channels = problem.x, problem.taps, problem.channels
-    if channels is None:
-        return {}
-    vectors = {
-        name: view(f"{name.title()}Vector", each, general=True) for name, each in channels._asdict().items() if each
-    }
-    return {
-        "taps": taps
-        and Record(
-            "Taps",
-            count=taps.taps,
-            channels=x.shape[-1],
-            pieces=divisor(tap_pitch(x) // piece_of(x)),
-            sources=x.rows,
-            **taps.fields(x),
-        ),
-        "channels": Record("ChannelVectors", **vectors, eps=Number(EPS), residual_scale=Number(RESIDUAL_SCALE)),
-        "residual": problem.residual and view("ResidualView", problem.residual, general=True),
-    }
+def _taps_record(taps: Window | Neighbours, source: Layout) -> Record:
+    pieces = divisor(tap_pitch(source) // piece_of(source))
+    common = {"count": taps.taps, "channels": source.shape[-1], "pieces": pieces, "sources": source.rows}
+    return Record("Taps", **common, **taps.fields(source))
+
+
+def _channels_record(problem: Problem, channels: Channels) -> Record:
+    """They take the scale of an integer result, unless the program applies it."""
+    given = {name: vector for name, vector in channels._asdict().items() if vector}
+    scales = not problem.out.dtype.is_floating_point and (NUMBER, OUT_SCALE) not in problem.program.steps
+    return Record(
+        "ChannelVectors",
+        **{name: view(f"{name.title()}Vector", vector, general=True) for name, vector in given.items()},
+        eps=Number(EPS),
+        residual_scale=Number(RESIDUAL_SCALE),
+        out_scale=Number(OUT_SCALE) if scales else None,
+    )
 
 
 def _side_fields(problem: Problem, segment: Segment) -> dict[str, object]:
@@ -165,6 +163,9 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
         out_maps=out_maps,
         x=None if x_by_tma else view("XView", x, vector=VECTOR, general=True),
         norm=problem.norm.record() if problem.norm and variant.fused_norm else None,
+        taps=problem.taps and _taps_record(problem.taps, x),
+        channels=problem.channels and _channels_record(problem, problem.channels),
+        residual=problem.residual and view("ResidualView", problem.residual, general=True),
         out=None if out_maps and not problem.grouped else view("OutView", problem.out, general=True),
         segments=segments,
         **{f"operand{index}": record for index, record in enumerate(operand_views(problem, shape))},
@@ -178,5 +179,4 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
         prefetch_steps=tiling.prefetch_steps,
         weight_read_once=int(tiling.weight_read_once),
         **_form_fields(problem),
-        **_convolution_fields(problem),
     )

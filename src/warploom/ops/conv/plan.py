@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from warploom.gemm import cost, menu
 from warploom.gemm.build import build
 from warploom.gemm.problem import DENSE, OUT_SCALE, RESIDUAL_SCALE, Channels, Form, Problem, Segment
@@ -29,9 +31,11 @@ def _program(activation: str | None, residual: Layout | None, out: Layout) -> Pr
         if not residual.dtype.is_floating_point:
             added = trace.apply("mul", added, trace.emit((NUMBER, RESIDUAL_SCALE)))
         h = trace.apply("add", h, added)
-    if activation:
+    # Eight-bit results are bound by these few instructions. A positive scale commutes with ReLU, so the channels'
+    # terms can hold it, and an unsigned result's saturation is a ReLU already.
+    if activation and (activation, out.dtype) != ("relu", torch.uint8):
         h = trace.apply(activation, h)
-    if not out.dtype.is_floating_point:
+    if not out.dtype.is_floating_point and (residual or activation not in (None, "relu")):
         h = trace.apply("mul", h, trace.emit((NUMBER, OUT_SCALE)))
     return trace.finish(h)._replace(numbers=(0.0,) * (OUT_SCALE + 1))  # each call supplies its own
 
