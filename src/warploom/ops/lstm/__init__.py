@@ -1,0 +1,1 @@
+"""`wl.LSTM`: one product for a layer's inputs, and then its recurrence."""

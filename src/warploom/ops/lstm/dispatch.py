@@ -1,0 +1,191 @@
+"""A layer's recurrence, from the input's share of its gates to a kernel, a traced operator or the reference."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.ops import checks
+from warploom.ops.call import Call, define, dispatch
+from warploom.ops.linear.dispatch import linear
+from warploom.ops.lstm import reference
+from warploom.ops.lstm.faults import clear_word
+from warploom.ops.lstm.plan import plan_resident, plan_step
+from warploom.ops.lstm.tiling import GATES, Sizes, choose, tilings
+from warploom.ops.routing import exact_dtype
+from warploom.runtime.compiler import Kernel
+from warploom.runtime.device import Device
+from warploom.runtime.launch import Runner
+from warploom.runtime.plan import Plan, rehearse
+
+Results = tuple[Tensor, Tensor, Tensor]  # every h, and the last h and c
+
+
+def recur(
+    gates: Tensor,
+    h: Tensor | None,
+    c: Tensor | None,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    batch_sizes: Tensor | None,
+    batch: int,
+) -> Results:
+    """gates: [steps, batch, directions * 4 * hidden], or with `batch_sizes` a PackedSequence's rows of that width.
+
+    h, c: [directions, batch, hidden], or None for zeros.
+    weights, biases: the recurrent ones of each direction. There may be no biases.
+    """
+    return dispatch(_contiguous(gates, h, c, weights, biases, batch_sizes, batch))
+
+
+def checked_counts(batch_sizes: Tensor, batch: int, rows: int) -> list[int]:
+    counts = batch_sizes.tolist()
+    if counts[:1] != [batch] or counts[-1] < 1 or any(a < b for a, b in pairwise(counts)):
+        raise ValueError(f"input's batch_sizes must start at its {batch} sequences, never rise, and stay above 0")
+    if sum(counts) != rows:
+        raise ValueError(f"input's batch_sizes add up to {sum(counts)}, but its data has {rows} rows")
+    return counts
+
+
+@dataclass
+class LayerCall(Call):
+    gates: Tensor
+    h: Tensor | None
+    c: Tensor | None
+    weights: list[Tensor]
+    biases: list[Tensor]
+    batch_sizes: Tensor | None
+    batch: int
+
+    operator = "lstm"
+    names = ("input", "h_0", "c_0", "weight_hh", "weight_hh_reverse", "bias_hh", "bias_hh_reverse")
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.batch, self.weights[0].shape[-1], len(self.weights))
+
+    @property
+    def steps(self) -> int:
+        return (self.gates if self.batch_sizes is None else self.batch_sizes).shape[0]
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return len(self.weights), self.batch, self.weights[0].shape[-1]
+
+    def tensors(self) -> tuple[Any, ...]:
+        return self.gates, self.h, self.c, *(*self.weights, None)[:2], *(*self.biases, None, None)[:2]
+
+    def options(self) -> list[Any]:
+        return [self.operator, self.steps, self.batch, len(self.weights), len(self.biases), self.batch_sizes is None]
+
+    def check(self) -> None:
+        if len(self.weights) not in (1, 2) or len(self.biases) not in (0, len(self.weights)):
+            raise ValueError(
+                "an LSTM's layer has a weight for each of one or two directions, and as many biases or none"
+            )
+        checks.check_tensor("input", self.gates, checks.FLOATS)
+        directions, _, hidden = state = self.state_shape
+        rows = (self.steps, self.batch) if self.batch_sizes is None else self.gates.shape[:1]
+        weight, bias = (GATES * hidden, hidden), (GATES * hidden,)
+        shapes = (*rows, directions * GATES * hidden), state, state, weight, weight, bias, bias
+        for name, tensor, shape in zip(self.names, self.tensors(), shapes, strict=True):
+            if tensor is not None:
+                checks.check_tensor(name, tensor, (self.gates.dtype,), self.gates.device, "input")
+                checks.check_shape(name, tensor, shape, "as the other sizes imply")
+
+    def check_limits(self) -> None:
+        checks.check_matrix_extents("input", self.gates)
+
+    def obstacle(self) -> None:
+        return None
+
+    def counts(self) -> list[int]:
+        """The sequences at each time. A kernel finds its rows by them, so they are checked on every call."""
+        if self.batch_sizes is None:
+            return [self.batch] * self.steps
+        return checked_counts(self.batch_sizes, self.batch, self.gates.shape[0])
+
+    def plan(self, layouts: list[Any], device: Device) -> Plan:
+        if tiling := choose(self.sizes, device):
+            return plan_resident(layouts, tiling, self.steps, self.batch_sizes is not None, device)
+        return plan_step(self.sizes, self.gates.dtype)
+
+    def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
+        """Those that a change of batch could choose."""
+        plans = [plan_resident(layouts, tiling, 1, False, device) for tiling in tilings(self.sizes, device)]
+        with rehearse(device) as kernels, torch.no_grad():
+            weight = self.weights[0].to("meta")
+            h, sums = weight.new_empty(2, weight.shape[1]), weight.new_empty(2, weight.shape[0], dtype=torch.float32)
+            linear(h, weight, self.biases[0].to("meta") if self.biases else None, out=sums, constant_weight=True)
+        yield from kernels
+        for plan in (*plans, plan_step(self.sizes, self.gates.dtype)):
+            yield from (launch.kernel for launch in plan.launches)
+
+    def result(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (*self.gates.shape[:-1], self.gates.shape[-1] // GATES), self.gates.dtype
+
+    def empty(self) -> Results:
+        new = self.gates.new_empty
+        return new(self.result()[0]), new(self.state_shape), new(self.state_shape)
+
+    def _running_state(self) -> tuple[Tensor, Tensor]:
+        def copy(given: Tensor | None, dtype: torch.dtype) -> Tensor:
+            return self.gates.new_zeros(self.state_shape, dtype=dtype) if given is None else given.to(dtype, copy=True)
+
+        return copy(self.h, self.gates.dtype), copy(self.c, exact_dtype(self.gates.dtype))
+
+    def reference(self) -> Results:
+        with torch.no_grad():
+            return reference.recur(self.gates, *self._running_state(), self.weights, self.tensors()[-2:], self.counts())
+
+    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return torch.ops.warploom.lstm, (
+            self.gates,
+            self.h,
+            self.c,
+            self.weights,
+            self.biases,
+            self.batch_sizes,
+            self.batch,
+        )
+
+    def launch(self, runner: Runner, addresses: list[int]) -> Results:
+        starts = () if self.batch_sizes is None else accumulate(self.counts(), initial=0)
+        if not runner.plan.launches:
+            return self.empty()
+        if not runner.plan.launches[-1].cooperative:
+            return self._step_by_step(runner, addresses)
+        out, h, c = self.empty()
+        runner([*addresses, h.data_ptr(), c.data_ptr(), clear_word(runner.index), *starts], (), out)
+        return out, h, c
+
+    @torch.no_grad()
+    def _step_by_step(self, runner: Runner, addresses: list[int]) -> Results:
+        """The weight may load early: PyTorch's kernels, which make the state, wait for all before them."""
+        (h, c), out, counts = self._running_state(), self.gates.new_empty(self.result()[0]), self.counts()
+        sums = c.new_empty(self.batch, self.weights[0].shape[0])
+        addresses += sums.data_ptr(), h.data_ptr(), c.data_ptr()
+        for direction, (weight, bias) in enumerate(zip(self.weights, self.tensors()[-2:], strict=False)):
+            views = {count: (h[direction, :count], sums[:count]) for count in set(counts)}
+            for first, count in reference.steps_of(counts, direction):
+                linear(views[count][0], weight, bias, out=views[count][1], constant_weight=True)
+                runner([*addresses, direction, first, count], (), out)
+        return out, h, c.to(h.dtype)
+
+
+def _contiguous(
+    gates: Tensor, h: Tensor | None, c: Tensor | None, weights: Sequence[Tensor], biases: Sequence[Tensor], *rest: Any
+) -> LayerCall:
+    h, c = None if h is None else h.contiguous(), None if c is None else c.contiguous()
+    weights, biases = [weight.contiguous() for weight in weights], [bias.contiguous() for bias in biases]
+    return LayerCall(gates.contiguous(), h, c, weights, biases, *rest)
+
+
+define(
+    "lstm(Tensor gates, Tensor? h, Tensor? c, Tensor[] weights, Tensor[] biases, Tensor? batch_sizes, SymInt batch)"
+    " -> (Tensor, Tensor, Tensor)",
+    _contiguous,
+)

@@ -1,0 +1,107 @@
+"""Streams, threads, graphs, crowded cards, waits that run out, and fallbacks."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from lstm_oracle import check, flat, normal, packed, pair, same
+from test_linear_streams import captured, on_new_thread, replay_together
+
+import warploom as wl
+from warploom.ops import call
+from warploom.ops.lstm import dispatch, faults
+from warploom.pipeline import StuckError
+from warploom.runtime.launch import Remembered
+
+pytestmark = pytest.mark.gpu
+
+
+def filling_the_card():
+    stock, ours = pair("cuda", 64, 1024)
+    return stock, ours, normal(stock, 30, 64, 64)
+
+
+def test_runs_on_the_callers_stream_and_on_a_new_thread():
+    _, ours, x = filling_the_card()
+    data, expected = x.clone(), ours(x)
+    x.fill_(math.nan)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        x.copy_(data)
+        got = ours(x)
+    torch.cuda.synchronize()
+    assert same(got, expected) and same(on_new_thread(ours, x), expected)
+
+
+def test_streams_that_each_want_every_sm_beside_one_that_is_busy():
+    _, ours, x = filling_the_card()
+    inputs, square = [x, -x], torch.randn(4096, 4096, device="cuda", dtype=torch.float16)
+    expected = [ours(x)[0] for x in inputs]
+    torch.cuda.synchronize()
+
+    def repeat(x, right):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return torch.stack([ours(x)[0] for _ in range(30)]).eq(right).all().item()
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(100):
+            square @ square
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(repeat, inputs, expected))
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_graphs_replay_together_even_if_capture_made_the_first_call(monkeypatch, resident):
+    monkeypatch.setattr(faults, "_words", {})
+    monkeypatch.setattr(call, "_remembered", Remembered())
+    if not resident:
+        monkeypatch.setattr(dispatch, "choose", lambda sizes, device: None)
+    stock, ours = pair("cuda", 64, 64, num_layers=2, bidirectional=True)
+    inputs = normal(stock, 9, 5, 64), packed(stock, [4, 9, 1])
+    graphs = [captured(ours, x) for x in inputs]
+    for _ in range(3):
+        for x in inputs:
+            x.data.normal_()
+        replay_together(graphs)
+        assert all(same(got, ours(x)) for (_, got), x in zip(graphs, inputs, strict=True))
+
+
+@pytest.mark.parametrize("hidden", [64, 1024], ids=["fits", "does not fit"])
+def test_runs_in_a_compute_group(hidden):
+    stock, ours = pair("cuda", 64, hidden, bidirectional=True)
+    x = normal(stock, 9, 21, 64)
+    whole = check(stock, ours, x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(wl.compute_groups([16])[0].stream):
+        got = ours(x)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(got, whole, rtol=2**-9, atol=2**-9)
+
+
+def test_a_wait_that_runs_out_spoils_the_result_and_is_reported(monkeypatch):
+    _, ours, x = filling_the_card()
+    expected = ours(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(call, "_remembered", Remembered())
+        patch.setattr("warploom.ops.lstm.plan.PATIENCE", -1)
+        y, h, c = flat(ours(x))
+    assert torch.equal(y[0], expected[0][0]) and all(part.isnan().all() for part in (y[1:], h, c))
+    with pytest.raises(StuckError, match="earlier LSTM call"):
+        ours(x)
+    assert same(ours(x), expected)
+
+
+def test_fp32_is_a_reported_fallback(monkeypatch):
+    stock, ours = pair("cuda", 8, 8, torch.float32)
+    x, before = normal(stock, 3, 2, 8), wl.stats()
+    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
+    monkeypatch.setattr("warploom.runtime.counters._warned", set())
+    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", before.fallbacks)  # undone for later tests
+    with pytest.warns(wl.FallbackWarning) as warned:
+        got = ours(x)
+    assert any("lstm has no kernel for this call: input is torch.float32" in str(each.message) for each in warned)
+    assert wl.stats().launches == before.launches
+    torch.testing.assert_close(got, stock.cpu()(x.cpu()), check_device=False)
