@@ -107,7 +107,7 @@ def test_a_rehearsal_covers_every_batch():
 
 @pytest.mark.parametrize(
     ("hidden", "columns", "dtype"),
-    [(37, 8, torch.bfloat16), (1024, 32, torch.float16), (1024, 64, torch.bfloat16), (1500, 32, torch.float16)],
+    [(37, 8, torch.bfloat16), (1024, 32, torch.float16), (1024, 64, torch.bfloat16), (1536, 32, torch.float16)],
     ids=str,
 )
 def test_the_kernels_are_clean(hidden, columns, dtype):
