@@ -1,0 +1,1 @@
+"""`wl.calibrate`: a snapshot of a network with 8-bit convolutions."""

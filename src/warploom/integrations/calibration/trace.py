@@ -1,0 +1,123 @@
+"""From a model to a graph of its tensors that writes nothing in place, and holds for as many sizes as it can."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import TreeSpec, tree_leaves
+
+from warploom.integrations.calibration.arguments import Arguments, Signature
+from warploom.integrations.calibration.batches import Batch
+from warploom.integrations.fusion.nodes import argument, aten, fixed, is_tensor, name_of, reads_storage, value
+
+ROOT = "model"  # starts the name of every module and weight in the graph
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Results will be channels-last, which a view may refuse.
+_RESHAPES = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+
+
+class _Flat(nn.Module):
+    def __init__(self, model: nn.Module, signature: Signature, arguments: Arguments, paths: list[str]) -> None:
+        super().__init__()
+        self.add_module(ROOT, model)
+        self.rebuild = lambda tensors: signature.map(arguments, dict(zip(paths, tensors, strict=True)).get)
+
+    def forward(self, tensors: list[Tensor]) -> Any:
+        args, kwargs = self.rebuild(tensors)
+        return getattr(self, ROOT)(*args, **kwargs)
+
+
+def placed(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor.to(like if tensor.is_floating_point() else like.device)
+
+
+def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) -> tuple[GraphModule, TreeSpec]:
+    """The graph, over its own copy of the weights, and the structure of its results. Completes the signature."""
+    tensors = {path: placed(leaf, like) for path, leaf in batch.leaves.items() if isinstance(leaf, Tensor)}
+    if batch.size == 1:  # torch.export would take that for a constant
+        tensors = {path: torch.cat([t, t]) if t.shape[:1] == (1,) else t for path, t in tensors.items()}
+    free = [dict.fromkeys(range(tensor.dim()), Dim.AUTO) for tensor in tensors.values()]
+    try:
+        # Hooks such as weight_norm's leave computed tensors on a module, which deepcopy refuses.
+        loose = {id(t): t.detach().clone() for m in model.modules() for t in vars(m).values() if isinstance(t, Tensor)}
+        flat = _Flat(copy.deepcopy(model, loose), signature, batch.arguments, list(tensors))
+        program = torch.export.export(flat, (list(tensors.values()),), dynamic_shapes=(free,), strict=False)
+        signature.sizes = dict(zip(tensors, _sizes(program), strict=True))
+        if not _undo_writes(program.graph):
+            program = program.run_decompositions({})
+        module = program.module(check_guards=False)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise ValueError(
+            f"torch.export cannot trace {type(model).__name__} on batch {batch.number}: {cause}"
+        ) from error
+    signature.constants = {path: leaf for path, leaf in batch.leaves.items() if path not in tensors}
+    return _plain(module), program.call_spec.out_spec
+
+
+def _sizes(program: ExportedProgram) -> list[list[int | None]]:
+    """A size that the model's own code has asked about is fixed. PyTorch asks only in order to work out strides."""
+    names = program.graph_signature.user_inputs
+    shapes = [value(node).shape for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+
+    def asked(size: torch.SymInt) -> bool:
+        known = size.node.shape_env
+        return any(
+            known.replace(guard.expr).free_symbols & size.node.expr.free_symbols
+            for guard in known.guards
+            if not getattr(guard.sloc.framework_loc, "filename", "").startswith(_TORCH)
+        )
+
+    return [[hint(size) if fixed(size) is not None or asked(size) else None for size in shape] for shape in shapes]
+
+
+def hint(size: Any) -> int:
+    """A size as it was in the first batch, or 0 if it depends on data."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def _undo_writes(graph: Graph) -> bool:
+    """Turn the likes of `relu_` and `+=` into their plain forms, if all can be. That halves the time of a trace."""
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    sharing: dict[StorageWeakRef, list[Node]] = {}
+    for node in order:
+        for tensor in tree_leaves(value(node)):
+            if isinstance(tensor, Tensor):
+                sharing.setdefault(StorageWeakRef(tensor.untyped_storage()), []).append(node)
+    plain = {}
+    for node in order:
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            name, written = name_of(node) or "", argument(node, 0)
+            if name not in ("relu_", "silu_", "hardtanh_", "hardswish_", "leaky_relu_", "dropout_", "add_", "mul_"):
+                return False
+            earlier = [n for n in sharing[StorageWeakRef(value(node).untyped_storage())] if order[n] < order[node]]
+            if earlier[0].op == "placeholder" or any(order[user] > order[node] for n in earlier for user in n.users):
+                return False
+            if any(value(item).dtype is not value(written).dtype for item in filter(is_tensor, node.all_input_nodes)):
+                return False
+            plain[node] = getattr(getattr(aten, name[:-1]), node.target._overloadname)
+    for node, target in plain.items():
+        node.target = target
+    return True
+
+
+def _plain(module: GraphModule) -> GraphModule:
+    """With flat arguments and results, and nothing that depends on strides."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in list(graph.nodes):
+        if name_of(node) == "_assert_tensor_metadata":
+            graph.erase_node(node)
+        elif reads_storage(node):
+            raise ValueError(f"the model calls {name_of(node)}, whose result would change with the layout in memory")
+        node.target = _RESHAPES.get(node.target, node.target)
+    return GraphModule(module, graph).requires_grad_(False)
