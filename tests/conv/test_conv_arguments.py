@@ -170,9 +170,9 @@ BAD = [
     (ValueError, r"residual has shape .* the result's \[2, 40, 7, 8\]", lambda x, w: {"residual": x}),
     (TypeError, "residual has dtype torch.int8", lambda x, w: {"residual": x.new_ones(1, dtype=torch.int8)}),
     (TypeError, "residual must be a tensor, not float", lambda x, w: {"residual": 1.0}),
-    (ValueError, f"x has {90 << 25} pixels, above", lambda x, w: {"x": x[:1].expand(1 << 25, -1, -1, -1)}),
-    (ValueError, r"the result has \d+ pixels, above", lambda x, w: {"padding": 1 << 15}),
-    (ValueError, "pixels to a side", lambda x, w: {"padding": MAX_EXTENT // 2, "stride": MAX_EXTENT}),
+    (ValueError, f"x has {90 << 25} pixels with its padding", lambda x, w: {"x": x[:1].expand(1 << 25, -1, -1, -1)}),
+    (ValueError, r"x has \d+ pixels with its padding", lambda x, w: {"padding": 1 << 15}),
+    (ValueError, "padding, above the limit", lambda x, w: {"padding": MAX_EXTENT // 2, "stride": MAX_EXTENT}),
     (ValueError, f"weight has {2**31} filters", lambda x, w: {"weight": w[:1].expand(2**31, -1, -1, -1), "bias": None}),
     (
         ValueError,

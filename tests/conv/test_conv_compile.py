@@ -18,34 +18,33 @@ def block(x, weight, bias, norm):
     return wl.conv2d(h, weight, bias, 2, (1, 0))
 
 
-def inputs(device, batch=2, size=9, order=torch.channels_last):
+def inputs(device, batch=2, size=9):
     x, weight, bias = (t.clone() for t in layer(device, batch, 64, size, size + 1, 64, 3, 3))
     *vectors, eps = statistics(device, 64)
     norm = (*(vector.clone() for vector in vectors), eps)
-    return x.contiguous(memory_format=order), (weight / 16).contiguous(memory_format=order), bias, norm
+    return x, weight / 16, bias, norm
 
 
 def assert_identical(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, check_stride=True)
 
 
-@pytest.mark.parametrize("order", [torch.channels_last, torch.contiguous_format], ids=str)
-def test_one_graph_serves_other_batches_and_images(device, order):
+def test_one_graph_serves_other_batches_and_images(device):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     fast = torch.compile(block, backend=counter, fullgraph=True, dynamic=True)
-    frames = []
-    for batch, size in (2, 9), (5, 9), (4, 12):
-        given = inputs(device, batch, size, order)
-        assert_identical(fast(*given), block(*given))
-        frames.append(counter.frame_count)
-    assert len(set(frames)) == 1 and counter.graphs[-1].code.count("torch.ops.warploom.conv2d") == 2
+    fast(*inputs(device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for given in inputs(device, 5), inputs(device, 4, 12):
+            assert_identical(fast(*given), block(*given))
+    assert counter.graphs[-1].code.count("torch.ops.warploom.conv2d") == 2
 
 
 def test_numbers_may_change_between_compiled_calls(device):
     """The second value of an argument reaches the tracer as a symbol."""
     torch.compiler.reset()
     fast, (x, weight, bias, _) = torch.compile(wl.conv2d, backend="aot_eager", fullgraph=True), inputs(device)
+    x, weight = x.contiguous(), weight.contiguous()
     for numbers in (1, 0, 1), (2, 1, 2), (3, 2, 1):
         assert_identical(fast(x[0], weight, bias, *numbers), wl.conv2d(x[0], weight, bias, *numbers))
 

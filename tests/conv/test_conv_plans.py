@@ -13,7 +13,7 @@ from test_kernels_compile import assert_clean, empty
 
 import warploom as wl
 from warploom.gemm import menu
-from warploom.gemm.taps import tap_pitch
+from warploom.gemm.taps import Route, tap_pitch
 from warploom.ops.checks import MAX_EXTENT
 from warploom.ops.conv import plan as planning
 from warploom.ops.conv.call import ConvCall
@@ -73,7 +73,7 @@ def case(seed):
 
 
 def rows_of(problem, source):
-    """x as TMA's im2col mode is documented to give it, from the traversal alone."""
+    """x's rows as TMA's im2col mode would give them. The other routes must agree with it."""
     if problem.taps is None:
         return source.flatten(0, -2)
     window, (lower, upper, steps) = problem.taps, problem.taps.traversal(problem.x)
@@ -137,7 +137,7 @@ def test_launches_keep_within_the_hardwares_limits():
 def test_the_cases_reach_every_path():
     problems = [case(seed)[3] for seed in SEEDS]
     assert {len(case(seed)[2]) for seed in SEEDS} == {0, 1, 2}
-    assert {(bool(p.taps), p.gathers_x) for p in problems} == {(False, False), (True, False), (True, True)}
+    assert {p.route for p in problems if p.taps} == set(Route) and not all(p.taps for p in problems)
     assert {(bool(p.residual), bool(p.operands)) for p in problems} == {(False, False), (True, False), (False, True)}
     assert {p.tma_stores for p in problems} == {False, True}
 
@@ -177,10 +177,10 @@ def test_no_im2col_matrix_is_built(channels, size, filters, window, stride):
 
 @pytest.mark.parametrize(("channels", "window"), [(64, 1), (64, 3), (3, 3)])
 def test_the_most_pixels_can_be_planned(channels, window):
-    x, weight = image(MAX_EXTENT >> 16, channels, 256, 256), image(64, channels, window, window)
-    call = plain_call(x, weight, 1, window // 2)
+    batch, size = MAX_EXTENT >> 16, 257 - window
+    call = plain_call(image(batch, channels, size, size), image(64, channels, window, window), 1, window // 2)
     call.check_limits()
-    assert call.obstacle() or arguments(plan_of(call, H100).launches[-1]).rows == MAX_EXTENT
+    assert arguments(plan_of(call, H100).launches[-1]).rows == batch * size**2
 
 
 def resnet_layer(channels, window, stride=1, dtype=HALF, added=False, order=torch.channels_last, **private):

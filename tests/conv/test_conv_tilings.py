@@ -18,6 +18,10 @@ def gathered(device, batch, size, filters):
     return windows(device, 16 * batch, size, filters, 64, stride=9)
 
 
+def stem(device, batch, size, filters):
+    return windows(device, batch, 2 * size, filters, 3, 7, 2)
+
+
 def with_residual(device, batch, size, filters):
     """Also a 1 x 1 window, which the plain product takes, and a K that ends within a step."""
     given, _, exact = windows(device, batch, size, filters, 520, 1)
@@ -35,7 +39,7 @@ def in_bytes(device, batch, size, filters):
     return (x, weight, None, 1, 1), options, ((h + residual * 64.0) / 128).round().clamp(-128, 127)
 
 
-CASES = pytest.mark.parametrize("case", [windows, gathered, with_residual, in_bytes])
+CASES = pytest.mark.parametrize("case", [windows, gathered, stem, with_residual, in_bytes])
 
 
 @CASES

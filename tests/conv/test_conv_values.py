@@ -315,16 +315,21 @@ def test_8_bit_forms_are_exact(device, source, channels, filters, window, stride
     assert result.is_floating_point or (got.min(), got.max()) == (torch.iinfo(result).min, torch.iinfo(result).max)
 
 
-def test_an_8_bit_resnet_layer(device):
+@pytest.mark.parametrize(
+    ("activation", "added", "result"),
+    [("relu", True, UINT8), ("relu", False, UINT8), ("relu", False, INT8), ("silu", False, INT8)],
+    ids=str,
+)
+def test_8_bit_forms_with_the_whole_epilogue(device, activation, added, result):
     x, residual = anything(device, 2, 128, 9, 11, dtype=UINT8), anything(device, 2, 80, 9, 11, dtype=UINT8)
     weight, norm = anything(device, 80, 128, 3, 3, dtype=INT8), statistics(device, 80)
     scale = (torch.rand(80, device=device) + 0.5) / 4e5
-    options = {"padding": 1, "batch_norm": norm, "activation": "relu"}
-    private = {"scale": scale, "residual_scale": 0.01, "out_scale": 37.0, "out_dtype": UINT8}
-    got = run(operator, x, weight, residual=residual, **options, **private)
+    options = {"padding": 1, "batch_norm": norm, "activation": activation}
+    private = {"scale": scale, "residual_scale": 0.01, "out_scale": 37.0, "out_dtype": result}
+    got = run(operator, x, weight, residual=residual if added else None, **options, **private)
     scaled = weight.double() * scale[:, None, None, None]
-    exact = stock_conv(torch.float64, x, scaled, residual=residual.double() * 0.01, **options)
-    assert (got - saturated(exact * 37, UINT8)).abs().max() <= 0.501
+    exact = stock_conv(torch.float64, x, scaled, residual=residual.double() * 0.01 * added, **options)
+    assert (got - saturated(exact * 37, result)).abs().max() <= 0.501
 
 
 def test_8_bit_sums_are_exact_past_2_to_the_24(device):

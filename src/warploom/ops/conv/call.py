@@ -57,7 +57,7 @@ class ConvCall(Call):
         h = activation(h + residual * residual_scale) * out_scale
 
     The last four fields serve wl.calibrate, whose x, residual and result may be 8-bit integers. residual_scale and
-    out_scale apply only to integers.
+    out_scale are positive, and apply only to integers.
     """
 
     x: Tensor
@@ -147,9 +147,9 @@ class ConvCall(Call):
             raise TypeError(f"out_dtype is {self.out_dtype}, but must be a float, torch.int8 or torch.uint8")
 
     def check_limits(self) -> None:
-        for name, (batch, _, height, width) in (("x", self.x.shape), ("the result", self.result()[0])):
-            check_extent(name, batch * height * width, "pixels")
-        check_extent("x", max(self._padded()), "pixels to a side with its padding")
+        height, width = self._padded()
+        width += -width % min(self.stride[1], width)  # as a stem's packed copy is
+        check_extent("x", self.x.shape[0] * height * width, "pixels with its padding")
         check_extent("weight", self.weight.shape[0], "filters")
         check_extent("weight", self._depth(), "values in each filter")
 

@@ -42,14 +42,14 @@ def conv2d(
     """
     stride, dilation = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
     sides = _named(padding, weight, stride, dilation) if isinstance(padding, str) else _pair("padding", padding, 0) * 2
-    norm = _NO_NORM if batch_norm is None else _batch_norm(batch_norm)
+    mean, var, gain, shift, eps = _NO_NORM if batch_norm is None else _batch_norm(batch_norm)
     check_activation(activation)
     if residual is not None:
         check_tensor("residual", residual, FLOATS)
     unbatched = isinstance(x, Tensor) and x.dim() == 3
     result: Tensor = dispatch(
         ConvCall(x.unsqueeze(0) if unbatched else x, weight, bias, stride, sides, dilation, _whole("groups", groups, 1),
-                 *norm, activation, residual, None)
+                 mean, var, gain, shift, eps, activation, residual, None)
     )  # fmt: skip
     return result.squeeze(0) if unbatched else result
 
