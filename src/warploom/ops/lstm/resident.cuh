@@ -71,8 +71,9 @@ struct Weights {
 
   // By h, into the warpgroup's part of Sums.
   INLINE void multiply() const {
-    const u64 h = plain_descriptor(H_AT + group * RUN_VECTORS * H_PITCH, H_PITCH);
-    const u64 rest = plain_descriptor(WEIGHTS_AT + group * RUN_VECTORS * WEIGHT_PITCH, WEIGHT_PITCH);
+    const int first = uniform(group * RUN_VECTORS);  // anew at each step, or descriptors are kept in ordinary registers
+    const u64 h = plain_descriptor(H_AT + first * H_PITCH, H_PITCH);
+    const u64 rest = plain_descriptor(WEIGHTS_AT + first * WEIGHT_PITCH, WEIGHT_PITCH);
     float sums[COLUMNS / 2];
     UNROLL for (int i = 0; i < COLUMNS / 2; i++) sums[i] = bias[i / 2 % 2];
     pin(sums);

@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
     @property
     def in_flight(self) -> int:
         """Vectors of h that a thread asks for at once, as its registers allow."""
-        return {32: 16 if self.depth == self.held else 12, 64: 8}.get(self.columns, 16)
+        return 16 if self.columns < COLUMNS[-1] else 8
 
     @property
     def shared_bytes(self) -> int:
