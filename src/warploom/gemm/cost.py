@@ -2,7 +2,8 @@
 
 Times are in microseconds. The constants were fitted to about 5,000 timings of tilings on an H100 SXM, for the best
 choices first and accurate times second. GATHER_LINE, UNALIGNED_STORE and LONE_WARPGROUP are estimates, and the other
-constants for quantised and sparse weights were read off a few dozen timings.
+constants for quantised and sparse weights were read off a few dozen timings. Those for convolutions were fitted to
+about 1,200.
 """
 
 from functools import lru_cache
@@ -41,6 +42,10 @@ RESTART = 1.0  # of the tensor cores, after an epilogue that no other team cover
 RESULTS = 128 * 128
 STORE, UNALIGNED_STORE, MATRIX_OPERAND, SPLIT_SUM = 0.36, 2.0, 1.08, 2.13
 CHEAP_STEP, COSTLY_STEP = 0.05, 1.5
+# For a convolution's tile:
+CHANNELS_START = 1.6
+STAGED_RESIDUAL = 0.6  # beside STORE
+LONE_BLOCK = 1.02  # times a later tile, with no multicast
 
 
 def _slowest(*times: float) -> float:
@@ -57,6 +62,7 @@ def _epilogue(problem: Problem, swapped: bool) -> float:
     cheap, costly = problem.program.effort()
     matrices = sum(any(operand.strides[:-1]) and operand.strides[-1] != 0 for operand in problem.operands)
     store = STORE * problem.out.dtype.itemsize / 2 if problem.tma_stores and not swapped else UNALIGNED_STORE
+    store += STAGED_RESIDUAL * bool(problem.residual)
     return store + matrices * MATRIX_OPERAND + cheap * CHEAP_STEP + costly * COSTLY_STEP
 
 
@@ -121,7 +127,11 @@ def predict(problem: Problem, tiling: Tiling, device: Device) -> float:
     if not shape.few_rows:  # blocks that share an SM share its tensor cores
         loop *= -(-tiling.clusters * tiling.cluster_blocks // device.sms)
     later_tiles = -(-tiling.unit_rows * tiling.unit_columns // tiling.clusters) - 1
-    if shape.teams > 1:
+    if problem.channels:  # the loop may be so short that the teams' epilogues overlap one another
+        whole = CHANNELS_START + loop + epilogue
+        each = _slowest(loop, whole / shape.teams) if shape.teams > 1 else whole
+        loops, pauses = loop + later_tiles * each * (LONE_BLOCK if tiling.cluster_blocks == 1 else 1), 0.0
+    elif shape.teams > 1:
         loops, pauses = loop + later_tiles * max(loop, epilogue), 0.0
     else:
         loops, pauses = loop + later_tiles * loop, later_tiles * (epilogue + RESTART * (not problem.grouped))

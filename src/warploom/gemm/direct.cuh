@@ -4,23 +4,23 @@
 #include "gemm/operands.cuh"
 
 // The window is one tap wide and has no padding at its sides, and a tap is one piece.
-template <class A> struct DirectX {
+template <class A> class DirectX {
   using Taps = decltype(A::taps);
   static constexpr int HALF_BYTES = MMA_DEPTH_BYTES<false> / 2, PIECE_MMAS = LINE_MMAS / SLAB_PIECES;
   static constexpr int PIECES = Taps::COUNT < STEP_PIECES ? Taps::COUNT : STEP_PIECES;
+  static constexpr bool ONE_STEP = PIECES == Taps::COUNT;
   const A& a;
-  int warp_row;  // in x
+  int row_in_tile, first_row;  // the warp's
+  u32 held[PIECES * PIECE_MMAS][4];
 
-  // A whole step. All its loads are in flight together, and other warpgroups multiply meanwhile.
-  template <class Sums, class Right> INLINE void issue(Sums& sums, int step, Right right, bool accumulate) const {
-    const u32 lane_byte = threadIdx.x % 4 * sizeof(u32), first_tap = Taps::COUNT > PIECES ? step * PIECES : 0;
+  INLINE void read(int step) {
+    const u32 lane_byte = threadIdx.x % 4 * sizeof(u32), first_tap = ONE_STEP ? 0 : step * PIECES;
     const i64 pixel_bytes = a.x.row_strides[0] * sizeof(*a.x.data), line_bytes = pixel_bytes * a.taps.image[ACROSS];
-    u32 held[PIECES * PIECE_MMAS][4];
     UNROLL for (int half = 0; half < 2; half++) {
-      const Pixel first = Pixel::first(a.taps, min(warp_row + half * PATCH_HALF + patch_row(), a.rows - 1));
+      const Pixel first = Pixel::first(a.taps, min(first_row + half * PATCH_HALF + patch_row(), a.rows - 1));
       int y = first.y + first_tap * a.taps.dilation[DOWN];
-      const u8* start = reinterpret_cast<const u8*>(a.x.data) + (first.image * a.taps.image[DOWN] + y) * line_bytes +
-                        first.x * pixel_bytes + lane_byte;
+      const i64 line = i64{first.image} * a.taps.image[DOWN] + y;
+      const u8* start = reinterpret_cast<const u8*>(a.x.data) + line * line_bytes + first.x * pixel_bytes + lane_byte;
       UNROLL for (int piece = 0; piece < PIECES; piece++) {
         const bool real = static_cast<u32>(y) < a.taps.image[DOWN] && first_tap + piece < Taps::COUNT;
         UNROLL for (int i = 0; i < 2 * PIECE_MMAS; i++) {
@@ -31,6 +31,19 @@ template <class A> struct DirectX {
         y += a.taps.dilation[DOWN], start += a.taps.dilation[DOWN] * line_bytes;
       }
     }
+  }
+
+ public:
+  INLINE DirectX(const A& a, int row_in_tile) : a(a), row_in_tile(row_in_tile) {}
+
+  // Begins to read a tile's first step, which then arrives under the epilogue of the tile before.
+  INLINE void start(const Tile& tile) {
+    first_row = tile.row + row_in_tile;
+    read(tile.first_step);
+  }
+
+  template <class Sums, class Right> INLINE void issue(Sums& sums, int step, Right right, bool accumulate) {
+    if (!ONE_STEP && accumulate) read(step);
     UNROLL for (auto& words : held) pin(words);
     mma_begin();
     UNROLL for (int k = 0; k < PIECES * PIECE_MMAS; k++)
@@ -39,8 +52,12 @@ template <class A> struct DirectX {
   }
 };
 
-// `group_row` is the warpgroup's in its tile.
+// The rows are the first of the warpgroup and of the warp in their tile.
 template <class A> INLINE auto x_operand(const A& a, int group_row, int warp_row) {
-  if constexpr (DIRECT_X) return DirectX<A>{a, warp_row};
+  if constexpr (DIRECT_X) return DirectX<A>(a, warp_row);
   else return RingX{group_row};
+}
+
+template <class Operand> INLINE void start_x(Operand& x, const Arguments& a, const Block& block, int unit) {
+  if constexpr (DIRECT_X) x.start(block.locate(a, min(unit, block.units(a) - 1)));
 }

@@ -5,7 +5,7 @@
 // One step's products. `left` takes wgmma's 64-row side.
 template <class Left, class Right> struct Step {
   const Full& slot;
-  const Left& left;
+  Left& left;
   const Right& right;
   int index;  // in K
   bool accumulate;
@@ -53,7 +53,7 @@ template <class Left, class Right> struct Step {
 // With one group IN_FLIGHT the tensor cores never drain between steps; with none, each slot is refilled a step sooner.
 // `each_step(step)` runs under that step's products, and `last()` under the last.
 template <class Sums, class Factors, class Left, class Right, class EachStep, class Last>
-INLINE void run_steps(Sums& sums, RingReader& ring, const Tile& tile, const Factors& scales, Left left, Right& right,
+INLINE void run_steps(Sums& sums, RingReader& ring, const Tile& tile, const Factors& scales, Left& left, Right& right,
                       EachStep each_step, Last last) {
   Full behind;
   [[maybe_unused]] Partial partial[BLOCK_VALUES] = {};
@@ -82,7 +82,7 @@ INLINE void run_steps(Sums& sums, RingReader& ring, const Tile& tile, const Fact
 // Leaves the tile's sums over the block's share of K, scales and all. `corner` is that of the warp's results.
 template <class Left, class Right, class EachStep, class Last>
 INLINE void multiply(Accumulators& sums, RingReader& ring, const Arguments& a, const Tile& tile, Corner corner,
-                     Left left, Right&& right, EachStep each_step, Last last) {
+                     Left&& left, Right&& right, EachStep each_step, Last last) {
   const Scales<Arguments> scales(a, tile, corner);
   scales.prefetch();
   const auto sum_in = [&](auto& raw) {

@@ -53,16 +53,16 @@ BLOCK_SPARSE = (Shape(256, 128, groups=2), Shape(128, 128, groups=2), Shape(64, 
 CONVOLUTION = {
     Route.TMA: (
         Shape(128, 128, teams=2),
-        Shape(128, 64, teams=3),
         Shape(192, 128, groups=3),
         Shape(64, 256, teams=2),
         Shape(256, 64, teams=2),
         Shape(64, 128, teams=3),
         Shape(128, 128, groups=2),
-        Shape(128, 256, groups=2),
+        Shape(128, 160, groups=2),
+        Shape(128, 64, groups=2),
         Shape(64, 64, slabs=2),
     ),
-    Route.GATHERED: (Shape(128, 64, teams=2), Shape(128, 64, groups=2), Shape(128, 128, groups=2)),
+    Route.GATHERED: (Shape(128, 64, groups=2, slabs=2), Shape(128, 128, groups=2, slabs=2)),
     Route.DIRECT: (Shape(192, 64, groups=3, slabs=4), Shape(192, 64, groups=3, slabs=2)),
 }
 LONGEST_EXACT = 2**31 // (128 * 128) - 1  # K, beyond which INT8's sums could wrap
@@ -104,7 +104,7 @@ def _kernel_form(problem: Problem) -> Form:
 
 def _columns_suit(problem: Problem, variant: Variant) -> bool:
     shape, columns = variant.shape, variant.tile_columns
-    if problem.form.block_scales and SCALE_BLOCK % columns:
+    if columns % variant.box_columns or (problem.form.block_scales and SCALE_BLOCK % columns):
         return False
     return columns % (MMA_ROWS * shape.groups if shape.swapped else SLAB if problem.transposed else SLAB // 2) == 0
 

@@ -12,10 +12,12 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block, const Pipe& p
   RingReader ring(pipe);
   Storer storer{Keeper<Math, Staging>(pipe)};
   Turn<Math> turn;
+  auto x = x_operand(a, group_row, warp_row);
   ring.skip(team * block.steps);
   wait_for_previous_kernel();
 
   const int first_unit = block.first_unit + team * block.unit_stride;
+  start_x(x, a, block, first_unit);
   ROLLED for (int unit = first_unit, units = block.units(a); unit < units; unit += Math::TEAMS * block.unit_stride) {
     const Tile tile = block.locate(a, unit);
     const Corner corner{tile.row + warp_row, tile.column};
@@ -39,11 +41,12 @@ INLINE void multiply_tiles(const Arguments& a, const Block& block, const Pipe& p
     if (GROUPED && !GATHER && group_row > 0 && tile.row + group_row >= tile.end) {
       ROLLED for (int step = 0; step < tile.steps; step++) ring.release_after_mma(ring.wait());
     } else {
-      multiply(sums, ring, a, tile, corner, x_operand(a, group_row, corner.row), RingWeight{}, prefetch_some, last);
+      multiply(sums, ring, a, tile, corner, x, RingWeight{}, prefetch_some, last);
     }
     if (Math::TEAMS > 1) ring.skip((Math::TEAMS - 1) * block.steps);
     if (STAGED_RESIDUAL) wait_for_async_copies(), __syncwarp();
     if (!sum_splits(sums, block, pipe, [&] { ring.finish(pipe); })) break;
+    start_x(x, a, block, unit + block.unit_stride);
     storer.store(a, sums, tile, corner, inputs);
   }
   if (TMA_STORE) wait_for_stores<0>();
