@@ -1,0 +1,60 @@
+"""`warploom probe`."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.table import Table
+
+from warploom.cli.destinations import check_writable
+from warploom.cli.output import Outcome, facts, table
+from warploom.probe import NAMES
+from warploom.probe.finding import RULE, Finding, Survey, figure
+from warploom.probe.page import render
+
+
+def _name(text: str) -> str:
+    if (name := text.lower().replace("-", "_")) not in NAMES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(NAMES)}")
+    return name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = f"any of {', '.join(NAMES)} (default: all)"
+    parser.add_argument("probes", nargs="*", type=_name, metavar="PROBE", help=names)
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts, as one page")
+
+
+def _describe(finding: Finding) -> Iterator[str | Table]:
+    yield f"\n{finding.name}: {finding.claim}\nMethod: {finding.method}"
+    if finding.not_run:
+        yield f"Not run: {finding.not_run}"
+        return
+    for name, unit, readings, not_run in finding.measurements:
+        rows = [(label, f"{figure(reading.median)} {unit}", reading.spread) for label, reading in readings.items()]
+        yield from ("", f"{name}: not run: {not_run}" if not_run else table((name, "median", "spread"), rows))
+    checks = [(c.quantity, c.needs, c.found, c.reading.spread if c.reading else "", c.verdict) for c in finding.checks]
+    yield from ("", table(("Check", "needs", "found", "spread", "verdict"), checks), f"Verdict: {finding.verdict}")
+
+
+def report(found: Survey) -> Outcome:
+    summary = [(finding.name, finding.verdict, finding.claim) for finding in found.findings]
+    parts = [
+        facts(found.machine),
+        *(part for finding in found.findings for part in _describe(finding)),
+        f"\n{RULE}\n",
+        table(("probe", "verdict", "claim"), summary, text_columns=3),
+    ]
+    return Outcome(found.as_dict(), parts, failed=any(finding.not_run for finding in found.findings))
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    if arguments.html:
+        check_writable(arguments.html, streamed=True)
+
+    from warploom.probe.runner import survey
+
+    found = survey(arguments.probes or NAMES)
+    if arguments.html:
+        arguments.html.write_text(render(found), encoding="utf-8")
+    return report(found)

@@ -1,0 +1,106 @@
+"""What each kind of launch costs the host and the device."""
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+
+from warploom.bench import Refusal
+from warploom.probe.finding import Check, Measurement, Probe, Readings
+from warploom.probe.measuring import card, event, sample
+from warploom.runtime import driver
+from warploom.runtime.compiler import Kernel
+
+CLAIMED_RATIO = 2.2
+THREADS, CLUSTER_BLOCKS = 128, 2
+LAUNCHES = 100  # too few to fill the queue
+HOLD_CYCLES = (5_000_000, 50_000_000)  # the second for a host that was too slow for the first
+HOST, DEVICE = "Host time of a launch", "Device time of a launch"
+PLAIN, COOPERATIVE = "plain", "cooperative"
+_SIDES = {"host": HOST, "device": DEVICE}
+_NOTHING = Kernel("probe_nothing", '#include "probe/kernels/launches.cuh"')
+
+Queue = Callable[[], object]  # puts LAUNCHES kernels on the stream
+
+
+def configurations(sms: int, stream: int) -> dict[str, Any]:
+    kinds, (cluster, cooperative, dependent) = cu.CUlaunchAttributeID, (cu.CUlaunchAttribute() for _ in range(3))
+    cluster.id, sizes = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
+    sizes.x, sizes.y, sizes.z = CLUSTER_BLOCKS, 1, 1
+    cooperative.id, cooperative.value.cooperative = kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+    dependent.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    dependent.value.programmaticStreamSerializationAllowed = 1
+
+    def configure(attributes: list[Any]) -> Any:
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.hStream = sms - sms % CLUSTER_BLOCKS, THREADS, stream
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    options = {PLAIN: [], "cluster": [cluster], COOPERATIVE: [cooperative], "dependent": [dependent]}
+    return {label: configure(attributes) for label, attributes in options.items()}
+
+
+def _call(times: int, function: Callable[..., Any], *arguments: Any) -> None:
+    for _ in range(times):
+        driver.checked("launch an empty kernel", function(*arguments))
+
+
+def _microseconds(label: str, queue: Queue, side: str) -> float:
+    """The GPU is held back until all are queued, so that neither side waits for the other."""
+    for cycles in HOLD_CYCLES:
+        torch.cuda._sleep(cycles)
+        start, began = event(), time.perf_counter()
+        queue()
+        seconds, end = time.perf_counter() - began, event()
+        held = not start.query()
+        end.synchronize()
+        if held:
+            return (seconds * 1e6 if side == HOST else start.elapsed_time(end) * 1e3) / LAUNCHES
+    raise Refusal(f"the host could not queue its launches ahead of the GPU: {label}")
+
+
+def measure() -> list[Measurement]:
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        driver.adopt_thread(stream.device.index)
+        _, function = driver.load(_NOTHING, 0, stream.device.index)
+        configs = configurations(card().sms, stream.cuda_stream)
+        launches = {label: (cu.cuLaunchKernelEx, config, function, 0, 0) for label, config in configs.items()}
+        queues: dict[str, Queue] = {label: partial(_call, LAUNCHES, *launch) for label, launch in launches.items()}
+        graphs = {kernels: torch.cuda.CUDAGraph() for kernels in (1, LAUNCHES)}
+        for kernels, graph in graphs.items():
+            with torch.cuda.graph(graph, stream=stream):
+                _call(kernels, *launches[PLAIN])
+            replay = cu.cuGraphLaunch, graph.raw_cuda_graph_exec(), stream.cuda_stream
+            queues[f"in a graph of {kernels}"] = partial(_call, LAUNCHES // kernels, *replay)
+        for queue in queues.values():  # the first of each kind loads or uploads something
+            queue()
+        stream.synchronize()
+        return [
+            Measurement(side, "us", sample({k: partial(_microseconds, k, q, side) for k, q in queues.items()}))
+            for side in (HOST, DEVICE)
+        ]
+
+
+def judge(found: Mapping[str, Readings]) -> list[Check]:
+    ratios = {where: found[side][COOPERATIVE].over(found[side][PLAIN]) for where, side in _SIDES.items()}
+    return [
+        Check.about(f"cooperative over plain, on the {where}", "times", ratio, CLAIMED_RATIO)
+        for where, ratio in ratios.items()
+    ]
+
+
+PROBE = Probe(
+    "A cooperative launch costs 2.2 times a plain one.",
+    f"An empty kernel, with a block for each SM, is launched {LAUNCHES} times behind a kernel that holds the GPU back "
+    "until all are queued. Host time is the driver's call from Python, the binding included. Device time is from one "
+    "kernel to the next. A graph's times are for each of its kernels.",
+    measure,
+    judge,
+    lambda _: [_NOTHING],
+)

@@ -1,0 +1,83 @@
+"""What the probes share on the GPU: checking a result, and reading clocks."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from warploom.bench import Refusal, timing
+from warploom.bench.suite import Random
+from warploom.probe.finding import Reading, Readings
+from warploom.runtime.device import Device, describe
+
+ROUNDING_ERROR = 2e-3  # about ten times what one rounding to fp16 leaves in a row
+FEWEST_ROUNDS, MOST_ROUNDS = 2**8, 2**26
+LOOP_NANOSECONDS = 1e6  # far longer than the host takes to queue the next loop
+
+
+def card() -> Device:
+    return describe(torch.cuda.current_device())
+
+
+def random(*shape: int, std: float = 1.0) -> Tensor:
+    return Random(torch.float16, "cuda")(*shape, std=std)
+
+
+def poisoned(*shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
+    """A result in which any element that is left unwritten shows."""
+    return torch.full(shape, math.nan, dtype=dtype, device="cuda")
+
+
+def checked_errors(label: str, result: Tensor, exact: Tensor, allowed: float = ROUNDING_ERROR) -> Tensor:
+    """Each row's relative error. A wrong result must not be timed."""
+    errors = (result.float() - exact.float()).norm(dim=-1) / exact.float().norm(dim=-1)
+    if not (worst := float(errors.max())) <= allowed:
+        raise Refusal(f"wrong result from {label}: a row is off by {worst:.3g}, where {allowed:g} is allowed")
+    return errors
+
+
+def event() -> torch.cuda.Event:
+    """Recorded now, on the current stream."""
+    made = torch.cuda.Event(enable_timing=True)
+    made.record()
+    return made
+
+
+def loop_clock(launch: Callable[..., None]) -> Callable[[], float]:
+    """The nanoseconds in a round of `launch(rounds=...)`. The difference between two lengths leaves the launch out."""
+
+    def extra_nanoseconds(rounds: int) -> float:
+        marks = []
+        for length in rounds, rounds, 2 * rounds:  # the first keeps the GPU busy while the others are queued
+            launch(rounds=length)
+            marks.append(event())
+        marks[-1].synchronize()
+        return (marks[1].elapsed_time(marks[2]) - marks[0].elapsed_time(marks[1])) * 1e6
+
+    launch(rounds=FEWEST_ROUNDS)
+    rounds = FEWEST_ROUNDS
+    while min(extra_nanoseconds(rounds), extra_nanoseconds(rounds)) < LOOP_NANOSECONDS:  # twice: the host may stall
+        if (rounds := 2 * rounds) > MOST_ROUNDS:
+            raise Refusal("a loop takes no longer with more rounds, so its work is not being done")
+    return lambda: extra_nanoseconds(rounds) / rounds
+
+
+def replay_clock(function: timing.Function, sets: timing.InputSets) -> timing.Clock:
+    """`timing.graph_clock`, which keeps alive the tensors that its graph points to."""
+    return partial(lambda clock, *_: clock(), timing.graph_clock(function, sets), function, sets)
+
+
+def sample(
+    clocks: Mapping[str, Callable[[], float]], convert: Callable[[float], float] = float, rounds: int = timing.ROUNDS
+) -> Readings:
+    """`timing.race`, with the spread. `convert` gives each value its unit."""
+    values: dict[str, list[float]] = {label: [] for label in clocks}
+
+    def read(label: str) -> float:
+        values[label].append(convert(clocks[label]()))
+        return values[label][-1]
+
+    timing.race({label: partial(read, label) for label in clocks}, rounds)
+    return {label: Reading.of(each) for label, each in values.items()}
