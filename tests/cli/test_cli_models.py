@@ -23,6 +23,10 @@ TINY = {
     "bert": (transformers.BertModel, {**SIZES, "vocab_size": 96, "max_position_embeddings": 48}),
     "llama": (transformers.LlamaForCausalLM, {**SIZES, "vocab_size": 96}),
     "vit": (transformers.ViTModel, {**SIZES, "image_size": 16, "patch_size": 8}),
+    "resnet": (
+        transformers.ResNetModel,
+        {"embedding_size": 16, "hidden_sizes": [32], "depths": [1], "layer_type": "basic", "image_size": 40},
+    ),
 }
 
 
@@ -52,6 +56,22 @@ def test_without_a_gpu_try_runs_the_reference_and_times_nothing(name, kind, save
     assert 0 < data["errors"]["warploom"] < 3 * data["errors"]["eager"] < 0.5
     assert data["report"]["graphs"] and sum(row["operator"] == "linear" for row in data["report"]["replaced"]) >= 6
     assert data["report"]["attention"] == [{"calls": 1, "reason": None}]
+
+
+def test_try_shows_a_resnets_convolutions(saved, no_gpu, capsys):
+    assert main(["try", saved["resnet"], "--json"]) == 0
+    data = json.loads(capsys.readouterr().out)
+    assert (data["kind"], data["length"], data["report"]["left"]) == (models.IMAGE, 40, [])
+    assert 0 < data["errors"]["warploom"] < 3 * data["errors"]["eager"]
+    assert sum("batch norm" in row["fusions"] for row in data["report"]["replaced"]) == 4
+    assert "channels-last" in data["notes"][0] and "attn_implementation" not in str(data["report"]["notes"])
+
+
+def test_a_model_that_views_its_images_is_tried_contiguous():
+    model, inputs = torch.nn.Conv2d(3, 8, 3), {"input": torch.randn(2, 3, 5, 5)}
+    model.register_forward_hook(lambda _, __, result: result.view(2, -1))
+    assert not trial._try_channels_last(model, inputs)
+    assert model(**inputs).shape == (2, 72)
 
 
 def test_try_shows_what_a_scheme_costs(saved, no_gpu, capsys):
@@ -135,11 +155,24 @@ def test_a_rehearsal_covers_other_batches_lengths_padding_and_generate(saved):
     assert needed <= rehearsal.kernels_for(checkpoint, H100)
 
 
+def test_a_rehearsal_covers_other_batches_and_either_layout_of_weights_and_images(saved):
+    checkpoint = models.find(saved["resnet"], None)
+    layouts = torch.contiguous_format, torch.channels_last
+    with rehearse(H100, every_size=False) as needed, interpreted(), torch.no_grad():
+        for weights in layouts:
+            model = checkpoint.load().to(memory_format=weights)
+            wl.optimize(model)
+            for batch, images in zip((70, 5), layouts, strict=True):
+                model(checkpoint.inputs(batch, 40, "cpu")["pixel_values"].contiguous(memory_format=images))
+    assert len(needed) > 3 and needed <= rehearsal.kernels_for(checkpoint, H100)
+
+
 def test_compile_fills_a_cache_from_a_configuration_alone_and_mends_it(tmp_path, monkeypatch, capsys):
     sizes = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1], "num_labels": 16, "image_size": 16}
     transformers.ResNetConfig(**sizes, architectures=["ResNetForImageClassification"]).save_pretrained(tmp_path)
     monkeypatch.setattr(settings, "cache", settings.cache)
     monkeypatch.setattr(settings, "on_miss", "raise")
+    monkeypatch.setattr(settings, "disable", frozenset({"conv2d"}))  # which leaves the few kernels of one layer
     words = ["compile", str(tmp_path), "--cache", str(tmp_path / "cache"), "--card", "h200", "--json"]
     assert main(words) == 0
     first, entries = json.loads(capsys.readouterr().out), list((tmp_path / "cache").iterdir())
