@@ -156,7 +156,7 @@ def plan_conv2d(
     else:
         x = planner.addressable(x)
         matrix = planner.matrix(weight, tap_pitch(x))
-    plain = window == Window((1, 1), (1, 1), (0, 0), (1, 1), x.shape[1:3]) and TensorMap.can_address(x)
+    plain = window == Window((1, 1), (1, 1), (0, 0), (1, 1), (x.shape[1], x.shape[2])) and TensorMap.can_address(x)
     problem = _problem(x, matrix, None if plain else window, out, channels, activation, residual)
     return planner.finish(problem, device, every_size)
 
