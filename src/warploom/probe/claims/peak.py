@@ -1,7 +1,7 @@
 """One product on three generations of tensor-core instructions, with sums in fp32 and in fp16."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from cuda.bindings import driver as cu
@@ -30,7 +30,8 @@ RATE = "Speed"
 _ALLOWED_ERRORS = {torch.float32: ROUNDING_ERROR, torch.float16: 2e-2}
 
 
-class Product(NamedTuple):
+@dataclass(frozen=True)
+class Product:
     run: pl.Kernel
     plan: pl.Plan
     sums: torch.dtype
