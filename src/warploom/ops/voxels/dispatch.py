@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,13 +15,16 @@ from warploom.ops.checks import FLOATS, check_axes, check_shape, check_tensor
 from warploom.ops.conv.plan import plan_gathered
 from warploom.ops.voxels import reference
 from warploom.ops.voxels.map import VoxelMap
+from warploom.runtime.arguments import TensorMap
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
-from warploom.runtime.launch import Runner
+from warploom.runtime.launch import Remembered, Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 
 _NUMBERS = 0.0, 1.0, 1.0  # the dense convolution's eps and scales, none of which applies
+_plan = lru_cache(maxsize=1024)(plan_gathered)
+_bound = Remembered()  # each plan's first runner, which keeps it alive and has its arguments packed
 
 
 def sparse_conv3d(features: Tensor, voxels: VoxelMap, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,7 +36,8 @@ def sparse_conv3d(features: Tensor, voxels: VoxelMap, weight: Tensor, bias: Tens
     """
     if not isinstance(voxels, VoxelMap):
         raise TypeError(f"voxels must be what wl.voxel_map returns, not {type(voxels).__name__}")
-    return dispatch(SparseConvCall(features, voxels._neighbours, weight, bias, voxels._inputs, voxels._size))
+    padded = dispatch(SparseConvCall(features, voxels._table, weight, bias, voxels._inputs, voxels._size))
+    return padded[: voxels._coordinates.shape[0]]
 
 
 @dataclass
@@ -43,6 +48,7 @@ class SparseConvCall(Call):
     bias: Tensor | None
     inputs: int  # the voxels and the kernel_size that the map was made for
     size: tuple[int, ...]
+    trusted: bool = True  # whether `neighbours` is known to name no row past the features' last
 
     operator = "sparse_conv3d"
     names = "features", "voxels", "weight", "bias"
@@ -51,7 +57,7 @@ class SparseConvCall(Call):
         return self.features, self.neighbours, self.weight, self.bias
 
     def options(self) -> list[Any]:
-        return [self.operator, self.inputs, self.size]
+        return [self.operator, self.inputs, self.size, self.trusted]
 
     def check(self) -> None:
         features, neighbours, weight = self.features, self.neighbours, self.weight
@@ -85,7 +91,10 @@ class SparseConvCall(Call):
             return Plan(())
         features, neighbours, weight, bias = layouts
         out = Layout.dense(len(layouts), *self.result())
-        return plan_gathered(features, neighbours, weight, bias, out, device, every_size=every_size)
+        if self.trusted and self.inputs > 1 and TensorMap.can_address_axes(features):
+            # Unless features are packed, their number only bounds the indices, and any bound above it will do.
+            features = features._replace(shape=(1 << (self.inputs - 1).bit_length(), features.shape[1]))
+        return _plan(features, neighbours, weight, bias, out, device, every_size)
 
     def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
         return (launch.kernel for launch in self.plan(layouts, device, every_size=True).launches)
@@ -104,13 +113,14 @@ class SparseConvCall(Call):
 
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
         if runner.plan.launches:
-            return runner(addresses, _NUMBERS, None)
+            key = id(runner.plan), runner.index
+            return (_bound.runners.get(key) or _bound.add(key, runner))(addresses, _NUMBERS, None)
         return self.empty().zero_() if self.bias is None else self.empty().copy_(self.bias)  # a sum of nothing
 
 
 def _bare_call(features: Tensor, neighbours: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call:
     """The map was held to the features and weight when the call was traced."""
-    return SparseConvCall(features, neighbours, weight, bias, features.shape[0], tuple(weight.shape[2:]))
+    return SparseConvCall(features, neighbours, weight, bias, features.shape[0], tuple(weight.shape[2:]), False)
 
 
 define("sparse_conv3d(Tensor features, Tensor neighbours, Tensor weight, Tensor? bias=None) -> Tensor", _bare_call)

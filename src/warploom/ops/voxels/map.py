@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from warploom.ops import checks, routing
@@ -14,12 +15,15 @@ from warploom.ops.weights.pieces import readable
 from warploom.runtime.launch import signature
 from warploom.runtime.plan import rehearsals
 
+_FEW = 1024  # outputs, whose counts recur by themselves
+_WIDTH_BITS = 5  # that are kept of a larger count, which wastes under a sixteenth
+
 
 class VoxelMap:
     """What `wl.voxel_map` returns. It serves any number of `wl.sparse_conv3d` calls, with any channels and dtype."""
 
     _coordinates: Tensor
-    _neighbours: Tensor  # int32 [taps, outputs]: the input's row, or -1
+    _table: Tensor  # int32 [taps, outputs and then any padding]: the input's row, or -1
     _inputs: int
     _size: Triple
 
@@ -27,15 +31,19 @@ class VoxelMap:
         raise TypeError("a VoxelMap is made by wl.voxel_map(coordinates, kernel_size)")
 
     @classmethod
-    def _of(cls, coordinates: Tensor, neighbours: Tensor, inputs: int, size: Triple) -> Self:
+    def _of(cls, coordinates: Tensor, table: Tensor, inputs: int, size: Triple) -> Self:
         voxels = object.__new__(cls)
-        voxels._coordinates, voxels._neighbours, voxels._inputs, voxels._size = coordinates, neighbours, inputs, size
+        voxels._coordinates, voxels._table, voxels._inputs, voxels._size = coordinates, table, inputs, size
         return voxels
 
     @property
     def coordinates(self) -> Tensor:
         """The batch, z, y and x of each row of the convolution's result, [m, 4]."""
         return self._coordinates
+
+    @property
+    def _neighbours(self) -> Tensor:
+        return self._table[:, : len(self._coordinates)]
 
     def __repr__(self) -> str:
         sizes = f"{self._inputs} voxels to {len(self._coordinates)}, kernel_size={self._size}"
@@ -70,7 +78,14 @@ def voxel_map(
     else:
         _rehearse(coordinates.dtype, window)
         outputs, neighbours = reference.voxel_map(coordinates, window)
-    return VoxelMap._of(outputs.to(coordinates.dtype), neighbours, len(coordinates), window.size)
+    return VoxelMap._of(outputs.to(coordinates.dtype), _padded(neighbours), len(coordinates), window.size)
+
+
+def _padded(neighbours: Tensor) -> Tensor:
+    """With outputs that have no neighbours, so that clouds of about the same size share a convolution's plan."""
+    count = neighbours.shape[1]
+    extra = -count % (1 << count.bit_length() - _WIDTH_BITS) if count > _FEW else 0
+    return F.pad(neighbours, (0, extra), value=-1) if extra else neighbours
 
 
 def _check(coordinates: Tensor, window: Window) -> None:
