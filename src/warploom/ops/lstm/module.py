@@ -16,7 +16,7 @@ _OPTIONS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "d
 
 
 class LSTM(nn.Module):
-    """An nn.LSTM for inference, with the same attributes, state dict, arguments and results. See `from_torch`."""
+    """An nn.LSTM for inference, with the same options, state dict, arguments and results. See `from_torch`."""
 
     input_size: int
     hidden_size: int
@@ -27,24 +27,22 @@ class LSTM(nn.Module):
     bidirectional: bool
     proj_size: int
 
-    def __init__(self, lstm: nn.LSTM) -> None:
-        if not isinstance(lstm, nn.LSTM):
-            raise TypeError(f"lstm must be a torch.nn.LSTM, not {type(lstm).__name__}: call wl.LSTM.from_torch(lstm)")
-        if lstm.proj_size:
-            raise ValueError(f"lstm has proj_size={lstm.proj_size}, but wl.LSTM has no projection")
-        super().__init__()
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError("a wl.LSTM is made by wl.LSTM.from_torch(torch.nn.LSTM(...))")
+
+    @classmethod
+    def from_torch(cls, lstm: nn.LSTM) -> "LSTM":
+        """A snapshot: the weights are copied, so later changes to `lstm` do not reach it."""
+        _check_source(lstm)
+        self = cls.__new__(cls)
+        nn.Module.__init__(self)
         for option in _OPTIONS:
             setattr(self, option, getattr(lstm, option))
         for names in lstm._all_weights:
             for name in names:
                 copy = getattr(lstm, name).detach().clone(memory_format=torch.contiguous_format)
                 self.register_parameter(name, nn.Parameter(copy, requires_grad=False))
-        self.train(lstm.training)
-
-    @classmethod
-    def from_torch(cls, lstm: nn.LSTM) -> "LSTM":
-        """A snapshot: the weights are copied, so later changes to `lstm` do not reach it."""
-        return cls(lstm)
+        return self.train(lstm.training)
 
     def flatten_parameters(self) -> None:
         """Does nothing. Models call this on an nn.LSTM for cuDNN's sake."""
@@ -134,6 +132,20 @@ class LSTM(nn.Module):
             hs.append(h)
             cs.append(c)
         return x, (hs[0], cs[0]) if self.num_layers == 1 else (torch.cat(hs), torch.cat(cs))
+
+
+def _check_source(lstm: Any) -> None:
+    if not isinstance(lstm, nn.LSTM):
+        raise TypeError(f"lstm must be a torch.nn.LSTM, not {type(lstm).__name__}")
+    if type(lstm).forward is not nn.LSTM.forward:
+        raise TypeError(f"lstm is a {type(lstm).__name__} with a forward of its own, which wl.LSTM would not run")
+    if lstm.proj_size:
+        raise ValueError(f"lstm has proj_size={lstm.proj_size}, but wl.LSTM has no projection")
+    if lstm._forward_pre_hooks and (derived := [name for name in lstm._flat_weights_names if name in vars(lstm)]):
+        raise ValueError(
+            f"lstm's {derived[0]} is computed by a hook at each call, so it may be out of date: make it a parameter "
+            "with torch.nn.utils.prune.remove or remove_weight_norm"
+        )
 
 
 def _reordered(state: State, order: Tensor | None) -> State:
