@@ -161,6 +161,27 @@ def test_a_changed_module_takes_effect(rand, block, change, wrap):
     assert not torch.equal(run(x), before)
 
 
+def test_a_hook_in_place_of_another_and_what_it_closes_over(rand, block):
+    run, x, shifts = wl.graphed(block), rand(3, 8), {"out": rand(4)}
+    with block.register_forward_hook(lambda module, args, out: -out):
+        close(run(x), block(x))
+    block.register_forward_hook(lambda module, args, out: out + shifts["out"])
+    close(run(x), block(x))
+    shifts["out"] = rand(4)
+    close(run(x), block(x))
+
+
+def test_a_private_switch_takes_effect(rand):
+    class Adapter(nn.Module):
+        def forward(self, x):
+            return x if self._disabled else x + 1
+
+    module, x = Adapter(), rand(3)
+    run = wl.graphed(module)
+    for module._disabled in False, True, False:
+        close(run(x), module(x))
+
+
 def test_a_rebound_variable_takes_effect(rand):
     weight, x = rand(4), rand(3, 4)
     run = wl.graphed(lambda x: x * weight)

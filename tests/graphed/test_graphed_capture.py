@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import warploom as wl
+from warploom.integrations.graphed.lane import Lane
 
 UNCAPTURABLE = [
     (lambda x: x * x.sum().item(), r"\.item\(\).*test_graphed_capture.py"),
@@ -34,6 +36,12 @@ def refuse_and_recover(cases, device):
 @pytest.mark.parametrize("device", ["cpu"])
 def test_the_cause_is_named(device, captures):
     refuse_and_recover(UNCAPTURABLE, device)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_no_graph_outlives_a_failed_capture(device, captures):
+    refuse_and_recover(UNCAPTURABLE[:1], device)
+    assert len(captures) == 2
 
 
 @pytest.mark.gpu
@@ -117,6 +125,16 @@ def test_inside_a_capture(warm):
 
 
 @pytest.mark.gpu
+def test_lanes_never_share_a_stream_and_hand_theirs_on():
+    gc.collect()
+    lanes = [Lane(torch.device("cuda", 0)) for _ in range(40)]
+    streams = [lane.side.cuda_stream for lane in lanes]
+    assert len(set(streams)) == len(lanes)
+    lanes.pop()
+    assert Lane(torch.device("cuda", 0)).side.cuda_stream == streams[-1]
+
+
+@pytest.mark.gpu
 def test_buckets_share_their_memory():
     run, x = wl.graphed(lambda x: x.repeat(1, 1 << 18).sum(1)), torch.ones(64, 1, device="cuda")
     torch.cuda.empty_cache()
@@ -126,7 +144,21 @@ def test_buckets_share_their_memory():
     assert torch.cuda.memory_reserved() - before < 1.5 * (64 << 20)
 
 
+def beside_another_graph(mode, ours_first):
+    """The first graph in a process decides whether the generator's tensors are inference tensors."""
+    run, x, other = wl.graphed(torch.sin), torch.ones(3, device="cuda"), torch.cuda.CUDAGraph()
+    if ours_first:
+        with torch.inference_mode():
+            run(x)
+    with mode(), torch.cuda.graph(other):
+        x.neg()
+    assert torch.equal(run(x), x.sin())
+
+
 if __name__ == "__main__":
+    beside_another_graph(torch.inference_mode, ours_first=False)
+    gc.collect()
+    beside_another_graph(torch.no_grad, ours_first=True)
     refuse_and_recover(UNCAPTURABLE + GPU_ONLY, "cuda")
     torch.ones(4).pin_memory()
     block = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")

@@ -159,6 +159,9 @@ class Graphed:
                 kind.plain = True
                 warnings.warn(f"graphed runs such calls eagerly, because {cause}", RuntimeWarning, stacklevel=3)
                 return None
+            except BaseException:  # see Lane.capture
+                self._forget()
+                raise
         return None if everything else self._remember(key, kind, sizes, wanted[0])
 
     def _bucket(self, sizes: Sizes) -> Sizes | None:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
@@ -13,6 +14,7 @@ from torch import Tensor
 from warploom.runtime.groups import borrow_stream
 
 T = TypeVar("T")
+_spare: dict[int, list[torch.cuda.Stream]] = {}  # by device. None is destroyed: PyTorch's allocator remembers them.
 
 
 class Lane:
@@ -22,7 +24,7 @@ class Lane:
         self.device, self.last = device, torch.cuda.current_stream(device)
         self.stream = self.last.cuda_stream
         # Its own, since cuBLAS keeps a workspace for each stream, and other functions' graphs may run meanwhile.
-        self.side = borrow_stream(self.last, self) or torch.cuda.Stream(device)
+        self.side = borrow_stream(self.last, self) or _own_stream(device.index, self)
         self.current_stream: Callable[[], int] = partial(torch._C._cuda_getCurrentRawStream, device.index)
         self.capturing: Callable[[], bool] = torch._C._cuda_isCurrentStreamCapturing
         self.graphs: list[torch.cuda.CUDAGraph] = []
@@ -49,19 +51,27 @@ class Lane:
             self.side.synchronize()
 
     def capture(self, program: Callable[[], T], buffers: list[Tensor]) -> tuple[Callable[[], None], T]:
-        """The replay, and what the program returned."""
-        graph = torch.cuda.CUDAGraph()
+        """The replay, and what the program returned.
+
+        After a failure the lane must be dropped: torch 2.13 frees cuBLAS's workspace with any one of its graphs.
+        """
+        graph, pool = torch.cuda.CUDAGraph(), self.graphs[0].pool() if self.graphs else None
         with self._aside():
             program()  # libraries set up for each stream
+            # The process's first graph gives the generator tensors that later ones write. Ours makes ordinary ones,
+            # but another's may have made inference tensors.
+            graph.register_generator_state(torch.cuda.default_generators[self.device.index])
             with _no_collection():
-                graph.capture_begin(self.graphs[0].pool() if self.graphs else None, capture_error_mode="thread_local")
+                with torch.inference_mode():
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     result = program()
                     graph.capture_end()
                 except BaseException:
                     self._abandon(graph)
                     raise
-            graph.replay()  # the first replay uploads the graph
+            with torch.inference_mode():
+                graph.replay()  # the first replay uploads the graph
         self.graphs.append(graph)
         self.buffers += buffers
         return super(torch.cuda.CUDAGraph, graph).replay, result  # without the Python wrapper
@@ -82,6 +92,24 @@ class Lane:
             warnings.simplefilter("ignore")
             graph.capture_end()
         graph.reset()
+
+
+def _own_stream(index: int, owner: Lane) -> torch.cuda.Stream:
+    """`owner`'s alone while that lives, whereas torch.cuda.Stream deals out the same 32 in turn."""
+    from cuda.bindings import driver as cu
+
+    from warploom.runtime.driver import adopt_thread, checked
+
+    spare = _spare.setdefault(index, [])
+    try:
+        stream = spare.pop()
+    except IndexError:
+        with torch.cuda.device(index):
+            adopt_thread(index)
+            raw = checked("make a stream", cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        stream = torch.cuda.ExternalStream(int(raw), index)
+    weakref.finalize(owner, spare.append, stream)
+    return stream
 
 
 def open_lane(device: torch.device) -> Lane | None:

@@ -16,8 +16,11 @@ from warploom.integrations.graphed.watch import has_memory
 from warploom.runtime.settings import settings
 
 _REACH = 4  # steps from the function to a module or tensor; a module's own tree is followed to its leaves
+_MODULE_REACH = 2  # from a module, as through a hook and a dict that it closes over
 _LONGEST = 256  # a longer list or dict is taken for data
 _TREES = "_parameters", "_buffers", "_modules"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _version, _contents = attrgetter("_version"), attrgetter("cell_contents")
 
 
@@ -46,7 +49,7 @@ class State:
             if isinstance(item, Tensor):
                 self.tensors.append(item)
             elif isinstance(item, nn.Module):
-                queue += ((part, 1) for part in self._module(item))
+                queue += ((part, _MODULE_REACH) for part in self._module(item))
             elif reach:
                 queue += ((part, reach - 1) for part in self._parts(item))
         self.dense = list(filter(has_memory, self.tensors))
@@ -65,9 +68,10 @@ class State:
     def _module(self, module: nn.Module) -> list[Any]:
         own = vars(module)
         trees = [own[name] for name in _TREES if isinstance(own[name], dict)]  # TorchScript has its own
-        self.sized += own, module._forward_hooks, module._forward_pre_hooks, *filter(None, trees)
-        parts = self._entries(own, (key for key in own if key[0] != "_" or isinstance(own[key], Tensor)))
-        return parts + [part for tree in trees for part in self._entries(tree, tree)]
+        hooks = [own[name] for name in _HOOKS]
+        self.sized += own, *hooks, *filter(None, trees)
+        parts = self._entries(own, own.keys() - _BOOKKEEPING)
+        return parts + [part for tree in (*trees, *hooks) for part in self._entries(tree, tree)]
 
     def _parts(self, item: Any) -> list[Any]:
         if isinstance(item, FunctionType):
