@@ -142,6 +142,7 @@ class Layer:
             rope=self.rope,
             scale=self.scale,
             window=self.window,
+            constant_tables=True,  # uploaded before the step
         )
         return attended.flatten(1)
 

@@ -14,7 +14,7 @@ from warploom.ops.attention.reference import Packing, append, attend_pages, rota
 from warploom.ops.attention.rope import Rope, check_tables
 from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_obstacle
 from warploom.ops.call import LONG, Call, define, dispatch
-from warploom.ops.checks import FLOATS, INDICES, check_axes, check_extent, check_shape, check_tensor
+from warploom.ops.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
 from warploom.ops.norm.dispatch import Norm
 from warploom.ops.norm.reference import normalise
 from warploom.ops.routing import exact_dtype
@@ -43,6 +43,7 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    constant_tables: bool = False,
 ) -> Tensor:
     """Causal attention of each sequence's last tokens to its pages. The result is [tokens, heads, dim], like q.
 
@@ -53,13 +54,18 @@ def paged_attention(
     k, v: [tokens, kv_heads, dim], which are appended to the pages first.
     qk_norm, rope: a pair of Norms over the head, and then a Rope, for q and k. They need k and v.
     scale, window, softcap, sinks: as in `wl.attention`.
+    constant_tables: a promise that no kernel still in flight writes page_table, kv_lengths or rope's tables. A call
+        that appends single tokens then plans its work while the previous kernel ends.
     """
+    if type(constant_tables) is not bool:
+        check_flag("constant_tables", constant_tables)
     if rope is not None and not isinstance(rope, Rope):
         raise TypeError(f"rope must be a wl.Rope, not {type(rope).__name__}")
     norms: Any = _NO_NORMS if qk_norm is None else _spread(qk_norm)
     tables: Any = _NO_ROPE if rope is None else (rope.cos, rope.sin, bool(rope.interleaved))
     rest: Any = *norms, *tables, *checked_scoring(scale, window, softcap), sinks
-    return dispatch(PagedCall(q, k_pages, v_pages, page_table, kv_lengths, query_starts, k, v, *rest))
+    kind = _SettledCall if constant_tables else PagedCall
+    return dispatch(kind(q, k_pages, v_pages, page_table, kv_lengths, query_starts, k, v, *rest))
 
 
 def append_kv(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
@@ -131,6 +137,7 @@ class PagedCall(Scored, Call):
     softcap: float | None
     sinks: Tensor | None
 
+    settled = False  # see constant_tables, which a traced graph drops
     operator = "paged_attention"
     names = ("q", "k_pages", "v_pages", "page_table", "kv_lengths", "query_starts", "k", "v",
              "q's norm's weight", "q's norm's bias", "k's norm's weight", "k's norm's bias",
@@ -144,7 +151,7 @@ class PagedCall(Scored, Call):
         return () if self.k is None else (1, 2)
 
     def options(self) -> list[Any]:
-        return [self.operator, self.q_centre, self.k_centre, self.interleaved, self.choices()]
+        return [self.operator, self.q_centre, self.k_centre, self.interleaved, self.settled, self.choices()]
 
     def check(self) -> None:
         q = self.q
@@ -198,7 +205,7 @@ class PagedCall(Scored, Call):
         problem = Paged(
             q, k_pages, v_pages, table, lengths, starts, k, v, q_norm, k_norm, rope, self.scoring(sinks), out
         )
-        return plan_paged(problem, device)
+        return plan_paged(problem._replace(settled=self.settled and bool(k) and not starts), device)
 
     def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
         if self.query_starts is not None:
@@ -235,6 +242,10 @@ class PagedCall(Scored, Call):
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
         numbers = self.factor(), self.softcap or 0.0, self.q_eps, self.q_offset, self.k_eps, self.k_offset
         return runner(addresses, numbers, None)
+
+
+class _SettledCall(PagedCall):
+    settled = True
 
 
 @dataclass

@@ -51,6 +51,7 @@ class Paged(NamedTuple):
     rope: Tables | None
     scoring: Scoring
     out: Layout  # dense [tokens, heads, dim]
+    settled: bool = False  # the tables and lengths may be read before the previous kernel ends; only to append singly
 
 
 class Append(NamedTuple):

@@ -174,7 +174,8 @@ class Attender {
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void attend(const __grid_constant__ Arguments a) {
   const Pipe pipe = start_pipeline();
   if (Math::is_mine()) scout(a);
-  wait_for_previous_kernel();
+  // Planning early, the planner waits just before it reads a token, and the loader can do nothing without a job.
+  if (!PLANS_EARLY || Math::is_mine()) wait_for_previous_kernel();
   if (Loader::is_mine()) {
     Loader::run([&] { load_jobs(a, pipe); }, [&] { if (Planner::is_mine()) plan_jobs(a, pipe); });
   } else {

@@ -131,6 +131,7 @@ def build(
         "PACK": pack,
         "PART_ROW_FLOATS": dim + PART_ROW_PADDING,
         "QUERIES_IN_REGISTERS": shape.queries_in_registers,
+        "PLANS_EARLY": isinstance(problem, Paged) and problem.settled,
         "CAPPED": scoring.capped,
         "POSITIVE_SCALE": scoring.positive_scale,
         "CLEANS_VALUES": bool(key_range) and not shape.gathers,

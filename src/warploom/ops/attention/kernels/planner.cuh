@@ -9,15 +9,18 @@
 // second the key and value. Blocks that share a tile write the same queries.
 template <class A> INLINE void prepare_token(const A& a, const Sequence& sequence, const Task& task, Range keys) {
   constexpr int HEADS = HEAD_PAIRS > 2 ? 2 : 4;  // as many as the registers hold
-  if (!sequence.keys) return;
   const int token = task.first_token, position = sequence.first_position;
   const Angles angles(a.fresh.rope, position);
+  const bool appends = Planner::warp() != 0 && keys.end == sequence.keys;
+  const Spot spot = appends ? find_new_key(a.batch, sequence, position) : NOWHERE;
+  if (PLANS_EARLY) wait_for_previous_kernel();
+  if (!sequence.keys) return;
   if (Planner::warp() == 0) {
     if constexpr (requires { a.fresh.q; }) ROLLED for (int row = 0; row < task.rows; row += HEADS)
       prepare_queries<HEADS>(a.fresh, head_start(a.fresh.q, {0, token}, 0), token, task.query(row).head,
                              task.rows - row, angles);
-  } else if (keys.end == sequence.keys) {
-    append_keys<1>(a, token, task.group, 1, find_new_key(a.batch, sequence, position), angles);
+  } else if (appends) {
+    append_keys<1>(a, token, task.group, 1, spot, angles);
   }
 }
 
@@ -35,11 +38,11 @@ template <class A> INLINE void plan_jobs(const A& a, const Pipe& pipe) {
         job.parts = portion.parts, job.later_steps = portion.later_steps;
       }
     }
+    if constexpr (requires { a.fresh; }) prepare_token(a, sequence, task, portion.keys);
     slot.publish();
   };
   if constexpr (A::SPLITS) {
     share_steps(a, [&](const Sequence& sequence, const Task& task, const Portion& portion) {
-      if constexpr (requires { a.fresh; }) prepare_token(a, sequence, task, portion.keys);
       post(sequence, task, portion);
       // In time, since a job's result is written only once the next job has been posted.
       if (leads && portion.parts.count > 1 && lane_index() == 0) Tally(a, portion.parts).open();

@@ -27,9 +27,9 @@ def heads(name: str, tensor: Layout) -> Record:
     )
 
 
-def indices(name: str, tensor: Layout) -> Record:
+def indices(name: str, tensor: Layout, settled: bool = False) -> Record:
     strides = (*tensor.expand(tensor.shape).strides, 0, 0)[:3]
-    return Record(name, data=Address.of(tensor), strides=list(map(Long, strides)))
+    return Record(name, SETTLED=settled, data=Address.of(tensor), strides=list(map(Long, strides)))
 
 
 def most_keys(problem: Dense | Paged) -> int:
@@ -46,8 +46,8 @@ def batch(problem: Dense | Paged) -> Record:
         "Batch",
         PAGED=True,
         PACKED=bool(problem.query_starts),
-        table=indices("PageTable", problem.page_table),
-        lengths=indices("Lengths", problem.kv_lengths),
+        table=indices("PageTable", problem.page_table, problem.settled),
+        lengths=indices("Lengths", problem.kv_lengths, problem.settled),
         starts=problem.query_starts and indices("Starts", problem.query_starts),
         sequences=problem.kv_lengths.shape[0],
         tokens=problem.q.shape[0],

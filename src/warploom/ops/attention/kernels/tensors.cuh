@@ -8,9 +8,10 @@ constexpr int MOST_INDEX = 0x7fff0000;  // leaves room for a last tile to overha
 INLINE float not_a_number() { return __uint_as_float(~0u); }
 INLINE int steps_over(u32 count, u32 step) { return (count + step - 1) / step; }
 
-// Past L1, where a value that was read before the previous kernel ended could linger.
+// Past L1, where a value that was read before the previous kernel ended could linger, unless none can change.
 template <class Indices> INLINE auto fetch_index(const Indices& indices, u32 i, u32 j = 0, u32 k = 0) {
-  return __ldcg(indices.data + i * indices.strides[0] + j * indices.strides[1] + k * indices.strides[2]);
+  const auto* address = indices.data + i * indices.strides[0] + j * indices.strides[1] + k * indices.strides[2];
+  return Indices::SETTLED ? __ldca(address) : __ldcg(address);
 }
 
 // Any negative value reads as -1.
