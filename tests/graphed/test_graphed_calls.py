@@ -182,6 +182,21 @@ def test_a_private_switch_takes_effect(rand):
         close(run(x), module(x))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_traced_module(rand, block):
+    run = wl.graphed(torch.jit.trace(block[0], x := rand(3, 8)))
+    close(run(x), block[0](x))
+    CHANGES["data"](block)
+    close(run(x), block[0](x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_tensor_runs_plainly(rand, captures):
+    x = torch.nested.nested_tensor([rand(2), rand(3)])
+    close(wl.graphed(torch.relu)(x).unbind(), x.relu().unbind())
+    assert not captures
+
+
 def test_a_rebound_variable_takes_effect(rand):
     weight, x = rand(4), rand(3, 4)
     run = wl.graphed(lambda x: x * weight)

@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 def describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], strangers: list[Any]) -> None:
     """Add to `key` all that a graph assumes of the values. Strangers are those that no graph can stand for."""
     for value in values:
-        if (kind := type(value)) is Tensor or kind is Parameter:
+        if ((kind := type(value)) is Tensor or kind is Parameter) and not value.is_nested:
             key += value.shape, value.dtype, value.device, value.layout
             tensors.append(value)
         elif kind is tuple or kind is list:

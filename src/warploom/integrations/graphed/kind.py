@@ -59,7 +59,7 @@ class Kind:
         watch.made.update(copy.untyped_storage() for copy in copies)
         versions = [copy._version for copy in copies]
         try:
-            with torch.compiler.set_stance("force_eager"), watch:
+            with torch.compiler.set_stance("force_eager"), watch, watch.kernels():
                 devices = {tensor.device for tensor in self._run(copies).tensors}
         finally:
             if watch.written:

@@ -67,8 +67,8 @@ class State:
 
     def _module(self, module: nn.Module) -> list[Any]:
         own = vars(module)
-        trees = [own[name] for name in _TREES if isinstance(own[name], dict)]  # TorchScript has its own
-        hooks = [own[name] for name in _HOOKS]
+        trees = [own[name] for name in _TREES if isinstance(own.get(name), dict)]  # TorchScript has its own
+        hooks = [own[name] for name in _HOOKS if name in own]
         self.sized += own, *hooks, *filter(None, trees)
         parts = self._entries(own, own.keys() - _BOOKKEEPING)
         return parts + [part for tree in (*trees, *hooks) for part in self._entries(tree, tree)]

@@ -1,7 +1,9 @@
 """A function's first run, watched operator by operator for what a replay could not repeat."""
 
+import contextlib
 import os
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -9,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+import warploom
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, warploom.__file__))
 _UNKNOWN = "an unknown line"
 _COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 
@@ -56,9 +60,8 @@ class Watch(TorchDispatchMode):
         targets = [named.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
         if named.get("training"):  # batch norm's schema does not own up to these
             targets += named.get("running_mean"), named.get("running_var")
-        for storage in (tensor.untyped_storage() for tensor in _dense(targets)):
-            if storage not in self.made and storage not in self.written and torch.Tag.inplace_view not in func.tags:
-                self.written[storage] = storage.clone(), f"{func.overloadpacket.__name__} at {self._line()}"
+        if torch.Tag.inplace_view not in func.tags:
+            self._save(targets, func.overloadpacket.__name__)
         result = func(*args, **kwargs)
         outputs, old = _dense(result), {tensor.untyped_storage() for tensor in inputs}
         fresh = func is torch.ops.aten.lift_fresh.default
@@ -68,6 +71,28 @@ class Watch(TorchDispatchMode):
             if named.get("non_blocking"):  # a capture would accept it, and keep the address of freed host memory
                 self.transfer = f"{cause}, at {self._line()}"
         return result
+
+    @contextlib.contextmanager
+    def kernels(self) -> Iterator[None]:
+        """Ours bypass the dispatcher, but tell autograd of what they are about to write. One thread at a time."""
+        announce, thread = torch.autograd.graph.increment_version, threading.get_ident()
+
+        def overhear(tensor: Any) -> None:
+            if threading.get_ident() == thread:
+                with _disable_current_modes():
+                    self._save(tensor, "a kernel")
+            announce(tensor)
+
+        torch.autograd.graph.increment_version = overhear
+        try:
+            yield
+        finally:
+            torch.autograd.graph.increment_version = announce
+
+    def _save(self, targets: Any, writer: str) -> None:
+        for storage in (tensor.untyped_storage() for tensor in _dense(targets)):
+            if storage not in self.made and storage not in self.written:
+                self.written[storage] = storage.clone(), f"{writer} at {self._line()}"
 
     def _line(self) -> str:
         return next(_users_lines(traceback.walk_stack(sys._getframe())), _UNKNOWN)
