@@ -1,0 +1,160 @@
+"""Short runs of the fuzzer, and the faults that it must catch."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from attention_oracle import softmax_attention, visible
+from fuzz_attention import attend
+from fuzz_bounds import Ball, judge, product
+from fuzz_case import BF, HALF, is_large
+from fuzz_run import KINDS, run_case
+
+import warploom as wl
+from warploom.runtime import counters
+
+
+def name_of(kind):
+    return "-".join(map(str, (getattr(kind, "func", kind).__name__, *getattr(kind, "keywords", {}).values())))
+
+
+def small(kind):
+    """A seed whose case is of this kind."""
+    recipe = KINDS.index(kind)
+    return next(run for run in range(100) if not is_large(run, recipe)), recipe, 0
+
+
+@pytest.mark.parametrize("kind", list(dict.fromkeys(KINDS)), ids=name_of)
+def test_each_kind_passes(device, kind):
+    run, recipe, _ = small(kind)
+    tally = run_case(run, recipe, 0, device).add(run_case(run, recipe, 1, device))
+    assert not tally.failures
+    assert tally.calls.total() >= 16
+    assert tally.counts["unjudged"] < tally.counts["elements"] / 4
+
+
+def failure_with(fault, operator="linear", seed=None):
+    """What is reported if `fault(result, first argument)` follows one call of the operator."""
+    real, calls = getattr(wl, operator), []
+
+    def faulty(x, *arguments, **options):
+        calls.append(result := real(x, *arguments, **options))
+        if len(calls) == 5:
+            fault(result, x)
+        return result
+
+    seed = seed or small(next(kind for kind in KINDS if name_of(kind) == operator))
+    with mock.patch.object(wl, operator, faulty):
+        ((printed, problem, call),) = run_case(*seed, "cpu").failures
+    assert printed == ".".join(map(str, seed)) and "dtype=" in call
+    return problem
+
+
+def largest(result):
+    return torch.unravel_index(result.float().abs().nan_to_num(0, 0, 0).argmax(), result.shape)
+
+
+def beyond(tensor, distance):
+    """The element that far past the tensor's last, or before its first."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((), (), tensor.storage_offset() + distance + last * (distance > 0))
+
+
+@pytest.mark.parametrize("operator", ["linear", "attention", "grouped_linear", "conv2d", "sparse_conv3d"])
+def test_one_wrong_element_is_caught(operator):
+    def fault(result, _):
+        result = result[0] if isinstance(result, tuple) else result
+        result[largest(result)] = result[largest(result)] * 0.9 - torch.finfo(HALF).tiny
+
+    assert ": 1 wrong (0 NaN) from [4," in failure_with(fault, operator)
+
+
+def test_an_unwritten_element_is_caught():
+    assert ": 1 wrong (1 NaN)" in failure_with(
+        lambda result, _: result.index_put_(largest(result), beyond(result, 1).clone())
+    )
+
+
+@pytest.mark.parametrize("distance", [1, -1, 100])
+@pytest.mark.parametrize(("run", "problem"), [(0, "wrote outside a result"), (2, "out or its fence changed")])
+def test_a_write_outside_the_result_is_caught(run, problem, distance):
+    """Only the second of these seeds passes an `out`."""
+    assert problem in failure_with(lambda result, _: beyond(result, distance).zero_(), seed=(run, 0, 0))
+
+
+@pytest.mark.parametrize("fault", [lambda _, x: x[(0,) * x.dim()].neg_(), lambda _, x: beyond(x, 1).zero_()])
+def test_a_write_to_an_input_is_caught(fault):
+    assert "x or its fence changed" in failure_with(fault)
+
+
+def test_a_fallback_is_a_failure():
+    with pytest.warns(wl.FallbackWarning):
+        assert "linear fell back" in failure_with(lambda *_: counters.fall_back("linear", "the fuzzer's test says so"))
+
+
+def test_an_exception_is_a_failure():
+    assert "ZeroDivisionError" in failure_with(lambda *_: 1 / 0)
+
+
+def test_a_seed_decides_its_case():
+    def spoil(result, _):
+        result.fill_(3)
+
+    assert failure_with(spoil) == failure_with(spoil)
+
+
+@pytest.mark.parametrize("dtype", [HALF, BF])
+def test_a_products_range_is_one_rounding_wide(dtype):
+    torch.manual_seed(0)
+    x, weight = torch.rand(50, 64).to(dtype), torch.rand(40, 64).to(dtype)
+    right, ball = (x.float() @ weight.float().T).to(dtype), product(x, weight, dtype, 64)
+    assert not judge(right, ball)[0].any()
+    assert judge((right.view(torch.int16) + 1).view(dtype), ball)[0].float().mean() > 0.95
+
+
+@pytest.mark.parametrize("dtype", [HALF, BF])
+@pytest.mark.parametrize("spread", [0.1, 2, 30])
+def test_attentions_range_allows_rounded_weights(dtype, spread):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 100, 32)
+    q, k, v = (q * spread).to(dtype), k.to(dtype), (v * 2.0 ** torch.randint(-20, 12, (100, 1))).to(dtype)
+    seen = visible("cpu", 100, 100, causal=True)[0]
+    ball, _ = attend(dtype, Ball.of(q), k, v, seen, None, None, None)
+    assert not judge(softmax_attention(dtype, q, k, v, seen)[0].to(dtype), ball)[0].any()
+    assert judge(softmax_attention(dtype, q, k, v, seen.tril(-1))[0].to(dtype), ball)[0].any()
+
+
+@pytest.mark.parametrize(("depth", "outlier"), [(128, 1), (128, 300), (128, 5000), (2048, 1), (2048, 3000)])
+def test_fp8s_range_allows_truncated_sums(depth, outlier):
+    """As Hopper adds: 32 products and the sum so far, each cut to 13 bits below the largest."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(40, depth), (torch.randn(40, depth) * 100).clamp(-448, 448).to(torch.float8_e4m3fn).double()
+    x[:, 0] *= outlier
+    x = (x * 448 / x.abs().amax(1, keepdim=True)).to(torch.float8_e4m3fn).double()
+    total = torch.zeros(40, 40, 1, dtype=torch.float64)
+    for terms in (x[:, None] * weight).split(32, -1):
+        terms = torch.cat((total, terms), -1)
+        unit = 2 ** (terms.abs().amax(-1, keepdim=True).clamp(min=1e-30).log2().floor() - 13)
+        total = (terms / unit).trunc().sum(-1, keepdim=True) * unit
+    ball = product(x, weight, BF, depth, scheme="fp8", fast=True)
+    assert ((total[..., 0] - ball.value).abs() <= ball.radius).all()
+
+
+def test_what_is_not_finite_must_stay_so():
+    ball = Ball.of(torch.tensor([math.nan, math.inf, 1e5, 1e5, 1.0]))
+    got = torch.tensor([0, 65504, math.inf, 65504, math.nan], dtype=HALF)
+    assert judge(got, ball)[0].tolist() == [True, True, False, True, True]
+
+
+def test_the_script_spreads_calls_over_processes():
+    script, path = Path(__file__).parents[2] / "scripts/fuzz", f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    run = next(run for run in range(100) if not any(is_large(run, recipe) for recipe in range(2)))
+    arguments = f"--device cpu --seed {run} --recipes 2 --calls 32 --processes 2".split()
+    done = subprocess.run([script, *arguments], env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "linear 16, norm 16\n32 calls in 4 cases" in done.stdout and "; 0 failures" in done.stdout
