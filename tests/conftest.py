@@ -7,11 +7,30 @@ import pytest
 _cache = tempfile.TemporaryDirectory(prefix="warploom-tests-")
 os.environ.setdefault("WARPLOOM_CACHE", _cache.name)
 
+pytest.register_assert_rewrite("traps")
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """The same tests hold the references to the contract in CI, and the kernels on a GPU."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """Fallbacks are allowed and warn afresh, and later tests do not see them counted."""
+    from warploom.runtime import counters
+
+    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
+    monkeypatch.setattr(counters, "_warned", set())
+    monkeypatch.setattr(counters.counters, "fallbacks", counters.counters.fallbacks)
 
 
 def pytest_configure(config):

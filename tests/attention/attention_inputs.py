@@ -5,13 +5,12 @@ from itertools import accumulate
 
 import pytest
 import torch
-from oracle import MARGIN
+from traps import surrounded
 
 import warploom as wl
 
 HALF, BF = torch.float16, torch.bfloat16
 FAR = 2**31 - 1
-ON_GPU = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 # Every class of head size, ratio and page size, in few enough kernels: (dim, ratio, page size, dtype).
 GEOMETRIES = [
     (32, 1, 4, HALF),
@@ -46,8 +45,7 @@ def _place(values, swap=(0, 0), pad=0, grow=0, shift=0, step=1):
     values = values.transpose(*swap)
     *outer, width = values.shape
     whole = [size + grow for size in outer] + [width * step + pad]
-    storage = values.new_full((math.prod(whole) + 2 * MARGIN + shift,), math.nan if values.is_floating_point() else FAR)
-    view = storage[MARGIN + shift :][: math.prod(whole)].view(whole)
+    view = surrounded(whole, math.nan if values.is_floating_point() else FAR, values.dtype, values.device, shift)
     return view[(*map(slice, outer), slice(0, width * step, step))].copy_(values).transpose(*swap)
 
 

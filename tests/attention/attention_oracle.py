@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from oracle import MARGIN, PRODUCT_DEVICE, stock_norm
+from linear.oracle import stock_norm
+from traps import PRODUCT_DEVICE, poisoned
 
 import warploom as wl
 
@@ -117,25 +117,13 @@ def twin(tensor):
 
 @contextlib.contextmanager
 def watched(*inputs, launches):
-    """A kernel's result and scratch start as all ones (NaN, or -1) between canaries. The inputs must not change."""
+    """Into poisoned memory, with no fallback. The inputs must not change."""
     inputs = [t for t in inputs if isinstance(t, torch.Tensor)]
-    copies, canaries, margin, before = [t.clone() for t in inputs], [], 8 * MARGIN, wl.stats()
-
-    def allocate(shape, strides, dtype):
-        size = math.prod(shape) * dtype.itemsize
-        block = torch.full((size + 2 * margin,), 255, dtype=torch.uint8, device="cuda")
-        canaries.extend((block[:margin], block[margin + size :]))
-        return (
-            block[margin : margin + size].view(dtype).as_strided(shape, strides)
-            if size
-            else block.new_empty(shape, dtype=dtype)
-        )
-
-    with mock.patch("warploom.runtime.launch.allocate", allocate):
+    copies, before = [t.clone() for t in inputs], wl.stats()
+    with poisoned():
         yield
     assert wl.stats().fallbacks == before.fallbacks
     assert (wl.stats().launches > before.launches) == bool(launches)
-    assert not canaries or torch.cat(canaries).eq(255).all(), "wrote outside the result or the scratch"
     assert torch.stack([(bits(a) == bits(b)).all() for a, b in zip(inputs, copies, strict=True)]).all(), "changed input"
 
 

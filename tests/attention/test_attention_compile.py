@@ -5,10 +5,11 @@ import sys
 
 import pytest
 import torch
-from attention_inputs import ON_GPU, dense, indices, normal, paged, random_ranges, rms_pair, rope
+from attention_inputs import dense, indices, normal, paged, random_ranges, rms_pair, rope
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from traps import ON_GPU
 
 import warploom as wl
 from warploom.bench import runner, suite

@@ -5,20 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_inputs import (
-    BF,
-    EACH_GEOMETRY,
-    HALF,
-    LAYOUTS,
-    ON_GPU,
-    census,
-    dense,
-    indices,
-    normal,
-    place,
-    random_ranges,
-)
+from attention_inputs import BF, EACH_GEOMETRY, HALF, LAYOUTS, census, dense, indices, normal, place, random_ranges
 from attention_oracle import DENSE_AXES, assert_same_bits, assert_within, check_attention, visible
+from traps import ON_GPU
 
 import warploom as wl
 

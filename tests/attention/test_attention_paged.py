@@ -10,7 +10,6 @@ from attention_inputs import (
     FAR,
     HALF,
     LAYOUTS,
-    ON_GPU,
     census,
     indices,
     normal,
@@ -20,6 +19,7 @@ from attention_inputs import (
     rope,
 )
 from attention_oracle import PACKED_AXES, assert_same_bits, assert_within, check_paged
+from traps import ON_GPU
 
 import warploom as wl
 
@@ -162,6 +162,13 @@ def test_norms_and_rope_alone(device, counts, name):
         "bare norms": {"qk_norm": (wl.Norm.rms(None, 1e-6, offset=0.5), wl.Norm.layer(None, None, 1e-3))},
     }
     check_paged(**paged(device, LENGTHS, counts, append=True), **options[name])
+
+
+@BATCHES
+def test_norms_survive_huge_activations(device, counts):
+    call = paged(device, LENGTHS, counts, append=True, dim=32, ratio=1, page_size=4, dtype=HALF)
+    call["q"][..., 5] = call["k"][..., 9] = 26000
+    assert check_paged(**call, qk_norm=rms_pair(device, 32, HALF), rope=rope(device, 421, 32)).isfinite().all()
 
 
 @BATCHES

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 from attention_inputs import dense, paged, random_ranges, rope
-from pipeline_zoo import barrier_events
+from pipeline.pipeline_zoo import barrier_events
 
 import warploom as wl
 from warploom import pipeline as pl

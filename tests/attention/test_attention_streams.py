@@ -1,19 +1,23 @@
 """Streams, threads, graphs, dependent launch, fallbacks and offsets past 2^31."""
 
-import math
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
-from attention_inputs import BF, ON_GPU, dense, indices, normal, paged, random_ranges, rms_pair, rope
+from attention_inputs import BF, dense, indices, normal, paged, random_ranges, rms_pair, rope
 from attention_oracle import assert_same_bits, check_attention, check_paged
-from test_linear_streams import LATE_WRITER, captured, on_new_thread, replay_together
+from traps import (
+    ON_GPU,
+    assert_chain_holds,
+    assert_repeat_together,
+    captured,
+    late_writer,
+    on_new_thread,
+    on_side_stream,
+    replay_together,
+)
 
 import warploom as wl
-from warploom.runtime.arguments import Address, Packed, Record, declare
-from warploom.runtime.compiler import Kernel
-from warploom.runtime.launch import Runner
-from warploom.runtime.plan import Launch, Plan
 
 pytestmark = ON_GPU
 KINDS = ["dense, few", "dense, many", "single", "packed", "append", "rope"]
@@ -46,16 +50,8 @@ def case(device, kind):
 @EACH_KIND
 def test_runs_on_the_callers_stream(device, kind):
     run, tensors = case(device, kind)
-    first = next(iter(tensors.values()))
-    data, expected = first.clone(), run(**tensors)
-    first.fill_(math.nan)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        first.copy_(data)
-        got = run(**tensors)
-    torch.cuda.synchronize()
-    assert_same_bits(got, expected)
+    expected = run(**tensors)
+    assert_same_bits(on_side_stream(lambda: run(**tensors), next(iter(tensors.values()))), expected)
 
 
 @EACH_KIND
@@ -75,16 +71,7 @@ def test_runs_on_the_tensors_device(device):
 @pytest.mark.parametrize("kind", KINDS[:4])
 def test_threads_and_streams_share_nothing(device, kind):
     cases = [case(device, kind) for _ in range(3)]
-    expected = [run(**tensors) for run, tensors in cases]
-    torch.cuda.synchronize()
-
-    def repeat(run_and_tensors, right):
-        run, tensors = run_and_tensors
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return torch.stack([run(**tensors) for _ in range(100)]).eq(right).all().item()
-
-    with ThreadPoolExecutor(len(cases)) as pool:
-        assert all(pool.map(repeat, cases, expected))
+    assert_repeat_together([partial(run, **tensors) for run, tensors in cases], 100)
 
 
 @EACH_KIND
@@ -120,16 +107,11 @@ def test_waits_for_a_predecessor_that_signals_early(device, kind):
     run, tensors = case(device, kind)
     expected = run(**tensors)
     for name, target in tensors.items():
-        source = target.clone()
-        words = Address(torch.int32, 1), Address(torch.int32, 0)
-        record = Record("Arguments", to=words[0], source=words[1], count=target.nbytes // 4)
-        kernel = Kernel("late_writer", '#include "include/threads.cuh"\n' + declare(record) + LATE_WRITER)
-        write_late = Runner(Plan((Launch(kernel, Packed(record), 1, 1024),)), target.device, (), target.dtype)
         if kind == "append":  # so that a write that comes too early, or never, shows
-            (source if name == "k_pages" else tensors["k_pages"]).flatten(0, 1)[tensors["slots"]] = 0
+            tensors["k_pages"].flatten(0, 1)[tensors["slots"]] = 0
+        write_late = late_writer(target)
         for _ in range(2):
-            target.fill_(math.nan if target.is_floating_point() else -1)
-            write_late([source.data_ptr()], (), target)
+            write_late()
             assert_same_bits(run(**tensors), expected, f"with {name} written late")
 
 
@@ -145,22 +127,15 @@ def test_a_long_chain_equals_its_synchronised_steps(device, counts):
             pause()
         return h
 
-    expected = chain(torch.cuda.synchronize)
-    graph, got = captured(chain, lambda: None)
-    graph.replay()
-    assert_same_bits(got, expected)
-    assert_same_bits(chain(lambda: None), expected)
+    assert_chain_holds(chain)
 
 
 @pytest.mark.parametrize(
     ("reason", "geometry"), [("q is torch.float32", {"dtype": torch.float32}), ("head size is 20", {"dim": 20})]
 )
-def test_a_fallback_is_counted_and_can_be_captured(device, monkeypatch, reason, geometry):
+def test_a_fallback_is_counted_and_can_be_captured(device, lenient, monkeypatch, reason, geometry):
     inputs, call = dense(device, 5, 9, **geometry), paged(device, [30, 7], [9, 1], append=True, **geometry)
     before = wl.stats()
-    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
-    monkeypatch.setattr("warploom.runtime.counters._warned", set())
-    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", before.fallbacks)  # undone for later tests
 
     def both():
         return wl.attention(*inputs, causal=True), wl.paged_attention(**call)

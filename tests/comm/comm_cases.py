@@ -197,6 +197,16 @@ def fused(comm, shape, dtype=BF16, kind="rms", algorithm="auto", layout="plain",
     return result, outcome.normed.cpu()
 
 
+def gemmas_offset(comm, algorithm):
+    """The norm gives this row back only if 1 and 2**-8 are added in fp32."""
+    row = torch.tensor([[1.0, 1.0078125] * 64], dtype=BF16, device=comm.device)
+    tensor, norm = row * (comm.rank == 0), wl.Norm.rms(torch.full_like(row[0], 2**-8), 0.0, offset=1.0)
+    yield
+    outcome = comm.all_reduce(tensor, norm=norm, algorithm=algorithm)
+    yield
+    assert torch.equal(outcome.normed, row)
+
+
 def reduce_scatter(comm, shape, dtype=BF16, op="sum", layout="plain"):
     values = noise(comm.size, (comm.size, *shape), dtype)
     in_place = layout == "in place"
@@ -275,6 +285,7 @@ def fusions(algorithm):
     for at, layout in enumerate(("plain", "peer", "mixed", "misaligned", "padded rows") * 4):
         options = {"shape": next(shapes), "dtype": next(dtypes), "kind": next(kinds), "residual": at % 4 != 3}
         yield fused, {**options, "layout": layout}
+    yield gemmas_offset, {}
     if algorithm != "nvls":
         yield fused, {"shape": (8, 512), "dtype": F16, "policy": "scale"}
 

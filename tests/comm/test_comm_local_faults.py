@@ -5,21 +5,12 @@ import threading
 
 import pytest
 import torch
+from traps import each, late_writer
 
 import warploom as wl
 
 pytestmark = pytest.mark.gpu
 ALGORITHMS = ["one_shot", "two_shot", "ring"]
-
-
-def each(ranks, step):
-    torch.cuda.synchronize()
-    results = []
-    for rank in ranks:
-        with torch.cuda.stream(rank.stream):
-            results.append(step(rank))
-    torch.cuda.synchronize()
-    return results
 
 
 def ones(ranks, count=4096, dtype=torch.bfloat16):
@@ -176,6 +167,16 @@ def test_new_threads_and_side_streams(local):
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     torch.cuda.synchronize()
     assert all((tensor == 18).all() for tensor in tensors)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_waits_for_a_predecessor_that_signals_early(local, algorithm):
+    ranks = local(2)
+    tensors = ones(ranks)
+    writers = [late_writer(tensor) for tensor in tensors]
+    each(ranks, lambda rank: writers[rank.rank]())  # no kernel may load while a rank waits
+    each(ranks, lambda rank: (writers[rank.rank](), rank.all_reduce(tensors[rank.rank], algorithm=algorithm)))
+    assert all((tensor == 2).all() for tensor in tensors)
 
 
 def test_a_graph_outlives_its_communicator():

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from engine_helpers import PATIENCE, engine_for, ids, tiny, watch_jobs
 from engine_logits import NEW, PROMPTS, SEEDS, assert_within_contract, model_of
+from traps import sms_of
 
 import warploom as wl
 from warploom.comm.local import Neighbours, Table
@@ -20,7 +21,6 @@ from warploom.engine.runner import Runner, Sizes
 from warploom.engine.shard import shard
 from warploom.engine.warmup import kernels_for
 from warploom.runtime.device import H100
-from warploom.runtime.groups import sms_of
 from warploom.runtime.plan import rehearse
 
 SECONDS = 10
@@ -149,7 +149,7 @@ def test_an_engine_made_in_a_compute_group_stays_there(monkeypatch):
             engine = engine_for(model)
         with engine:
             stream = engine._worker.runner.queue.stream
-            assert stream != group.stream and sms_of(stream.device.index, stream.cuda_stream) == 8
+            assert stream != group.stream and sms_of(stream.cuda_stream) == 8
             return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), None
 
     assert_within_contract(model_of("llama"), "cuda", torch.bfloat16, monkeypatch, run=run)

@@ -1,10 +1,10 @@
 """wl.linear's contract written out again with torch.nn.functional, and tensors that expose stray reads and writes."""
 
 import math
-import os
 
 import torch
 import torch.nn.functional as F
+from traps import MARGIN, PRODUCT_DEVICE, assert_accurate, fenced, poisoned  # noqa: F401
 
 import warploom as wl
 
@@ -15,16 +15,6 @@ ACTIVATIONS = {
     "gelu_tanh": lambda h: F.gelu(h, approximate="tanh"),
     "silu": F.silu,
 }
-MARGIN = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 64  # compute-sanitizer needs exact allocations
-PRODUCT_DEVICE = os.environ.get("WARPLOOM_TEST_PRODUCT_DEVICE")  # see scripts/sanitize
-
-
-def fenced(*shape, dtype=torch.bfloat16, device="cuda", scale=1.0, shift=0, pad=0):
-    """Random values with NaN on all sides. `shift` misaligns the start and `pad` widens each row, in elements."""
-    padded = (*shape[:-1], shape[-1] + pad)
-    storage = torch.full((math.prod(padded) + 2 * MARGIN + shift,), math.nan, dtype=dtype, device=device)
-    tensor = storage[MARGIN + shift :][: math.prod(padded)].view(padded)[..., : shape[-1]]
-    return tensor.copy_(torch.randn(shape, device=device) * scale)
 
 
 def stock_norm(x, kind, weight, bias, eps, offset, dtype):
@@ -57,25 +47,15 @@ def stock_linear(dtype, x, weight, bias=None, *, norm=None, activation=None, gat
     return h if epilogue is None else epilogue(h, *map(cast, operands))
 
 
-def assert_accurate(got, stock, exact):
-    """The contract: at most twice PyTorch's own error, plus one rounding of the output."""
-    assert got.shape == exact.shape
-    if got.numel():
-        allowed = 2 * (stock.double() - exact).abs().max() + torch.finfo(got.dtype).eps / 2 * exact.abs().max()
-        error = (got.double() - exact).abs().max()
-        assert error <= allowed, f"error {error:.3g}, allowed {allowed:.3g}"
-
-
 def check_linear(x, weight, bias=None, **options):
     """Calls wl.linear into poisoned memory, and checks the result, that a kernel made it, and that a rerun agrees."""
     exact, stock = (stock_linear(dtype, x, weight, bias, **options) for dtype in (torch.float64, x.dtype))
     out = options.get("out")
-    if out is None:
-        torch.full_like(exact, math.nan, dtype=options.get("out_dtype", x.dtype))  # the allocator reuses this block
-    else:
+    if out is not None:
         whole = torch.empty(0, dtype=out.dtype, device=out.device).set_(out.untyped_storage()).fill_(math.nan)
     before = wl.stats()
-    got = wl.linear(x, weight, bias, **options)
+    with poisoned():
+        got = wl.linear(x, weight, bias, **options)
     assert_accurate(got, stock, exact)
     assert got.dtype == options.get("out_dtype", (x if out is None else out).dtype)
     assert wl.stats().fallbacks == before.fallbacks

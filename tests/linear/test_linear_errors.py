@@ -323,8 +323,7 @@ def test_vmap_runs_the_reference(t):
     torch.testing.assert_close(got, F.linear(x.float(), weight.float()).to(BF))
 
 
-def test_a_fallback_warning_points_at_the_callers_line(monkeypatch):
-    monkeypatch.setattr("warploom.runtime.counters._warned", set())
+def test_a_fallback_warning_points_at_the_callers_line(lenient, monkeypatch):
     monkeypatch.setattr(routing, "has_kernel", lambda operator, *_, **__: bool(routing.fall_back(operator, "a test")))
     with pytest.warns(wl.FallbackWarning) as caught:
         wl.linear(torch.ones(K), torch.ones(N, K))

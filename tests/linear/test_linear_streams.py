@@ -1,18 +1,23 @@
 """Streams, threads, graphs and dependent launch."""
 
 import gc
-import math
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
-from oracle import check_linear, fenced
+from oracle import check_linear
+from traps import (
+    assert_chain_holds,
+    assert_repeat_together,
+    captured,
+    fenced,
+    late_writer,
+    on_new_thread,
+    on_side_stream,
+    replay_together,
+)
 
 import warploom as wl
-from warploom.runtime.arguments import Address, Packed, Record, declare
-from warploom.runtime.compiler import Kernel
-from warploom.runtime.launch import Runner
-from warploom.runtime.plan import Launch, Plan
 
 pytestmark = pytest.mark.gpu
 ROWS = pytest.mark.parametrize("m", [1, 300])
@@ -24,39 +29,10 @@ def layer(n=128, k=16384):
     return lambda x, **options: wl.linear(x, weight, norm=norm, **options)
 
 
-def captured(function, *arguments):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function(*arguments)
-    return graph, result
-
-
-def replay_together(graphs):
-    """Those that `captured` returned, each on a stream of its own."""
-    torch.cuda.synchronize()
-    streams = [torch.cuda.Stream() for _ in graphs]
-    for _ in range(20):
-        for stream, (graph, _) in zip(streams, graphs, strict=True):
-            with torch.cuda.stream(stream):
-                graph.replay()
-    torch.cuda.synchronize()
-
-
-def on_new_thread(function, *arguments, **options):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments, **options).result()
-
-
 @ROWS
 def test_runs_on_the_callers_stream(m):
-    run, data, x = layer(), fenced(m, 16384), fenced(m, 16384).fill_(math.nan)
-    expected = run(data)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        got = run(x.copy_(data))
-    torch.cuda.synchronize()
-    assert torch.equal(got, expected)
+    run, x = layer(), fenced(m, 16384)
+    assert torch.equal(run(x), on_side_stream(lambda: run(x), x))
 
 
 @ROWS
@@ -75,16 +51,8 @@ def test_runs_on_the_tensors_device():
 
 @ROWS
 def test_threads_and_streams_share_nothing(m):
-    run, inputs = layer(), [fenced(m, 16384) for _ in range(4)]
-    expected = list(map(run, inputs))
-    torch.cuda.synchronize()
-
-    def repeat(x, right):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return all(torch.equal(got, right) for got in [run(x) for _ in range(100)])
-
-    with ThreadPoolExecutor(len(inputs)) as pool:
-        assert all(pool.map(repeat, inputs, expected))
+    run = layer()
+    assert_repeat_together([partial(run, fenced(m, 16384)) for _ in range(4)], 100)
 
 
 @ROWS
@@ -116,15 +84,6 @@ def test_a_first_call_may_be_captured_and_reads_weights_live(m):
     assert torch.equal(got, unseen(x))
 
 
-LATE_WRITER = """
-extern "C" __global__ void late_writer(const Arguments a) {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  for (int i = 0; i < 300; i++) __nanosleep(1000);
-  for (int i = threadIdx.x; i < a.count; i += blockDim.x) a.to[i] = a.source[i];
-}"""
-
-
 @pytest.mark.parametrize("m", [2, 150])
 @pytest.mark.parametrize("late", ["x", "weight", "unaligned weight", "bias", "gain", "residual"])
 @pytest.mark.parametrize("normed", [False, True])
@@ -138,14 +97,9 @@ def test_waits_for_a_predecessor_that_signals_early(m, late, normed):
             t["x"], t["weight"], t["bias"], norm=norm, residual=t["residual"], constant_weight="weight" not in late
         )
 
-    target = t[late.split()[-1]]
-    source, expected = target.clone(), run()
-    record = Record("Arguments", to=Address(target.dtype, 1), source=Address(target.dtype, 0), count=target.numel())
-    kernel = Kernel("late_writer", '#include "include/threads.cuh"\n' + declare(record) + LATE_WRITER)
-    write_late = Runner(Plan((Launch(kernel, Packed(record), 1, 256),)), target.device, (), target.dtype)
+    expected, write_late = run(), late_writer(t[late.split()[-1]])
     for _ in range(3):
-        target.fill_(math.nan)
-        write_late([source.data_ptr()], (), target)
+        write_late()
         assert torch.equal(run(), expected)
 
 
@@ -163,17 +117,11 @@ def test_a_long_chain_equals_its_synchronised_steps(m):
             pause()
         return h
 
-    expected = chain(torch.cuda.synchronize)
-    graph, got = captured(chain, lambda: None)
-    graph.replay()
-    assert torch.equal(got, expected)
+    assert_chain_holds(chain)
 
 
-def test_fp32_falls_back_with_one_warning_or_raises_when_strict(monkeypatch):
+def test_fp32_falls_back_with_one_warning_or_raises_when_strict(lenient, monkeypatch):
     x, before = torch.randn(4, 8, device="cuda"), wl.stats()
-    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
-    monkeypatch.setattr("warploom.runtime.counters._warned", set())
-    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", before.fallbacks)  # undone for later tests
     with pytest.warns(wl.FallbackWarning, match="float32") as warned:
         results = [wl.linear(x, x) for _ in range(2)]
     assert len(warned) == 1
@@ -184,9 +132,8 @@ def test_fp32_falls_back_with_one_warning_or_raises_when_strict(monkeypatch):
         wl.linear(x, x)
 
 
-def test_a_lazily_negated_view_keeps_its_sign(monkeypatch):
+def test_a_lazily_negated_view_keeps_its_sign(lenient):
     x, z = fenced(8, 64).zero_(), torch.randn(8, 8, dtype=torch.complex64, device="cuda")
-    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", wl.stats().fallbacks)  # undone for later tests
     assert torch.equal(wl.linear(x, x, residual=z.imag, out_dtype=torch.float32), z.imag)
     with pytest.warns(wl.FallbackWarning, match="negated view"):
         assert torch.equal(wl.linear(x, x, residual=z.conj().imag, out_dtype=torch.float32), -z.imag)

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from oracle import check_linear, fenced
+from oracle import check_linear
+from traps import fenced
 
 import warploom as wl
 from warploom.gemm import cost, menu

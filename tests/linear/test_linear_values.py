@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ACTIVATIONS, assert_accurate, check_linear, fenced, stock_linear, stock_norm
+from oracle import ACTIVATIONS, check_linear, stock_linear, stock_norm
+from traps import assert_accurate, fenced
 
 import warploom as wl
 

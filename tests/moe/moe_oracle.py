@@ -1,15 +1,12 @@
 """The contract of the mixture-of-experts operators, written out again, and inputs for them."""
 
-import contextlib
-from unittest import mock
-
 import torch
 import torch.nn.functional as F
-from attention_inputs import BF, normal, place
-from oracle import ACTIVATIONS, PRODUCT_DEVICE, assert_accurate
+from attention.attention_inputs import BF, normal, place
+from linear.oracle import ACTIVATIONS
+from traps import PRODUCT_DEVICE, assert_accurate, poisoned
 
 import warploom as wl
-from warploom.runtime import launch
 
 FP8 = torch.float8_e4m3fn
 SCHEMES = ["dense", "w8a16", "w8a8", "fp8", "fp8 blocks"]
@@ -72,19 +69,6 @@ def stock_grouped(dtype, x, weight, ends):
         if (end := min(end, len(x))) > first:
             out[first:end], first = multiply(x[first:end], expert), end
     return out
-
-
-@contextlib.contextmanager
-def poisoned():
-    """Results and scratch start with all bits set, which is NaN or -1."""
-
-    def allocate(*arguments, original=launch.allocate):
-        tensor = original(*arguments)
-        tensor.untyped_storage().fill_(255)
-        return tensor
-
-    with mock.patch.object(launch, "allocate", allocate):
-        yield
 
 
 def _check(operator, stock, x, **call):

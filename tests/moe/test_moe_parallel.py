@@ -3,8 +3,8 @@
 import pytest
 import torch
 from moe_oracle import layer, stock_moe
-from oracle import assert_accurate
 from ranks import Ranks
+from traps import assert_accurate, each
 
 import warploom as wl
 
@@ -72,13 +72,7 @@ def test_over_gloo():
 
 
 def on_each(ranks, function):
-    """One thread drives them all."""
-    torch.cuda.synchronize()
-    results = []
-    for rank in ranks:
-        with torch.cuda.stream(rank.stream):
-            results.append(function(rank))
-    torch.cuda.synchronize()
+    results = each(ranks, function)
     for rank in ranks:
         rank.check()
     return results

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from attention_inputs import BF, HALF, LAYOUTS, normal, place
+from attention.attention_inputs import BF, HALF, LAYOUTS, normal, place
 
 import warploom as wl
 

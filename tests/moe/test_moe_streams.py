@@ -1,19 +1,23 @@
 """Streams, threads, graphs, dependent launch and fallbacks."""
 
-import math
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
-from attention_inputs import ON_GPU, indices, normal
+from attention.attention_inputs import indices, normal
 from moe_oracle import check_moe, layer
-from test_linear_streams import LATE_WRITER, captured, on_new_thread, replay_together
+from traps import (
+    ON_GPU,
+    assert_chain_holds,
+    assert_repeat_together,
+    captured,
+    late_writer,
+    on_new_thread,
+    on_side_stream,
+    replay_together,
+)
 
 import warploom as wl
-from warploom.runtime.arguments import Address, Packed, Record, declare
-from warploom.runtime.compiler import Kernel
-from warploom.runtime.launch import Runner
-from warploom.runtime.plan import Launch, Plan
 
 pytestmark = ON_GPU
 EACH_KIND = pytest.mark.parametrize("kind", ["route", "grouped_linear", "moe", "moe, many"])
@@ -32,30 +36,14 @@ def case(device, kind):
 @EACH_KIND
 def test_runs_on_the_callers_stream_and_on_a_new_thread(device, kind):
     run, tensors = case(device, kind)
-    first = next(iter(tensors.values()))
-    data, expected = first.clone(), run(**tensors)
-    first.fill_(math.nan)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        first.copy_(data)
-        got = run(**tensors)
-    torch.cuda.synchronize()
+    expected = run(**tensors)
+    got = on_side_stream(lambda: run(**tensors), next(iter(tensors.values())))
     assert torch.equal(got, expected) and torch.equal(on_new_thread(run, **tensors), expected)
 
 
 @pytest.mark.parametrize("tokens", [7, 3000])
 def test_the_same_bits_on_every_run_and_stream(device, tokens):
-    calls = [layer(device, tokens) for _ in range(3)]
-    expected = [wl.moe(**call) for call in calls]
-    torch.cuda.synchronize()
-
-    def repeat(call, right):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return torch.stack([wl.moe(**call) for _ in range(50)]).eq(right).all().item()
-
-    with ThreadPoolExecutor(len(calls)) as pool:
-        assert all(pool.map(repeat, calls, expected))
+    assert_repeat_together([partial(wl.moe, **layer(device, tokens)) for _ in range(3)], 50)
 
 
 @pytest.mark.parametrize("scheme", ["dense", "fp8"])
@@ -76,14 +64,9 @@ def test_waits_for_a_predecessor_that_signals_early(device, kind):
     run, tensors = case(device, kind)
     expected = run(**tensors)
     for name, target in tensors.items():
-        source = target.clone()
-        words = Address(torch.int32, 1), Address(torch.int32, 0)
-        record = Record("Arguments", to=words[0], source=words[1], count=target.nbytes // 4)
-        kernel = Kernel("late_writer", '#include "include/threads.cuh"\n' + declare(record) + LATE_WRITER)
-        write_late = Runner(Plan((Launch(kernel, Packed(record), 1, 1024),)), target.device, (), target.dtype)
+        write_late = late_writer(target)
         for _ in range(2):
-            target.fill_(math.nan if target.is_floating_point() else -1)
-            write_late([source.data_ptr()], (), target)
+            write_late()
             assert torch.equal(run(**tensors), expected), f"with {name} written late"
 
 
@@ -99,10 +82,7 @@ def test_a_long_chain_equals_its_synchronised_steps(device, tokens):
             pause()
         return h
 
-    expected = chain(torch.cuda.synchronize)
-    graph, got = captured(chain, lambda: None)
-    graph.replay()
-    assert torch.equal(got, expected) and torch.equal(chain(lambda: None), expected)
+    assert_chain_holds(chain)
 
 
 def test_runs_in_a_compute_group(device):
@@ -120,11 +100,8 @@ def test_runs_in_a_compute_group(device):
         ("block scales and an I of 64", {"scheme": "fp8 blocks", "inner": 64}),
     ],
 )
-def test_a_fallback_is_reported(device, monkeypatch, reason, sizes):
+def test_a_fallback_is_reported(device, lenient, monkeypatch, reason, sizes):
     call, before = layer(device, 5, **sizes), wl.stats()
-    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
-    monkeypatch.setattr("warploom.runtime.counters._warned", set())
-    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", before.fallbacks)  # undone for later tests
     with pytest.warns(wl.FallbackWarning, match=reason):
         got = wl.moe(**call)
     assert (wl.stats().launches, wl.stats().fallbacks) == (before.launches, before.fallbacks + 1)

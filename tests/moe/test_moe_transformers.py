@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 from moe_oracle import experts, layer, stock_moe
-from oracle import assert_accurate
 from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import use_experts_implementation
+from traps import assert_accurate
 
 import warploom as wl
 import warploom.integrations.transformers

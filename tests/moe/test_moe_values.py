@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
-from attention_inputs import FAR, HALF, LAYOUTS, ON_GPU, indices, normal, place
-from moe_oracle import SCHEMES, check_grouped, check_moe, experts, layer, poisoned
+from attention.attention_inputs import FAR, HALF, LAYOUTS, indices, normal, place
+from moe_oracle import FP8, SCHEMES, check_grouped, check_moe, experts, layer
+from traps import ON_GPU, poisoned
 
 import warploom as wl
 from warploom.gemm import menu
@@ -108,6 +109,12 @@ def test_a_token_depends_on_no_other(device, scheme):
         got = wl.moe(**call)
     assert got[::2].isnan().all()
     torch.testing.assert_close(got[1::2], expected[1::2], **({"rtol": 0, "atol": 0} if device == "cuda" else {}))
+
+
+def test_fp8_partial_sums_are_promoted(device):
+    ones = torch.ones(2, 64, 32768, device=device)
+    weight = wl.QuantizedWeight(ones.to(FP8), ones[..., 0], "fp8")
+    assert wl.grouped_linear(ones[0].bfloat16(), weight, indices(device, [3, 64])).eq(32768).all()
 
 
 def test_the_sum_is_in_fp32_and_in_order(device):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from traps import sms_of
 
 import warploom as wl
 from warploom import pipeline as pl
@@ -88,8 +89,8 @@ def test_groups_are_disjoint_and_made_once(card, split, sizes):
     assert [group.sms for group in made] == list(map(len, card)) == sizes
     assert all(a.isdisjoint(b) for a, b in combinations(card, 2))
     assert wl.compute_groups(split) == wl.compute_groups(sizes) == made and len(card) == len(sizes)
-    assert [groups.sms_of(0, group.stream.cuda_stream) for group in made] == sizes
-    assert groups.sms_of(0, 0) is groups.sms_of(1, made[0].stream.cuda_stream) is None
+    assert [sms_of(group.stream.cuda_stream) for group in made] == sizes
+    assert sms_of(0) is None
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_without_a_gpu(monkeypatch):
 def test_a_borrowed_stream_is_lent_again_once_its_owner_has_gone(card):
     (group,), first, second = wl.compute_groups([16]), torch.nn.ReLU(), torch.nn.ReLU()
     lent = [groups.borrow_stream(group.stream, owner).cuda_stream for owner in (first, second)]
-    assert len({group.stream.cuda_stream, *lent}) == 3 and groups.sms_of(0, lent[0]) == 16
+    assert len({group.stream.cuda_stream, *lent}) == 3 and sms_of(lent[0]) == 16
     del first
     gc.collect()
     assert groups.borrow_stream(group.stream, second).cuda_stream == lent[0]
@@ -130,7 +131,7 @@ def test_each_set_of_local_ranks_has_streams_of_its_own(card):
     groups_own = {group.stream.cuda_stream for group in wl.compute_groups([16, 16])}
     owners = torch.empty(1), torch.empty(1)
     lent = [stream.cuda_stream for owner in owners for stream in local._streams(2, 16, None, owner)]
-    assert len({*groups_own, *lent}) == 6 and {groups.sms_of(0, stream) for stream in lent} == {16}
+    assert len({*groups_own, *lent}) == 6 and {sms_of(stream) for stream in lent} == {16}
     with pytest.raises(ValueError, match="sms is 12, for each of 2 ranks: that split asks for a group of 12 SMs"):
         local._streams(2, 12, None, owners[0])
 
@@ -237,7 +238,7 @@ def test_operators_side_by_side_and_captured(split, monkeypatch):
     calls, made, launched, call = layers("cuda"), wl.compute_groups(split), [], driver.Launcher.__call__
 
     def spy(launcher, *arguments):
-        launched.append((launcher.launch._replace(clusters=launcher.clusters), groups.sms_of(0, arguments[-1])))
+        launched.append((launcher.launch._replace(clusters=launcher.clusters), sms_of(arguments[-1])))
         call(launcher, *arguments)
 
     def run_all():

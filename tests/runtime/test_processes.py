@@ -160,6 +160,34 @@ def test_import_loads_no_torch_makes_no_cuda_call_and_writes_no_file(run, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+OPERATORS = "LSTM, Communicator, Norm, attention, conv2d, graphed, linear, moe, quantize, sparse_conv3d, voxel_map"
+
+
+def test_importing_the_operators_asks_nothing_of_cuda(run):
+    """Even torch.cuda.is_available() starts the driver, which a forked child then cannot use."""
+    code = f"""
+        import torch
+        asked = []
+        torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = lambda: asked.append(1)
+        from warploom import {OPERATORS}
+        print(len(asked))
+    """
+    assert run(code) == ["0"]
+
+
+@pytest.mark.gpu
+def test_a_child_that_is_forked_after_the_import_uses_the_gpu(run):
+    code = f"""
+        import os, torch
+        from warploom import stats, {OPERATORS}
+        if os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        x = torch.ones(8, 64, dtype=torch.float16, device="cuda")
+        print(linear(x, x).eq(64).all().item(), stats().launches > 0)
+    """
+    assert run(code) == ["True", "True"]
+
+
 def test_an_old_torch_is_named_on_first_use(start, tmp_path):
     (tmp_path / "torch.py").write_text('__version__ = "2.9.1+cu128"')
     output, errors = start("import warploom as wl; print('imported'); wl.linear", cwd=tmp_path).communicate(timeout=120)

@@ -1,18 +1,11 @@
 """Streams, threads, graphs, dependent launch and fallbacks."""
 
-import math
-
 import pytest
 import torch
-from attention_inputs import ON_GPU
-from test_linear_streams import LATE_WRITER, captured, on_new_thread, replay_together
+from traps import ON_GPU, captured, late_writer, on_new_thread, on_side_stream, replay_together
 from voxels_oracle import cloud, layer
 
 import warploom as wl
-from warploom.runtime.arguments import Address, Packed, Record, declare
-from warploom.runtime.compiler import Kernel
-from warploom.runtime.launch import Runner
-from warploom.runtime.plan import Launch, Plan
 
 pytestmark = ON_GPU
 STRIDES = pytest.mark.parametrize("stride", [1, 2])
@@ -22,23 +15,13 @@ def convolve(stride, coordinates, features, weight, bias):
     return wl.sparse_conv3d(features, wl.voxel_map(coordinates, 3, stride=stride), weight, bias)
 
 
-def spoil(tensor):
-    return tensor.fill_(math.nan if tensor.is_floating_point() else -1)
-
-
 @STRIDES
 def test_runs_on_the_callers_stream_and_on_a_new_thread(device, stride):
     coordinates, (features, *rest) = cloud(device, 300), layer(device)
-    expected, sites, rows = convolve(stride, coordinates, features, *rest), coordinates.clone(), features.clone()
-    spoil(sites), spoil(rows)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        voxels = wl.voxel_map(sites.copy_(coordinates), 3, stride=stride)
-        torch.cuda._sleep(20_000_000)
-        got = wl.sparse_conv3d(rows.copy_(features), voxels, *rest)
-    torch.cuda.synchronize()
-    assert torch.equal(got, expected) and torch.equal(on_new_thread(convolve, stride, sites, rows, *rest), expected)
+    expected = convolve(stride, coordinates, features, *rest)
+    voxels = on_side_stream(lambda: wl.voxel_map(coordinates, 3, stride=stride), coordinates)
+    assert torch.equal(on_side_stream(lambda: wl.sparse_conv3d(features, voxels, *rest), features), expected)
+    assert torch.equal(on_new_thread(convolve, stride, coordinates, features, *rest), expected)
 
 
 def test_graphs_follow_changed_features_and_weights(device):
@@ -76,13 +59,9 @@ def test_waits_for_a_predecessor_that_signals_early(device):
     voxels, (features, weight, bias) = wl.voxel_map(cloud(device, 300), 3), layer(device)
     expected = wl.sparse_conv3d(features, voxels, weight, bias)
     for target in features, voxels._neighbours, weight, bias:
-        source = target.clone()
-        words = Address(torch.int32, 1), Address(torch.int32, 0)
-        record = Record("Arguments", to=words[0], source=words[1], count=target.nbytes // 4)
-        kernel = Kernel("late_writer", '#include "include/threads.cuh"\n' + declare(record) + LATE_WRITER)
-        write_late = Runner(Plan((Launch(kernel, Packed(record), 1, 1024),)), target.device, (), target.dtype)
+        write_late = late_writer(target)
         for _ in range(2):
-            write_late([source.data_ptr()], (), spoil(target))
+            write_late()
             assert torch.equal(wl.sparse_conv3d(features, voxels, weight, bias), expected)
 
 
@@ -94,12 +73,9 @@ def test_runs_in_a_compute_group(device):
         torch.testing.assert_close(convolve(2, *tensors), expected, atol=2**-6, rtol=2**-6)
 
 
-def test_a_fallback_is_reported_and_can_be_captured(device, monkeypatch):
+def test_a_fallback_is_reported_and_can_be_captured(device, lenient, monkeypatch):
     coordinates, (features, *rest) = cloud(device, 300), layer(device, dtype=torch.float32)
     voxels = wl.voxel_map(coordinates, 3)
-    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
-    monkeypatch.setattr("warploom.runtime.counters._warned", set())
-    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", wl.stats().fallbacks)  # undone for later tests
     with pytest.warns(wl.FallbackWarning, match="features is torch.float32"):
         eager = wl.sparse_conv3d(features, voxels, *rest)
     graph, got = captured(wl.sparse_conv3d, features, voxels, *rest)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_accurate, fenced
+from traps import assert_accurate, fenced, poisoned
 from voxels_oracle import check_conv, cloud, layer
 
 import warploom as wl
@@ -76,8 +76,8 @@ def test_more_tiles_than_sms(device):
     features, weight, bias = layer(device, count)
     padded, matrices = F.pad(features.double(), (0, 0, 0, 1)), weight.double().flatten(2).unbind(2)
     exact = sum(padded[rows] @ matrix.T for rows, matrix in zip(voxels._neighbours, matrices, strict=True)) + bias
-    torch.full_like(features, math.nan)
-    got = wl.sparse_conv3d(features, voxels, weight, bias)
+    with poisoned():
+        got = wl.sparse_conv3d(features, voxels, weight, bias)
     assert_accurate(got, exact.to(got.dtype), exact)
     assert torch.equal(wl.sparse_conv3d(features, voxels, weight, bias), got)
 

@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 import torch.nn.functional as F
-from oracle import assert_accurate, fenced
+from traps import assert_accurate, fenced, poisoned
 
 import warploom as wl
 
@@ -78,9 +78,9 @@ def check_conv(coordinates, features, weight, bias=None, **options):
     """Calls wl.sparse_conv3d into poisoned memory, and checks the result, that a kernel made it, and a rerun."""
     voxels = wl.voxel_map(coordinates, weight.shape[2:], **options)
     exact = dense(coordinates, features.double(), weight.double(), bias, **options)[voxels.coordinates.cpu().unbind(1)]
-    torch.full(exact.shape, math.nan, dtype=features.dtype, device=features.device)  # the allocator reuses this block
     before = wl.stats()
-    got = wl.sparse_conv3d(features, voxels, weight, bias)
+    with poisoned():
+        got = wl.sparse_conv3d(features, voxels, weight, bias)
     assert_accurate(got.cpu(), exact.to(got.dtype), exact)  # as if PyTorch's only error were its last rounding
     assert got.dtype == features.dtype and got.is_contiguous()
     assert wl.stats().fallbacks == before.fallbacks and (wl.stats().launches > before.launches) == got.is_cuda

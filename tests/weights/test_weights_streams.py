@@ -1,10 +1,10 @@
 """Streams, threads, graphs and dependent launch, with every form of weight."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from traps import captured, on_new_thread, on_side_stream
 from weights_oracle import inputs, make
 
 import warploom as wl
@@ -18,21 +18,14 @@ def layer(form, n, k):
 
 
 def test_runs_on_the_callers_stream(form, m):
-    run, data = layer(form, 128, 4096), inputs(m, 4096, device="cuda")
-    x, expected = torch.full_like(data, math.nan), run(data)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        got = run(x.copy_(data))
-    torch.cuda.synchronize()
-    assert torch.equal(got, expected)
+    run, x = layer(form, 128, 4096), inputs(m, 4096, device="cuda")
+    assert torch.equal(run(x), on_side_stream(lambda: run(x), x))
 
 
 def test_runs_as_a_new_threads_first_action(form, m):
     run, x = layer(form, 128, 4096), inputs(m, 4096, device="cuda")
     expected = run(x)
-    with ThreadPoolExecutor(1) as pool:
-        assert torch.equal(pool.submit(run, x, out=torch.full_like(expected, math.nan)).result(), expected)
+    assert torch.equal(on_new_thread(run, x, out=torch.full_like(expected, math.nan)), expected)
 
 
 def test_a_chain_in_graphs_equals_its_synchronised_steps(form, m):
@@ -47,9 +40,7 @@ def test_a_chain_in_graphs_equals_its_synchronised_steps(form, m):
         return h
 
     chain(torch.cuda.synchronize)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        got = chain(lambda: None)
+    graph, got = captured(chain, lambda: None)
     for _ in range(3):
         x.normal_()
         expected = chain(torch.cuda.synchronize)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from linear.oracle import fenced
+from traps import fenced
 from weights_oracle import (
     ACTIVATIONS,
     FORMS,
@@ -201,9 +201,7 @@ def test_a_rows_bits_do_not_depend_on_what_its_batch_mates_hold(device, form, m)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("k", [16, 48])
 @pytest.mark.parametrize("rows", [(1, 1), (0, 1), (0, 0)], ids=["full", "an empty block row", "no blocks"])
-def test_block_sparse_edge_shapes(monkeypatch, device, rows, k, dtype):
-    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
-    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", wl.stats().fallbacks)  # fp32 has no kernel
+def test_block_sparse_edge_shapes(lenient, device, rows, k, dtype):
     keep = torch.tensor(rows, device=device)[:, None] * torch.tensor([1, 0, 1], device=device)
     dense = torch.randint(-4, 5, (32, k), device=device).to(dtype) * spread(keep, (16, 16), (32, k))
     for m in 32, 1:

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 import torch
-from linear.oracle import assert_accurate, fenced, stock_linear, stock_norm
+from linear.oracle import stock_linear, stock_norm
+from traps import assert_accurate, fenced, poisoned
 
 import warploom as wl
 
@@ -109,10 +110,8 @@ class Job:
         """Into poisoned memory."""
         out = self.options.get("out")
         if out is None:
-            torch.full_like(
-                self.exact, math.nan, dtype=self.options.get("out_dtype", self.x.dtype)
-            )  # freed, then reused
-            return wl.linear(self.x, self.weight, self.bias, **self.options)
+            with poisoned():
+                return wl.linear(self.x, self.weight, self.bias, **self.options)
         whole = out.new_empty(0).set_(out.untyped_storage()).fill_(math.nan)
         if self.in_place is not None:
             out.copy_(self.in_place)

@@ -54,12 +54,6 @@ def compute_groups(split: int | Sequence[int], *, device: torch.device | str | i
         return list(_splits[gpu.index, sizes])
 
 
-def sms_of(device_index: int, raw_stream: int) -> int | None:
-    """The size of the stream's compute group, or None if it has the whole card."""
-    group = _by_stream.get(raw_stream)
-    return group.sms if group and group.device.index == device_index else None
-
-
 def borrow_stream(stream: torch.cuda.Stream, owner: object) -> torch.cuda.Stream | None:
     """Another stream of the same compute group, if `stream` has one. It is `owner`'s alone while that lives."""
     if (group := _by_stream.get(stream.cuda_stream)) is None:
