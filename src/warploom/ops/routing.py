@@ -85,6 +85,15 @@ def check_writable(out: torch.Tensor, name: str = "out") -> None:
         )
 
 
+def announce_writes(tensors: list[torch.Tensor]) -> None:
+    """Tell autograd, and any dispatch mode such as wl.graphed's, that a kernel is about to write these."""
+    torch.autograd.graph.increment_version(tensors)
+    if torch._C._len_torch_dispatch_stack():
+        with torch.inference_mode():  # in which any tensor may be written
+            for tensor in tensors:
+                tensor[:0].zero_()
+
+
 def guard_in_place(out: torch.Tensor, wanting: list[torch.Tensor]) -> torch.Tensor:
     """GradientGuard for a caller's own `out`."""
     return _WrittenGuard.apply(out, *wanting)

@@ -1,0 +1,42 @@
+"""warploom's kernels write memory without passing through PyTorch's dispatcher."""
+
+import pytest
+import torch
+from traps import fenced
+
+import warploom as wl
+from warploom.ops import call, routing
+from warploom.ops.linear import dispatch
+from warploom.runtime import launch
+from warploom.runtime.device import H100
+
+
+@pytest.fixture(autouse=True)
+def planned(device, captures, monkeypatch):
+    """On the CPU, calls are planned as for a GPU."""
+    if device == "cpu":
+        monkeypatch.setattr(routing, "has_kernel", lambda *_, **__: True)
+        for module in call, dispatch:
+            monkeypatch.setattr(module, "describe", lambda _: H100)
+            monkeypatch.setattr(module, "_remembered", launch.Remembered())
+
+
+@pytest.mark.parametrize("operator", ["append_kv", "linear"])
+def test_a_write_to_outside_state_is_refused_and_undone(device, monkeypatch, operator):
+    """A padding row's slot is 0, where another sequence lives."""
+    pages, weight = fenced(2, 4, 16, 2, 64, device=device), fenced(64, 64, device=device)
+    kept, memory = pages.clone(), pages.untyped_storage()
+    if device == "cpu":  # a launch clears the pages through NumPy
+        unseen = torch.empty(0, dtype=torch.uint8).set_(memory).numpy()
+        monkeypatch.setattr(launch.Runner, "__call__", lambda *_: unseen.fill(0))
+
+    def function(k, slots):
+        if operator == "append_kv":
+            wl.append_kv(k, k, pages[0], pages[1], slots)
+        else:
+            wl.linear(k[:, 0], weight, out=pages.view(-1, 64)[: len(k)])
+        return k + 1
+
+    with pytest.raises(RuntimeError, match="writes to a tensor that it did not make"):
+        wl.graphed(function)(fenced(3, 2, 64, device=device), torch.arange(5, 8, device=device))
+    assert torch.equal(pages, kept)
