@@ -1,7 +1,8 @@
 """How often wl.calibrate's top class agrees with fp32's, and its speed: python benchmarks/int8_resnet.py PHOTOS.
 
 Each photograph gives one image, by the model's own preprocessing, and serves either to calibrate or to test. Without a
-GPU the operators run their PyTorch references, and nothing is timed. It needs Pillow.
+GPU the operators run their PyTorch references, and nothing is timed. It needs Pillow, and with some releases of
+Transformers torchvision.
 """
 
 import argparse
@@ -33,9 +34,15 @@ def load_images(model: str, paths: list[Path]) -> torch.Tensor:
     return torch.cat([processor(image, return_tensors="pt")["pixel_values"] for image in upright])
 
 
+def batch_of(images: torch.Tensor, start: int, size: int, like: torch.Tensor) -> torch.Tensor:
+    """Always full, so that one graph serves."""
+    return images[torch.arange(start, start + size) % len(images)].to(like, memory_format=torch.channels_last)
+
+
 def logits(model: torch.nn.Module, images: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    parts = images.split(64 if like.is_cuda else 2)
-    return torch.cat([model(part.to(like, memory_format=torch.channels_last)).logits.float() for part in parts])
+    size = 64 if like.is_cuda else 2
+    parts = (batch_of(images, start, size, like) for start in range(0, len(images), size))
+    return torch.cat([model(part).logits.float() for part in parts])[: len(images)]
 
 
 def agreement(found: torch.Tensor, exact: torch.Tensor) -> str:
@@ -72,11 +79,10 @@ def main() -> None:
     exact = logits(model, unseen, like)
     for name, rival in rivals.items():
         rival.to(memory_format=torch.channels_last)
-        if like.is_cuda:
-            rival = rivals[name] = torch.compile(rival, backend="warploom", fullgraph=True, dynamic=False)
-        print(f"{name}: {agreement(logits(rival, unseen, like.half()), exact)}", flush=True)
+        rivals[name] = torch.compile(rival, backend="warploom", fullgraph=True, dynamic=False)
+        print(f"{name}: {agreement(logits(rivals[name], unseen, like.half()), exact)}", flush=True)
     for batch in arguments.batches if like.is_cuda else ():
-        x = images[torch.arange(batch) % len(images)].to(like.half(), memory_format=torch.channels_last)
+        x = batch_of(images, 0, batch, like.half())
         times = race({name: graph_clock(rival, [(x,)]) for name, rival in rivals.items()})
         ratio = times["fp16"] / times["int8"]
         print(f"batch {batch}: fp16 {times['fp16']:.0f} us, int8 {times['int8']:.0f} us, {ratio:.2f}x", flush=True)

@@ -57,7 +57,7 @@ def _check(model: Any) -> Tensor:
 
 
 def _calibrate(model: nn.Module, signature: Signature, batches: list[Batch], like: Tensor) -> Calibrated:
-    module, structure = trace(model, signature, batches[0], like)
+    module = trace(model, signature, batches[0], like)
     pieces, network = cut(batches, signature), Network(module, like)
     if not network.uses:
         why = "".join(f"; {name}: {reason}" for name, reason in itertools.islice(network.convolutions.items(), 3))
@@ -72,4 +72,4 @@ def _calibrate(model: nn.Module, signature: Signature, batches: list[Batch], lik
         output_error(network.module, second, outputs, like.device),
         {name: each if isinstance(each, str) else reasons.get(name) for name, each in network.convolutions.items()},
     )
-    return Calibrated(network.module, signature, structure, like, report)
+    return Calibrated(network.module, signature, like, report)

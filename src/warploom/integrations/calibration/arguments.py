@@ -33,6 +33,11 @@ class Signature:
     defaults: dict[str, Any]
     sizes: dict[str, list[int | None]] = dataclasses.field(default_factory=dict)  # of each tensor; None is any
     constants: Leaves = dataclasses.field(default_factory=dict)
+    results: Any = None  # their pytree structure
+
+    def __deepcopy__(self, memo: Any) -> "Signature":
+        """It never changes after the trace, and copying a pytree structure warns."""
+        return self
 
     @classmethod
     def of(cls, model: nn.Module) -> "Signature":

@@ -71,6 +71,8 @@ class _Exact(Interpreter):
         (x, *others), _ = self.fetch_args_kwargs_from_env(node) if node.args else ((None,), None)
         if node in self.network.exits or node.target is aten.detach.default:
             return x
+        if node.target is aten.copy.default:  # which has no gradient
+            return x.clone().copy_(others[0])
         if activation := self.network.entries.get(node):
             x = x.float().clone()  # a tensor of its own, whose gradient is only that through our layers
             self.seen[activation] = [x if x.requires_grad else x.requires_grad_()]
@@ -136,9 +138,13 @@ def _gradients(outputs: list[Tensor], inputs: list[Tensor], random: torch.Genera
     directions = [
         torch.randn(row.shape, generator=random).to(row) * scale for row, scale in zip(rows, scales, strict=True)
     ]
-    return [
-        each.nan_to_num(0.0, 0.0, 0.0) for each in torch.autograd.grad(rows, inputs, directions, materialize_grads=True)
-    ]
+    try:
+        gradients = torch.autograd.grad(rows, inputs, directions, materialize_grads=True)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(f"calibration weighs errors by their gradients, and the model has none: {error}") from error
+    return [gradient.nan_to_num(0.0, 0.0, 0.0) for gradient in gradients]
 
 
 def _clipping(values: Tensor, gradient: Tensor, ranges: Tensor) -> Tensor:

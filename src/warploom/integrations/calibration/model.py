@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.utils._pytree import TreeSpec, tree_unflatten
+from torch.utils._pytree import tree_unflatten
 
 from warploom.integrations.calibration.arguments import Arguments, Signature
 from warploom.integrations.calibration.layers import Conversion, Convolution
@@ -22,11 +22,9 @@ class Calibrated(nn.Module):
 
     _like: Tensor  # empty, and so only tells the graph where `to` has taken the model
 
-    def __init__(
-        self, network: GraphModule, signature: Signature, structure: TreeSpec, like: Tensor, report: Report
-    ) -> None:
+    def __init__(self, network: GraphModule, signature: Signature, like: Tensor, report: Report) -> None:
         super().__init__()
-        self.network, self.report, self._signature, self._structure = network, report, signature, structure
+        self.network, self.report, self._signature = network, report, signature
         self.register_buffer("_like", like, persistent=False)
         self.eval()
 
@@ -36,7 +34,7 @@ class Calibrated(nn.Module):
         results = self.network(self._like, *(tensor.detach() if wanting else tensor for tensor in tensors))
         if wanting:
             results = [routing.guard(each, wanting) if isinstance(each, Tensor) else each for each in results]
-        return tree_unflatten(list(results), self._structure)
+        return tree_unflatten(list(results), self._signature.results)
 
     def __repr__(self) -> str:
         return repr(self.report)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import TreeSpec, tree_leaves
+from torch.utils._pytree import tree_leaves
 
 from warploom.integrations.calibration.arguments import Arguments, Signature
 from warploom.integrations.calibration.batches import Batch
@@ -40,8 +40,8 @@ def placed(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.to(like if tensor.is_floating_point() else like.device)
 
 
-def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) -> tuple[GraphModule, TreeSpec]:
-    """The graph, over its own copy of the weights, and the structure of its results. Completes the signature."""
+def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) -> GraphModule:
+    """The graph, over its own copy of the weights. Completes the signature."""
     tensors = {path: placed(leaf, like) for path, leaf in batch.leaves.items() if isinstance(leaf, Tensor)}
     if batch.size == 1:  # torch.export would take that for a constant
         tensors = {path: torch.cat([t, t]) if t.shape[:1] == (1,) else t for path, t in tensors.items()}
@@ -61,7 +61,8 @@ def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) ->
             f"torch.export cannot trace {type(model).__name__} on batch {batch.number}: {cause}"
         ) from error
     signature.constants = {path: leaf for path, leaf in batch.leaves.items() if path not in tensors}
-    return _plain(module), program.call_spec.out_spec
+    signature.results = program.call_spec.out_spec
+    return _plain(module)
 
 
 def _sizes(program: ExportedProgram) -> list[list[int | None]]:

@@ -1,0 +1,96 @@
+"""The calibrated copy as a module: compiled, moved, cast, copied and saved."""
+
+import copy
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from calibration_models import Custom, ResNet, error, images, left, ready
+
+import warploom as wl
+
+
+def test_compiles_whole(resnet, calibrated, device):
+    torch.compiler.reset()
+    model, before = copy.deepcopy(calibrated).to(device).half(), wl.stats()
+    compiled = torch.compile(model, backend="warploom", fullgraph=True, dynamic=True)
+    for count, height in (2, 16), (5, 20):
+        x = images(count, height=height, seed=2)
+        with torch.compiler.set_stance("default" if count == 2 else "fail_on_recompile"):
+            result = compiled(x.to(device).half())
+        assert error(result, calibrated(x)) < 0.005 and error(result, resnet(x)) < 0.03
+    assert wl.stats().fallbacks == before.fallbacks
+    assert (wl.stats().launches > before.launches) == (device == "cuda")
+
+
+def test_casts_and_layouts_spoil_nothing(calibrated, device):
+    model, x = copy.deepcopy(calibrated).to(device, memory_format=torch.channels_last).bfloat16().half(), images()
+    ours = {name: tensor for name, tensor in model.state_dict().items() if ".calibrated." in name}
+    assert {tensor.dtype for tensor in ours.values()} == {torch.int8, torch.float16, torch.float32}
+    for name, tensor in ours.items():
+        original = calibrated.state_dict()[name]
+        assert (tensor.device.type, tensor.dtype, tensor.stride()) == (device, original.dtype, original.stride())
+        assert torch.equal(tensor.cpu(), original)
+    result = model(x.to(device, torch.float16, memory_format=torch.channels_last))
+    assert result.dtype is torch.float16 and error(result, calibrated(x)) < 0.01
+    assert calibrated(x).dtype is torch.float32
+
+
+def test_dtypes_and_devices_in_the_forward_follow_the_copy():
+    def forward(m, x):
+        return m.b(m.a(x.to(m.a.weight.dtype))) + torch.ones(x.shape[-1], dtype=x.dtype, device=x.device)
+
+    x = images(channels=16)
+    result = wl.calibrate(ready(Custom, forward), x).to("meta", torch.bfloat16)(x.to("meta"))
+    assert (result.dtype, result.device.type, result.shape) == (torch.bfloat16, "meta", x.shape)
+
+
+def test_a_saved_state_restores_the_choices_too(tmp_path):
+    model, x = ready(Custom, lambda m, x: m.b(m.a(x))), images(channels=16)
+    blank = wl.calibrate(model, x[:1])
+    model.a.bias += 200
+    model.b.bias -= 200 * model.b.weight.sum((1, 2, 3))
+    saved = wl.calibrate(model, x)
+    assert (list(left(blank)), list(left(saved))) == ([], ["b"])
+    safetensors.torch.save_file(saved.state_dict(), tmp_path / "a.safetensors")
+    torch.save(blank.state_dict(), tmp_path / "b.pt")
+    other = copy.deepcopy(blank)
+    other.load_state_dict(safetensors.torch.load_file(tmp_path / "a.safetensors"))
+    assert torch.equal(other(x), saved(x)) and other.report.as_dict() == saved.report.as_dict()
+    other.load_state_dict(torch.load(tmp_path / "b.pt"))
+    assert torch.equal(other(x), blank(x))
+
+
+def test_a_foreign_state_changes_nothing(calibrated):
+    model, x = copy.deepcopy(calibrated), images()
+    wider = wl.calibrate(ready(ResNet, 32), x).state_dict()
+    newer = json.loads(bytes(wider["_extra_state"].tolist())) | {"version": 2}
+    with pytest.raises(ValueError, match="of another network"):
+        model.load_state_dict(wider)
+    with pytest.raises(ValueError, match="has version 2"):
+        model.load_state_dict(wider | {"_extra_state": torch.tensor(list(json.dumps(newer).encode())).byte()})
+    assert torch.equal(model(x), calibrated(x))
+
+
+def test_gradients_are_refused_not_dropped(calibrated):
+    x = images().requires_grad_()
+    with pytest.raises(RuntimeError, match="no gradient"):
+        (calibrated(x).sum() + x.sum()).backward()
+
+
+def test_wrong_calls(calibrated):
+    with pytest.raises(ValueError, match=r"x has shape \[8, 4, 16, 16\].* takes \[any, 3, any, any\]"):
+        calibrated(images(channels=4))
+    with pytest.raises(TypeError, match="calibrated with x, but is given image"):
+        calibrated(image=images())
+    with pytest.raises(TypeError, match="x must be a tensor"):
+        calibrated(3)
+
+
+def test_a_size_that_the_code_asks_about_is_fixed():
+    model = ready(Custom, lambda m, x: m.a(x) if x.shape[-1] % 2 else m.b(x))
+    calibrated, x = wl.calibrate(model, images(channels=16)), images(1, 16, 5, 16)
+    assert error(calibrated(x), model(x)) < 0.03
+    with pytest.raises(ValueError, match=r"takes \[any, 16, any, 16\]"):
+        calibrated(x[..., :15])
