@@ -34,6 +34,10 @@ def lenient(monkeypatch):
 
 
 def pytest_configure(config):
+    if tool := os.environ.get("WARPLOOM_TEST_SANITIZER"):
+        import sanitizers
+
+        sanitizers.adapt_to(tool)
     config.addinivalue_line("markers", "heavy: needs about 20 GiB of GPU memory")
 
 
