@@ -189,6 +189,7 @@ def paged_attention(case):
     table = _rope(case, int(drawn["kv_lengths"].max()), dim) if append and case.chance("rope", 0.6) else None
     scoring, before = _scoring(case, kv_heads * ratio), {name: given[f"{name}_pages"].clone() for name in "kv"}
     options = {"qk_norm": norms, "rope": table, "window": window, **indices, **scoring}
+    options["constant_tables"] = append and case.chance("constant_tables")
     results = case.run(
         "paged_attention", lambda i: wl.paged_attention(**{name: t[i] for name, t in given.items()}, **options)
     )

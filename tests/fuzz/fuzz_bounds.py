@@ -136,6 +136,8 @@ def normalised(x, norm):
     """Before it is rounded. The mean errs by a share of the largest value, and the variance as a sum does."""
     x, kind = x.double(), "layer" if norm._centre else "rms"
     value = stock_norm(x, kind, norm.weight, norm.bias, norm.eps, norm.offset, torch.float64)
+    if not norm._centre:  # beside an infinity the formula gives zeros, as on the CPU, where CUDA's rms_norm gives NaN
+        value = value.where(~(x.isfinite() & (x.square().sum(-1, keepdim=True) == math.inf)), 0)
     bare = value if norm.bias is None else value - norm.bias
     radius = summing(x.shape[-1]) * bare.abs() + STEP * value.abs() + UNDERFLOW
     if norm._centre:
