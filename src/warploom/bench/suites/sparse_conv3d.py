@@ -21,7 +21,8 @@ def surfaces(count: int, device: str) -> Tensor:
 
 
 def layer(random: Random, coordinates: Tensor, channels: int, filters: int) -> Case:
-    count, table = len(coordinates), wl.voxel_map(coordinates, WINDOW)._neighbours
+    voxels = wl.voxel_map(coordinates, WINDOW)
+    count, table = len(coordinates), voxels._neighbours
     hits = [(rows >= 0).nonzero()[:, 0] for rows in table]
     pairs = [(tap, table[tap, to].long(), to) for tap, to in enumerate(hits) if tap != CENTRE and len(to)]
     under = table.T.flatten().long() % (count + 1)  # an absent neighbour is the row of zeros after the last
@@ -29,7 +30,8 @@ def layer(random: Random, coordinates: Tensor, channels: int, filters: int) -> C
     def inputs() -> tuple[Tensor, ...]:
         matrices = random(TAPS, channels, filters, std=(TAPS * channels) ** -0.5)
         weight = matrices.view(*WINDOW, channels, filters).permute(4, 3, 0, 1, 2)
-        return random(count, channels), table.clone(), weight.contiguous(memory_format=torch.channels_last_3d), matrices
+        weight = weight.contiguous(memory_format=torch.channels_last_3d)
+        return random(count, channels), voxels._table.clone(), weight, matrices
 
     def ours(features: Tensor, neighbours: Tensor, weight: Tensor, _: Tensor) -> Tensor:
         return wl.sparse_conv3d(features, wl.VoxelMap._of(coordinates, neighbours, count, WINDOW), weight)
