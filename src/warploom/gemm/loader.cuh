@@ -12,6 +12,9 @@ constexpr int PART_BYTES = TILE_COLUMNS * LINE_BYTES, WEIGHT_SLAB_BYTES = PARTS 
 #if DIRECT_X
 struct X;  // which the ring then lacks
 #endif
+// The steps that a few-row block has left to load, beside the last, when it lets the next kernel start.
+constexpr int LEAD_STEPS = TILE_ROWS <= 16 ? 4 : 0;
+
 using RingWriter = Writer<Loader, Weight>;
 using Filling = RingWriter::Slot;
 
@@ -174,12 +177,13 @@ template <class A> INLINE void copy_tiles(const A& a, const Block& block, const 
   const int units = block.units(a);
   ROLLED for (int unit = block.first_unit; unit < units; unit += block.unit_stride, loaded = 0) {
     const Copier<A> copier(a, block, unit);
-    const int last_step = FEW_ROWS && unit + block.unit_stride >= units ? copier.tile.steps - 1 : -1;
+    const bool last_tile = FEW_ROWS && unit + block.unit_stride >= units;
+    const int cue = last_tile ? max(copier.tile.steps - 1 - LEAD_STEPS, loaded) : -1;
     const auto copy_steps = [&](Reach weight, Reach x) {
       ROLLED for (int step = loaded; step < copier.tile.steps; step++) {
         const int depth = copier.depth_of(step);
         // Timed so that the next kernel's prefetches keep the memory busy just as this one's last loads leave it.
-        if (FEW_ROWS && step == last_step) let_next_kernel_start();
+        if (FEW_ROWS && step == cue) let_next_kernel_start();
         const Filling slot = ring.acquire();
         slot.expect(copier.omitted_bytes);
         copier.copy_weight(slot, step, weight);
