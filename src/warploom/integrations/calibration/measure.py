@@ -68,7 +68,9 @@ class _Exact(Interpreter):
         self.seen: dict[Activation, list[Tensor]] = {}  # its values, and then its layer's sums and input
 
     def run_node(self, node: Node) -> Any:
-        (x, *others), _ = self.fetch_args_kwargs_from_env(node) if node.args else ((None,), None)
+        if not node.args:
+            return super().run_node(node)
+        (x, *others), _ = self.fetch_args_kwargs_from_env(node)
         if node in self.network.exits or node.target is aten.detach.default:
             return x
         if node.target is aten.copy.default:  # which has no gradient
