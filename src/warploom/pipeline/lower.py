@@ -25,12 +25,13 @@ from warploom.pipeline.declare import (
 )
 from warploom.pipeline.flow import Ring, walk
 from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN
-from warploom.pipeline.protocol import Protocol, Slot
+from warploom.pipeline.protocol import Action, Protocol, Slot
 
 if TYPE_CHECKING:
     from warploom.pipeline.plan import Plan
 
 Item = Use | Loop
+Data = tuple[tuple[Slot, int], ...]  # buffer slots, each with its step
 
 
 def warp_name(role: Role, warp: int) -> str:
@@ -60,6 +61,9 @@ class _Cluster:
             for new in self.parts_of(ring.buffers):
                 for old in self.parts_of([buffer for other in earlier for buffer in other.buffers]):
                     self.protocol.overlap(new, old)
+        # Warps mostly do the same as others, and a copy for each would take much of `warploom verify`'s time.
+        self.known_data: dict[tuple[Use, tuple[int, ...]], Data] = {}
+        self.known_actions: dict[tuple[object, ...], list[Action]] = {}
 
     def count(self, peers: Peers | None) -> int:
         return self.sizes[peers.name] if peers else 1
@@ -69,6 +73,17 @@ class _Cluster:
 
     def parts_of(self, buffers: Sequence[Buffer]) -> list[protocol.Buffer]:
         return [part for buffer in buffers for part in self.parts[buffer].values()]
+
+    def data(self, use: Use, steps: tuple[int, ...]) -> Data:
+        """What a read finds, given the step of each of its buffers."""
+        if (use, steps) not in self.known_data:
+            self.known_data[use, steps] = tuple(
+                (part[step % len(part)], step)
+                for buffer, step in zip(use.buffers, steps, strict=True)
+                if not self.unused(self.flow.ring_of[buffer])
+                for part in self.parts[buffer].values()
+            )
+        return self.known_data[use, steps]
 
     def ranks(self, peers: Peers | None, block: int) -> list[int]:
         if not peers:
@@ -89,7 +104,7 @@ class _Line(NamedTuple):
 
 
 class _Late(NamedTuple):
-    data: list[tuple[Slot, int]]
+    data: Data
     by_mma: bool
     releases: list[Callable[[], None]]
 
@@ -106,12 +121,23 @@ class _Warp:
         # How many slots of each ring have gone by, for this warp as its writer and as its reader.
         self.filled = {ring: 0 for ring in rings if role in ring.roles(*fillers) and not cluster.unused(ring)}
         self.taken = {ring: 0 for ring in rings if role in ring.roles(READS)}
+        self.read_in_flight = {r for r in self.taken for p in r.readers if p.use.in_flight and p.use.role == role}
         self.groups: deque[list[Callable[[], None]]] = deque()  # unfinished, each with the releases that await it
         self.loose_ends: list[Callable[[], None]] | None = None  # once a loop with groups has ended
         self.overlaps = any(placed.use.late for placed in cluster.flow.uses if placed.use.role == role)
         self.late: list[_Late] = []  # the step's read that has been put off, and then any from outside the step
         self.relays = 0
         self.scripts: dict[tuple[Loop, ...], list[_Line]] = {}
+
+    def share(self, act: Callable[..., None], *arguments: object) -> None:
+        """`act(self, *arguments)`, which must only add actions, and the same ones for any warp of a block."""
+        key, actions = (act, self.block, arguments), self.actor.actions
+        if (known := self.cluster.known_actions.get(key)) is None:
+            start = len(actions)
+            act(self, *arguments)
+            self.cluster.known_actions[key] = actions[start:]
+        else:
+            actions += known
 
     def slot(self, ring: Ring, kind: str, step: int) -> tuple[Slot, int]:
         lap, slot = divmod(step, self.cluster.memory.stages[ring])
@@ -200,22 +226,21 @@ class _Warp:
                 release()
 
     def perform(self, use: Use, stepping: bool) -> None:
-        cluster, data = self.cluster, []
-        for buffer in use.buffers:
-            ring = cluster.flow.ring_of[buffer]
-            if use.kind == READS and not cluster.unused(ring):
-                step = self.taken[ring]
-                data += [(part[step % len(part)], step) for part in cluster.parts_of([buffer])]
-            elif use.kind != READS and ring in self.filled and (use.kind != LOADS or not self.in_team):
-                self.fill(use, buffer, ring)
+        rings = [self.cluster.flow.ring_of[buffer] for buffer in use.buffers]
+        if use.kind != READS:
+            for buffer, ring in zip(use.buffers, rings, strict=True):
+                if ring in self.filled and (use.kind != LOADS or not self.in_team):
+                    self.fill(use, buffer, ring)
+            return
+        data = self.cluster.data(use, tuple(self.taken[ring] for ring in rings))
         if use.late:
             if stepping:
                 self.finish_late()
             self.late.append(_Late(data, stepping, []))
-        elif use.kind == READS:
+        else:
             self.read(use, data, stepping)
 
-    def read(self, use: Use, data: list[tuple[Slot, int]], stepping: bool) -> None:
+    def read(self, use: Use, data: Data, stepping: bool) -> None:
         relay = self.cluster.barriers[self.role, TURN] if stepping and self.role.relay else None
         group, overlaps = self.index // GROUP_WARPS, stepping and self.overlaps
         if relay:
@@ -223,8 +248,7 @@ class _Warp:
         if use.in_flight or overlaps:
             self.multiply(data)
         else:
-            for slot, step in data:
-                self.actor.read(slot, step=step)
+            self.share(_Warp.load, data)
         pending = self.issue_late() if overlaps else use.in_flight
         if relay:
             self.actor.arrive(relay[(group + 1) % len(relay)])
@@ -232,8 +256,15 @@ class _Warp:
         if use.in_flight or overlaps:
             self.retire(pending)
 
-    def multiply(self, data: list[tuple[Slot, int]]) -> None:
+    def load(self, data: Data) -> None:
+        for slot, step in data:
+            self.actor.read(slot, step=step)
+
+    def commit(self, data: Data) -> None:
         self.actor.mma(*(slot for slot, _ in data), steps=[step for _, step in data])
+
+    def multiply(self, data: Data) -> None:
+        self.share(_Warp.commit, data)
         self.groups.append([])
 
     def issue_late(self) -> int:
@@ -246,8 +277,8 @@ class _Warp:
         for data, by_mma, releases in self.late:
             if by_mma:
                 self.retire(0, site="late")
-            for slot, step in () if by_mma else data:
-                self.actor.read(slot, step=step)
+            else:
+                self.share(_Warp.load, data)
             for release in releases:
                 release()
         self.late = []
@@ -285,17 +316,20 @@ class _Warp:
         self.filled[ring] += 1
 
     def wait(self, ring: Ring) -> None:
-        self.actor.wait(*self.slot(ring, FULL, self.taken[ring]))
+        self.share(_Warp.await_full, ring, self.taken[ring])
+
+    def await_full(self, ring: Ring, step: int) -> None:
+        self.actor.wait(*self.slot(ring, FULL, step))
 
     def release(self, ring: Ring, late: bool) -> None:
         step = self.taken[ring]
         self.taken[ring] += 1
         if not ring.loops:
             return
-        signal = partial(self.signal, self.slot(ring, EMPTY, step)[0], ring.peers)
+        signal = partial(self.share, _Warp.signal_empty, ring, step)
         if late:
             self.late[-1].releases.append(signal)
-        elif not any(placed.use.in_flight for placed in ring.readers if placed.use.role == self.role):
+        elif ring not in self.read_in_flight:
             signal()
         elif self.loose_ends is not None:
             self.loose_ends.append(signal)
@@ -303,6 +337,9 @@ class _Warp:
             self.groups[-1].append(signal)
         else:
             signal()
+
+    def signal_empty(self, ring: Ring, step: int) -> None:
+        self.signal(self.slot(ring, EMPTY, step)[0], ring.peers)
 
     def signal(self, barrier: Slot, peers: Peers | None) -> None:
         for rank in self.cluster.ranks(peers, self.block):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from warploom.pipeline.declare import GROUP_WARPS, LOADS, SENDS, WRITES, Buffer, Peers, Role
 from warploom.pipeline.flow import Flow, Ring
-from warploom.pipeline.registers import round_up
+from warploom.runtime.integers import round_up
 
 BARRIER_BYTES = 8
 TILE_ALIGNMENT = 1024  # the period of the widest swizzle

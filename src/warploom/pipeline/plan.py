@@ -20,7 +20,8 @@ from warploom.pipeline.declare import (
 from warploom.pipeline.flow import Flow, Ring
 from warploom.pipeline.memory import EMPTY, FULL, TILE_ALIGNMENT, Memory
 from warploom.pipeline.protocol import MOST_BYTES, Protocol
-from warploom.pipeline.registers import LANES, round_up, seat_roles
+from warploom.pipeline.registers import LANES, seat_roles
+from warploom.runtime.integers import round_up
 
 SM_SHARED_BYTES = 228 * 1024
 SYSTEM_BYTES = 1024  # of that, for each block
@@ -41,9 +42,13 @@ def _fit(pipeline: Pipeline, flow: Flow) -> Memory:
                 f"{ring.fewest_stages - 1} groups in flight it needs {ring.fewest_stages}"
             )
     budget = SM_SHARED_BYTES // pipeline._blocks_per_sm - SYSTEM_BYTES - round_up(pipeline._reserve, TILE_ALIGNMENT)
-    for deepest in range(pipeline._max_stages, min(2, pipeline._max_stages) - 1, -1):
+    shallowest = min(2, pipeline._max_stages)
+    for deepest in range(pipeline._max_stages, shallowest - 1, -1):
+        stages = {ring: _stages(ring, deepest) for ring in flow.rings}
+        if deepest > shallowest and any(stages[ring] * sum(b.nbytes for b in ring.buffers) > budget for ring in stages):
+            continue  # one ring alone is too large, which is quicker to see than to lay them all out
         for reuse in False, True:
-            memory = Memory(flow, {ring: _stages(ring, deepest) for ring in flow.rings}, reuse)
+            memory = Memory(flow, stages, reuse)
             if memory.nbytes <= budget:
                 return memory
     needs = ", ".join(f"{ring.name} {memory.stages[ring]} x {memory.slot_bytes[ring]}" for ring in flow.rings)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from warploom.pipeline.declare import GROUP_WARPS, Role
+from warploom.runtime.integers import round_up
 
 LANES = 32
 MAX_WARPS, SM_WARPS = 32, 64
@@ -14,10 +15,6 @@ class Seat(NamedTuple):
     first_warp: int
     warps: int  # with the roles beside it and, where registers are divided unevenly, the rest of a warpgroup
     registers: int  # a thread's
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def even_share(warps: int, blocks_per_sm: int) -> int:
