@@ -73,13 +73,6 @@ def test_the_result_has_the_strides_that_the_compiler_is_told(device, last):
     assert check_exact(x, weight, bias).stride() == declared.stride() == expected
 
 
-@pytest.fixture
-def lenient(monkeypatch):
-    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
-    monkeypatch.setattr("warploom.runtime.counters._warned", set())
-    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", wl.stats().fallbacks)  # undone for later tests
-
-
 @pytest.mark.parametrize(
     ("dtype", "groups", "reason"),
     [(torch.float32, 32, "groups is 32"), (HALF, 2, "groups is 2"), (torch.float32, 1, "x is torch.float32")],
@@ -161,7 +154,7 @@ BAD = [
     (TypeError, "batch_norm must be .*, not a BatchNorm2d", lambda x, w: {"batch_norm": torch.nn.BatchNorm2d(40)}),
     (TypeError, "batch_norm must be .*, not 4 values", lambda x, w: {"batch_norm": vectors(x, 4)}),
     (TypeError, "eps must be a number, not Tensor", lambda x, w: {"batch_norm": vectors(x, 5)}),
-    (ValueError, "eps is -1.0", lambda x, w: {"batch_norm": (*vectors(x, 4), -1)}),
+    (ValueError, "eps must not be negative", lambda x, w: {"batch_norm": (*vectors(x, 4), -1)}),
     (ValueError, "needs both a running mean", lambda x, w: {"batch_norm": (None, None, None, None, 1e-5)}),
     (ValueError, "needs both a running mean", lambda x, w: {"batch_norm": (*vectors(x, 1), None, None, None, 1e-5)}),
     (ValueError, "batch_norm's bias has shape", lambda x, w: {"batch_norm": (*vectors(x, 3), x.new_ones(1), 1e-5)}),

@@ -38,7 +38,7 @@ ROUTE = [
     ("logits", lambda logits: logits[0, 0], ValueError, r"logits has shape \[\]"),
     ("top_k", lambda _: 0, ValueError, "top_k is 0, but must be from 1 to logits' 64 experts"),
     ("top_k", lambda _: 65, ValueError, "top_k is 65"),
-    ("top_k", lambda _: 2.0, TypeError, "top_k must be a whole number of experts, not float"),
+    ("top_k", lambda _: 2.0, TypeError, "top_k must be a whole number, not float"),
     ("top_k", lambda _: True, TypeError, "not bool"),
     ("renormalize", lambda _: "no", TypeError, "renormalize must be True or False"),
 ]

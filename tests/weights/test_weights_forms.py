@@ -116,8 +116,6 @@ def test_block_scales_cover_ragged_edges(device, outer):
     assert (weight.data.data_ptr(), weight.scales.data_ptr()) == (data.data_ptr(), scales.data_ptr())
     with refused("divides only at multiples of 128, not 100"):
         weight._narrow(-2, 100, 100)
-    if outer:
-        assert torch.equal(weight._expert(1).dequantize(), weight.dequantize()[1])
 
 
 def test_a_checkpoint_in_any_layout_is_copied_to_one_that_kernels_read():

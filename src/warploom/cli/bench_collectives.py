@@ -8,19 +8,12 @@ from warploom.bench import Refusal, collectives_report, one_line
 from warploom.bench.collectives_report import PROGRAMS, REDUCTIONS, Request
 from warploom.cli import options
 from warploom.cli.output import Outcome
-from warploom.planner.sizes import format_size, parse_size
+from warploom.planner.sizes import format_size
 
 NAME = "collectives"
 OPTIONS = tuple(field.name for field in fields(Request) if field.name != "dtype")
 _MOST_RANKS, _MOST_ITERS = 8, 10_000
 _ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "nvls")
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _word(text: str) -> str:
@@ -36,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(f"options of `bench {NAME}`").add_argument
     smallest, largest = format_size(Request.min_bytes), format_size(Request.max_bytes)
     add("--collective", type=_collective, choices=PROGRAMS, help=f"default: {Request.collective}")
-    add("-b", "--min-bytes", type=_size, metavar="SIZE", help=f"such as 8, 16K or 256MiB (default: {smallest})")
-    add("-e", "--max-bytes", type=_size, metavar="SIZE", help=f"default: {largest}")
+    add("-b", "--min-bytes", type=options.size, metavar="SIZE", help=f"such as 8, 16K or 256MiB (default: {smallest})")
+    add("-e", "--max-bytes", type=options.size, metavar="SIZE", help=f"default: {largest}")
     add("-f", "--factor", type=options.positive, help=f"from one size to the next (default: {Request.factor})")
     add("--op", type=_word, choices=("sum", "avg", "max", "min"), help=f"default: {Request.op}")
     add("--algorithm", type=_word, choices=_ALGORITHMS, help=f"of warploom's all_reduce (default: {Request.algorithm})")

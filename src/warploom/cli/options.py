@@ -3,6 +3,8 @@
 import argparse
 import re
 
+from warploom.planner.sizes import parse_size
+
 DTYPES = ("float16", "bfloat16")
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
@@ -13,8 +15,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def shape(text: str) -> tuple[int, ...]:
-    return tuple(positive(size) for size in re.split("[xX,]", text))
+    return tuple(positive(extent) for extent in re.split("[xX,]", text))
 
 
 def add_dtype(parser: argparse.ArgumentParser, default: str | None, meaning: str) -> None:

@@ -7,28 +7,22 @@ from typing import Any
 
 from rich.table import Table
 
+from warploom.cli import options
 from warploom.cli.output import Outcome, table
 from warploom.cli.plan_words import duration, method, place
 from warploom.planner.crossovers import crossovers
 from warploom.planner.layouts import Site
 from warploom.planner.prediction import Prediction, predict
-from warploom.planner.sizes import format_size, parse_size
+from warploom.planner.sizes import format_size
 
 _SWEEP = (2**10, 2**33)
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> list[argparse.Action]:
     add = group.add_argument
     return [
-        add("--size", type=_size, help="one message: the full buffer, such as 256MiB, 256M or 1e9"),
-        add("--sweep", type=_size, nargs=2, metavar=("FROM", "TO"), help="without --size (default: 1KiB 8GiB)"),
+        add("--size", type=options.size, help="one message: the full buffer, such as 256MiB, 256M or 1e9"),
+        add("--sweep", type=options.size, nargs=2, metavar=("FROM", "TO"), help="without --size (default: 1KiB 8GiB)"),
         add("--algorithm", help="in place of the fastest"),
         add("--protocol", help="with --size: ll, ll128 or simple, in place of the fastest"),
         add("--chart", type=Path, metavar="FILE", help="draw the sweep as .png, .svg or .pdf"),

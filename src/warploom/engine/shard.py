@@ -13,6 +13,7 @@ from warploom.gemm.problem import SCALE_BLOCK, VECTOR
 from warploom.gemm.tiles import SLAB
 from warploom.ops.weights.pieces import check_finite, readable
 from warploom.ops.weights.quantized import quantize
+from warploom.runtime.integers import ceil_div
 
 
 class Share(NamedTuple):
@@ -47,7 +48,7 @@ def _heads(heads: int, key_heads: int, rank: int, ranks: int) -> tuple[range, ra
 
 def words_each(vocabulary: int, ranks: int) -> int:
     """The ranks' logits are gathered in equal, aligned parts, of which the last may not be full."""
-    return -(-vocabulary // (ranks * VECTOR)) * VECTOR
+    return ceil_div(vocabulary, ranks * VECTOR) * VECTOR
 
 
 def share_of(config: Any, rank: int, ranks: int) -> Share:
@@ -59,7 +60,7 @@ def share_of(config: Any, rank: int, ranks: int) -> Share:
     width, each = config.intermediate_size, words_each(config.vocab_size, ranks)
     grains = SCALE_BLOCK if is_fp8(config) else SLAB, VECTOR, 1  # so that blocks stay whole, and TMA can address a view
     grain = next(grain for grain in grains if width // grain >= ranks)
-    columns = _scaled(_even_part(-(-width // grain), ranks, rank), grain)
+    columns = _scaled(_even_part(ceil_div(width, grain), ranks, rank), grain)
     return Share(
         *_heads(config.num_attention_heads, config.num_key_value_heads, rank, ranks),
         range(width)[columns.start : columns.stop],

@@ -23,6 +23,7 @@ from warploom.integrations.patches import CACHE_NAMES, Forward, Patch, Session
 from warploom.integrations.quantized import Quantized
 from warploom.integrations.transformers import _NAME
 from warploom.runtime.device import free_bytes
+from warploom.runtime.integers import round_up
 from warploom.runtime.launch import detours
 
 BUCKET = 512  # a stage's capacity is a multiple of this many tokens
@@ -122,7 +123,7 @@ class _Run:
         stage = generation.stage
         if stage is None or stage.capacity < wanted or stage.kind != replay.kind_of(cache):
             stage = generation.stage = None
-            capacity = -(-wanted // BUCKET) * BUCKET
+            capacity = round_up(wanted, BUCKET)
             token_bytes = sum(t[:, :, :1].nbytes for layer in cache.layers for t in (layer.keys, layer.values))
             if 2 * capacity * token_bytes > _room(cache.layers[0].keys.device):  # the dynamic cache may grow as large
                 return None

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from warploom.ops import checks, routing
+from warploom.ops import routing
+from warploom.ops.aliasing import check_distinct_elements, overlap, span
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device, describe
 from warploom.runtime.launch import Remembered, Runner, signature
@@ -60,7 +61,7 @@ class Call:
     def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
         """Those that a change of length could choose."""
         for sized in self.other_sizes(layouts):
-            yield from (launch.kernel for launch in self.plan(sized, device).launches)
+            yield from self.plan(sized, device).kernels
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and dtype of what a kernel's runner allocates. If that is empty, nothing is launched."""
@@ -90,7 +91,7 @@ class _Aliasing:
     """Refuses written tensors that overlap another. That depends on addresses, so it is asked on every call."""
 
     def __init__(self, call: Call) -> None:
-        spans = {slot: checks.span(tensor) for slot, tensor in enumerate(call.tensors()) if tensor is not None}
+        spans = {slot: span(tensor) for slot, tensor in enumerate(call.tensors()) if tensor is not None}
         written = call.written()
         self.pairs = [(a, b, -spans[b], spans[a]) for a in written for b in spans if b > a or b not in written]
         self.interleaved: set[tuple[int, int, int]] = set()  # the exact answer is slow, and follows from the distance
@@ -98,7 +99,7 @@ class _Aliasing:
     def check(self, call: Call, addresses: list[int]) -> None:
         for a, b, low, high in self.pairs:
             if low < (distance := addresses[b] - addresses[a]) < high and (a, b, distance) not in self.interleaved:
-                if checks.overlap(call.tensors()[a], call.tensors()[b]):
+                if overlap(call.tensors()[a], call.tensors()[b]):
                     raise ValueError(f"{call.names[a]} is written, so it must not overlap {call.names[b]}")
                 self.interleaved.add((a, b, distance))
 
@@ -136,7 +137,7 @@ def run(call: Call) -> Any:
         call.check_limits()
         first = tensors[0]
         for slot in call.written():
-            checks.check_distinct_elements(call.names[slot], tensors[slot])
+            check_distinct_elements(call.names[slot], tensors[slot])
         aliasing = None
         if call.written() and addresses and not first.is_meta:
             aliasing = _Aliasing(call)
@@ -167,7 +168,7 @@ def _rehearse(call: Call) -> None:
     first = call.tensors()[0]
     if rehearsals and 0 not in call.result()[0] and first.dtype in call.kernel_dtypes and not call.obstacle():
         (device, every_size, kernels), layouts = rehearsals[-1], _layouts(call)
-        kernels.update(launch.kernel for launch in call.plan(layouts, device).launches)
+        kernels.update(call.plan(layouts, device).kernels)
         if every_size:
             kernels.update(call.every_kernel(layouts, device))
 

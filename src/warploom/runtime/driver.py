@@ -1,4 +1,4 @@
-"""The CUDA driver calls that load and launch a kernel. Imported only when a tensor is on a Hopper GPU."""
+"""The CUDA driver calls for kernels, streams and graphs. Imported only when a tensor is on a Hopper GPU."""
 
 import ctypes
 from functools import cache
@@ -11,6 +11,7 @@ from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel, nvrtc_version
 from warploom.runtime.counters import counters
 from warploom.runtime.device import describe
+from warploom.runtime.integers import round_up
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.plan import Launch
 from warploom.runtime.versions import dotted
@@ -69,7 +70,7 @@ def load(kernel: Kernel, shared_bytes: int, device: int) -> tuple[Any, Any]:
 
 def _encode(spec: TensorMap, address: int) -> bytes:
     axes, columns, size = spec.axes, spec.matrix.shape[-1], spec.matrix.dtype.itemsize
-    any_pitch = -(-columns * size // VECTOR_BYTES) * VECTOR_BYTES  # an axis of one element must have a valid one too
+    any_pitch = round_up(columns * size, VECTOR_BYTES)  # an axis of one element must have a valid one too
     box = spec.box_columns, spec.box_rows, *spec.box_outer[::-1]
     if walk := spec.traversal:
         encode, steps = cu.cuTensorMapEncodeIm2col, [1, *walk.strides[::-1], 1]
@@ -148,6 +149,32 @@ def green_stream(context: Any) -> int:
     return int(
         checked("make a stream", cu.cuGreenCtxStreamCreate(context, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0))
     )
+
+
+def new_stream(device: int) -> int:
+    """Of the thread's current context."""
+    adopt_thread(device)
+    return int(checked("make a stream", cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
+def pinned_word(device: int) -> ctypes.c_int:
+    """A zero in host memory that kernels can write. Made in relaxed mode, so that a capture may be under way."""
+    adopt_thread(device)
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = checked("change the capture mode", cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    allocated = cu.cuMemHostAlloc(ctypes.sizeof(ctypes.c_int), cu.CU_MEMHOSTALLOC_PORTABLE)
+    checked("restore the capture mode", cu.cuThreadExchangeStreamCaptureMode(mode))
+    word = ctypes.c_int.from_address(checked("pin a word of memory", allocated))
+    word.value = 0
+    return word
+
+
+def restart_capture(stream: int) -> None:
+    """Drop what the stream has captured, even if that is spoilt, and begin an empty capture."""
+    status, spoilt = cu.cuStreamEndCapture(stream)
+    if not status:
+        cu.cuGraphDestroy(spoilt)
+    cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
 
 
 def upload_graph(executable: int, stream: int) -> None:

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import torch
 
+from warploom.runtime.integers import ceil_div
+
 VECTOR_BYTES = 16  # the widest access of a thread, and the alignment that TMA asks of addresses and strides
 
 
 def row_pitch(width: int, dtype: torch.dtype) -> int:
     """The fewest elements that hold a row and that TMA can step by."""
     whole = VECTOR_BYTES // dtype.itemsize
-    return max(1, -(-width // whole)) * whole
+    return max(1, ceil_div(width, whole)) * whole
 
 
 class Layout(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from warploom.runtime.arguments import Packed, Record, constant, declare
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
+from warploom.runtime.integers import round_up
 from warploom.runtime.layout import Layout
 
 Constants = dict[str, bool | int | torch.dtype]
@@ -34,6 +35,10 @@ class Plan(NamedTuple):
     launches: tuple[Launch, ...]
     scratch_bytes: int = 0
 
+    @property
+    def kernels(self) -> Iterator[Kernel]:
+        return (launch.kernel for launch in self.launches)
+
 
 class Scratch:
     """Lays tensors out in a plan's scratch."""
@@ -44,7 +49,7 @@ class Scratch:
         self.slot, self.nbytes = slot, 0
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
-        layout = Layout.dense(self.slot, shape, dtype)._replace(offset=self.nbytes + -self.nbytes % self._ALIGNMENT)
+        layout = Layout.dense(self.slot, shape, dtype)._replace(offset=round_up(self.nbytes, self._ALIGNMENT))
         self.nbytes = layout.offset + layout.nbytes
         return layout
 

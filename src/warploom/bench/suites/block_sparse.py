@@ -7,6 +7,7 @@ from torch import Tensor
 import warploom as wl
 from warploom.bench.suite import Case, Random, Suite, Variant
 from warploom.bench.suites.w8a16 import from_parts
+from warploom.runtime.integers import ceil_div
 
 BLOCK, ONE_IN = 128, 4
 
@@ -18,7 +19,7 @@ def packed(dense: Tensor, pattern: str | tuple[int, int]) -> tuple[Tensor, ...]:
 
 def quarter(random: Random, m: int, n: int, k: int) -> Case:
     def inputs() -> tuple[Tensor, ...]:
-        down, across = -(-n // BLOCK), -(-k // BLOCK)
+        down, across = ceil_div(n, BLOCK), ceil_div(k, BLOCK)
         keep = torch.randperm(down * across, device=random.device).view(down, 1, across, 1) % ONE_IN == 0
         dense = (random(down, BLOCK, across, BLOCK, std=k**-0.5) * keep).view(down * BLOCK, -1)[:n, :k].contiguous()
         return random(m, k), dense, *packed(dense, (BLOCK, BLOCK))

@@ -10,13 +10,14 @@ from torch.nn.utils.rnn import pad_sequence
 import warploom as wl
 from warploom.bench.suite import Case, Random, Suite, Variant
 from warploom.bench.suites.prefill import BACKENDS, check_heads, peer, stock
+from warploom.runtime.integers import ceil_div
 
 PAGE_SIZE = 16
 
 
 def shuffled_cache(random: Random, lengths: Sequence[int], kv_heads: int, dim: int) -> tuple[Tensor, ...]:
     """k_pages, v_pages, page_table and kv_lengths."""
-    counts = [-(-length // PAGE_SIZE) for length in lengths]
+    counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
     table = pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
     pages = (random(sum(counts), PAGE_SIZE, kv_heads, dim) for _ in "kv")
     return *pages, *(indices.to(random.device, torch.int32) for indices in (table, torch.tensor(lengths)))

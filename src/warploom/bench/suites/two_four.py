@@ -8,6 +8,7 @@ from warploom.bench.suite import Case, Random, Suite, Variant
 from warploom.bench.suites.block_sparse import packed
 from warploom.bench.suites.w8a16 import from_parts
 from warploom.bench.timing import Function
+from warploom.runtime.integers import ceil_div
 
 
 def pruned(random: Random, m: int, n: int, k: int) -> Case:
@@ -16,7 +17,7 @@ def pruned(random: Random, m: int, n: int, k: int) -> Case:
         peers["cusparselt"] = lambda x, *weights: torch._cslt_sparse_mm(weights[-1], x.T)  # its result is transposed
 
     def inputs() -> tuple[Tensor, ...]:
-        fours = random(n, -(-k // 4), 4, std=k**-0.5)
+        fours = random(n, ceil_div(k, 4), 4, std=k**-0.5)
         smallest = fours.abs().topk(2, largest=False).indices
         dense = fours.scatter_(-1, smallest, 0).flatten(1)[:, :k].contiguous()
         compressed = torch._cslt_compress(dense) if "cusparselt" in peers else dense[:0]

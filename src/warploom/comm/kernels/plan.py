@@ -13,6 +13,7 @@ from warploom.comm.kernels import workspace
 from warploom.comm.kernels.strides import CONTIGUOUS, Strides
 from warploom.comm.kernels.workspace import MOST_BLOCKS, Workspace
 from warploom.runtime.arguments import Address, Integer, Long, Number, Record
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.plan import Constants, Launch, assemble
 
@@ -76,7 +77,7 @@ def grain(call: Call) -> int:
 def count_blocks(call: Call, nbytes: int, site: Site) -> int:
     if call.collective == "all_to_all":  # no rank knows what all the others send
         return site.most_blocks
-    wanted = max(1, -(-nbytes // (max(grain(call), _ROWS_BYTES) if call.width else BLOCK_BYTES[call.algorithm])))
+    wanted = max(1, ceil_div(nbytes, max(grain(call), _ROWS_BYTES) if call.width else BLOCK_BYTES[call.algorithm]))
     return min(wanted, site.most_blocks, site.most_ungated if wanted <= _STRETCH * site.most_ungated else wanted)
 
 

@@ -7,6 +7,7 @@ from warploom.comm.kernels.plan import STRANDS
 from warploom.comm.kernels.workspace import HALVES
 from warploom.comm.protocols.memory import VACANT, Actor, Cell, Flag, History, Steps
 from warploom.comm.protocols.world import MAILBOX, MOST_BLOCKS, Call, Rank, block_staging, total
+from warploom.runtime.integers import ceil_div
 
 SLOTS = 2 * STRANDS
 BUSY = 2  # vectors that keep a ring's workers busy
@@ -164,7 +165,7 @@ def offer(
     stage(0)
     if staged:
         m.fence()
-    needed = max(-(-len(part) // piece) for part in parts)
+    needed = max(ceil_div(len(part), piece) for part in parts)
     yield from m.post(lambda reader: Letter(m.code, sent[reader], None if staged else parts[reader], needed))
     yield from m.hear(expected.__getitem__)
     if m.failed:

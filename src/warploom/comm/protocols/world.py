@@ -7,6 +7,7 @@ from warploom.comm.call import ALGORITHMS
 from warploom.comm.kernels.plan import STRANDS
 from warploom.comm.kernels.workspace import HALVES
 from warploom.comm.protocols.memory import VACANT, Cell, Flag, cells
+from warploom.runtime.integers import ceil_div
 
 MOST_BLOCKS = 2
 MAILBOX = MOST_BLOCKS  # vectors in one half, from one sender
@@ -16,7 +17,7 @@ KERNELS = (*ALGORITHMS, *OFFERING[1:], "barrier")
 
 def block_staging(ranks: int, blocks: int) -> int:
     """On the largest grid, just enough for the ring's slots."""
-    return -(-2 * STRANDS // ranks) * MOST_BLOCKS // blocks * ranks
+    return ceil_div(2 * STRANDS, ranks) * MOST_BLOCKS // blocks * ranks
 
 
 def total(*terms: tuple) -> tuple:

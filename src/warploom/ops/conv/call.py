@@ -14,7 +14,6 @@ from warploom.ops.call import Call
 from warploom.ops.checks import FLOATS, MAX_EXTENT, check_extent, check_tensor
 from warploom.ops.conv import reference
 from warploom.ops.conv.plan import plan_conv2d
-from warploom.ops.linear.call import ACTIVATIONS
 from warploom.ops.routing import KERNEL_DTYPES, exact_dtype
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
@@ -31,11 +30,6 @@ def check_weight(weight: Any, dtypes: Sequence[torch.dtype], device: torch.devic
     checks.check_axes("weight", weight, "filters", "channels / groups", "height", "width")
     if weight.shape[2] == 0 or weight.shape[3] == 0:
         raise ValueError(f"weight has shape {list(weight.shape)}, but its window must be at least 1 x 1")
-
-
-def check_activation(activation: Any) -> None:
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}, but must be None or one of {', '.join(ACTIVATIONS)}")
 
 
 def _looks_channels_last(tensor: Tensor) -> bool:
@@ -139,7 +133,7 @@ class ConvCall(Call):
             vector is not None for vector in (self.mean, self.var, self.gain, self.shift)
         ):
             raise ValueError("batch_norm needs both a running mean and a running var")
-        check_activation(self.activation)
+        checks.check_activation(self.activation)
         if self.residual is not None:
             check_tensor("residual", self.residual, FLOATS + BYTES, self.x.device)
             checks.check_broadcasts("residual", self.residual, self.result()[0])
@@ -214,7 +208,7 @@ class ConvCall(Call):
         )
 
     def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
-        return (launch.kernel for launch in self.plan(layouts, device, every_size=True).launches)
+        return self.plan(layouts, device, every_size=True).kernels
 
     def reference(self) -> Tensor:
         x, out = self.x, self.empty()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from warploom.ops.call import define, dispatch
-from warploom.ops.checks import FLOATS, check_number, check_tensor, whole
-from warploom.ops.conv.call import ConvCall, check_activation, check_weight
+from warploom.ops.checks import FLOATS, check_activation, check_eps, check_tensor, whole
+from warploom.ops.conv.call import ConvCall, check_weight
 
 _SEQUENCES = (tuple, list)
 _NO_NORM = (None, None, None, None, 0.0)
@@ -88,11 +88,9 @@ def _batch_norm(given: Any) -> tuple[Any, Any, Any, Any, float]:
     mean, var, gain, shift, eps = given
     if mean is None:  # as in a module that tracks no statistics, which would otherwise pass for no norm at all
         raise ValueError("batch_norm needs both a running mean and a running var")
-    if type(eps) is not float:
-        check_number("batch_norm's eps", eps)
+    if type(eps) is not float or not eps >= 0:
+        check_eps("batch_norm's eps", eps)
         eps = float(eps)
-    if not eps >= 0:
-        raise ValueError(f"batch_norm's eps is {eps}, but must be at least 0")
     return mean, var, gain, shift, eps
 
 

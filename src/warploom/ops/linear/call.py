@@ -8,6 +8,7 @@ import torch
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.program import Program
 from warploom.ops import checks
+from warploom.ops.aliasing import check_distinct_elements, overlap, same_elements
 from warploom.ops.checks import FLOATS, check_broadcasts, check_extent, check_shape, check_tensor
 from warploom.ops.norm.dispatch import Norm, check_norm
 from warploom.ops.weights.reference import assemble
@@ -157,8 +158,7 @@ def check_call(call: Call) -> None:
     checks.check_flag("constant_weight", call.constant_weight)
     _check_weights(call)
     _check_biases(call)
-    if call.activation is not None and call.activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {call.activation!r}, but must be None or one of {', '.join(ACTIVATIONS)}")
+    checks.check_activation(call.activation)
     shape = call.result_shape
     if call.factor is not None:
         checks.check_number("scale", call.factor)
@@ -182,13 +182,13 @@ def check_limits(call: Call) -> None:
     checks.check_matrix_extents("x", call.x)
     check_extent("weight", call.weight_rows, "rows")
     if call.out is not None:
-        checks.check_distinct_elements("out", call.out)
+        check_distinct_elements("out", call.out)
 
 
 def check_aliasing(call: Call, out: torch.Tensor) -> None:
     """Depends on addresses, so it runs on every call that has an `out`."""
     for slot, tensor in enumerate(call.tensors()):
-        if tensor is None or slot == OUT or (slot == RESIDUAL and checks.same_elements(out, tensor)):
+        if tensor is None or slot == OUT or (slot == RESIDUAL and same_elements(out, tensor)):
             continue
-        if checks.overlap(out, tensor):
+        if overlap(out, tensor):
             raise ValueError(f"out overlaps {call.names()[slot]}; it may share memory only by being exactly residual")

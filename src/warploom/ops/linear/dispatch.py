@@ -179,7 +179,7 @@ def _beside(x: Tensor, operand: Tensor) -> Tensor:
 def _rehearse(call: Call) -> None:
     if rehearsals and call.x.dtype in routing.KERNEL_DTYPES:
         device, every_size, kernels = rehearsals[-1]
-        kernels.update(launch.kernel for launch in plan_linear(call, device).launches)
+        kernels.update(plan_linear(call, device).kernels)
         if every_size:
             kernels.update(every_kernel(call, device))
 

@@ -20,6 +20,7 @@ from warploom.ops.linear.call import FIRST_WEIGHT, NORM_WEIGHT, OUT, RESIDUAL, S
 from warploom.ops.norm.plan import plan_norm
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout, row_pitch
 from warploom.runtime.plan import Launch, Plan, Scratch
 
@@ -37,7 +38,7 @@ class _Block(NamedTuple):
         if rows == self.rows:
             return self
         grain = SCALE_BLOCK if form.block_scales else 1
-        sides = (side.narrow(int(form.kind == "2:4"), first // grain, -(-rows // grain)) for side in self.sides)
+        sides = (side.narrow(int(form.kind == "2:4"), first // grain, ceil_div(rows, grain)) for side in self.sides)
         return _Block(rows, self.values.narrow(0, first, rows), tuple(sides))
 
 

@@ -11,8 +11,7 @@ from warploom.gemm.grouped import Experts
 from warploom.gemm.problem import SCALE_BLOCK
 from warploom.ops import checks
 from warploom.ops.call import Call, define, dispatch
-from warploom.ops.checks import FLOATS, INDICES, check_shape, check_tensor
-from warploom.ops.linear.call import ACTIVATIONS
+from warploom.ops.checks import FLOATS, INDICES, check_activation, check_shape, check_tensor
 from warploom.ops.moe import reference
 from warploom.ops.moe.bank import Bank, bank_of
 from warploom.ops.moe.plan import Stages, grouped_stages, moe_stages
@@ -53,13 +52,8 @@ def moe(
     weights: [..., top_k], of x's dtype or fp32.
     activation: "relu", "gelu", "gelu_tanh" or "silu".
     """
-    _check_activation(activation)
+    check_activation(activation, optional=False)
     return dispatch(MoeCall(x, bank_of(gate_up), bank_of(down), ids, weights, activation))
-
-
-def _check_activation(activation: Any) -> None:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}, but must be one of {', '.join(ACTIVATIONS)}")
 
 
 @dataclass
@@ -153,7 +147,7 @@ class MoeCall(_ProductCall):
 
     def check(self) -> None:
         x, ids = self.x, self.ids
-        _check_activation(self.activation)
+        check_activation(self.activation, optional=False)
         check_tensor("x", x, FLOATS)
         if x.dim() == 0:
             raise ValueError("x has shape [], but must be [..., H]")

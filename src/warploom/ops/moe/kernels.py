@@ -6,6 +6,7 @@ from warploom.gemm.problem import VECTOR
 from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Long, Record, view
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, assemble
 
@@ -21,12 +22,16 @@ def experts_obstacle(experts: int) -> str | None:
 
 
 def _whole_warps(threads: int) -> int:
-    return min(MOST_THREADS, max(1, -(-threads // LANES)) * LANES)
+    return min(MOST_THREADS, max(1, ceil_div(threads, LANES)) * LANES)
 
 
 def route(logits: Layout, renormalize: bool, ids: Layout, weights: Layout) -> Launch:
     experts = logits.shape[-1]
-    constants: Constants = {"WARPS": ROUTING_WARPS, "EXPERTS_A_LANE": -(-experts // LANES), "RENORMALIZE": renormalize}
+    constants: Constants = {
+        "WARPS": ROUTING_WARPS,
+        "EXPERTS_A_LANE": ceil_div(experts, LANES),
+        "RENORMALIZE": renormalize,
+    }
     arguments = Record(
         "Arguments",
         logits=view("Logits", logits, general=True),
@@ -37,7 +42,7 @@ def route(logits: Layout, renormalize: bool, ids: Layout, weights: Layout) -> La
         top_k=ids.shape[-1],
     )
     kernel, packed = assemble("route_tokens", "ops/moe/route.cuh", constants, arguments)
-    return Launch(kernel, packed, -(-logits.rows // ROUTING_WARPS), ROUTING_WARPS * LANES)
+    return Launch(kernel, packed, ceil_div(logits.rows, ROUTING_WARPS), ROUTING_WARPS * LANES)
 
 
 def _tiles(table: Layout, experts: int, tile_rows: int) -> dict[str, Any]:
@@ -65,7 +70,7 @@ def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: La
 
 def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, device: Device) -> Launch:
     """The table of tiles for rows that are sorted already, and zeros in the rows of `out` that it leaves out."""
-    experts, blocks = ends.shape[0], min(device.sms, -(-out.nbytes // ZEROED_BYTES))
+    experts, blocks = ends.shape[0], min(device.sms, ceil_div(out.nbytes, ZEROED_BYTES))
     arguments = Record(
         "Arguments",
         ends=Address.of(ends),
@@ -81,7 +86,7 @@ def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, dev
 
 def combine(rows: Layout, places: Layout, weights: Layout, out: Layout, device: Device) -> Launch:
     """Each token's sum of weights times the rows at its places. A negative place is skipped."""
-    top_k, vectors = weights.shape[-1], -(-out.shape[-1] // VECTOR)
+    top_k, vectors = weights.shape[-1], ceil_div(out.shape[-1], VECTOR)
     threads = min(_whole_warps(vectors), COMBINING_THREADS if out.rows >= device.sms else LANES)
     batch = max(1, min(top_k, ROWS_IN_FLIGHT if rows.whole_vectors(VECTOR) else ROWS_IN_FLIGHT // 4))
     constants: Constants = {"Element": out.dtype, "MOST_THREADS": COMBINING_THREADS, "BATCH": batch}
@@ -93,7 +98,7 @@ def combine(rows: Layout, places: Layout, weights: Layout, out: Layout, device: 
         out=Address.of(out),
         top_k=top_k,
         width=out.shape[-1],
-        token_blocks=-(-vectors // threads),
+        token_blocks=ceil_div(vectors, threads),
     )
     kernel, packed = assemble("combine_rows", "ops/moe/combine.cuh", constants, arguments)
     return Launch(kernel, packed, out.rows * arguments.fields["token_blocks"], threads)

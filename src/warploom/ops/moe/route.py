@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -27,9 +26,7 @@ def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tens
     renormalize: scale each token's weights to add up to 1.
     """
     if type(top_k) is not int and not isinstance(top_k, torch.SymInt):
-        if isinstance(top_k, bool) or not isinstance(top_k, Integral):
-            raise TypeError(f"top_k must be a whole number of experts, not {type(top_k).__name__}")
-        top_k = int(top_k)
+        top_k = checks.whole("top_k", top_k)
     if type(renormalize) is not bool:
         checks.check_flag("renormalize", renormalize)
     return dispatch(RouteCall(logits, top_k, bool(renormalize)))

@@ -7,7 +7,7 @@ import torch
 
 from warploom.gemm.problem import NormLayout
 from warploom.ops import routing
-from warploom.ops.checks import FLOATS, check_matrix_extents, check_number, check_shape, check_tensor
+from warploom.ops.checks import FLOATS, check_eps, check_matrix_extents, check_number, check_shape, check_tensor
 from warploom.ops.norm.plan import plan_norm
 from warploom.ops.norm.reference import normalise
 from warploom.runtime.launch import Remembered, Runner, signature
@@ -39,11 +39,9 @@ class Norm:
         return cls(True, weight, bias, eps, 0.0)
 
     def __post_init__(self) -> None:
-        if type(self.eps) is not float or type(self.offset) is not float:
-            check_number("eps", self.eps)
+        if type(self.eps) is not float or type(self.offset) is not float or not self.eps >= 0:
             check_number("offset", self.offset)
-        if not self.eps >= 0:
-            raise ValueError(f"eps must not be negative or NaN, but is {self.eps}")
+            check_eps("eps", self.eps)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """The normalised x: contiguous, and of x's dtype."""
@@ -97,7 +95,7 @@ def _run(
 
 def _rehearse(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None) -> None:
     if rehearsals and x.dtype in routing.KERNEL_DTYPES:
-        rehearsals[-1].kernels.update(launch.kernel for launch in _plan(x, centre, weight, bias).launches)
+        rehearsals[-1].kernels.update(_plan(x, centre, weight, bias).kernels)
 
 
 def _fake(x: torch.Tensor, centre: bool, weight: Any, bias: Any, eps: float, offset: float) -> torch.Tensor:

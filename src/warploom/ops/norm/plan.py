@@ -5,6 +5,7 @@ import torch
 from warploom.gemm.problem import LARGEST, VECTOR, NormLayout
 from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Record, view
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, assemble
 
@@ -26,9 +27,9 @@ def plan_norm(
     # Unaligned or fp32 vectors take twice the registers or more.
     compact = all(t.whole_vectors(VECTOR) and t.dtype == x.dtype for t in (x, *(norm.parameters if norm else ())))
     most = MAX_BATCH if compact else MAX_BATCH // 2
-    sweeps = max(1, -(-width // (LANES * VECTOR)))
-    warps = min(MAX_ROW_WARPS, -(-sweeps // most))
-    batch, block_rows = min(most, -(-sweeps // warps)), SHORT_ROWS if warps == 1 else 1
+    sweeps = max(1, ceil_div(width, LANES * VECTOR))
+    warps = min(MAX_ROW_WARPS, ceil_div(sweeps, most))
+    batch, block_rows = min(most, ceil_div(sweeps, warps)), SHORT_ROWS if warps == 1 else 1
     constants: Constants = {
         "Element": x.dtype,
         "ROW_WARPS": warps,
@@ -52,4 +53,4 @@ def plan_norm(
         width=width,
     )
     kernel, packed = assemble("normalise_rows", "ops/norm/kernel.cuh", constants, arguments)
-    return Launch(kernel, packed, clusters=-(-x.rows // block_rows), threads=LANES * warps * block_rows)
+    return Launch(kernel, packed, clusters=ceil_div(x.rows, block_rows), threads=LANES * warps * block_rows)

@@ -26,7 +26,7 @@ def sample(logits: Tensor, choices: Tensor, out: Tensor) -> None:
     if runner is None:
         if not routing.has_kernel("sample", logits, plain=bool(addresses)):
             if rehearsals and logits.dtype in routing.KERNEL_DTYPES:
-                rehearsals[-1].kernels.add(plan_sample(Layout.of(logits, LOGITS)).launches[0].kernel)
+                rehearsals[-1].kernels.update(plan_sample(Layout.of(logits, LOGITS)).kernels)
             if not logits.is_meta:
                 out.copy_(choose(logits, choices))
             return

@@ -13,13 +13,14 @@ from torch.nn.functional import pad
 
 from warploom.gemm.problem import SPARSE_TILE
 from warploom.ops.weights.pieces import pieces, refuse
+from warploom.runtime.integers import ceil_div
 
 TILE_ROWS, TILE_COLUMNS = SPARSE_TILE
 SIDES = ("runs", "depths")
 
 
 def _grid(shape: Sequence[int]) -> tuple[int, int]:
-    return -(-shape[0] // TILE_ROWS), max(1, -(-shape[1] // TILE_COLUMNS))
+    return ceil_div(shape[0], TILE_ROWS), max(1, ceil_div(shape[1], TILE_COLUMNS))
 
 
 def shapes(shape: Sequence[int], data: Tensor) -> list[tuple[int, ...]]:
@@ -48,7 +49,7 @@ def _tiles(rows: Tensor) -> Tensor:
 def pack(weight: Tensor, read: Callable[[slice], Tensor]) -> tuple[Tensor, ...]:
     """In two passes, so that the tiles are never held twice. A meta weight is taken to fill every tile."""
     strips = [] if weight.is_meta else [rows for (rows,) in pieces(weight.shape, TILE_ROWS)]
-    downs = [slice(rows.start // TILE_ROWS, -(-rows.stop // TILE_ROWS)) for rows in strips]
+    downs = [slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS)) for rows in strips]
     kept = torch.ones(_grid(weight.shape), dtype=torch.bool, device="cpu")
     for rows, down in zip(strips, downs, strict=True):
         kept[down] = (_tiles(read(rows)) != 0).any((2, 3))

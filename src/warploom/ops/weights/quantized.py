@@ -11,6 +11,7 @@ from warploom.ops.checks import FLOATS, check_matrix_extents, check_shape, check
 from warploom.ops.routing import being_traced
 from warploom.ops.weights.pieces import check_finite, pieces, readable, refuse
 from warploom.ops.weights.stored import QUANTISED, Stored, empty_rows
+from warploom.runtime.integers import ceil_div
 
 SCHEMES = tuple(QUANTISED)
 _LEAST_SCALE = 2.0**-126
@@ -41,7 +42,7 @@ def quantize_rows(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def scales_shape(shape: Sequence[int], block_scales: bool) -> tuple[int, ...]:
     *outer, rows, columns = shape
-    return (*outer, -(-rows // SCALE_BLOCK), -(-columns // SCALE_BLOCK)) if block_scales else (*outer, rows)
+    return (*outer, ceil_div(rows, SCALE_BLOCK), ceil_div(columns, SCALE_BLOCK)) if block_scales else (*outer, rows)
 
 
 def _check_block(block: Any, scheme: str) -> None:
@@ -149,13 +150,10 @@ class QuantizedWeight(Stored, exported_as="warploom.QuantizedWeight"):
             first, inside = divmod(start, SCALE_BLOCK)
             if inside and inside + length > SCALE_BLOCK:
                 raise ValueError(f"a weight with block scales divides only at multiples of {SCALE_BLOCK}, not {start}")
-            scales = scales.narrow(axis, first, -(-length // SCALE_BLOCK))
+            scales = scales.narrow(axis, first, ceil_div(length, SCALE_BLOCK))
         elif axis < scales.dim():
             scales = scales.narrow(axis, start, length)
         return self._of(self._form, data, [scales], data.shape).to(self.device)
-
-    def _expert(self, index: int) -> Self:
-        return self._of(self._form, self._data[index], [self.scales[index]], self._shape[1:]).to(self.device)
 
 
 def quantize(weight: Tensor, scheme: str) -> QuantizedWeight:

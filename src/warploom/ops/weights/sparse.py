@@ -13,6 +13,7 @@ from warploom.ops.checks import FLOATS, check_axes, check_matrix_extents, check_
 from warploom.ops.weights import blocks, two_four
 from warploom.ops.weights.pieces import check_finite, readable, refuse
 from warploom.ops.weights.stored import Stored
+from warploom.runtime.integers import ceil_div
 
 PACKINGS: dict[str, Any] = {"2:4": two_four, "blocks": blocks}
 
@@ -70,7 +71,7 @@ def _check_bsr(weight: Tensor) -> None:
 def _bsr_rows(weight: Tensor, rows: slice) -> Tensor:
     height, width = weight.values().shape[1:]
     first, skipped = divmod(rows.start, height)
-    starts = weight.crow_indices()[first : -(-rows.stop // height) + 1].long()
+    starts = weight.crow_indices()[first : ceil_div(rows.stop, height) + 1].long()
     span = slice(int(starts[0]), int(starts[-1]))
     grid = weight.values().new_zeros(len(starts) - 1, weight.shape[1] // width, height, width)
     places = torch.repeat_interleave(starts.diff()), weight.col_indices()[span].long()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.ops.weights.pieces import first_true, pieces, refuse
+from warploom.runtime.integers import ceil_div
 
 CHUNK = 128
 SIDES = ("metadata",)
@@ -19,7 +20,7 @@ _KEPT = [sorted(sorted(range(4), key=lambda place: -(bits >> place & 1))[:2]) fo
 
 
 def _chunks(columns: int) -> int:
-    return -(-columns // CHUNK)
+    return ceil_div(columns, CHUNK)
 
 
 def shapes(shape: Sequence[int], data: Tensor) -> list[tuple[int, ...]]:
