@@ -1,29 +1,25 @@
 """wl.conv2d's contract written out again with torch.nn.functional, and inputs that expose stray reads and writes."""
 
-import contextlib
 import math
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from oracle import ACTIVATIONS, MARGIN, PRODUCT_DEVICE, assert_accurate, fenced
+from linear.oracle import ACTIVATIONS
+from traps import PRODUCT_DEVICE, assert_accurate, fenced, poisoned, surrounded
 
 import warploom as wl
 import warploom.ops.conv.dispatch  # registers the operator
-from warploom.runtime import launch
 
 HALF, BF = torch.float16, torch.bfloat16
 ORDERS = {"nhwc": (0, 2, 3, 1), "nchw": (0, 1, 2, 3), "whcn": (3, 2, 1, 0)}
 
 
 def placed(values, order="nhwc", shift=0, pad=0):
-    """A copy with every bit set around it, which is NaN in floats. `shift` and `pad` are as `fenced` has them."""
+    """A copy with NaN around it, or in integers every bit set. `shift` and `pad` are as `fenced` has them."""
     axes = ORDERS[order]
     *outer, inner = (values.shape[axis] for axis in axes)
-    count = math.prod(outer) * (inner + pad)
-    storage = values.new_empty(count + 2 * MARGIN + shift)
-    storage.view(torch.int8).fill_(-1)
-    stored = storage[MARGIN + shift :][:count].view(*outer, inner + pad)[..., :inner]
+    filler = math.nan if values.is_floating_point() else -1 if values.is_signed() else 255
+    stored = surrounded((*outer, inner + pad), filler, values.dtype, values.device, shift)[..., :inner]
     return stored.permute(*map(axes.index, range(4))).copy_(values)
 
 
@@ -64,22 +60,6 @@ def stock_conv(dtype, x, weight, bias=None, *geometry, batch_norm=None, activati
         gain = torch.ones_like(mean) if gain is None else gain
         h = F.batch_norm(h, mean, var, gain, torch.zeros_like(mean) if shift is None else shift, eps=batch_norm[4])
     return ACTIVATIONS[activation](h if residual is None else h + residual.to(dtype))
-
-
-@contextlib.contextmanager
-def poisoned():
-    """Results and scratch start with every bit set, between fences that must stay so."""
-    blocks, fence = [], 8 * MARGIN
-
-    def allocate(shape, strides, dtype):
-        nbytes = math.prod(shape) * dtype.itemsize
-        blocks.append(torch.full((nbytes + 2 * fence,), -1, dtype=torch.int8, device="cuda"))
-        return blocks[-1][fence : fence + nbytes].view(dtype).as_strided(shape, strides)
-
-    with mock.patch.object(launch, "allocate", allocate):
-        yield
-    for block in blocks:
-        assert block[:fence].eq(-1).all() and block[len(block) - fence :].eq(-1).all(), "wrote outside its memory"
 
 
 def run(function, x, *arguments, **options):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conv_oracle import BF, HALF, ORDERS, operator, whole
-from launch_twin import arguments
+from gemm.launch_twin import arguments
 from test_kernels_compile import assert_clean, empty
 
 import warploom as wl

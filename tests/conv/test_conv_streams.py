@@ -1,11 +1,9 @@
 """Streams, threads, graphs and dependent launch."""
 
-import math
-
 import pytest
 import torch
-from conv_oracle import layer, placed, statistics, whole
-from test_linear_streams import captured, on_new_thread, replay_together
+from conv_oracle import layer, statistics, whole
+from traps import assert_chain_holds, captured, on_new_thread, on_side_stream, replay_together
 
 import warploom as wl
 
@@ -26,14 +24,8 @@ def same(x, weight, bias):
 
 @EVERY_PATH
 def test_runs_on_the_callers_stream(sizes):
-    data, *rest = layer("cuda", *sizes)
-    expected, x = same(data, *rest), placed(data).fill_(math.nan)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        got = same(x.copy_(data), *rest)
-    torch.cuda.synchronize()
-    assert torch.equal(got, expected)
+    given = layer("cuda", *sizes)
+    assert torch.equal(same(*given), on_side_stream(lambda: same(*given), given[0]))
 
 
 @EVERY_PATH
@@ -88,7 +80,4 @@ def test_a_long_chain_equals_its_synchronised_steps(batch, channels):
             pause()
         return h
 
-    expected = chain(torch.cuda.synchronize)
-    graph, got = captured(chain, lambda: None)
-    graph.replay()
-    assert torch.equal(got, expected)
+    assert_chain_holds(chain)

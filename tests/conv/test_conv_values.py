@@ -21,7 +21,7 @@ from conv_oracle import (
     sums,
     whole,
 )
-from oracle import fenced
+from traps import fenced
 
 import warploom as wl
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from traps import MARGIN, PRODUCT_DEVICE, assert_accurate, fenced, poisoned  # noqa: F401
+from traps import PRODUCT_DEVICE, assert_accurate, poisoned
 
 import warploom as wl
 

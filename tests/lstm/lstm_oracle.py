@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from traps import assert_accurate
 
 import warploom as wl
 
@@ -46,6 +47,5 @@ def check(stock, ours, x, hx=None):
     exact = copy.deepcopy(stock).double()(x.double(), hx and tuple(part.double() for part in hx))
     for got, theirs, right in zip(flat(results), flat(stock(x, hx)), flat(exact), strict=True):
         assert (got.shape, got.dtype, got.device) == (theirs.shape, theirs.dtype, theirs.device)
-        rounding = torch.finfo(got.dtype).eps / 2 * right.abs().max()
-        assert (got - right).abs().max() <= 2 * (theirs - right).abs().max() + rounding
+        assert_accurate(got, theirs, right)
     return results

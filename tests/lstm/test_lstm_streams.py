@@ -1,12 +1,9 @@
 """Streams, threads, graphs, crowded cards, waits that run out, and fallbacks."""
 
-import math
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from lstm_oracle import check, flat, normal, packed, pair, same
-from test_linear_streams import captured, on_new_thread, replay_together
+from traps import assert_repeat_together, captured, on_new_thread, on_side_stream, replay_together
 
 import warploom as wl
 from warploom.ops import call
@@ -24,33 +21,19 @@ def filling_the_card():
 
 def test_runs_on_the_callers_stream_and_on_a_new_thread():
     _, ours, x = filling_the_card()
-    data, expected = x.clone(), ours(x)
-    x.fill_(math.nan)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        x.copy_(data)
-        got = ours(x)
-    torch.cuda.synchronize()
-    assert same(got, expected) and same(on_new_thread(ours, x), expected)
+    expected = ours(x)
+    assert same(on_side_stream(lambda: ours(x), x), expected) and same(on_new_thread(ours, x), expected)
 
 
 def test_streams_that_each_want_every_sm_beside_one_that_is_busy():
     _, ours, x = filling_the_card()
-    inputs, square = [x, -x], torch.randn(4096, 4096, device="cuda", dtype=torch.float16)
-    expected = [ours(x)[0] for x in inputs]
-    torch.cuda.synchronize()
+    square, other = torch.randn(4096, 4096, device="cuda", dtype=torch.float16), -x
 
-    def repeat(x, right):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return torch.stack([ours(x)[0] for _ in range(30)]).eq(right).all().item()
-
-    with torch.cuda.stream(torch.cuda.Stream()):
+    def keep_busy():
         for _ in range(100):
             square @ square
-    with ThreadPoolExecutor(2) as pool:
-        assert all(pool.map(repeat, inputs, expected))
-    torch.cuda.synchronize()
+
+    assert_repeat_together([lambda: ours(x)[0], lambda: ours(other)[0]], 30, beside=keep_busy)
 
 
 @pytest.mark.parametrize("resident", [True, False])
@@ -94,12 +77,9 @@ def test_a_wait_that_runs_out_spoils_the_result_and_is_reported(monkeypatch):
     assert same(ours(x), expected)
 
 
-def test_fp32_is_a_reported_fallback(monkeypatch):
+def test_fp32_is_a_reported_fallback(lenient):
     stock, ours = pair("cuda", 8, 8, torch.float32)
     x, before = normal(stock, 3, 2, 8), wl.stats()
-    monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
-    monkeypatch.setattr("warploom.runtime.counters._warned", set())
-    monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", before.fallbacks)  # undone for later tests
     with pytest.warns(wl.FallbackWarning) as warned:
         got = ours(x)
     assert any("lstm has no kernel for this call: input is torch.float32" in str(each.message) for each in warned)

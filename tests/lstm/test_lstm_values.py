@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 from lstm_oracle import check, flat, normal, packed, pair, same, state
+from traps import fenced
 
+import warploom as wl
 from warploom.ops import call
 from warploom.ops.lstm import dispatch
 from warploom.ops.lstm.tiling import Tiling
@@ -91,6 +93,15 @@ def test_strided_and_misaligned_arguments(device):
     assert same(ours(torch.cat([x, x], -1)[..., 64:], (shifted, c.mT.contiguous().mT)), ours(x, (h, c)))
 
 
+def test_weights_may_be_misaligned(device, each_path):
+    stock, ours = pair(device, 64, 64)
+    x = normal(stock, 6, 5, 64)
+    ours(x)  # so that a remembered plan is in play
+    for weight in ours.weight_hh_l0, ours.bias_hh_l0:
+        weight.data = fenced(*weight.shape, dtype=weight.dtype, device=device, shift=1).copy_(weight)
+    check(stock, ours, x)
+
+
 def test_a_nan_stays_in_its_sequence(device, each_path):
     stock, ours = pair(device, 64, 64)
     x, (h, c) = normal(stock, 8, 5, 64), state(stock, 5)
@@ -110,8 +121,10 @@ def test_tiny_and_saturating_inputs(device, each_path, scale):
 
 def test_an_empty_batch(device):
     stock, ours = pair(device, 64, 64, num_layers=2, bidirectional=True)
+    before = wl.stats()
     for hx in None, state(stock, 0):
         assert [part.shape for part in flat(ours(normal(stock, 5, 0, 64), hx))] == [(5, 0, 128), (4, 0, 64), (4, 0, 64)]
+    assert wl.stats() == before
 
 
 def test_the_reference_is_exact_in_fp64():
