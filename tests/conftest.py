@@ -1,3 +1,5 @@
+import fcntl
+import gc
 import os
 import tempfile
 
@@ -21,6 +23,21 @@ def seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def heavy_tests_take_turns(request, tmp_path_factory):
+    """Under `-n`, several at once would fill the card, as would what each leaves in its allocator's cache."""
+    if not request.node.get_closest_marker("heavy"):
+        yield
+        return
+    import torch
+
+    with open(tmp_path_factory.getbasetemp().parent / "heavy.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture
