@@ -157,7 +157,7 @@ def test_forwards(name):
     model, x = ready(Custom, FORWARDS[name]), images(3, 16, 10, 12, seed=2)
     calibrated = wl.calibrate(model, [images(16, 16)])
     assert len(calibrated.report.as_dict()["quantized"]) == 2
-    assert "batch_norm" not in calibrated.network.code
+    assert "batch_norm" not in calibrated._network.code
     assert error(calibrated(x), model(x)) < CLOSE
 
 

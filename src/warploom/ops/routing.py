@@ -85,15 +85,6 @@ def check_writable(out: torch.Tensor, name: str = "out") -> None:
         )
 
 
-def announce_writes(tensors: list[torch.Tensor]) -> None:
-    """Tell autograd, and any dispatch mode such as wl.graphed's, that a kernel is about to write these."""
-    torch.autograd.graph.increment_version(tensors)
-    if torch._C._len_torch_dispatch_stack():
-        with torch.inference_mode():  # in which any tensor may be written
-            for tensor in tensors:
-                tensor[:0].zero_()
-
-
 def guard_in_place(out: torch.Tensor, wanting: list[torch.Tensor]) -> torch.Tensor:
     """GradientGuard for a caller's own `out`."""
     return _WrittenGuard.apply(out, *wanting)
@@ -125,6 +116,13 @@ def all_plain(tensors: Iterable[object]) -> bool:
 
 def being_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.compiler.is_dynamo_compiling() or any(is_fake(tensor) for tensor in tensors)
+
+
+def readable(tensor: torch.Tensor) -> bool:
+    """Whether the host may look at its values now."""
+    if being_traced([tensor]) or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def has_kernel(

@@ -24,14 +24,14 @@ class Calibrated(nn.Module):
 
     def __init__(self, network: GraphModule, signature: Signature, like: Tensor, report: Report) -> None:
         super().__init__()
-        self.network, self.report, self._signature = network, report, signature
+        self._network, self.report, self._signature = network, report, signature
         self.register_buffer("_like", like, persistent=False)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._signature.tensors(self._signature.leaves(Arguments(args, kwargs)))
         wanting = routing.wanting_gradients(tensors)  # integers would drop them in silence
-        results = self.network(self._like, *(tensor.detach() if wanting else tensor for tensor in tensors))
+        results = self._network(self._like, *(tensor.detach() if wanting else tensor for tensor in tensors))
         if wanting:
             results = [routing.guard(each, wanting) if isinstance(each, Tensor) else each for each in results]
         return tree_unflatten(list(results), self._signature.results)
@@ -40,10 +40,11 @@ class Calibrated(nn.Module):
         return repr(self.report)
 
     def _ours(self) -> dict[str, Convolution | Conversion]:
-        return {name: each for name, each in self.network.named_modules() if isinstance(each, Convolution | Conversion)}
+        modules = self._network.named_modules()
+        return {name: each for name, each in modules if isinstance(each, Convolution | Conversion)}
 
     def _shapes(self) -> dict[str, list[int]]:
-        return {name: list(tensor.shape) for name, tensor in self.network.state_dict().items()}
+        return {name: list(tensor.shape) for name, tensor in self._network.state_dict().items()}
 
     def get_extra_state(self) -> Tensor:
         """JSON, in a tensor so that safetensors can hold it."""

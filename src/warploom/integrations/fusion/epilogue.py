@@ -9,7 +9,8 @@ from warploom.gemm.tracer import Untranslatable
 from warploom.integrations.fusion.layer import Block, Layer, Product
 from warploom.integrations.fusion.nodes import is_vector, value
 from warploom.integrations.fusion.terms import OPERAND, PART, Term, to_program
-from warploom.ops.linear.call import ACTIVATIONS, MAX_OPERANDS
+from warploom.ops.checks import ACTIVATIONS
+from warploom.ops.linear.call import MAX_OPERANDS
 
 
 class Peeler:

@@ -81,13 +81,9 @@ class Lane:
 
         So the spoilt one is ended behind its back, and it is given an empty one to end.
         """
-        from cuda.bindings import driver as cu
+        from warploom.runtime import driver
 
-        stream = self.side.cuda_stream
-        status, spoilt = cu.cuStreamEndCapture(stream)
-        if not status:
-            cu.cuGraphDestroy(spoilt)
-        cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        driver.restart_capture(self.side.cuda_stream)
         with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # later versions have tidied up already
             warnings.simplefilter("ignore")
             graph.capture_end()
@@ -96,18 +92,15 @@ class Lane:
 
 def _own_stream(index: int, owner: Lane) -> torch.cuda.Stream:
     """`owner`'s alone while that lives, whereas torch.cuda.Stream deals out the same 32 in turn."""
-    from cuda.bindings import driver as cu
-
-    from warploom.runtime.driver import adopt_thread, checked
+    from warploom.runtime import driver
 
     spare = _spare.setdefault(index, [])
     try:
         stream = spare.pop()
     except IndexError:
         with torch.cuda.device(index):
-            adopt_thread(index)
-            raw = checked("make a stream", cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        stream = torch.cuda.ExternalStream(int(raw), index)
+            raw = driver.new_stream(index)
+        stream = torch.cuda.ExternalStream(raw, index)
     weakref.finalize(owner, spare.append, stream)
     return stream
 

@@ -15,7 +15,6 @@ from warploom.ops.weights.reference import assemble
 from warploom.ops.weights.stored import QUANTISED, Stored
 from warploom.runtime.arguments import C_TYPES
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 MAX_BLOCKS = 8
 MAX_OPERANDS = 8
 _SIDE_DTYPES = {"2:4": torch.int16, "blocks": torch.int32}

@@ -122,7 +122,7 @@ class LayerCall(Call):
             linear(h, weight, self.biases[0].to("meta") if self.biases else None, out=sums, constant_weight=True)
         yield from kernels
         for plan in (*plans, plan_step(self.sizes, self.gates.dtype)):
-            yield from (launch.kernel for launch in plan.launches)
+            yield from plan.kernels
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (*self.gates.shape[:-1], self.gates.shape[-1] // GATES), self.gates.dtype

@@ -9,6 +9,7 @@ from warploom.gemm.problem import VECTOR
 from warploom.ops.lstm.tiling import SUMS_PITCH, THREADS, Sizes, Tiling
 from warploom.runtime.arguments import Address, Integer, Long, Record
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Constants, Launch, Plan, Scratch, assemble
 
@@ -33,7 +34,7 @@ def _prepare(mail: Layout, starts: Layout) -> Iterator[Launch]:
             ],
         )
         kernel, packed = assemble("lstm_prepare", "ops/lstm/prepare.cuh", {"THREADS": THREADS}, arguments)
-        yield Launch(kernel, packed, clusters=max(1, -(-vectors // THREADS)), threads=THREADS)
+        yield Launch(kernel, packed, clusters=max(1, ceil_div(vectors, THREADS)), threads=THREADS)
 
 
 def plan_resident(layouts: list[Layout | None], tiling: Tiling, steps: int, packed: bool, device: Device) -> Plan:
@@ -98,4 +99,4 @@ def plan_step(sizes: Sizes, dtype: torch.dtype) -> Plan:
         **sizes._asdict(),
     )
     kernel, packed = assemble("lstm_step", "ops/lstm/step.cuh", {"Element": dtype, "THREADS": THREADS}, arguments)
-    return Plan((Launch(kernel, packed, clusters=-(-sizes.batch * sizes.hidden // THREADS), threads=THREADS),))
+    return Plan((Launch(kernel, packed, clusters=ceil_div(sizes.batch * sizes.hidden, THREADS), threads=THREADS),))

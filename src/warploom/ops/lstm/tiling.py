@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div, round_up
 
 GATES = 4
 THREADS = 256
@@ -29,7 +30,7 @@ class Tiling(NamedTuple):
     @property
     def depth(self) -> int:
         """The hidden size, padded so that each warpgroup has whole wgmmas."""
-        return self.sizes.hidden + -self.sizes.hidden % (_GROUPS * UNITS)
+        return round_up(self.sizes.hidden, _GROUPS * UNITS)
 
     @property
     def held(self) -> int:
@@ -41,7 +42,7 @@ class Tiling(NamedTuple):
 
     @property
     def jobs(self) -> int:
-        return self.sizes.directions * -(-self.sizes.batch // self.columns)
+        return self.sizes.directions * ceil_div(self.sizes.batch, self.columns)
 
     @property
     def h_bytes(self) -> int:
@@ -64,7 +65,7 @@ class Tiling(NamedTuple):
     def step_microseconds(self, device: Device) -> float:
         """An estimate: the trip through L2, h's bytes, the wgmmas and the cells, for each job of a team."""
         one = 0.8 + self.h_bytes / 50e3 + self.depth * max(self.columns, 24) / 55e3 + self.columns / 150
-        return -(-self.jobs // self.teams(device)) * one
+        return ceil_div(self.jobs, self.teams(device)) * one
 
 
 def _stepwise_microseconds(sizes: Sizes, device: Device) -> float:

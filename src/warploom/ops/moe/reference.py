@@ -8,8 +8,7 @@ from torch import Tensor
 
 from warploom.gemm.program import PRIMITIVES
 from warploom.ops.moe.bank import Bank
-from warploom.ops.routing import exact_dtype
-from warploom.ops.weights.pieces import readable
+from warploom.ops.routing import exact_dtype, readable
 from warploom.ops.weights.reference import multiply
 
 

@@ -97,7 +97,7 @@ class SparseConvCall(Call):
         return _plan(features, neighbours, weight, bias, out, device, every_size)
 
     def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
-        return (launch.kernel for launch in self.plan(layouts, device, every_size=True).launches)
+        return self.plan(layouts, device, every_size=True).kernels
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (self.neighbours.shape[1], self.weight.shape[0]), self.features.dtype

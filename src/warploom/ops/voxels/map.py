@@ -11,7 +11,6 @@ from warploom.ops import checks, routing
 from warploom.ops.voxels import build, reference
 from warploom.ops.voxels.plan import plan_map
 from warploom.ops.voxels.window import Triple, Window, window_of
-from warploom.ops.weights.pieces import readable
 from warploom.runtime.launch import signature
 from warploom.runtime.plan import rehearsals
 
@@ -92,7 +91,7 @@ def _check(coordinates: Tensor, window: Window) -> None:
     checks.check_tensor("coordinates", coordinates, checks.INDICES)
     if coordinates.dim() != 2 or coordinates.shape[1] != 4:
         raise ValueError(f"coordinates has shape {list(coordinates.shape)}, but must be [n, 4] (batch, z, y, x)")
-    if not readable(coordinates):
+    if not routing.readable(coordinates):
         raise RuntimeError(
             "voxel_map reads the values of coordinates, which it cannot do during CUDA graph capture, during export "
             "or on the meta device; build the map beforehand"
@@ -104,4 +103,4 @@ def _check(coordinates: Tensor, window: Window) -> None:
 def _rehearse(dtype: torch.dtype, window: Window) -> None:
     if rehearsals:
         device, _, kernels = rehearsals[-1]
-        kernels.update(launch.kernel for plan in plan_map(dtype, window, device) for launch in plan.launches)
+        kernels.update(kernel for plan in plan_map(dtype, window, device) for kernel in plan.kernels)

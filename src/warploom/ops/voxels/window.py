@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from warploom.ops.checks import whole
+from warploom.runtime.integers import ceil_div
 
 GRID = 2**30  # every coordinate is below this, so that one with padding and a window added is still an int32
 MOST_TAPS = 4096
@@ -32,7 +33,7 @@ class Window(NamedTuple):
     @property
     def reach(self) -> Triple:
         """The most windows that can hold one voxel."""
-        return tuple(-(-size // stride) for size, stride in zip(self.size, self.stride, strict=True))
+        return tuple(ceil_div(size, stride) for size, stride in zip(self.size, self.stride, strict=True))
 
     @property
     def input_ends(self) -> Triple:

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.ops.routing import being_traced
-
 PIECE = 2**23  # elements
 
 
@@ -18,13 +16,6 @@ def pieces(shape: Sequence[int], multiple: int = 1) -> Iterator[tuple[Any, ...]]
     step = max(1, PIECE // (max(1, columns) * multiple)) * multiple
     for *matrix, start in product(*map(range, outer), range(0, rows, step)):
         yield *matrix, slice(start, min(start + step, rows))
-
-
-def readable(tensor: Tensor) -> bool:
-    """Whether the host may look at its values now."""
-    if being_traced([tensor]) or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def first_true(mask: Tensor) -> list[int] | None:

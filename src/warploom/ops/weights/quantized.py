@@ -8,8 +8,8 @@ from torch import Tensor
 
 from warploom.gemm.problem import LARGEST, SCALE_BLOCK, Form
 from warploom.ops.checks import FLOATS, check_matrix_extents, check_shape, check_tensor
-from warploom.ops.routing import being_traced
-from warploom.ops.weights.pieces import check_finite, pieces, readable, refuse
+from warploom.ops.routing import being_traced, readable
+from warploom.ops.weights.pieces import check_finite, pieces, refuse
 from warploom.ops.weights.stored import QUANTISED, Stored, empty_rows
 from warploom.runtime.integers import ceil_div
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from warploom.gemm.problem import Form
 from warploom.ops.checks import FLOATS, check_axes, check_matrix_extents, check_shape, check_tensor
+from warploom.ops.routing import readable
 from warploom.ops.weights import blocks, two_four
-from warploom.ops.weights.pieces import check_finite, readable, refuse
+from warploom.ops.weights.pieces import check_finite, refuse
 from warploom.ops.weights.stored import Stored
 from warploom.runtime.integers import ceil_div
 
