@@ -13,7 +13,7 @@ from warploom.ops import checks
 from warploom.ops.call import Call
 from warploom.ops.checks import FLOATS, MAX_EXTENT, check_extent, check_tensor
 from warploom.ops.conv import reference
-from warploom.ops.conv.plan import plan_conv2d
+from warploom.ops.conv.plan import fits_when_padded, plan_conv2d
 from warploom.ops.routing import KERNEL_DTYPES, exact_dtype
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
@@ -51,7 +51,7 @@ class ConvCall(Call):
         h = activation(h + residual * residual_scale) * out_scale
 
     The last four fields serve wl.calibrate, whose x, residual and result may be 8-bit integers. residual_scale and
-    out_scale are positive, and apply only to integers.
+    out_scale apply only to integers.
     """
 
     x: Tensor
@@ -84,7 +84,7 @@ class ConvCall(Call):
 
     def options(self) -> list[Any]:
         return [self.operator, tuple(self.stride), tuple(self.padding), tuple(self.dilation), self.groups,
-                self.activation, self.channels_last, self.out_dtype]  # fmt: skip
+                self.activation, self.channels_last, self.out_dtype, self.out_scale > 0]  # fmt: skip
 
     def check(self) -> None:
         x = self.x
@@ -146,6 +146,8 @@ class ConvCall(Call):
         check_extent("x", self.x.shape[0] * height * width, "pixels with its padding")
         check_extent("weight", self.weight.shape[0], "filters")
         check_extent("weight", self._depth(), "values in each filter")
+        if not self.out_scale > 0:  # the kernels apply it ahead of a ReLU
+            raise ValueError(f"out_scale is {self.out_scale}, but must be positive")
 
     def obstacle(self) -> str | None:
         dtype = self.x.dtype
@@ -157,6 +159,8 @@ class ConvCall(Call):
             return f"the result is {self.out_dtype}, and the kernels write 8 or 16 bits"
         if dtype in BYTES and self._depth() * 128 * (128 if dtype.is_signed else 255) >= 2**31:
             return f"a sum of {self._depth()} 8-bit products could overflow 32 bits"
+        if not fits_when_padded(self.weight.shape, dtype):
+            return f"weight has shape {list(self.weight.shape)}, which the kernels would pad beyond 32-bit indices"
         return None
 
     def _padded(self) -> list[int]:

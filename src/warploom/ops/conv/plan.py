@@ -1,6 +1,7 @@
 """A convolution as a product: pixels are its rows, filters its columns, and taps times channels its K."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -8,12 +9,14 @@ from warploom.gemm import cost, menu
 from warploom.gemm.build import build
 from warploom.gemm.problem import DENSE, OUT_SCALE, RESIDUAL_SCALE, Channels, Form, Problem, Segment
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
-from warploom.gemm.taps import Neighbours, Pair, Window, tap_pitch
+from warploom.gemm.taps import LINE_BYTES, Neighbours, Pair, Window, tap_pitch
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace
+from warploom.ops.checks import MAX_EXTENT
 from warploom.ops.conv.pack import plan_pack
 from warploom.runtime.arguments import TensorMap
 from warploom.runtime.device import Device
+from warploom.runtime.integers import round_up
 from warploom.runtime.layout import VECTOR_BYTES, Layout, row_pitch
 from warploom.runtime.plan import Launch, Plan, Scratch
 
@@ -125,6 +128,15 @@ def _problem(
 def _unless_single(values: Pair, counts: Pair) -> Pair:
     """A step that is never taken must not count against TMA's limits."""
     return values[0] if counts[0] > 1 else 1, values[1] if counts[1] > 1 else 1
+
+
+def fits_when_padded(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether an int can count a filter's bytes and a weight's pixels, with taps padded to whole pieces."""
+    filters, channels, height, width = shape
+    piece_bytes, folded_pixel_bytes = LINE_BYTES // 2, VECTOR_BYTES // 2  # the fewest of each
+    filter_bytes = height * width * round_up(channels * dtype.itemsize, piece_bytes)
+    pixels = filters * height * round_up(width, piece_bytes // folded_pixel_bytes)
+    return max(filter_bytes, pixels) <= MAX_EXTENT
 
 
 def plan_conv2d(
