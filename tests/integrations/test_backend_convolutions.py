@@ -110,6 +110,8 @@ PARTLY = {
     "grouped": (lambda x, w, p: conv2d(conv2d(conv2d(x, p), w[:, :8], groups=2), p), ["conv", "aten", "conv"]),
     "transposed": (lambda x, w: F.conv_transpose2d(same(x, w), w), ["conv", "aten"]),
     "one axis": (lambda x, w: F.conv1d(x[:, :, 0], w[:, :, 0]), ["aten"]),
+    "attention": (lambda x, w: F.scaled_dot_product_attention(*[same(x, w).view(2, 2, 8, 36)] * 3), ["conv"]),
+    "copy by strides": (lambda x, w: torch.as_strided_copy(same(x, w), (4, 5), (7, 2), 3), ["conv"]),
     "own call": (lambda x, w, r: same(wl.conv2d(x, w, padding=1, residual=r), w), ["conv+residual", "conv"]),
 }
 
@@ -307,6 +309,17 @@ def test_optimize_reports_transformers_resnet(graphs):
     assert replaced[f"{first}.shortcut.convolution"] == ["batch norm", "residual", "relu"]
     assert replaced[f"{first}.shortcut.normalization"] == ["inside the convolution"]
     assert len(replaced) == 25 and not rows(report, "left")
+
+
+def test_the_report_knows_a_weight_that_is_computed(graphs):
+    class Standardised(nn.Conv2d):
+        def forward(self, x):
+            return conv2d(x, (self.weight - self.weight.mean((1, 2, 3), keepdim=True)) / self.weight.std())
+
+    model = nn.Sequential(Standardised(3, C, 3, bias=False), nn.ReLU()).half()
+    report = wl.optimize(model)
+    model(images())
+    assert rows(report, "replaced") == {"0": ["relu"]}
 
 
 def test_the_report_says_why_a_layer_is_left(graphs):

@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from warploom.integrations.fusion.channels import VECTORS, ChannelEpilogue
 from warploom.integrations.fusion.layouts import CONV, CONV_NAMES, keep_channels_last
-from warploom.integrations.fusion.nodes import Builder, argument, aten, input_index, same, value
+from warploom.integrations.fusion.nodes import Builder, argument, aten, input_index, is_tensor, same, value
 from warploom.integrations.fusion.outcome import Outcome, convolution_obstacle
 from warploom.integrations.fusion.tails import Downstream
 
@@ -38,7 +38,7 @@ def rewrite_convolutions(graph: Graph) -> list[Outcome]:
         if node.target is not aten.convolution.default or value(node).dim() != 4:
             continue
         if reason := _obstacle(node):
-            outcomes.append(Outcome("conv2d", input_index(argument(node, 1)), reason=reason))
+            outcomes.append(Outcome("conv2d", _weight_index(argument(node, 1)), reason=reason))
         elif fused := _Tail([node], [], order, taken).longest():
             found.append(fused)
     for end, call in [(fused.end, _emit(fused)) for fused in found]:
@@ -85,13 +85,21 @@ def _emit(fused: _Fused) -> Node:
     return call
 
 
+def _weight_index(weight: Node) -> int | None:
+    """Also of a weight that is standardised or masked on every call."""
+    found, count = [weight], value(weight).numel()
+    for node in found:
+        found += [n for n in node.all_input_nodes if is_tensor(n) and same(value(n).numel(), count) and n not in found]
+    return next((index for index in map(input_index, found) if index is not None), None)
+
+
 def _describe(node: Node) -> list[Outcome]:
     """The call's own outcome, and its batch norm's."""
     given: dict[str, Any] = dict(zip(CONV_NAMES, node.args, strict=False))
     weight, activation = given["weight"], given["activation"]
     quantized = not value(weight).is_floating_point()
     if not quantized and (reason := convolution_obstacle(value(weight), given["groups"])):
-        return [Outcome("conv2d", input_index(weight), reason=reason)]
+        return [Outcome("conv2d", _weight_index(weight), reason=reason)]
     present = {
         "int8": quantized,
         "scale": given.get("scale") and not quantized,
@@ -100,7 +108,7 @@ def _describe(node: Node) -> list[Outcome]:
         "residual": given["residual"],
         activation: activation,
     }
-    outcomes = [Outcome("conv2d", input_index(weight), tuple(label for label, there in present.items() if there))]
+    outcomes = [Outcome("conv2d", _weight_index(weight), tuple(label for label, there in present.items() if there))]
     if given["mean"]:
         outcomes.append(Outcome("batch_norm", input_index(given["gain"] or given["mean"]), ("inside the convolution",)))
     return outcomes

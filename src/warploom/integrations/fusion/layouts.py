@@ -62,6 +62,8 @@ def _minds_strides(node: Node) -> bool:
         return True
     if reads_storage(node) or name_of(node) in _ASK_LAYOUT or node.meta.get("unbacked_bindings"):
         return True
+    if "attention" in (name_of(node) or ""):  # PyTorch chose the kernel for eager's strides, and it trusts them
+        return True
     return any(value(item) is None for item in node.all_input_nodes)
 
 

@@ -14,7 +14,7 @@ CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_READ_STORAGE = ("as_strided", "as_strided_scatter", "resize", "resize_as", "view_as_complex")
+_READ_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "resize", "resize_as", "view_as_complex")
 
 
 def value(node: Any) -> Any:
