@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -62,6 +63,23 @@ def test_a_saved_state_restores_the_choices_too(tmp_path):
     assert torch.equal(other(x), blank(x))
 
 
+def test_version_1_still_loads(calibrated):
+    """The file is never made again: it has the state dict of ResNet's copy, an input, and what the copy then gave."""
+    state = safetensors.torch.load_file(Path(__file__).with_name("version_1.safetensors"))
+    model, x, result = copy.deepcopy(calibrated), state.pop("input"), state.pop("result")
+    assert error(model(x), result) > 0.5
+    model.load_state_dict(state)
+    assert error(model(x), result) < 0.002
+    assert model.report.as_dict()["images"] == 24 and list(left(model)) == ["stem.0"]
+
+
+def test_a_16_bit_model_keeps_its_fp32_steps():
+    model, x = ready(Custom, lambda m, x: m.b(m.a(x)).float().mul(1e3).square()), images(channels=16)
+    exact = model(x)
+    assert exact.max() > torch.finfo(torch.half).max
+    assert error(wl.calibrate(model.half(), x).half()(x.half()), exact) < 0.03
+
+
 def test_a_foreign_state_changes_nothing(calibrated):
     model, x = copy.deepcopy(calibrated), images()
     wider = wl.calibrate(ready(ResNet, 32), x).state_dict()
@@ -88,8 +106,16 @@ def test_wrong_calls(calibrated):
         calibrated(3)
 
 
-def test_a_size_that_the_code_asks_about_is_fixed():
-    model = ready(Custom, lambda m, x: m.a(x) if x.shape[-1] % 2 else m.b(x))
+ASKING = {
+    "a branch": lambda m, x: m.a(x) if x.shape[-1] % 2 else m.b(x),
+    "a count of pieces": lambda m, x: torch.cat([m.a(piece) for piece in x.split(8, -1)], -1),
+    "a slice that may overrun": lambda m, x: (h := m.a(x)[..., :20]) / h.shape[-1],
+}
+
+
+@pytest.mark.parametrize("name", ASKING)
+def test_a_size_that_the_code_asks_about_is_fixed(name):
+    model = ready(Custom, ASKING[name])
     calibrated, x = wl.calibrate(model, images(channels=16)), images(1, 16, 5, 16)
     assert error(calibrated(x), model(x)) < 0.03
     with pytest.raises(ValueError, match=r"takes \[any, 16, any, 16\]"):

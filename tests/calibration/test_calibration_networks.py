@@ -130,6 +130,12 @@ def write_after_a_read(m, x):
     return h.relu_() + read
 
 
+def write_after_dropout(m, x):
+    h = m.a(x)
+    F.dropout(h, training=False).add_(1)
+    return m.b(h)
+
+
 def frozen_norm(m, x):
     gain = m.b.bias.add(2).rsqrt().reshape(1, -1, 1, 1)
     return m.b(F.dropout(m.a(x) * gain + m.b.bias[:, None, None], training=False).relu())
@@ -147,7 +153,10 @@ FORWARDS = {
     "sizes read at run time": lambda m, x: m.b(F.interpolate(F.max_pool2d(m.a(x), 2), size=x.shape[2:])),
     "a write through a view": write_through_a_view,
     "a write after a read": write_after_a_read,
+    "a write after dropout": write_after_dropout,
     "a frozen norm": frozen_norm,
+    "an unused result": lambda m, x: (h := m.b(m.a(x)), m.a(h))[0],
+    "a number from a weight": lambda m, x: m.b(m.a(x) * m.a.bias.add(2)[0].item()),
 }
 
 
@@ -169,6 +178,25 @@ def test_other_convolutions_stay_with_pytorch():
     assert list(reasons) == ["1", "2", "3"]
     assert "depthwise" in reasons["1"] and "conv_transpose2d" in reasons["2"] and "24 channels" in reasons["3"]
     assert error(calibrated(x), model(x)) < CLOSE
+
+
+def test_convolutions_of_constants_or_under_autocast_stay_with_pytorch():
+    def forward(m, x):
+        h = m.a(x) + m.b(m.a.bias.view(1, -1, 1, 1))
+        with torch.autocast("cpu", enabled=False):
+            return m.b(h)
+
+    model, x = ready(Custom, forward), images(channels=16)
+    calibrated = wl.calibrate(model, x)
+    constant, inside = left(calibrated).values()
+    assert "not depend on the input" in constant and "torch.autocast" in inside
+    assert error(calibrated(x), model(x)) < CLOSE
+
+
+def test_a_sum_that_broadcasts_only_for_larger_images():
+    model = ready(Custom, lambda m, x: (h := F.avg_pool2d(m.a(x), 8)) + m.b(h.mean((2, 3), keepdim=True)))
+    x = images(channels=16, seed=2)
+    assert error(wl.calibrate(model, images(64, 16, 8))(x), model(x)) < CLOSE
 
 
 def test_nested_arguments_and_results():

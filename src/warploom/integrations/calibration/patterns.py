@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from torch.fx.operator_schemas import normalize_function
 
 from warploom.integrations.calibration.trace import ROOT, hint
-from warploom.integrations.fusion.nodes import argument, aten, is_tensor, name_of, value
+from warploom.integrations.fusion.nodes import argument, aten, fixed, is_tensor, name_of, value
 from warploom.ops.conv.dispatch import _named
 
 _OTHERS = ("conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution")
@@ -48,6 +48,11 @@ def shape_of(node: Node) -> tuple[int, ...]:
     return tuple(map(hint, value(node).shape))
 
 
+def _ones(node: Node) -> list[bool]:
+    """The axes of size 1 in every batch. In the first, a small image's may be too, without being broadcast."""
+    return [fixed(size) == 1 for size in value(node).shape]
+
+
 def _by_name(node: Node) -> dict[str, Any]:
     given = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
     assert given
@@ -67,7 +72,8 @@ class Finder:
     def convolutions(self) -> dict[str, Layer | str]:
         """By name and in order: each one's layer, or why it has none."""
         names: dict[Node, str] = {}
-        for node in self.module.graph.nodes:
+        graphs = [each.graph for each in self.module.modules() if isinstance(each, GraphModule)]
+        for node in (node for graph in graphs for node in graph.nodes):
             if name_of(node) in ("conv2d", *_OTHERS):
                 path, _ = list(node.meta["nn_module_stack"].values())[-1]
                 name = path.removeprefix(ROOT).lstrip(".").partition("@")[0] or "convolution"
@@ -80,6 +86,10 @@ class Finder:
     def _obstacle(self, node: Node) -> str | None:
         if name_of(node) != "conv2d":
             return f"warploom has no operator for {name_of(node)}"
+        if node.graph is not self.module.graph:
+            return "it is inside torch.autocast, torch.cond or the like"
+        if node in self.constants:
+            return "its result does not depend on the input"
         given = _by_name(node)
         if given["groups"] != 1:
             return "grouped or depthwise"
@@ -96,7 +106,8 @@ class Finder:
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _floats(self, item: Any, otherwise: float = 0.0) -> Any:
-        return self._constant(item).float() if isinstance(item, Node) else otherwise if item is None else item
+        item = self._constant(item) if isinstance(item, Node) else item
+        return item.float() if isinstance(item, Tensor) else otherwise if item is None else item
 
     def _layer(self, name: str, root: Node) -> Layer:
         given = _by_name(root)
@@ -118,7 +129,7 @@ class Finder:
         name, others = name_of(node), [item for item in node.all_input_nodes if item is not layer.end]
         if not self.constants.issuperset(others):
             return False
-        if node.target is operator.getitem or name == "dropout":  # the first of a norm's results; not training
+        if node.target is operator.getitem:  # the first of a norm's results
             return not node.args[-1]
         if name in _NORMS and not (given := _by_name(node)).get("training"):
             factor = self._floats(given["weight"], 1.0) * torch.rsqrt(self._floats(given["running_var"]) + given["eps"])
@@ -140,7 +151,7 @@ class Finder:
             return False
         if not all(is_tensor(item) and value(item).is_floating_point() for item in node.args):
             return False
-        if any(shape_of(item) != shape_of(node) for item in node.all_input_nodes):
+        if any(shape_of(item) != shape_of(node) or _ones(item) != _ones(node) for item in node.all_input_nodes):
             return False
         self.sums.add(node)
         layer.sum, layer.side = node, int(node.args[0] is layer.end)

@@ -5,10 +5,12 @@ import os
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from warploom.integrations.calibration.arguments import Arguments, Signature
@@ -17,12 +19,21 @@ from warploom.integrations.fusion.nodes import argument, aten, fixed, is_tensor,
 
 ROOT = "model"  # starts the name of every module and weight in the graph
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_CUTS = ("split", "slice_forward", "_compute_slice_index")  # PyTorch's functions that count pieces or clamp a slice
 # Results will be channels-last, which a view may refuse.
 _RESHAPES = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
 }
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """In eval mode it returns its very argument, but a trace has a copy, which writes in place would tell apart."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        idle = func in (F.dropout, F.dropout2d) and not kwargs["training"]
+        return args[0] if idle else func(*args, **kwargs or {})
 
 
 class _Flat(nn.Module):
@@ -33,7 +44,8 @@ class _Flat(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> Any:
         args, kwargs = self.rebuild(tensors)
-        return getattr(self, ROOT)(*args, **kwargs)
+        with _WithoutDropout():
+            return getattr(self, ROOT)(*args, **kwargs)
 
 
 def placed(tensor: Tensor, like: Tensor) -> Tensor:
@@ -66,16 +78,19 @@ def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) ->
 
 
 def _sizes(program: ExportedProgram) -> list[list[int | None]]:
-    """A size that the model's own code has asked about is fixed. PyTorch asks only in order to work out strides."""
+    """A size that the model's own code or a cut has asked about is fixed. PyTorch otherwise asks for strides."""
     names = program.graph_signature.user_inputs
     shapes = [value(node).shape for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+
+    def matters(frame: Any) -> bool:
+        return not getattr(frame, "filename", "").startswith(_TORCH) or frame.name in _CUTS
 
     def asked(size: torch.SymInt) -> bool:
         known = size.node.shape_env
         return any(
             known.replace(guard.expr).free_symbols & size.node.expr.free_symbols
             for guard in known.guards
-            if not getattr(guard.sloc.framework_loc, "filename", "").startswith(_TORCH)
+            if matters(guard.sloc.framework_loc)
         )
 
     return [[hint(size) if fixed(size) is not None or asked(size) else None for size in shape] for shape in shapes]
@@ -98,7 +113,7 @@ def _undo_writes(graph: Graph) -> bool:
     for node in order:
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             name, written = name_of(node) or "", argument(node, 0)
-            if name not in ("relu_", "silu_", "hardtanh_", "hardswish_", "leaky_relu_", "dropout_", "add_", "mul_"):
+            if name not in ("relu_", "silu_", "hardtanh_", "hardswish_", "leaky_relu_", "add_", "mul_"):
                 return False
             earlier = [n for n in sharing[StorageWeakRef(value(node).untyped_storage())] if order[n] < order[node]]
             if earlier[0].op == "placeholder" or any(order[user] > order[node] for n in earlier for user in n.users):
@@ -112,7 +127,7 @@ def _undo_writes(graph: Graph) -> bool:
 
 
 def _plain(module: GraphModule) -> GraphModule:
-    """With flat arguments and results, and nothing that depends on strides."""
+    """With flat arguments and results, and nothing that is unused or depends on strides."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in list(graph.nodes):
@@ -121,4 +136,6 @@ def _plain(module: GraphModule) -> GraphModule:
         elif reads_storage(node):
             raise ValueError(f"the model calls {name_of(node)}, whose result would change with the layout in memory")
         node.target = _RESHAPES.get(node.target, node.target)
-    return GraphModule(module, graph).requires_grad_(False)
+    plain = GraphModule(module, graph).requires_grad_(False)
+    plain.graph.eliminate_dead_code()
+    return plain
