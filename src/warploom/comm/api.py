@@ -295,7 +295,7 @@ class Communicator:
             result = self._group.run(call, nbytes, operands, device)
         if output is None:
             return result
-        torch.autograd.graph.increment_version(output)
+        routing.announce_writes(output)
         if wanting := routing.wanting_gradients((*operands[:3], *((norm.weight, norm.bias) if norm else ()))):
             if result and result.normed is not None:
                 result.normed = routing.guard(result.normed, wanting)

@@ -13,6 +13,7 @@ from warploom.gemm.problem import Problem
 from warploom.gemm.row_tiles import likely_row_tiles
 from warploom.gemm.tiles import Tiling, Variant
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div
 
 LAUNCH = 0.56
 FEW_ROWS_LAUNCH, FEW_ROWS_ROW = 0.43, 0.03
@@ -123,10 +124,10 @@ def predict(problem: Problem, tiling: Tiling, device: Device) -> float:
     results = min(shape.rows, problem.rows) * tiling.variant.tile_columns / RESULTS
     epilogue = 0 if shape.few_rows else EPILOGUE_START + results * _epilogue(problem, shape.swapped) * 2 / shape.groups
     split = SPLIT + SPLIT_SUM * results * problem.parts if tiling.splits > 1 else 0
-    loop = -(-tiling.steps // tiling.splits) * _step(problem, tiling)
+    loop = ceil_div(tiling.steps, tiling.splits) * _step(problem, tiling)
     if not shape.few_rows:  # blocks that share an SM share its tensor cores
-        loop *= -(-tiling.clusters * tiling.cluster_blocks // device.sms)
-    later_tiles = -(-tiling.unit_rows * tiling.unit_columns // tiling.clusters) - 1
+        loop *= ceil_div(tiling.clusters * tiling.cluster_blocks, device.sms)
+    later_tiles = ceil_div(tiling.unit_rows * tiling.unit_columns, tiling.clusters) - 1
     if problem.channels:  # the loop may be so short that the teams' epilogues overlap one another
         whole = CHANNELS_START + loop + epilogue
         each = _slowest(loop, whole / shape.teams) if shape.teams > 1 else whole

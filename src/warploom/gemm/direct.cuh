@@ -5,6 +5,7 @@
 
 // The window is one tap wide and has no padding at its sides, and a tap is one piece.
 template <class A> class DirectX {
+  static_assert(!DIRECT_X || (Math::TEAMS == 1 && MMA_BLOCKS == 1), "it holds one block, of the very next tile");
   using Taps = decltype(A::taps);
   static constexpr int HALF_BYTES = MMA_DEPTH_BYTES<false> / 2, PIECE_MMAS = LINE_MMAS / SLAB_PIECES;
   static constexpr int PIECES = Taps::COUNT < STEP_PIECES ? Taps::COUNT : STEP_PIECES;

@@ -16,6 +16,7 @@ from warploom.gemm.problem import SCALE_BLOCK, Form, Problem, Segment
 from warploom.gemm.program import PRODUCT, Program, Step
 from warploom.gemm.tiles import Tiling
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Launch
 
@@ -39,7 +40,9 @@ def grouped_problem(
     width, parts = out.shape[-1], range(1 + gated)
     weights = tuple(data.narrow(1, part * width, width) for part in parts)
     grain = SCALE_BLOCK if form.block_scales else 1
-    sides = tuple((scales.narrow(1, part * width // grain, -(-width // grain)),) for part in parts) if scales else ()
+    sides = (
+        tuple((scales.narrow(1, part * width // grain, ceil_div(width, grain)),) for part in parts) if scales else ()
+    )
     steps: list[Step] = [(PRODUCT, 0), (activation, 0)] if activation else [(PRODUCT, 0)]
     steps += [(PRODUCT, 1), ("mul", len(steps) - 1, len(steps))] * gated
     segment = Segment(0, weights, (None,) * len(parts), sides)

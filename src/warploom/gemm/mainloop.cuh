@@ -20,7 +20,8 @@ template <class Left, class Right> struct Step {
         left.issue(sums[b], slot, slab, b, [&](int k) { return right.descriptor(slot, index, slab, k, 0); },
                    accumulate || slab);
     } else if constexpr (DIRECT_X) {
-      left.issue(sums[0], index, [&](int slab, int k) { return right.descriptor(slot, index, slab, k, 0); }, accumulate);
+      const auto weight = [&](int slab, int k) { return right.descriptor(slot, index, slab, k, 0); };
+      left.issue(sums[0], index, weight, accumulate);
     } else {
       mma_begin();
       UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int k = 0; k < LINE_MMAS; k++)

@@ -9,6 +9,7 @@ from warploom.gemm.row_tiles import likely_row_tiles, most_row_tiles
 from warploom.gemm.taps import Route
 from warploom.gemm.tiles import LINE_BYTES, MMA_ROWS, SLAB, SPLITS, Shape, Tiling, Variant, pipeline_of
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div
 
 MAX_KERNELS = 12  # for all row counts of one layer, the norm's and the packer's included
 FEW_ROWS = Shape(16, 64, slabs=2, blocks_per_sm=2, few_rows=True)
@@ -208,12 +209,12 @@ def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[T
         return
     shape = variant.shape
     tile_rows, tile_columns = likely_row_tiles(problem, shape.rows), problem.tiles_across(variant.tile_columns)
-    steps = max(1, round(-(-problem.depth // variant.step_depth) * problem.density))
+    steps = max(1, round(ceil_div(problem.depth, variant.step_depth) * problem.density))
     prefetch = _prefetch_bytes(problem, variant) / (shape.columns * variant.weight_slabs * LINE_BYTES)
     for high, wide in _clusters(problem, variant):
         if high > tile_rows or wide > tile_columns:
             continue
-        unit_rows, unit_columns = -(-tile_rows // high), -(-tile_columns // wide)
+        unit_rows, unit_columns = ceil_div(tile_rows, high), ceil_div(tile_columns, wide)
         most_rows = most_row_tiles(problem.x.rows, problem.experts, shape.rows) if problem.grouped else unit_rows
         units, read_once = most_rows * unit_columns, unit_rows == 1
         for splits in SPLITS:
@@ -224,7 +225,9 @@ def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[T
                 continue
             # Bound by memory, blocks should finish together; bound by arithmetic, every SM should work.
             clusters = (
-                -(-units // -(-units // capacity)) if shape.few_rows and not problem.grouped else min(units, capacity)
+                ceil_div(units, ceil_div(units, capacity))
+                if shape.few_rows and not problem.grouped
+                else min(units, capacity)
             )
             # Widening takes more than one warpgroup of an SM to keep up with the memory.
             if (
@@ -233,7 +236,7 @@ def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[T
                 and FEWEST_STREAMING_SMS * device.sms <= units / 2
                 and units <= capacity
             ):
-                clusters = -(-units // 2)  # one to an SM: all can start under the previous kernel, and leave room
+                clusters = ceil_div(units, 2)  # one to an SM: all can start under the previous kernel, and leave room
             yield Tiling(
                 variant,
                 high,

@@ -5,6 +5,7 @@ import torch
 from warploom.gemm.problem import VECTOR, Problem
 from warploom.gemm.tiles import RESIDENT_BYTES, RESIDENT_ROWS, Shape
 from warploom.runtime.arguments import TensorMap
+from warploom.runtime.integers import round_up
 from warploom.runtime.layout import VECTOR_BYTES
 
 SCALED_ROWS = 32  # of the few-row kernel that applies an RMSNorm as x streams through it
@@ -32,7 +33,7 @@ def fuses_norm(problem: Problem, shape: Shape) -> bool:
 
 def stays_resident(problem: Problem, shape: Shape) -> bool:
     """See gemm/normaliser.cuh. wgmma reads a whole tile's rows of the last vector."""
-    padded = -(-problem.depth // shape.step_depth) * shape.step_depth
+    padded = round_up(problem.depth, shape.step_depth)
     parameters = sum(layout.nbytes for layout in problem.norm.parameters) if problem.norm else 0
     x_bytes = (problem.x.rows | 1) * padded * problem.x.dtype.itemsize
     return x_bytes + max(parameters, shape.rows * VECTOR_BYTES) <= RESIDENT_BYTES

@@ -10,6 +10,7 @@ import torch
 from warploom.gemm.program import Program
 from warploom.gemm.taps import Neighbours, Route, Window
 from warploom.runtime.arguments import Number, Record, TensorMap, view
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 
 VECTOR = 8  # 16-bit elements that a thread moves at once
@@ -155,7 +156,7 @@ class Problem:
         """The share of its steps that a tile takes, on average."""
         if self.form.kind != "blocks":
             return 1
-        every = self.tiles_across(SPARSE_TILE[0]) * -(-self.depth // SPARSE_TILE[1])
+        every = self.tiles_across(SPARSE_TILE[0]) * ceil_div(self.depth, SPARSE_TILE[1])
         return sum(math.prod(weight.shape) for weight in self.weights) / math.prod(SPARSE_TILE) / every
 
     def _addressable(self, weight: Layout) -> bool:
@@ -206,4 +207,4 @@ class Problem:
         return bool(self.norm) or bool(self.form.activations and not self.x_scales) or not TensorMap.can_address(self.x)
 
     def tiles_across(self, tile_columns: int) -> int:
-        return sum(-(-segment.width // tile_columns) for segment in self.segments)
+        return sum(ceil_div(segment.width, tile_columns) for segment in self.segments)

@@ -7,6 +7,7 @@ from warploom.gemm.program import NUMBER
 from warploom.gemm.taps import Neighbours, Route, Window, divisor, piece_of, tap_pitch
 from warploom.gemm.tiles import LINE_BYTES, PLACES_BYTES, SLAB, WARP_ROWS, Shape, Tiling
 from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 
 
@@ -150,7 +151,7 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
     segments, tiles = [], 0
     for segment in problem.segments:
         segments.append(_segment_record(problem, segment, tiles, variant.gather, _in_pairs(problem, shape)))
-        tiles += -(-segment.width // variant.tile_columns)
+        tiles += ceil_div(segment.width, variant.tile_columns)
     out_maps = [TensorMap(out, WARP_ROWS, variant.box_columns) for out in problem.outs if stores_by_tma(problem, shape)]
     weight_maps = [[_weight_maps(w, tiling, problem) for w in segment.weights] for segment in problem.segments]
     x_by_tma = variant.route == Route.TMA and not variant.resident_x

@@ -4,6 +4,7 @@ import math
 from statistics import NormalDist
 
 from warploom.gemm.problem import Problem
+from warploom.runtime.integers import ceil_div
 
 ROUTER_SPREAD = 0.1
 
@@ -18,7 +19,7 @@ def likely_row_tiles(problem: Problem, tile_rows: int) -> int:
     """Experts' rows are taken to spread by chance, and by a tenth more that the router adds."""
     rows, busy = problem.rows, problem.busy_experts
     if problem.experts == 1:
-        return -(-rows // tile_rows)
+        return ceil_div(rows, tile_rows)
     each = NormalDist(rows / busy, math.sqrt(rows / busy) + ROUTER_SPREAD * rows / busy)
     if each.stdev > tile_rows:  # the last tile is then half empty, on average
         return round(rows / tile_rows + busy / 2)

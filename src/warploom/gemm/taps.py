@@ -5,6 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from warploom.runtime.arguments import Address, Long, Record, Traversal
+from warploom.runtime.integers import ceil_div, round_up
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 
 Pair = tuple[int, int]  # down, across
@@ -22,18 +23,18 @@ class Route(Enum):
 def piece_of(source: Layout) -> int:
     """The channels of one tap that are fetched together: a line of them, or half of one where that pads less."""
     half = LINE_BYTES // 2 // source.dtype.itemsize
-    return half if -(-source.shape[-1] // half) % 2 else 2 * half
+    return half if ceil_div(source.shape[-1], half) % 2 else 2 * half
 
 
 def tap_pitch(source: Layout) -> int:
     """How much of K a tap takes, in x and so in the weight."""
-    return -(-source.shape[-1] // piece_of(source)) * piece_of(source)
+    return round_up(source.shape[-1], piece_of(source))
 
 
 def divisor(value: int) -> Record:
     """For the division in gemm/schedule.cuh."""
     shift = 31 + (value - 1).bit_length()
-    return Record("Divisor", multiplier=Long(-(-(1 << shift) // value)), shift=shift, value=value)
+    return Record("Divisor", multiplier=Long(ceil_div(1 << shift, value)), shift=shift, value=value)
 
 
 class Window(NamedTuple):

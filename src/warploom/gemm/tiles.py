@@ -11,6 +11,7 @@ from warploom.gemm.taps import Route
 from warploom.pipeline import Buffer, Peers, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.declare import Loop, Use
 from warploom.pipeline.registers import GROUP_WARPS, LANES
+from warploom.runtime.integers import round_up
 
 MMA_ROWS = 64
 WARP_ROWS = 16
@@ -211,7 +212,7 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
     reads = math.reads(*ringed, weight, *gains, *places, in_flight=variant.in_flight)
     phases.append(Tiles(Steps(*fills, reads), *store(), *squares))
     if shape.can_split:
-        most_warps = max(-(-math.warps // splits) * splits for splits in SPLITS)  # whose values one block receives
+        most_warps = max(round_up(math.warps, splits) for splits in SPLITS)  # whose values one block receives
         values = shape.accumulators // shape.mma_blocks * (shape.mma_blocks + variant.scaled_x)
         shares = Buffer("Shares", most_warps * LANES * values * 4)
         phases += math.sends(shares, among=Peers("splits", SPLITS)), math.reads(shares), *store()

@@ -156,7 +156,7 @@ def run(call: Call) -> Any:
     assert addresses
     if runner.aliasing:
         runner.aliasing.check(call, addresses)
-        torch.autograd.graph.increment_version([tensors[slot] for slot in call.written()])
+        routing.announce_writes([tensors[slot] for slot in call.written()])
     return call.launch(runner, addresses)
 
 

@@ -1,6 +1,7 @@
 """A call's detours on its way to a kernel: a traced graph, a gradient guard, or the reference."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from warploom.runtime.launch import PLAIN_TYPES
 from warploom.runtime.settings import settings
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
+write_listeners: dict[int, Callable[[Any], None]] = {}  # by thread
 
 # The low-level registration: torch.library.custom_op would add about 10 microseconds to every call.
 library = torch.library.Library("warploom", "FRAGMENT")
@@ -83,6 +85,13 @@ def check_writable(out: torch.Tensor, name: str = "out") -> None:
         raise ValueError(
             f"{name} is a leaf tensor that requires grad, or a view of one; write it under torch.no_grad()"
         )
+
+
+def announce_writes(targets: torch.Tensor | list[torch.Tensor]) -> None:
+    """A kernel bypasses the dispatcher, so it tells autograd and its thread's listener what it is about to write."""
+    if write_listeners and (listener := write_listeners.get(threading.get_ident())):
+        listener(targets)
+    torch.autograd.graph.increment_version(targets)
 
 
 def guard_in_place(out: torch.Tensor, wanting: list[torch.Tensor]) -> torch.Tensor:

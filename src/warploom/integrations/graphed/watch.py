@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import warploom
+from warploom.ops import routing
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, warploom.__file__))
 _UNKNOWN = "an unknown line"
@@ -74,20 +75,17 @@ class Watch(TorchDispatchMode):
 
     @contextlib.contextmanager
     def kernels(self) -> Iterator[None]:
-        """Ours bypass the dispatcher, but tell autograd of what they are about to write. One thread at a time."""
-        announce, thread = torch.autograd.graph.increment_version, threading.get_ident()
+        """Watch the writes of our own kernels too."""
 
-        def overhear(tensor: Any) -> None:
-            if threading.get_ident() == thread:
-                with _disable_current_modes():
-                    self._save(tensor, "a kernel")
-            announce(tensor)
+        def overhear(targets: Any) -> None:
+            with _disable_current_modes():
+                self._save(targets, "a kernel")
 
-        torch.autograd.graph.increment_version = overhear
+        routing.write_listeners[threading.get_ident()] = overhear
         try:
             yield
         finally:
-            torch.autograd.graph.increment_version = announce
+            routing.write_listeners.pop(threading.get_ident(), None)
 
     def _save(self, targets: Any, writer: str) -> None:
         for storage in (tensor.untyped_storage() for tensor in _dense(targets)):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.routing import exact_dtype
+from warploom.runtime.integers import ceil_div
 
 _STEP_ELEMENTS = 2**24  # of scores or gathered keys at a time, so that memory does not grow with length squared
 _MOST_TILE_TOKENS = 128
@@ -115,7 +116,7 @@ class Packing:
 
         Returns each tile's sequence, its tokens, their positions, and each token's place among all the tiles' rows.
         """
-        size = min(_MOST_TILE_TOKENS, -(-self.tokens // self.sequences))
+        size = min(_MOST_TILE_TOKENS, ceil_div(self.tokens, self.sequences))
         count = min(self.tokens, (self.tokens + self.sequences * (size - 1)) // size)
         needed = (self.starts.diff().clamp(min=0) + size - 1) // size
         shifts = (needed.cumsum(0) - needed) * size - self.starts[:-1]  # from a token to its row

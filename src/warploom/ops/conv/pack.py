@@ -3,6 +3,7 @@
 import torch
 
 from warploom.runtime.arguments import Address, Record, view
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Constants, Launch, assemble
 
@@ -32,4 +33,4 @@ def plan_pack(source: Layout, out: Layout, left: int = 0) -> Launch:
         along_channels=int(source.strides[-1] == 1),
     )
     kernel, packed = assemble("pack_pixels", "ops/conv/pack.cuh", constants, arguments)
-    return Launch(kernel, packed, clusters=-(-out.rows * pixel_threads // (THREADS * BATCH)), threads=THREADS)
+    return Launch(kernel, packed, clusters=ceil_div(out.rows * pixel_threads, THREADS * BATCH), threads=THREADS)

@@ -160,7 +160,7 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
         plan = plan_linear(call, describe(call.x.get_device()))
         runner = remembered.add(tuple(key), Runner(plan, call.x.device, call.result_shape, call.result_dtype))
     if out is not None:
-        torch.autograd.graph.increment_version(out)
+        routing.announce_writes(out)
     assert addresses
     return runner(addresses, call.numbers(), out)
 

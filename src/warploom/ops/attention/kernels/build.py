@@ -13,6 +13,7 @@ from warploom.ops.attention.problem import SCALE, SOFTCAP, Dense, Paged
 from warploom.ops.checks import MAX_EXTENT
 from warploom.runtime.arguments import Address, Number, Record, TensorMap, view
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, Scratch, assemble
 
@@ -46,7 +47,7 @@ def _packed_heads(problem: Dense | Paged, shape: Shape) -> int:
 
 def count_tiles(problem: Dense, shape: Shape) -> int:
     (batch, heads, tokens, _), pack = problem.q.shape, _packed_heads(problem, shape)
-    return batch * heads // pack * -(-tokens * pack // shape.rows)
+    return batch * heads // pack * ceil_div(tokens * pack, shape.rows)
 
 
 def _dealing(problem: Dense | Paged, shape: Shape, device: Device) -> tuple[int, dict[str, Any]]:
@@ -55,10 +56,13 @@ def _dealing(problem: Dense | Paged, shape: Shape, device: Device) -> tuple[int,
         return device.sms, {}
     batch, key_heads, keys, dim = problem.k.shape
     head_bytes = 2 * max(keys, 1) * dim * problem.k.dtype.itemsize
-    even_bands = -(-batch * key_heads // max(1, BAND_BYTES // head_bytes))
-    band_heads = -(-batch * key_heads // even_bands)
+    even_bands = ceil_div(batch * key_heads, max(1, BAND_BYTES // head_bytes))
+    band_heads = ceil_div(batch * key_heads, even_bands)
     band = band_heads * head_ratio(problem) // _packed_heads(problem, shape)
-    return min(device.sms, count_tiles(problem, shape)), {"band": band, "bands": -(-batch * key_heads // band_heads)}
+    return min(device.sms, count_tiles(problem, shape)), {
+        "band": band,
+        "bands": ceil_div(batch * key_heads, band_heads),
+    }
 
 
 def _sharing(problem: Dense | Paged, shape: Shape, device: Device, scratch: Scratch) -> tuple[int, dict[str, Any]]:
@@ -69,7 +73,8 @@ def _sharing(problem: Dense | Paged, shape: Shape, device: Device, scratch: Scra
     sequences, most_rows = q.shape[0], rows
     if isinstance(problem, Paged) and problem.query_starts:  # with the two for its padding
         sequences, most_rows = problem.kv_lengths.shape[0] + 2, min(q.shape[0] * rows, MOST_SPLIT_ROWS)
-    steps = sequences * -(-most_rows // shape.rows) * key_heads * max(1, -(-records.most_keys(problem) // shape.keys))
+    tile_steps = max(1, ceil_div(records.most_keys(problem), shape.keys))
+    steps = sequences * ceil_div(most_rows, shape.rows) * key_heads * tile_steps
     gang = math.gcd(key_heads, LARGEST_GANG)
     if steps // gang > MOST_STEPS:
         raise ValueError(

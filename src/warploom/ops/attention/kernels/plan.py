@@ -9,6 +9,7 @@ from warploom.ops.attention.problem import Append, Dense, Paged, Rotate
 from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Record, view
 from warploom.runtime.device import Device
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, Plan, Scratch, assemble
 
@@ -22,7 +23,7 @@ def _dense_shape(problem: Dense, device: Device) -> shapes.Shape:
     rows = tokens * head_ratio(problem)
 
     def time(shape: shapes.Shape) -> float:
-        return -(-count_tiles(problem, shape) // device.sms) * (TALL_TIME if shape.rows == shapes.TALL_ROWS else 1)
+        return ceil_div(count_tiles(problem, shape), device.sms) * (TALL_TIME if shape.rows == shapes.TALL_ROWS else 1)
 
     tiles = shapes.tile_shapes(dim, gathers=not tma_can_load(problem))
     whole = tiles[0] if problem.scoring.capped or problem.lse else min(tiles, key=time)  # tall ones would spill
@@ -96,5 +97,5 @@ def _prepare(fresh: Record, q: Layout | None, new_keys: Layout | None, /, **fiel
         "THREADS": threads,
     }
     kernel, packed = assemble("prepare_heads", "ops/attention/kernels/prepare.cuh", constants, arguments)
-    warps = first_heads.rows * sum(-(-count // HEADS_A_WARP) for count in counts)
-    return Launch(kernel, packed, -(-warps // PREPARING_WARPS), threads)
+    warps = first_heads.rows * sum(ceil_div(count, HEADS_A_WARP) for count in counts)
+    return Launch(kernel, packed, ceil_div(warps, PREPARING_WARPS), threads)

@@ -9,6 +9,7 @@ from warploom.gemm.tiles import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
 from warploom.ops.attention.problem import LARGEST_HEAD
 from warploom.pipeline import Buffer, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.registers import GROUP_WARPS
+from warploom.runtime.integers import ceil_div
 
 FEW_ROWS, TILE_ROWS, TALL_ROWS = 8, 2 * MMA_ROWS, 3 * MMA_ROWS
 JOB_HEADER_BYTES, RANGE_BYTES = 48, 8  # of a Job in job.cuh
@@ -41,7 +42,7 @@ class Shape(NamedTuple):
 
 
 def count_slabs(dim: int) -> int:
-    return -(-dim // SLAB)
+    return ceil_div(dim, SLAB)
 
 
 def split_shape(dim: int, rows: int, *, prepares: bool = False) -> Shape:
@@ -62,7 +63,7 @@ def every_shape() -> Iterator[Shape]:
 
 @cache
 def pipeline_of(shape: Shape) -> Plan:
-    groups, line = -(-shape.rows // MMA_ROWS), shape.slabs * LINE_BYTES
+    groups, line = ceil_div(shape.rows, MMA_ROWS), shape.slabs * LINE_BYTES
     math_registers, light_registers = _REGISTERS[groups]
     math = Role("Math", groups * GROUP_WARPS, registers=math_registers, relay=groups > 1 and shape.slabs == 1)
     loader = Role("Loader", 2 if shape.gathers else 1, registers=light_registers)
