@@ -10,6 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import warploom as wl
+from warploom.ops.call import dispatch
+from warploom.ops.conv.call import ConvCall
 from warploom.ops.sample.choice import CHOICE
 from warploom.ops.sample.dispatch import sample
 
@@ -90,7 +92,7 @@ def convolution(channels, stride, layout=image, size=19):
 def bytes_convolution():
     def layer(x, w, scale):
         tail = None, None, None, None, 0.0, "relu", x, True, scale, 0.5, 1.0, torch.uint8
-        return torch.ops.warploom.conv2d(x, w, None, [1, 1], [1] * 4, [1, 1], 1, *tail)
+        return dispatch(ConvCall(x, w, None, (1, 1), (1,) * 4, (1, 1), 1, *tail))
 
     x, w = (
         torch.randint(256, (3, 19, 21, 64), dtype=torch.uint8),

@@ -9,7 +9,7 @@ about 1,200.
 from functools import lru_cache
 
 from warploom.gemm.menu import resident_clusters, tilings
-from warploom.gemm.problem import Problem
+from warploom.gemm.problem import DENSE, Problem
 from warploom.gemm.row_tiles import likely_row_tiles
 from warploom.gemm.tiles import Tiling, Variant
 from warploom.runtime.device import Device
@@ -25,6 +25,8 @@ ISSUE = 0.125  # the least that a loader and a warpgroup take to go round their 
 FEW_ROWS_STEP = 0.16  # its products do not overlap
 WIDENING = 0.3  # of a few-row step's INT8 weights
 MULTICAST = 1.036  # times the step, since each block waits for the slower
+SHARED_STREAM = 0.975  # times the step of two teams, when a pair shares a weight that is too large for L2
+L2_BYTES = 50 << 20
 BRIEF_TILES = 4  # a block's; with more, the power that multicast saves makes up for that
 # For one slab of K:
 MULTIPLY = 1.81e-5  # for each accumulator
@@ -106,6 +108,8 @@ def _step(problem: Problem, tiling: Tiling) -> float:
     brief = tiling.unit_rows * tiling.unit_columns <= BRIEF_TILES * tiling.clusters
     serial = FEW_ROWS_STEP + WIDENING * (problem.form.kind == "w8a16")
     coupled = tiling.cluster_rows * tiling.cluster_columns > 1 and brief
+    if shape.teams > 1 and tiling.cluster_rows > 1 and not brief and problem.form == DENSE:
+        slab *= SHARED_STREAM if problem.weight_bytes > L2_BYTES else 1
     return shape.slabs * slab * (MULTICAST if coupled else 1) + serial * shape.few_rows
 
 

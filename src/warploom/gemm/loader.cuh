@@ -13,7 +13,7 @@ constexpr int PART_BYTES = TILE_COLUMNS * LINE_BYTES, WEIGHT_SLAB_BYTES = PARTS 
 struct X;  // which the ring then lacks
 #endif
 // The steps that a few-row block has left to load, beside the last, when it lets the next kernel start.
-constexpr int LEAD_STEPS = TILE_ROWS <= 16 ? 4 : 0;
+constexpr int LEAD_STEPS = TILE_ROWS <= 16 ? 2 : 0;
 
 using RingWriter = Writer<Loader, Weight>;
 using Filling = RingWriter::Slot;

@@ -81,11 +81,14 @@ class Watch(TorchDispatchMode):
             with _disable_current_modes():
                 self._save(targets, "a kernel")
 
-        routing.write_listeners[threading.get_ident()] = overhear
+        listeners, thread = routing.write_listeners, threading.get_ident()
+        outer, listeners[thread] = listeners.get(thread), overhear
         try:
             yield
         finally:
-            routing.write_listeners.pop(threading.get_ident(), None)
+            del listeners[thread]
+            if outer:
+                listeners[thread] = outer
 
     def _save(self, targets: Any, writer: str) -> None:
         for storage in (tensor.untyped_storage() for tensor in _dense(targets)):
