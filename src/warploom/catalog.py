@@ -17,7 +17,7 @@ def _variants() -> Iterator[Variant]:
     gathered = (*menu.GATHERED, *(shape._replace(blocks_per_sm=1) for shape in (menu.FEW_ROWS, menu.FEW_ROWS_GATED)))
     shapes = [(shape, False) for shape in menu.TUNABLE] + [(shape, True) for shape in gathered]
     for (shape, gather), parts, out_bytes, fused, many in product(shapes, (1, 2), (2, 4), (False, True), (False, True)):
-        if shape.columns // parts % 32 == 0 and (not fused or (shape.few_rows and shape.rows <= menu.SCALED_ROWS)):
+        if shape.columns % (16 * parts**2) == 0 and (not fused or (shape.few_rows and shape.rows <= menu.SCALED_ROWS)):
             variant = Variant(shape, parts, out_bytes, gather, fused, many)
             yield from (variant, menu.with_stages(variant, menu.FEWEST_STAGES))
 

@@ -164,7 +164,7 @@ def assert_addressable(spec):
     assert rows == 1 or (pitch % 16 == 0 and pitch < 2**40 and stride >= layout.shape[-1])
     assert 1 <= min(rows, layout.shape[-1]) <= max(rows, layout.shape[-1]) <= 2**32
     assert 0 <= spec.box_rows <= 256  # 0 is a map that goes unused
-    assert width in (64, 128)
+    assert width in (32, 64, 128)
 
 
 @SEEDS

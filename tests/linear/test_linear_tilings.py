@@ -34,7 +34,11 @@ def unaligned(m, n, k):
     return (fenced(m, k + 1), fenced(n + 1, k + 1, scale=k**-0.5)), {"out": fenced(m, n + 1, dtype=torch.float32)}
 
 
-@pytest.mark.parametrize("case", [plain, transposed, swiglu, unaligned])
+def residual(m, n, k):
+    return (fenced(m, k), fenced(n, k, scale=k**-0.5), fenced(n)), {"residual": fenced(m, n), "activation": "gelu"}
+
+
+@pytest.mark.parametrize("case", [plain, residual, transposed, swiglu, unaligned])
 @pytest.mark.parametrize(
     ("m", "n", "k"),
     [
@@ -45,6 +49,7 @@ def unaligned(m, n, k):
         (300, 520, 1096),
         (2100, 4808, 328),
         (1100, 9000, 8),
+        (1100, 3584, 328),
     ],
 )
 def test_every_tiling(monkeypatch, case, m, n, k):

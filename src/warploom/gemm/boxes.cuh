@@ -19,12 +19,6 @@ INLINE u32 pair_offset(int pair) {
   return box_offset(patch_row() + pair % 2 * PATCH_HALF, patch_column() + pair / 2 * PATCH_COLUMNS);
 }
 
-// What this lane gives to move two patches of 16-bit values as four matrices.
-INLINE u32 matrices_address(u32 staging, int patch) {
-  const int row = lane_index() % WARP_ROWS, vector = patch + lane_index() / WARP_ROWS;
-  return shared_address(staging + box_offset(row, vector * VECTOR));
-}
-
 // Rounded to the nearest and saturated. Written as one statement, ptxas makes one instruction of it.
 INLINE u16 narrow_to_bytes(float low, float high) {
   u32 word;
@@ -51,7 +45,8 @@ template <class T = Output> INLINE void stage_box(u32 staging, const float (&res
       u32 words[4];
       const float* values = results + patch * PATCH_VALUES;
       UNROLL for (int i = 0; i < 4; i++) words[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
-      store_matrices(matrices_address(staging, patch), words);
+      const int row = lane_index() % WARP_ROWS, vector = patch + lane_index() / WARP_ROWS;
+      store_matrices(shared_address(staging + box_offset(row, vector * VECTOR)), words);
     }
   } else {
     UNROLL for (int pair = 0; pair < BOX_VALUES / 2; pair++) {
@@ -67,7 +62,8 @@ template <class T> INLINE void unstage_box(float (&values)[BOX_VALUES], u32 stag
   if constexpr (sizeof(T) == sizeof(u16)) {
     UNROLL for (int patch = 0; patch < BOX_PATCHES; patch += 2) {
       Pack<T, 2 * PATCH_VALUES> both;
-      load_matrices(both.words, matrices_address(staging, patch));
+      const int row = lane_index() % WARP_ROWS, vector = patch + lane_index() / WARP_ROWS;
+      load_matrices(both.words, shared_address(staging + box_offset(row, vector * VECTOR)));
       UNROLL for (int i = 0; i < 2 * PATCH_VALUES; i++) values[patch * PATCH_VALUES + i] = both[i];
     }
   } else {

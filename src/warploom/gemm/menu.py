@@ -15,6 +15,7 @@ MAX_KERNELS = 12  # for all row counts of one layer, the norm's and the packer's
 FEW_ROWS = Shape(16, 64, slabs=2, blocks_per_sm=2, few_rows=True)
 FEW_ROWS_GATED = FEW_ROWS._replace(columns=128, slabs=1)
 WIDE_PING_PONG = Shape(128, 160, teams=2)  # has no registers left for an epilogue that does any work
+SEVENTHS = Shape(128, 112, teams=2)  # widths such as 3584 and 7168 leave SMs idle in any other tile
 TILED = (  # most useful first: the last make room when a layer needs other kernels too
     Shape(128, 256, groups=2),
     Shape(128, 128, teams=2),
@@ -73,6 +74,7 @@ LIKELY_FULL = 0.6  # the share of a few-row tile that an average expert may fill
 TUNABLE = (
     *TILED,
     WIDE_PING_PONG,
+    SEVENTHS,
     Shape(128, 128, groups=2),
     Shape(128, 64, groups=2, slabs=2),
     Shape(64, 64),
@@ -107,7 +109,8 @@ def _columns_suit(problem: Problem, variant: Variant) -> bool:
     shape, columns = variant.shape, variant.tile_columns
     if columns % variant.box_columns or (problem.form.block_scales and SCALE_BLOCK % columns):
         return False
-    return columns % (MMA_ROWS * shape.groups if shape.swapped else SLAB if problem.transposed else SLAB // 2) == 0
+    grain = SLAB if problem.transposed else SLAB // 4 * problem.parts
+    return columns % (MMA_ROWS * shape.groups if shape.swapped else grain) == 0
 
 
 def _variants(problem: Problem, shapes: Sequence[Shape]) -> list[Variant]:
@@ -133,6 +136,12 @@ def packed_shapes(form: Form, parts: int) -> tuple[Shape, ...]:
     return few, few._replace(rows=SCALED_ROWS), *many
 
 
+def _suits_sevenths(problem: Problem) -> bool:
+    """Better than the tile of 192 columns, whose place it takes."""
+    width, plain = problem.out.shape[-1], problem.parts == len(problem.segments) == 1 and not problem.transposed
+    return plain and problem.tma_stores and width % SEVENTHS.columns == 0 and width % 192 != 0
+
+
 def variants(problem: Problem) -> list[Variant]:
     """What the cost model chooses from. The same for any number of rows."""
     few = FEW_ROWS if problem.parts == 1 else FEW_ROWS_GATED
@@ -150,6 +159,8 @@ def variants(problem: Problem) -> list[Variant]:
         return _variants(problem, (few, few._replace(rows=SCALED_ROWS), *GROUPED))
     bare = not problem.has_inputs and problem.program.effort() == (0, 0) and problem.out.dtype == problem.x.dtype
     wide = {Shape(128, 160, groups=2): WIDE_PING_PONG} if bare and problem.tma_stores else {}
+    if _suits_sevenths(problem):
+        wide[Shape(128, 192, groups=2)] = SEVENTHS
     listed = _variants(problem, (few, *(wide.get(shape, shape) for shape in TILED)))
     if can_scale(problem):  # in place of the few-row kernel that follows a norm's own
         scaled = _variants(problem, (few._replace(rows=SCALED_ROWS),))[0]

@@ -114,8 +114,10 @@ class Variant(NamedTuple):
 
     @property
     def box_columns(self) -> int:
-        """Of the boxes in which results leave: a whole line, or half of one to divide the tile or spare registers."""
+        """Of the boxes in which results leave: a whole line, or a part of one to divide the tile or spare registers."""
         whole = LINE_BYTES // self.out_bytes
+        if self.out_bytes == 2 and self.tile_columns % (whole // 2):
+            return whole // 4
         return whole if self.tile_columns % whole == 0 and not self.many_operands and whole <= SLAB else whole // 2
 
     @property

@@ -17,6 +17,7 @@ from warploom.runtime.plan import Launch
 from warploom.runtime.versions import dotted
 
 _SWIZZLES = {
+    32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
     64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
