@@ -87,6 +87,7 @@ def _measure(entry: Entry, random: Random, result: Result) -> None:
 def run_entries(entries: Sequence[Entry], dtype: str) -> Run:
     if reason := why_no_kernels():
         raise Refusal(f"racing needs a Hopper GPU, but {reason}; --load shows a saved run without one")
+    torch.backends.cudnn.benchmark = True  # or cuDNN would race with its first guess
     run = Run(describe_machine(), [])
     for index, entry in enumerate(entries, 1):
         result = Result(entry.suite, entry.variant, list(entry.shape), dtype, entry.method)
