@@ -7,6 +7,7 @@ from warploom.comm.protocols import Collective
 from warploom.comm.protocols.world import KERNELS
 from warploom.gemm import menu
 from warploom.gemm.problem import DENSE, Form
+from warploom.gemm.shapes import CONVOLUTION, FEW_ROWS, FEW_ROWS_GATED, GATHERED, GROUPED, TUNABLE
 from warploom.gemm.tiles import Variant, pipeline_of
 from warploom.ops.attention.kernels import shapes as attention
 from warploom.pipeline import Pipeline, Plan
@@ -14,10 +15,12 @@ from warploom.pipeline import Pipeline, Plan
 
 def _variants() -> Iterator[Variant]:
     """The layout of the result changes only how much is staged, and so at most the number of stages."""
-    gathered = (*menu.GATHERED, *(shape._replace(blocks_per_sm=1) for shape in (menu.FEW_ROWS, menu.FEW_ROWS_GATED)))
-    shapes = [(shape, False) for shape in menu.TUNABLE] + [(shape, True) for shape in gathered]
+    gathered = (*GATHERED, *(shape._replace(blocks_per_sm=1) for shape in (FEW_ROWS, FEW_ROWS_GATED)))
+    shapes = [(shape, False) for shape in TUNABLE] + [(shape, True) for shape in gathered]
     for (shape, gather), parts, out_bytes, fused, many in product(shapes, (1, 2), (2, 4), (False, True), (False, True)):
-        if shape.columns % (16 * parts**2) == 0 and (not fused or (shape.few_rows and shape.rows <= menu.SCALED_ROWS)):
+        if shape.columns // parts % (16 * parts) == 0 and (
+            not fused or (shape.few_rows and shape.rows <= menu.SCALED_ROWS)
+        ):
             variant = Variant(shape, parts, out_bytes, gather, fused, many)
             yield from (variant, menu.with_stages(variant, menu.FEWEST_STAGES))
 
@@ -25,14 +28,14 @@ def _variants() -> Iterator[Variant]:
 def _packed_variants() -> Iterator[Variant]:
     forms = (DENSE, Form("w8a16"), Form("2:4"), Form("blocks"), Form("w8a8", promote=False), Form("fp8"))
     for form, parts, out_bytes, fused, many in product(forms, (1, 2), (2, 4), (False, True), (False, True)):
-        for shape in menu.GROUPED if form == DENSE else menu.packed_shapes(form, parts):
+        for shape in GROUPED if form == DENSE else menu.packed_shapes(form, parts):
             if shape.columns // parts % 32 == 0 and (not fused or (form.halved and shape.few_rows)):
                 yield Variant(shape, parts, out_bytes, False, fused, many, form)
 
 
 def _convolution_variants() -> Iterator[Variant]:
     """A step of 8-bit operands has the bytes of a dense one."""
-    for route, shapes in menu.CONVOLUTION.items():
+    for route, shapes in CONVOLUTION.items():
         for shape, out_bytes, residual in product(shapes, (1, 2), (False, True)):
             yield Variant(shape, 1, out_bytes, False, False, route=route, channels=True, staged_residual=residual)
 

@@ -8,7 +8,7 @@ import torch
 from tuning_helpers import CARD, call_of, problem_of
 
 from warploom.bench.track import open_track
-from warploom.gemm import menu
+from warploom.gemm import menu, shapes
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tuning.entry import Choice
 from warploom.ops.linear.plan import describe_problem, plan_tiling
@@ -18,10 +18,10 @@ from warploom.runtime.device import describe
 
 
 def test_a_plain_problem_may_take_every_shape():
-    assert [v.shape for v in menu.tunable_variants(problem_of("plain", 300, 512, 768))] == list(menu.TUNABLE)
+    assert [v.shape for v in menu.tunable_variants(problem_of("plain", 300, 512, 768))] == list(shapes.TUNABLE)
 
 
-@pytest.mark.parametrize("shape", menu.TUNABLE, ids=lambda shape: "-".join(str(int(field)) for field in shape))
+@pytest.mark.parametrize("shape", shapes.TUNABLE, ids=lambda shape: "-".join(str(int(field)) for field in shape))
 def test_each_shape_compiles_without_spills(shape):
     problem = problem_of("plain", 7, 512, 768)
     (variant,) = (variant for variant in menu.tunable_variants(problem) if variant.shape == shape)

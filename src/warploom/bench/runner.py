@@ -14,6 +14,7 @@ from warploom.bench import Refusal, one_line, progress, timing
 from warploom.bench.machine import describe_machine, why_no_kernels
 from warploom.bench.record import OURS, Result, Run
 from warploom.bench.suite import Case, Entry, Random
+from warploom.integrations.accuracy import temporarily
 from warploom.runtime.compiler import Kernel, compile_kernel
 from warploom.runtime.device import Device, describe
 from warploom.runtime.plan import rehearse
@@ -87,7 +88,6 @@ def _measure(entry: Entry, random: Random, result: Result) -> None:
 def run_entries(entries: Sequence[Entry], dtype: str) -> Run:
     if reason := why_no_kernels():
         raise Refusal(f"racing needs a Hopper GPU, but {reason}; --load shows a saved run without one")
-    torch.backends.cudnn.benchmark = True  # or cuDNN would race with its first guess
     run = Run(describe_machine(), [])
     for index, entry in enumerate(entries, 1):
         result = Result(entry.suite, entry.variant, list(entry.shape), dtype, entry.method)
@@ -95,7 +95,8 @@ def run_entries(entries: Sequence[Entry], dtype: str) -> Run:
         try:
             torch.manual_seed(0)
             torch.compiler.reset()  # Dynamo allows one function only a few shapes
-            _measure(entry, Random(getattr(torch, dtype), "cuda"), result)
+            with temporarily(torch.backends.cudnn, "benchmark", True):  # or cuDNN would race with its first guess
+                _measure(entry, Random(getattr(torch, dtype), "cuda"), result)
         except (Refusal, RuntimeError, ValueError) as error:  # one failure must not cost the rest of a long run
             result.fault = one_line(error)
         run.results.append(result)

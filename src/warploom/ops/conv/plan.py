@@ -53,7 +53,7 @@ class _Planner:
     """Collects the launches that pack operands, and then the product's."""
 
     def __init__(self, out: Layout) -> None:
-        self.out, self.scratch, self.launches = out, Scratch(out.slot + 1), list[Launch]()
+        self.scratch, self.launches = Scratch(out.slot + 1), list[Launch]()
 
     def pack(self, source: Layout, width: int, channels: int, left: int = 0) -> Layout:
         copy = self.scratch.take((*source.shape[:-2], width, channels), source.dtype)
@@ -78,7 +78,7 @@ class _Planner:
     def fold(self, x: Layout, weight: Layout, window: Window) -> tuple[Layout, Layout, Window]:
         """For few channels. The pixels under a row of the window lie side by side, and so can be one tap.
 
-        TMA sees an image whose pixels are those runs, which overlap in memory.
+        The product sees an image whose pixels are those runs, which overlap in memory.
         """
         (height, size), (down, across), (top, left), (dilation, _), places, _ = window
         half = VECTOR_BYTES // 2 // x.dtype.itemsize
@@ -186,6 +186,5 @@ def plan_gathered(
     planner = _Planner(out)
     features = planner.addressable(features)
     matrix = planner.matrix(_channels_last(weight), tap_pitch(features))
-    return planner.finish(
-        _problem(features, matrix, Neighbours(neighbours), out, Channels(bias=bias)), device, every_size
-    )
+    problem = _problem(features, matrix, Neighbours(neighbours), out, Channels(bias=bias))
+    return planner.finish(problem, device, every_size)
