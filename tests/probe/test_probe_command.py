@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import sys
 import time
 from functools import partial
@@ -26,6 +27,12 @@ def sound():
 
 def wrong():
     raise RuntimeError(f"wrong result {HOSTILE}\nand more")
+
+
+def interrupting(note):
+    note.write_text(str(os.getpid()))
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(600)
 
 
 def judge(found):
@@ -69,6 +76,26 @@ def test_a_probe_that_fails_dies_or_hangs_has_no_figure_and_stops_no_other(probe
         assert reason in probe["not_run"]
         assert (probe["verdict"], probe["measurements"], probe["checks"]) == ("not run", [], [])
     assert last["verdict"] == "partly"
+
+
+def test_ctrl_c_ends_the_worker_and_keeps_an_earlier_page(probes, capfd, tmp_path):
+    (page := tmp_path / "report.html").write_text("earlier")
+    names = probes(banks=partial(interrupting, tmp_path / "pid"))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        assert main(["probe", *names, "--html", str(page)]) == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
+    out, err = capfd.readouterr()
+    assert not out and "Traceback" not in err and page.read_text() == "earlier"
+    assert not Path("/proc", (tmp_path / "pid").read_text()).exists()
+
+
+def test_a_page_that_cannot_be_written_loses_no_measurement(probes, capfd, tmp_path):
+    (page := tmp_path / "report.html").symlink_to("absent/report.html")
+    assert main(["probe", *probes(banks=sound), "--json", "--html", str(page)]) == 1
+    out, err = capfd.readouterr()
+    assert json.loads(out)["probes"][0]["verdict"] == "partly" and f"cannot write {page}: No such file" in err
 
 
 class Page(HTMLParser):

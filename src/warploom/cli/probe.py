@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.table import Table
 
+from warploom.bench import progress
 from warploom.cli.destinations import check_writable
 from warploom.cli.output import Outcome, facts, table
 from warploom.probe import NAMES
@@ -55,6 +56,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from warploom.probe.runner import survey
 
     found = survey(arguments.probes or NAMES)
+    outcome = report(found)
     if arguments.html:
-        arguments.html.write_text(render(found), encoding="utf-8")
-    return report(found)
+        try:
+            arguments.html.write_text(render(found), encoding="utf-8")
+        except OSError as error:  # the measurements are still worth showing
+            progress(f"warploom probe: cannot write {arguments.html}: {error.strerror}")
+            outcome.failed = True
+    return outcome
