@@ -96,7 +96,8 @@ PROBE = Probe(
     "warploom's own fp16 kernels, each with the tile that it would choose, at every depth of ring that fits. Results "
     "are checked, and then timed under graph replay on rotating inputs. At depth 1, attention loads no keys until it "
     "has multiplied the last. That load still overlaps the softmax, and the values keep the two stages that the kernel "
-    "needs, so a kernel with no overlap at all would be slower than this one.",
+    "needs, so a kernel with no overlap at all would be slower than this one. A depth that ties with the best counts "
+    "as best.",
     measure,
     judge,
     kernels,

@@ -73,7 +73,8 @@ PROBE = Probe(
     f"The scores of {HEADS} heads, each with {QUERIES} queries of size {DIM}, with no softmax. Fragments come straight "
     "from global memory, and the caches rotate through enough copies to stay out of L2. Column-major keeps each key's "
     "values together, and row-major is its transpose; the queries' layout is the same in both. Results are checked, "
-    "and then timed under graph replay. A shape is judged in its better layout, and a layout in its better shape.",
+    "and then timed under graph replay. A shape is judged in its better layout, and a layout in its better shape. "
+    "Hopper builds both shapes from the same 16x8x16 instruction, and most of this work is moving bytes.",
     measure,
     judge,
     lambda _: sources(_KERNELS.values()),
