@@ -1,4 +1,4 @@
-// Barriers in a row, with nothing between them.
+// Each kernel passes one kind of barrier again and again, with nothing in between.
 #pragma once
 #include "include/groups.cuh"
 #include "probe/kernels/repeat.cuh"
