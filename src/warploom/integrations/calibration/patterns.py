@@ -14,9 +14,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.operator_schemas import normalize_function
 
-from warploom.integrations.calibration.trace import ROOT, hint
-from warploom.integrations.fusion.nodes import argument, aten, fixed, is_tensor, name_of, value
-from warploom.ops.conv.dispatch import _named
+from warploom.integrations.calibration.trace import ROOT
+from warploom.integrations.fusion.nodes import argument, aten, fixed, hint, is_tensor, name_of, value
+from warploom.ops.conv.dispatch import named_padding
 
 _OTHERS = ("conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution")
 _NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
@@ -113,7 +113,8 @@ class Finder:
         given = _by_name(root)
         weight, padding = self._floats(given["weight"]), given["padding"]
         stride, dilation = ((given[key][0], given[key][-1]) for key in ("stride", "dilation"))
-        sides = _named(padding, weight, stride, dilation) if isinstance(padding, str) else (padding[0], padding[-1]) * 2
+        named = isinstance(padding, str)
+        sides = named_padding(padding, weight, stride, dilation) if named else (padding[0], padding[-1]) * 2
         ones = weight.new_ones(len(weight))
         window = Window(stride, sides, dilation)
         layer = Layer(name, root, root, window, weight, ones, ones * self._floats(given["bias"]))

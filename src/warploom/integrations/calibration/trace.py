@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from warploom.integrations.calibration.arguments import Arguments, Signature
 from warploom.integrations.calibration.batches import Batch
-from warploom.integrations.fusion.nodes import argument, aten, fixed, is_tensor, name_of, reads_storage, value
+from warploom.integrations.fusion.nodes import argument, aten, fixed, hint, is_tensor, name_of, reads_storage, value
 
 ROOT = "model"  # starts the name of every module and weight in the graph
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -94,11 +94,6 @@ def _sizes(program: ExportedProgram) -> list[list[int | None]]:
         )
 
     return [[hint(size) if fixed(size) is not None or asked(size) else None for size in shape] for shape in shapes]
-
-
-def hint(size: Any) -> int:
-    """A size as it was in the first batch, or 0 if it depends on data."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def _undo_writes(graph: Graph) -> bool:

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from warploom.gemm.tracer import Untranslatable
 from warploom.integrations.fusion.layer import Block, Layer, Product
-from warploom.integrations.fusion.nodes import is_vector, value
+from warploom.integrations.fusion.nodes import is_number, is_vector, value
 from warploom.integrations.fusion.terms import OPERAND, PART, Term, to_program
 from warploom.ops.checks import ACTIVATIONS
 from warploom.ops.linear.call import MAX_OPERANDS
@@ -60,7 +60,7 @@ class Epilogue(Peeler):
             h = self._gate(h, sides, layer.blocks)
 
         user, other = self._step(h, "mul")
-        if user and type(other) in (int, float):
+        if user and is_number(other):
             h, layer.scale = user, float(other)
         elif user and is_vector(float_operand(other), value(layer.end).shape[-1]):
             h, layer.scale = user, float_operand(other)

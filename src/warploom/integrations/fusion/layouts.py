@@ -16,6 +16,7 @@ from warploom.integrations.fusion.nodes import (
     RESHAPES,
     Builder,
     aten,
+    hint,
     is_alias,
     name_of,
     reads_storage,
@@ -73,11 +74,8 @@ def _strides(result: Any) -> list[Any]:
 
 def _order(tensor: Tensor) -> list[int]:
     """The axes, outermost first. One of size 1 shares its stride with the axis outside it."""
-
-    def hint(size: Any) -> int:
-        return size if isinstance(size, int) else size.node.hint or _UNKNOWN
-
-    return sorted(range(tensor.dim()), key=lambda axis: (-hint(tensor.stride(axis)), hint(tensor.size(axis)) == 1))
+    strides = [hint(stride, _UNKNOWN) for stride in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda axis: (-strides[axis], hint(tensor.size(axis)) == 1))
 
 
 def _laid_out_like(eager: Tensor, node: Node) -> Node:

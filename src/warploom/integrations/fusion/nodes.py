@@ -47,6 +47,11 @@ def is_number(item: Any) -> bool:
     return type(item) in (int, float)
 
 
+def hint(size: Any, unknown: int = 0) -> int:
+    """A size or stride as it was when traced, or `unknown` if it depends on data."""
+    return size if isinstance(size, int) else int(size.node.hint or unknown)
+
+
 def same(a: Any, b: Any) -> bool:
     return statically_known_true(a == b)
 

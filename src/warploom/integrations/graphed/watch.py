@@ -75,20 +75,17 @@ class Watch(TorchDispatchMode):
 
     @contextlib.contextmanager
     def kernels(self) -> Iterator[None]:
-        """Watch the writes of our own kernels too."""
+        """Watch the writes of our own kernels too. Never nested: a graphed function inside another runs plainly."""
 
         def overhear(targets: Any) -> None:
             with _disable_current_modes():
                 self._save(targets, "a kernel")
 
-        listeners, thread = routing.write_listeners, threading.get_ident()
-        outer, listeners[thread] = listeners.get(thread), overhear
+        routing.write_listeners[threading.get_ident()] = overhear
         try:
             yield
         finally:
-            del listeners[thread]
-            if outer:
-                listeners[thread] = outer
+            del routing.write_listeners[threading.get_ident()]
 
     def _save(self, targets: Any, writer: str) -> None:
         for storage in (tensor.untyped_storage() for tensor in _dense(targets)):

@@ -17,6 +17,7 @@ from warploom.ops.conv.plan import fits_when_padded, plan_conv2d
 from warploom.ops.routing import KERNEL_DTYPES, exact_dtype
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.device import Device
+from warploom.runtime.integers import round_up
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
@@ -142,7 +143,7 @@ class ConvCall(Call):
 
     def check_limits(self) -> None:
         height, width = self._padded()
-        width += -width % min(self.stride[1], width)  # as a stem's packed copy is
+        width = round_up(width, min(self.stride[1], width))  # as a stem's packed copy is
         check_extent("x", self.x.shape[0] * height * width, "pixels with its padding")
         check_extent("weight", self.weight.shape[0], "filters")
         check_extent("weight", self._depth(), "values in each filter")

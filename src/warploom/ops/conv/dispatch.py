@@ -41,7 +41,10 @@ def conv2d(
     residual: broadcasts against the result.
     """
     stride, dilation = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
-    sides = _named(padding, weight, stride, dilation) if isinstance(padding, str) else _pair("padding", padding, 0) * 2
+    if isinstance(padding, str):
+        sides = named_padding(padding, weight, stride, dilation)
+    else:
+        sides = _pair("padding", padding, 0) * 2
     mean, var, gain, shift, eps = _NO_NORM if batch_norm is None else _batch_norm(batch_norm)
     check_activation(activation)
     if residual is not None:
@@ -68,7 +71,7 @@ def _pair(name: str, value: Any, least: int) -> tuple[int, ...]:
     return _whole(name, values[0], least), _whole(name, values[-1], least)
 
 
-def _named(padding: str, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
+def named_padding(padding: str, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
     """An odd pixel goes at the bottom or the right."""
     if padding == "valid":
         return 0, 0, 0, 0

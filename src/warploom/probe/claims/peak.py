@@ -12,6 +12,7 @@ from warploom import pipeline as pl
 from warploom.bench.timing import Function
 from warploom.gemm.tiles import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
 from warploom.pipeline.registers import GROUP_WARPS, LANES
+from warploom.probe.depths import meta
 from warploom.probe.finding import SLACK, Check, Measurement, Probe, Reading, Readings
 from warploom.probe.kernels import PTX_TYPES, count_words, kernel, product_source, room, sources, wmma_source
 from warploom.probe.measuring import ROUNDING_ERROR, card, checked_errors, poisoned, random, replay_clock, sample
@@ -130,7 +131,7 @@ def judge(found: Mapping[str, Readings]) -> list[Check]:
 
 
 def kernels(device: Device) -> list[Kernel]:
-    x = torch.empty(SIZE, SIZE, dtype=torch.float16, device="meta")
+    x = meta(SIZE, SIZE)
     with rehearse(device, every_size=False) as linear:
         wl.linear(x, x)
     return [*sources(product.run for product in PRODUCTS.values()), *linear]
