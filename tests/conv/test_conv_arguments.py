@@ -1,6 +1,7 @@
 """The forms of argument that wl.conv2d takes and refuses, its result's strides, and its fallback."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from conv_oracle import HALF, assert_same, check_exact, layer, operator, stock_c
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import warploom as wl
+from warploom.ops import routing
 from warploom.ops.checks import MAX_EXTENT
 from warploom.runtime.device import H100
 from warploom.runtime.plan import rehearse
@@ -100,6 +102,24 @@ def test_autocast_changes_nothing():
     with torch.autocast("cpu"):
         got = wl.conv2d(x, weight)
     assert torch.equal(got, wl.conv2d(x, weight))
+
+
+def test_vmap_runs_the_reference():
+    x, weight = whole("cpu", 3, 8, 5, 5), whole("cpu", 4, 8, 3, 3)
+    assert torch.equal(torch.vmap(lambda image: wl.conv2d(image, weight))(x), wl.conv2d(x, weight))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_traced_call_falls_back_and_reads_its_next_input(lenient, monkeypatch):
+    """A trace would hold no launch. The host's tensors pass for a Hopper card's here."""
+    has_kernel, on_card = routing.has_kernel, SimpleNamespace(device=torch.device("cuda"), dtype=HALF)
+    first, second, weight = whole("cpu", 2, 8, 5, 5), whole("cpu", 2, 8, 5, 5), whole("cpu", 4, 8, 3, 3)
+    expected = wl.conv2d(second, weight)
+    monkeypatch.setattr(routing, "unsupported", lambda device: None)
+    monkeypatch.setattr(routing, "has_kernel", lambda op, x, plain, **rest: has_kernel(op, on_card, plain, **rest))
+    with pytest.warns(wl.FallbackWarning, match="torch.jit.trace cannot record a kernel"):
+        traced = torch.jit.trace(lambda x: wl.conv2d(x, weight), first, check_trace=False)
+    assert torch.equal(traced(second), expected)
 
 
 def meta(*shape, dtype=HALF):

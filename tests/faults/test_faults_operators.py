@@ -44,6 +44,14 @@ def test_no_input_changes_and_the_result_is_the_callers(case):
     assert all(map(torch.equal, map(memory, case.tensors()), kept))
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+@EVERY
+def test_autocast_does_not_reach_the_reference(case):
+    with torch.autocast("cpu", torch.bfloat16):
+        got = case()
+    assert torch.equal(got, case())
+
+
 @ON_GPU
 @only("norm", "lstm")
 def test_runs_on_the_callers_stream_and_on_a_new_thread(case):

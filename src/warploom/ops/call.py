@@ -151,7 +151,8 @@ def run(call: Call) -> Any:
             dtypes=call.kernel_dtypes,
         ):
             _rehearse(call)
-            return call.empty() if first.is_meta else call.reference()
+            with routing.without_autocast(first):
+                return call.empty() if first.is_meta else call.reference()
         runner = _remembered.add(tuple(key), _Runner(call, aliasing))
     assert addresses
     if runner.aliasing:

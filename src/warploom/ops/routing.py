@@ -156,6 +156,8 @@ def has_kernel(
         reason = (
             reason or "an argument is a tensor subclass, wrapper or negated view, whose memory a kernel cannot read"
         )
+    if torch.jit.is_tracing():  # the traced program would never launch it
+        reason = reason or "torch.jit.trace cannot record a kernel"
     if reason:
         fall_back(operator, reason)
     return not reason
@@ -164,3 +166,8 @@ def has_kernel(
 def exact_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which a reference computes."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def without_autocast(x: torch.Tensor) -> torch.autocast:
+    """Autocast would take a reference's products back to 16 bits."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)

@@ -216,7 +216,8 @@ class ConvCall(Call):
         return self.plan(layouts, device, every_size=True).kernels
 
     def reference(self) -> Tensor:
-        x, out = self.x, self.empty()
+        x, (shape, dtype) = self.x, self.result()
+        out = x.new_empty_strided(shape, self.strides(), dtype=dtype)  # from x, so that vmap batches it
         if x.numel() and out.numel():
             h = reference.convolve(x, self.weight, self.stride, self.padding, self.dilation, self.groups)
         else:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warploom.gemm.program import PRIMITIVES
-from warploom.ops.routing import exact_dtype
+from warploom.ops.routing import exact_dtype, without_autocast
 
 
 def convolve(
@@ -19,7 +19,7 @@ def convolve(
     x, (top, left, bottom, right) = x.to(wide), padding
     if (top, left) != (bottom, right):
         x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+    with without_autocast(x):
         return F.conv2d(x, weight.to(wide), None, tuple(stride), (top, left), tuple(dilation), groups).to(exact)
 
 

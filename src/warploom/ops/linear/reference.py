@@ -5,7 +5,7 @@ import torch
 from warploom.gemm.program import PRIMITIVES
 from warploom.ops.linear.call import Call
 from warploom.ops.norm.reference import normalise
-from warploom.ops.routing import exact_dtype
+from warploom.ops.routing import exact_dtype, without_autocast
 from warploom.ops.weights.reference import multiply
 
 
@@ -13,7 +13,7 @@ def reference(call: Call) -> torch.Tensor:
     x, norm, exact = call.x, call.norm, exact_dtype(call.x.dtype)
     if norm is not None:
         x = normalise(x, norm._centre, norm.weight, norm.bias, norm.eps, norm.offset)
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+    with without_autocast(x):
         blocks = [multiply(x, weight) for weight in call.blocks()]
     if len(call.biases) != len(blocks):
         blocks = [torch.cat(blocks, -1)]

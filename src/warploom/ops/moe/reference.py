@@ -26,15 +26,14 @@ def by_expert(x: Tensor, owners: Tensor, experts: int, width: int, apply: Callab
     An owner out of range gives zeros.
     """
     out = x.new_zeros(*owners.shape, width)
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        if not readable(owners):  # under capture, every expert has to take every token
-            for expert in range(experts):
-                out = torch.where((owners == expert)[..., None], apply(x, expert).to(x.dtype)[:, None], out)
-            return out
-        for expert in owners.unique().tolist():
-            if 0 <= expert < experts:
-                tokens, choices = (owners == expert).nonzero(as_tuple=True)
-                out[tokens, choices] = apply(x[tokens], expert).to(x.dtype)
+    if not readable(owners):  # under capture, every expert has to take every token
+        for expert in range(experts):
+            out = torch.where((owners == expert)[..., None], apply(x, expert).to(x.dtype)[:, None], out)
+        return out
+    for expert in owners.unique().tolist():
+        if 0 <= expert < experts:
+            tokens, choices = (owners == expert).nonzero(as_tuple=True)
+            out[tokens, choices] = apply(x[tokens], expert).to(x.dtype)
     return out
 
 

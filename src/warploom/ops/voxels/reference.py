@@ -56,7 +56,6 @@ def sparse_conv3d(features: Tensor, neighbours: Tensor, weight: Tensor, bias: Te
     dtype, absent = exact_dtype(features.dtype), len(features)
     padded = F.pad(features.to(dtype), (0, 0, 0, 1))
     total = padded.new_zeros(neighbours.shape[1], len(weight))
-    with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
-        for rows, matrix in zip(neighbours, weight.flatten(2).to(dtype).unbind(2), strict=True):
-            total = total.addmm(padded[rows.where((rows >= 0) & (rows < absent), absent)], matrix.T)
+    for rows, matrix in zip(neighbours, weight.flatten(2).to(dtype).unbind(2), strict=True):
+        total = total.addmm(padded[rows.where((rows >= 0) & (rows < absent), absent)], matrix.T)
     return (total if bias is None else total + bias).to(features.dtype)
