@@ -160,26 +160,23 @@ def test_import_loads_no_torch_makes_no_cuda_call_and_writes_no_file(run, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-OPERATORS = "LSTM, Communicator, Norm, attention, conv2d, graphed, linear, moe, quantize, sparse_conv3d, voxel_map"
-
-
-def test_importing_the_operators_asks_nothing_of_cuda(run):
-    """Even torch.cuda.is_available() starts the driver, which a forked child then cannot use."""
-    code = f"""
-        import torch
+def test_importing_every_name_asks_nothing_of_cuda(run):
+    """Even torch.cuda.is_available() starts the driver, which a forked child then cannot use. Inductor may call it."""
+    code = """
+        import sys, torch
         asked = []
         torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = lambda: asked.append(1)
-        from warploom import {OPERATORS}
-        print(len(asked))
+        from warploom import *
+        print(len(asked), "torch._inductor.compile_fx" in sys.modules)
     """
-    assert run(code) == ["0"]
+    assert run(code) == ["0", "False"]
 
 
 @pytest.mark.gpu
 def test_a_child_that_is_forked_after_the_import_uses_the_gpu(run):
-    code = f"""
+    code = """
         import os, torch
-        from warploom import stats, {OPERATORS}
+        from warploom import *
         if os.fork():
             os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
         x = torch.ones(8, 64, dtype=torch.float16, device="cuda")

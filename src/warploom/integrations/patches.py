@@ -14,7 +14,6 @@ from torch.compiler import is_compiling
 from torch.fx import GraphModule
 
 from warploom.integrations.accuracy import temporarily
-from warploom.integrations.backend import _compile, backend
 from warploom.integrations.fusion.outcome import Outcome
 from warploom.integrations.masks import forget_edited
 from warploom.integrations.report import Report
@@ -93,6 +92,9 @@ class _Compiled:
     """torch.compile with a cache of its own, since Dynamo counts graphs and learns shapes by code object."""
 
     def __init__(self, report: Report, **settings: Any) -> None:
+        # Not at the top: importing torch 2.11's Inductor starts CUDA, which a child that is forked later cannot use.
+        from warploom.integrations.backend import _compile, backend
+
         watchers: list[Callable[..., None]] = []  # each is told of every graph that runs, its arguments and outputs
         self.synchronises = False  # whether the host reads a tensor's values in some graph
 
