@@ -1,13 +1,12 @@
 """Races the linear layers of five models, none of which is in `warploom bench`, against cuBLAS. Needs a Hopper GPU."""
 
-import math
 from collections.abc import Iterator
 from statistics import geometric_mean
 
 import torch
 
 from warploom.bench import timing
-from warploom.bench.runner import MOST_SETS, ROTATED_BYTES, check
+from warploom.bench.runner import check
 from warploom.bench.suite import Random
 from warploom.bench.suites.gemm import product
 
@@ -31,7 +30,7 @@ def shapes(model: str, rows: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
 
 def speed_up(shape: tuple[int, int, int]) -> float:
     case = product(Random(torch.bfloat16, "cuda"), *shape)
-    sets = [case.inputs() for _ in range(min(MOST_SETS, max(2, math.ceil(ROTATED_BYTES / (2 * case.elements)))))]
+    sets = [case.inputs() for _ in range(timing.sets_to_rotate(case.elements * torch.bfloat16.itemsize))]
     error, allowed = check(case, sets[0])
     if not error <= allowed:
         raise SystemExit(f"{shape} is off by {error:.3g}, where {allowed:.3g} is allowed")

@@ -60,6 +60,10 @@ def test_a_race_rotates_the_order_and_takes_medians():
     assert "".join(order) == "abbaab"
 
 
+def test_inputs_rotate_past_the_cache_in_2_to_64_sets():
+    assert [timing.sets_to_rotate(nbytes) for nbytes in (1, 30_000_000, 10**10)] == [64, 7, 2]
+
+
 def test_given_shapes_go_to_the_suites_that_they_fit():
     assert {entry.suite for entry in suite.select([], [(4, 8)])} == {"norm"}
     with pytest.raises(Refusal, match="gemm takes MxNxK"):

@@ -83,7 +83,7 @@ def card(monkeypatch):
         sweep: {"fetch": lambda kernel, on_miss: b""},
         track: {
             "DEVICE": "cpu",
-            "MOST_SETS": 2,
+            "sets_to_rotate": lambda nbytes: 2,
             "Runner": card.runner,
             "signature": card.signature,
             "plan_tiling": lambda *planned: planned,

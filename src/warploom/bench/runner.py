@@ -19,9 +19,6 @@ from warploom.runtime.compiler import Kernel, compile_kernel
 from warploom.runtime.device import Device, describe
 from warploom.runtime.plan import rehearse
 
-ROTATED_BYTES = 200e6  # four times a Hopper card's L2, so that no call finds its operands there
-MOST_SETS = 64
-
 
 class Accuracy(NamedTuple):
     """Largest absolute differences from fp32."""
@@ -76,10 +73,10 @@ def _measure(entry: Entry, random: Random, result: Result) -> None:
     result.compile_seconds = cold_compile_seconds(case, inputs, describe(torch.cuda.current_device()))
 
     if entry.method == "host":
-        clock, count = timing.host_clock, MOST_SETS
+        clock, count = timing.host_clock, timing.MOST_SETS
     else:
-        clock, count = timing.graph_clock, min(MOST_SETS, math.ceil(ROTATED_BYTES / result.nbytes))
-    sets = [inputs, *(case.inputs() for _ in range(max(1, count - 1)))]
+        clock, count = timing.graph_clock, timing.sets_to_rotate(result.nbytes)
+    sets = [inputs, *(case.inputs() for _ in range(count - 1))]
     clocks = {name: clock(function, sets) for name, function in {OURS: case.ours, **case.peers}.items()}
     result.microseconds = timing.race(clocks, timing.ROUNDS * (5 if entry.method == "host" else 1))
 

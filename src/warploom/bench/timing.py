@@ -1,5 +1,6 @@
 """Clocks, and a race that reads them in turn, since a card's speed drifts with its power and temperature."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,13 @@ Clock = Callable[[], float]  # takes one reading, in microseconds a call
 ROUNDS = 9
 READING_MICROSECONDS = 10_000  # long enough to hide the cost of starting and stopping
 WARM_UP_CALLS = 3
+ROTATED_BYTES = 200e6  # four times a Hopper card's L2, so that no call finds its operands there
+MOST_SETS = 64
+
+
+def sets_to_rotate(nbytes: int) -> int:
+    """How many input sets a clock takes in turn, when one call touches `nbytes`."""
+    return max(2, min(MOST_SETS, math.ceil(ROTATED_BYTES / nbytes)))
 
 
 def _repeats(microseconds: float) -> int:

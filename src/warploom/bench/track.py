@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from warploom.bench import one_line
-from warploom.bench.runner import MOST_SETS, ROTATED_BYTES
+from warploom.bench.timing import sets_to_rotate
 from warploom.gemm.tiles import Tiling
 from warploom.ops.linear.call import Call
 from warploom.ops.linear.plan import describe_problem, plan_tiling
@@ -53,8 +53,7 @@ class Track:
     def __init__(self, call: Call) -> None:
         self.problem, self.numbers = describe_problem(call), call.numbers()
         layouts = self.problem.x, self.problem.out, *self.problem.weights, *self.problem.operands
-        count = math.ceil(ROTATED_BYTES / sum(layout.nbytes for layout in layouts))
-        self.calls = [_random_call(call) for _ in range(max(2, min(MOST_SETS, count)))]
+        self.calls = [_random_call(call) for _ in range(sets_to_rotate(sum(layout.nbytes for layout in layouts)))]
         self.addresses = [signature(each.tensors(), []) or [] for each in self.calls]
         self.out = reference(self.calls[0])
         self.expected = self.out.to(torch.float32, copy=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warploom import pipeline as pl
-from warploom.bench.runner import ROTATED_BYTES
+from warploom.bench.timing import ROTATED_BYTES
 from warploom.pipeline.registers import LANES
 from warploom.probe.finding import MARGIN, Check, Measurement, Probe, Reading, Readings
 from warploom.probe.kernels import kernel, sources, wmma_source
