@@ -1,7 +1,9 @@
 import copy
 import threading
 from collections import namedtuple
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,6 +66,13 @@ def test_warmup_captures_everything_largest_first(rand, captures):
     for x in (rand(rows, length, 2) for rows in range(1, 6) for length in range(8)):
         close(run(x, scale=scale), x * scale)
     assert captures == wanted
+
+
+@pytest.mark.parametrize("shapes", [[], [(0, 4)], [(3, 0)]])
+def test_warmup_says_when_it_has_no_example(rand, captures, shapes):
+    with pytest.warns(RuntimeWarning, match="warmup captures nothing"):
+        wl.graphed(torch.relu, lengths=(8,)).warmup(*map(rand, shapes))
+    assert not captures
 
 
 def test_padding_is_zero_after_a_larger_call(rand):
@@ -159,6 +168,75 @@ def test_a_changed_module_takes_effect(rand, block, change, wrap):
     CHANGES[change](block)
     close(run(x), block(x))
     assert not torch.equal(run(x), before)
+
+
+def method_of(find, **attributes):
+    class Server(SimpleNamespace):
+        def predict(self, x):
+            return find(self)(x)
+
+    return Server(**attributes).predict
+
+
+@dataclass(slots=True)
+class Slotted:
+    model: nn.Module
+
+    def __call__(self, x):
+        return self.model(x)
+
+
+HOLDERS = {
+    "a keyword's default": lambda m: lambda x, *, model=m: model(x),
+    "an attribute's list": lambda m: method_of(lambda self: self.models[0], models=[m]),
+    "an attribute's attribute": lambda m: method_of(lambda self: self.pipe.model, pipe=SimpleNamespace(model=m)),
+    "a dict of objects": lambda m: method_of(lambda self: self.pipes["a"].model, pipes={"a": SimpleNamespace(model=m)}),
+    "a slot": Slotted,
+    "a class": lambda m: type("Server", (), {"model": m, "__call__": lambda self, x: self.model(x)})(),
+    "the closure of __call__": lambda m: type("Server", (), {"__call__": lambda self, x: m(x)})(),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_module_is_found_wherever_it_is_held(rand, block, captures, holder):
+    run, x = wl.graphed(HOLDERS[holder](block)), rand(3, 8)
+    for _ in range(2):
+        close(run(x), block(x))
+    CHANGES["assign"](block)
+    close(run(x), block(x))
+    assert len(captures) == 2
+
+
+def test_a_servers_new_model_takes_effect_and_its_logs_cost_no_capture(rand, block, captures):
+    models, x = {"base": block}, rand(3, 8)
+    predict = method_of(lambda self: [*self.models.values()][-1], models=models, served=0, log=[x], counts={"a": 0})
+    run, server = wl.graphed(predict), predict.__self__
+    for _ in range(3):
+        server.log.append(run(x))
+        server.served += 1
+        server.counts["a"] += 1
+    assert len(captures) == 1
+    models["added"] = nn.Tanh()
+    close(run(x), x.tanh())
+    server.models = {"replaced": nn.ReLU()}
+    close(run(x), x.relu())
+
+
+@pytest.mark.parametrize("held", [[None], {0: None}])
+def test_a_replaced_pipeline_takes_effect(rand, block, held):
+    pipes, x = held.copy(), rand(3, 8)
+    run = wl.graphed(method_of(lambda self: self.pipes[0].model, pipes=pipes))
+    for model in block, nn.Tanh():
+        pipes[0] = SimpleNamespace(model=model)
+        close(run(x), model(x))
+
+
+def test_the_first_layer_of_an_empty_container_takes_effect(rand):
+    layers, x = nn.Sequential(), rand(3, 8)
+    run = wl.graphed(layers)
+    close(run(x), x)
+    layers.append(nn.Tanh())
+    close(run(x), x.tanh())
 
 
 def test_a_hook_in_place_of_another_and_what_it_closes_over(rand, block):

@@ -86,8 +86,12 @@ class Graphed:
         """Capture every bucket for calls like this one, which may have any batch and length but 0."""
         if threading.get_ident() in _preparing:
             return
+        key, tensors, strangers = _identify(args, kwargs)
+        if not (tensors or strangers) or 0 in measure(tensors, bool(self._lengths)):
+            message = "graphed's warmup captures nothing: give it a call's tensors, with a batch and length above 0"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         with self._lock:
-            self._prepare(*_identify(args, kwargs), args, kwargs, everything=True)
+            self._prepare(key, tensors, strangers, args, kwargs, everything=True)
 
     def _replay(self, call: _Call, tensors: list[Tensor]) -> list[Tensor]:
         lane, inputs, replay, outputs, _ = call

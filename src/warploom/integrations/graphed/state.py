@@ -4,8 +4,9 @@ import dis
 from collections import deque
 from collections.abc import Iterable
 from functools import lru_cache, partial
+from itertools import repeat
 from operator import attrgetter, is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from warploom.runtime.settings import settings
 
 _REACH = 4  # steps from the function to a module or tensor; a module's own tree is followed to its leaves
 _MODULE_REACH = 2  # from a module, as through a hook and a dict that it closes over
+_HOLDER_REACH = 2  # from another object's attribute to a module, as through a dict of pipelines
 _LONGEST = 256  # a longer list or dict is taken for data
+_LEAVES = (*CONSTANTS, type, ModuleType)
 _TREES = "_parameters", "_buffers", "_modules"
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
@@ -30,12 +33,39 @@ def _globals(code: CodeType) -> set[str]:
     return names.union(*(_globals(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
+def _attributes(item: Any) -> dict[str, Any]:
+    """Its class's, its slots and its own. No property is run."""
+    found = {}
+    for kind in reversed(type(item).__mro__):
+        for name, value in list(vars(kind).items()):
+            if isinstance(value, MemberDescriptorType) and name != "__dict__":
+                found[name] = getattr(item, name, None)
+            elif not hasattr(type(value), "__get__"):
+                found[name] = value
+    own = getattr(item, "__dict__", None)
+    return found | own if isinstance(own, dict) else found
+
+
+def _leads_to_module(item: Any, reach: int) -> bool:
+    if isinstance(item, nn.Module):
+        return True
+    if not reach or isinstance(item, (*_LEAVES, Tensor, FunctionType)):
+        return False
+    holder = item if isinstance(item, tuple | list | dict) else _attributes(item)
+    if len(holder) > _LONGEST:
+        return False
+    parts = list(holder.values() if isinstance(holder, dict) else holder)  # another thread may be adding to it
+    return any(_leads_to_module(part, reach - 1) for part in parts)
+
+
 class State:
     """Flat lists, so that comparing them runs no Python for each weight."""
 
     def __init__(self, function: Any, read: Iterable[Tensor] = ()) -> None:
         self.holders: list[dict[Any, Any]] = []
         self.keys: list[Any] = []
+        self.owners: list[Any] = []
+        self.names: list[str] = []
         self.cells: list[CellType] = []
         self.lists: list[list[Any]] = []
         self.sized: list[Any] = []
@@ -43,7 +73,7 @@ class State:
         queue, seen = deque((item, _REACH) for item in (function, *read)), {}
         while queue:
             item, reach = queue.popleft()
-            if id(item) in seen or isinstance(item, (*CONSTANTS, type, ModuleType)):
+            if id(item) in seen or isinstance(item, _LEAVES):
                 continue
             seen[id(item)] = item
             if isinstance(item, Tensor):
@@ -69,7 +99,7 @@ class State:
         own = vars(module)
         trees = [own[name] for name in _TREES if isinstance(own.get(name), dict)]  # TorchScript has its own
         hooks = [own[name] for name in _HOOKS if name in own]
-        self.sized += own, *hooks, *filter(None, trees)
+        self.sized += own, *hooks, *trees
         parts = self._entries(own, own.keys() - _BOOKKEEPING)
         return parts + [part for tree in (*trees, *hooks) for part in self._entries(tree, tree)]
 
@@ -78,25 +108,37 @@ class State:
             cells = [cell for cell in item.__closure__ or () if cell != CellType()]
             self.cells += cells
             named = self._entries(item.__globals__, _globals(item.__code__) & item.__globals__.keys())
-            return [*map(_contents, cells), *named, *(item.__defaults__ or ())]
+            return [*map(_contents, cells), *named, *(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()]
         if isinstance(item, MethodType):
             return [item.__self__, item.__func__]
         if isinstance(item, partial):
             return [item.func, *item.args, *item.keywords.values()]
         if isinstance(item, tuple | list):
             parts = list(item) if len(item) <= _LONGEST else []
-            if isinstance(item, list) and any(isinstance(part, Tensor | nn.Module) for part in parts):
+            if isinstance(item, list) and any(isinstance(p, Tensor) or _leads_to_module(p, 1) for p in parts):
                 self.lists.append(item)
             return parts
         if isinstance(item, dict):
+            if _leads_to_module(item, _HOLDER_REACH):
+                self.sized.append(item)
             return self._entries(item, item) if len(item) <= _LONGEST else []
-        own = getattr(item, "__dict__", {})
-        # Other objects may count requests or keep logs, which should not cost a capture.
-        kept = (key for key, value in own.items() if isinstance(value, Tensor | nn.Module) or key == "__wrapped__")
-        return self._entries(own, kept) if isinstance(own, dict) else []
+        return self._object(item)
+
+    def _object(self, item: Any) -> list[Any]:
+        """It may count requests or keep logs, which should not cost a capture."""
+        kept = {
+            name: value
+            for name, value in _attributes(item).items()
+            if isinstance(value, Tensor) or name == "__wrapped__" or _leads_to_module(value, _HOLDER_REACH)
+        }
+        self.owners += [item] * len(kept)
+        self.names += kept
+        return [*kept.values(), type(item).__call__] if callable(item) else list(kept.values())
 
     def _objects(self) -> list[Any]:
         found = [*map(dict.get, self.holders, self.keys), *map(_contents, self.cells)]
+        if self.owners:
+            found += map(getattr, self.owners, self.names, repeat(None))
         for items in self.lists:
             found += items
         return found
