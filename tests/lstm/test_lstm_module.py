@@ -47,11 +47,20 @@ def test_options_that_it_lacks():
     with pytest.raises(TypeError, match="LSTM, not GRU"):
         wl.LSTM.from_torch(torch.nn.GRU(4, 6))
     stock, ours = pair("cpu", 4, 6, torch.float32, num_layers=2, dropout=0.5)
+    with pytest.raises(TypeError, match="not LSTM from warploom"):
+        wl.LSTM.from_torch(ours)
     x = normal(stock, 4, 3, 4)
     with pytest.raises(RuntimeError, match=r"dropout=0.5: call .eval\(\)"):
         ours(x)
     torch.testing.assert_close(ours.eval()(x), stock.eval()(x))
     assert not wl.LSTM.from_torch(stock).training
+
+
+@pytest.mark.parametrize(("batch_first", "axes"), [(False, "steps, batch"), (True, "batch, steps")])
+def test_a_bad_shape_is_told_the_modules_own_order(batch_first, axes):
+    stock, ours = pair("cpu", 4, 6, batch_first=batch_first)
+    with pytest.raises(ValueError, match=rf"must be \[{axes}, input_size\] or \[steps, input_size\]"):
+        ours(normal(stock, 2, 3, 5))
 
 
 def test_bad_arguments_are_named(device):
@@ -66,6 +75,7 @@ def test_bad_arguments_are_named(device):
         (ValueError, r"input has shape \[1, 4, 3, 64\]", x[None]),
         (ValueError, "no steps", x[:0]),
         (TypeError, "hx must be a pair", x, h),
+        (TypeError, "hx must be a pair .* not a tuple of 3", x, (h, c, c)),
         (TypeError, "c_0 must be a tensor, not NoneType", x, (h, None)),
         (TypeError, "c_0 has dtype torch.float32", x, (h, c.float())),
         (ValueError, r"h_0 has shape \[1, 2, 64\], but must be \[1, 3, 64\]", x, (h[:, :2], c)),

@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 from voxels_oracle import check_map, cloud, dense
@@ -144,18 +145,26 @@ def test_the_first_duplicate_is_named(device, stride):
         ({"coordinates": torch.zeros(4).int().expand(2**26 + 1, 4), "stride": 2}, ValueError, f"limit of {2**26}"),
         ({"kernel_size": 0}, ValueError, "kernel_size is 0"),
         ({"kernel_size": 3.0}, TypeError, "kernel_size must be a whole number"),
-        ({"kernel_size": (3, 3)}, ValueError, "kernel_size has 2 items"),
+        ({"kernel_size": (3, 3)}, ValueError, "kernel_size has 2 values"),
         ({"kernel_size": 17}, ValueError, "4913 taps, above the limit of 4096"),
         ({"stride": (1, 0, 1)}, ValueError, "stride is 0"),
         ({"padding": -1}, ValueError, "padding is -1"),
         ({"padding": "same"}, TypeError, "padding must be a whole number, not str"),
-        ({"shape": (2, 9, 10, 11)}, ValueError, "shape has 4 items"),
+        ({"shape": (2, 9, 10, 11)}, ValueError, "shape has 4 values"),
         ({"shape": (9, 2, 9), "stride": 2, "padding": 0}, ValueError, r"is larger than shape \[9, 2, 9\]"),
     ],
 )
 def test_bad_arguments(changes, error, message):
     with pytest.raises(error, match=message):
         wl.voxel_map(**{"coordinates": cloud("cpu", 5), "kernel_size": 3} | changes)
+
+
+@pytest.mark.parametrize("form", [list, torch.Size, torch.tensor, np.array])
+def test_sizes_in_any_sequence_or_array(form):
+    coordinates = cloud("cpu", 20, (6, 7, 8))
+    got = wl.voxel_map(coordinates, form([3]), stride=form([2, 1, 2]), shape=form([6, 7, 8]))
+    expected = wl.voxel_map(coordinates, 3, stride=(2, 1, 2), shape=(6, 7, 8))
+    assert torch.equal(got.coordinates, expected.coordinates) and torch.equal(got._neighbours, expected._neighbours)
 
 
 def test_a_map_has_no_constructor():

@@ -126,7 +126,7 @@ def test_the_operator_skips_an_index_out_of_range(device):
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
     [
-        ("features", lambda t: t[:, :32], ValueError, r"weight has shape .* must be \[64, 32, 3, 3, 3\] .*channels"),
+        ("features", lambda t: t[:, :32], ValueError, "features has 32 channels, but weight takes 64"),
         ("features", lambda t: t[:9], ValueError, "features has 9 rows, but the map was made from 300 voxels"),
         ("features", lambda t: t[None], ValueError, r"features has shape .* must be \[n, C\]"),
         ("features", lambda t: t.int(), TypeError, "features has dtype torch.int32"),

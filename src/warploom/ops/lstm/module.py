@@ -63,9 +63,8 @@ class LSTM(nn.Module):
             )
         if isinstance(input, PackedSequence):
             return self._packed(input, hx)
-        self._check_input(
-            input, "input", (2, 3), "[steps, batch, input_size], [batch, steps, input_size] or [steps, input_size]"
-        )
+        forms = f"[{'batch, steps' if self.batch_first else 'steps, batch'}, input_size] or [steps, input_size]"
+        self._check_input(input, "input", (2, 3), forms)
         batched = input.dim() == 3
         x = input.unsqueeze(1) if not batched else input.transpose(0, 1) if self.batch_first else input
         if x.shape[0] == 0:
@@ -109,7 +108,8 @@ class LSTM(nn.Module):
         if hx is None:
             return
         if not isinstance(hx, tuple | list) or len(hx) != 2:
-            raise TypeError(f"hx must be a pair (h_0, c_0), not {type(hx).__name__}")
+            given = f"a {type(hx).__name__} of {len(hx)}" if isinstance(hx, tuple | list) else type(hx).__name__
+            raise TypeError(f"hx must be a pair (h_0, c_0), not {given}")
         shape = self.num_layers * (1 + self.bidirectional), *batch, self.hidden_size
         for name, tensor in zip(("h_0", "c_0"), hx, strict=True):
             checks.check_tensor(name, tensor, (x.dtype,), x.device, "input")
@@ -136,7 +136,8 @@ class LSTM(nn.Module):
 
 def _check_source(lstm: Any) -> None:
     if not isinstance(lstm, nn.LSTM):
-        raise TypeError(f"lstm must be a torch.nn.LSTM, not {type(lstm).__name__}")
+        kind = type(lstm)  # ours and torch.ao's have the same name
+        raise TypeError(f"lstm must be a torch.nn.LSTM, not {kind.__name__} from {kind.__module__}")
     if type(lstm).forward is not nn.LSTM.forward:
         raise TypeError(f"lstm is a {type(lstm).__name__} with a forward of its own, which wl.LSTM would not run")
     if lstm.proj_size:

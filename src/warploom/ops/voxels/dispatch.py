@@ -68,19 +68,20 @@ class SparseConvCall(Call):
             raise ValueError(f"features has {features.shape[0]} rows, but the map was made from {self.inputs} voxels")
         check_tensor("weight", weight, (features.dtype,), features.device, "features")
         check_axes("weight", weight, "K", "C", "depth", "height", "width")
-        wanted = weight.shape[0], features.shape[1], *self.size
-        check_shape("weight", weight, wanted, "K, the features' channels, and the map's kernel_size")
+        check_shape("weight", weight, (*weight.shape[:2], *self.size), "K, C and the map's kernel_size")
+        if features.shape[1] != weight.shape[1]:
+            raise ValueError(f"features has {features.shape[1]} channels, but weight takes {weight.shape[1]}")
         check_axes("voxels", neighbours, "taps", "m")
         check_shape("voxels", neighbours, (math.prod(self.size), neighbours.shape[1]), "a row for each tap")
         if self.bias is not None:
             check_tensor("bias", self.bias, (features.dtype, torch.float32), features.device, "features")
-            check_shape("bias", self.bias, weight.shape[:1], "one for each of weight's output channels")
+            check_shape("bias", self.bias, weight.shape[:1], "one value for each filter")
 
     def check_limits(self) -> None:
         checks.check_matrix_extents("features", self.features)
         checks.check_extent("voxels", self.neighbours.shape[1], "outputs")
-        checks.check_extent("weight", self.weight.shape[0], "output channels")
-        checks.check_extent("weight", math.prod(self.weight.shape[1:]), "values for each output channel")
+        checks.check_extent("weight", self.weight.shape[0], "filters")
+        checks.check_extent("weight", math.prod(self.weight.shape[1:]), "values in each filter")
 
     def obstacle(self) -> str | None:
         apart = self.neighbours.shape[1] > 1 and self.neighbours.stride(1) != 1

@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from torch import Tensor
+
 from warploom.ops.checks import whole
 from warploom.runtime.integers import ceil_div
 
@@ -49,11 +52,12 @@ class Window(NamedTuple):
 
 
 def _triple(name: str, value: Any, least: int, below: int) -> Triple:
-    if isinstance(value, str) or not isinstance(value, Sequence):
-        value = (value,) * 3
-    if len(value) != 3:
-        raise ValueError(f"{name} has {len(value)} items, but must be one whole number, or three for z, y and x")
-    return tuple(whole(name, item, least, below) for item in value)
+    if isinstance(value, np.ndarray | Tensor):  # a grid's shape is often worked out from the coordinates
+        value = value.tolist()
+    values = value if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
+    if len(values) not in (1, 3):
+        raise ValueError(f"{name} has {len(values)} values, but must be one whole number, or three for z, y and x")
+    return tuple(whole(name, item, least, below) for item in values) * (3 // len(values))
 
 
 def window_of(kernel_size: Any, stride: Any, padding: Any, shape: Any) -> Window:
