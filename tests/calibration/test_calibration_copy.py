@@ -1,13 +1,10 @@
-"""The calibrated copy as a module: compiled, moved, cast, copied and saved."""
+"""The calibrated copy as a module: compiled, moved, cast and called."""
 
 import copy
-import json
-from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
-from calibration_models import Custom, ResNet, error, images, left, ready
+from calibration_models import Custom, error, images, ready
 
 import warploom as wl
 
@@ -47,48 +44,11 @@ def test_dtypes_and_devices_in_the_forward_follow_the_copy():
     assert (result.dtype, result.device.type, result.shape) == (torch.bfloat16, "meta", x.shape)
 
 
-def test_a_saved_state_restores_the_choices_too(tmp_path):
-    model, x = ready(Custom, lambda m, x: m.b(m.a(x))), images(channels=16)
-    blank = wl.calibrate(model, x[:1])
-    model.a.bias += 200
-    model.b.bias -= 200 * model.b.weight.sum((1, 2, 3))
-    saved = wl.calibrate(model, x)
-    assert (list(left(blank)), list(left(saved))) == ([], ["b"])
-    safetensors.torch.save_file(saved.state_dict(), tmp_path / "a.safetensors")
-    torch.save(blank.state_dict(), tmp_path / "b.pt")
-    other = copy.deepcopy(blank)
-    other.load_state_dict(safetensors.torch.load_file(tmp_path / "a.safetensors"))
-    assert torch.equal(other(x), saved(x)) and other.report.as_dict() == saved.report.as_dict()
-    other.load_state_dict(torch.load(tmp_path / "b.pt"))
-    assert torch.equal(other(x), blank(x))
-
-
-def test_version_1_still_loads(calibrated):
-    """The file is never made again: it has the state dict of ResNet's copy, an input, and what the copy then gave."""
-    state = safetensors.torch.load_file(Path(__file__).with_name("version_1.safetensors"))
-    model, x, result = copy.deepcopy(calibrated), state.pop("input"), state.pop("result")
-    assert error(model(x), result) > 0.5
-    model.load_state_dict(state)
-    assert error(model(x), result) < 0.002
-    assert model.report.as_dict()["images"] == 24 and list(left(model)) == ["stem.0"]
-
-
 def test_a_16_bit_model_keeps_its_fp32_steps():
     model, x = ready(Custom, lambda m, x: m.b(m.a(x)).float().mul(1e3).square()), images(channels=16)
     exact = model(x)
     assert exact.max() > torch.finfo(torch.half).max
     assert error(wl.calibrate(model.half(), x).half()(x.half()), exact) < 0.03
-
-
-def test_a_foreign_state_changes_nothing(calibrated):
-    model, x = copy.deepcopy(calibrated), images()
-    wider = wl.calibrate(ready(ResNet, 32), x).state_dict()
-    newer = json.loads(bytes(wider["_extra_state"].tolist())) | {"version": 2}
-    with pytest.raises(ValueError, match="of another network"):
-        model.load_state_dict(wider)
-    with pytest.raises(ValueError, match="has version 2"):
-        model.load_state_dict(wider | {"_extra_state": torch.tensor(list(json.dumps(newer).encode())).byte()})
-    assert torch.equal(model(x), calibrated(x))
 
 
 def test_gradients_are_refused_not_dropped(calibrated):

@@ -13,9 +13,8 @@ from warploom.integrations.calibration.builder import fill, output_error
 from warploom.integrations.calibration.choice import choose
 from warploom.integrations.calibration.measure import measure
 from warploom.integrations.calibration.model import Calibrated
-from warploom.integrations.calibration.network import Network
+from warploom.integrations.calibration.original import Original, traced
 from warploom.integrations.calibration.report import Report
-from warploom.integrations.calibration.trace import trace
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any]) -> Calibrated:
@@ -57,8 +56,8 @@ def _check(model: Any) -> Tensor:
 
 
 def _calibrate(model: nn.Module, signature: Signature, batches: list[Batch], like: Tensor) -> Calibrated:
-    module = trace(model, signature, batches[0], like)
-    pieces, network = cut(batches, signature), Network(module, like)
+    network, meaning = traced(model, signature, batches[0], like)
+    pieces = cut(batches, signature)
     if not network.uses:
         why = "".join(f"; {name}: {reason}" for name, reason in itertools.islice(network.convolutions.items(), 3))
         raise ValueError(f"{type(model).__name__} runs no 2-D convolution that warploom can take{why}")
@@ -72,4 +71,4 @@ def _calibrate(model: nn.Module, signature: Signature, batches: list[Batch], lik
         output_error(network.module, second, outputs, like.device),
         {name: each if isinstance(each, str) else reasons.get(name) for name, each in network.convolutions.items()},
     )
-    return Calibrated(network.module, signature, like, report)
+    return Calibrated(network.module, signature, like, report, Original(model, signature, batches[0], like, meaning))

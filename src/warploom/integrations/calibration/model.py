@@ -1,8 +1,10 @@
-"""The module that `wl.calibrate` returns, and its state dict."""
+"""The module that `wl.calibrate` returns, its casts and its state dict."""
 
 import dataclasses
 import json
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +13,13 @@ from torch.utils._pytree import tree_unflatten
 
 from warploom.integrations.calibration.arguments import Arguments, Signature
 from warploom.integrations.calibration.layers import Conversion, Convolution
+from warploom.integrations.calibration.network import HOME
+from warploom.integrations.calibration.original import Original
+from warploom.integrations.calibration.outline import Step, difference
 from warploom.integrations.calibration.report import Report
 from warploom.ops import routing
 
-_VERSION = 1  # of the state dict
+_VERSION = 2  # of the state dict. Version 1 has no steps
 
 
 class Calibrated(nn.Module):
@@ -22,9 +27,11 @@ class Calibrated(nn.Module):
 
     _like: Tensor  # empty, and so only tells the graph where `to` has taken the model
 
-    def __init__(self, network: GraphModule, signature: Signature, like: Tensor, report: Report) -> None:
+    def __init__(
+        self, network: GraphModule, signature: Signature, like: Tensor, report: Report, original: Original
+    ) -> None:
         super().__init__()
-        self._network, self.report, self._signature = network, report, signature
+        self._network, self.report, self._signature, self._original = network, report, signature, original
         self.register_buffer("_like", like, persistent=False)
         self.eval()
 
@@ -39,6 +46,31 @@ class Calibrated(nn.Module):
     def __repr__(self) -> str:
         return repr(self.report)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast gives each tensor and each step the dtype that it has in the original model after the same cast."""
+        dtype, other = (fn(self._like.new_empty(0, dtype=each)).dtype for each in (torch.float16, torch.float32))
+        theirs = {name: t for name, t in self._network.state_dict(keep_vars=True).items() if not name.startswith(HOME)}
+        idle = all(t.dtype is dtype for t in (self._like, *theirs.values()) if t.is_floating_point())
+        if dtype is not other or idle or not recurse:
+            return super()._apply(fn, recurse)
+        network = self._original.cast(dtype)
+        names, wanted = {id(tensor): name for name, tensor in theirs.items()}, network.state_dict()
+
+        def cast(tensor: Tensor) -> Tensor:
+            result, name = fn(tensor), names.get(id(tensor))
+            if name is None:
+                return result
+            if name in self._original.meaning.constants and wanted[name].dtype is not tensor.dtype:
+                return wanted[name].to(result.device)  # the forward makes it, so no earlier cast has rounded it
+            return result if result.dtype is wanted[name].dtype else tensor.to(result.device, wanted[name].dtype)
+
+        super()._apply(cast)
+        for name, child in network.named_children():
+            if isinstance(child, GraphModule):  # the body of a torch.autocast or the like
+                self._network.add_module(name, child)
+        self._network = GraphModule(self._network, network.graph).train(self.training)
+        return self
+
     def _ours(self) -> dict[str, Convolution | Conversion]:
         modules = self._network.named_modules()
         return {name: each for name, each in modules if isinstance(each, Convolution | Conversion)}
@@ -50,22 +82,38 @@ class Calibrated(nn.Module):
         """JSON, in a tensor so that safetensors can hold it."""
         state = {
             "version": _VERSION,
+            "steps": self._original.meaning.cut,
             "shapes": self._shapes(),
             "settings": {name: module.settings() for name, module in self._ours().items()},
             "report": dataclasses.astuple(self.report),
         }
         return torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """PyTorch would load the tensors first and only then miss the record, or with strict=False never."""
+        record, layers = f"{prefix}_extra_state", f"{prefix}_network.{HOME}."
+        if record not in state_dict and any(key.startswith(layers) for key in state_dict):
+            raise ValueError(f"the state dict lacks {record}, which says what network and scales its layers are for")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def set_extra_state(self, state: Tensor) -> None:
         """Another calibration may have kept other layers in 16 bits. This runs before any tensor is loaded."""
         saved = json.loads(state.cpu().numpy().tobytes())
-        if saved["version"] != _VERSION:
-            raise ValueError(f"the state dict has version {saved['version']}, and this warploom reads {_VERSION}")
+        if (version := saved["version"]) not in range(1, _VERSION + 1):
+            raise ValueError(f"the state dict has version {version}, and this warploom reads up to {_VERSION}")
+        if version > 1 and (found := difference([Step(*step) for step in saved["steps"]], self._original.meaning.cut)):
+            raise ValueError(f"the state dict is of another network: {found}")
         theirs, ours = saved["shapes"], self._shapes()
         for name in theirs | ours:
             if theirs.get(name) != ours.get(name):
                 there, here = (shapes.get(name, "absent") for shapes in (theirs, ours))
                 raise ValueError(f"the state dict is of another network: {name} is {there} there and {here} here")
+        if version == 1:
+            warnings.warn(
+                "the state dict has version 1, which records no strides, padding, dilation or activations, so only its "
+                "layers and shapes were checked; if it is of this network, save it again",
+                stacklevel=2,
+            )
         for name, module in self._ours().items():
             module.configure(*saved["settings"][name])
         self.report = Report(*saved["report"])

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from warploom.integrations.calibration.layers import MaxPool
+from warploom.integrations.calibration.outline import outline
 from warploom.integrations.calibration.patterns import Finder, Layer, shape_of
 from warploom.integrations.fusion.nodes import argument, aten, name_of, value
 
@@ -65,6 +66,7 @@ class Network:
                 node.update_arg(0, self._stored[argument(node, 0)][0])
         self.graph.eliminate_dead_code()
         self.exits = {node: activation for node, activation in self.exits.items() if node.users}
+        self.steps = outline(module, {node: use.layer for node, use in self.uses.items()})
         self._follow(like)
         for node in self.graph.nodes:
             node.meta = {}
@@ -75,7 +77,9 @@ class Network:
         name = f"{kind}{sum(name.startswith(kind) for name in home._modules)}"
         home.add_module(name, module)
         with self.graph.inserting_before(before):
-            return self.graph.call_module(f"{HOME}.{name}", args)  # type: ignore[arg-type]
+            node = self.graph.call_module(f"{HOME}.{name}", args)  # type: ignore[arg-type]
+        node.meta["nn_module_stack"] = before.meta.get("nn_module_stack", {})
+        return node
 
     def _read(self, node: Node, before: Node) -> tuple[Node, Activation]:
         if node not in self._stored:
@@ -105,7 +109,8 @@ class Network:
         self._replace(node, self._call(node, "pool", MaxPool(), stored, *node.args[1:]), activation)
 
     def _follow(self, like: Tensor) -> None:
-        """The trace names the model's dtype and device. Take both from a new first argument, so that `to` works."""
+        """The trace names the model's dtype and device. Take both from a new first argument, to measure in fp32 and
+        to move. An explicit cast to the model's dtype follows too, so casting the copy takes a new trace."""
         nodes = list(self.graph.nodes)
         with self.graph.inserting_before(nodes[0]):
             example = self.graph.placeholder("like")

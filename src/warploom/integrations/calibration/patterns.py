@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.operator_schemas import normalize_function
 
-from warploom.integrations.calibration.trace import ROOT
+from warploom.integrations.calibration.trace import module_of
 from warploom.integrations.fusion.nodes import argument, aten, fixed, hint, is_tensor, name_of, value
 from warploom.ops.conv.dispatch import named_padding
 
@@ -75,8 +75,7 @@ class Finder:
         graphs = [each.graph for each in self.module.modules() if isinstance(each, GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes):
             if name_of(node) in ("conv2d", *_OTHERS):
-                path, _ = list(node.meta["nn_module_stack"].values())[-1]
-                name = path.removeprefix(ROOT).lstrip(".").partition("@")[0] or "convolution"
+                name = module_of(node) or "convolution"
                 earlier = sum(other.partition(" (call")[0] == name for other in names.values())
                 names[node] = f"{name} (call {earlier + 1})" if earlier else name
         # Backwards, so that where two meet in a sum, the later takes the earlier as its residual.

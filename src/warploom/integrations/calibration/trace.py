@@ -52,16 +52,28 @@ def placed(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.to(like if tensor.is_floating_point() else like.device)
 
 
+def module_of(node: Node) -> str:
+    """The name in the model of the module that made a node, which is empty for the model itself."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1].removeprefix(ROOT).lstrip(".").partition("@")[0] if paths else ""
+
+
+def copied(model: nn.Module, replacements: dict[int, Tensor]) -> nn.Module:
+    """With other tensors in place of those that have these ids."""
+    # Hooks such as weight_norm's leave computed tensors on a module, which deepcopy refuses.
+    loose = {id(t): t.detach().clone() for m in model.modules() for t in vars(m).values() if isinstance(t, Tensor)}
+    return copy.deepcopy(model, loose | replacements)
+
+
 def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) -> GraphModule:
     """The graph, over its own copy of the weights. Completes the signature."""
-    tensors = {path: placed(leaf, like) for path, leaf in batch.leaves.items() if isinstance(leaf, Tensor)}
+    leaves = sorted(batch.leaves.items())  # so that the graph does not depend on the order of a batch's keys
+    tensors = {path: placed(leaf, like) for path, leaf in leaves if isinstance(leaf, Tensor)}
     if batch.size == 1:  # torch.export would take that for a constant
         tensors = {path: torch.cat([t, t]) if t.shape[:1] == (1,) else t for path, t in tensors.items()}
     free = [dict.fromkeys(range(tensor.dim()), Dim.AUTO) for tensor in tensors.values()]
     try:
-        # Hooks such as weight_norm's leave computed tensors on a module, which deepcopy refuses.
-        loose = {id(t): t.detach().clone() for m in model.modules() for t in vars(m).values() if isinstance(t, Tensor)}
-        flat = _Flat(copy.deepcopy(model, loose), signature, batch.arguments, list(tensors))
+        flat = _Flat(copied(model, {}), signature, batch.arguments, list(tensors))
         program = torch.export.export(flat, (list(tensors.values()),), dynamic_shapes=(free,), strict=False)
         signature.sizes = dict(zip(tensors, _sizes(program), strict=True))
         if not _undo_writes(program.graph):
@@ -125,12 +137,15 @@ def _plain(module: GraphModule) -> GraphModule:
     """With flat arguments and results, and nothing that is unused or depends on strides."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    for node in list(graph.nodes):
-        if name_of(node) == "_assert_tensor_metadata":
-            graph.erase_node(node)
-        elif reads_storage(node):
+    for node in graph.nodes:
+        if reads_storage(node):
             raise ValueError(f"the model calls {name_of(node)}, whose result would change with the layout in memory")
         node.target = _RESHAPES.get(node.target, node.target)
     plain = GraphModule(module, graph).requires_grad_(False)
+    for each in plain.modules():  # with the bodies of torch.autocast and the like
+        if isinstance(each, GraphModule):
+            for node in each.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+                each.graph.erase_node(node)
+            each.recompile()
     plain.graph.eliminate_dead_code()
     return plain
