@@ -11,6 +11,7 @@ from fuzz_case import FLOAT, SPECIALS
 import warploom as wl
 
 HUGE = 8  # times a query or a key, so that scores stay inside the kernels' stated range
+PREPARATIONS = "plain", "rope", "qk_norm", "qk_norm+rope"
 DIMS = (32, 40, 64, 64, 72, 80, 96, 128, 128, 128, 136, 192, 256)
 
 
@@ -145,8 +146,19 @@ def append_kv(case):
         case.expect(f"{name}_pages", cache.flatten(1, 2), before.scatter(1, kept, rows)[:, :-1])
 
 
-def _batch(case, ratio, append):
+def _page_size(case):
+    return case.option("page_size", 1, 4, 8, 16, 16, 24, 64, 256)
+
+
+def _pages(case, lengths, counts, window, **how):
     """Shuffled pages of one column, which is NaN wherever the call must not read, and their indices."""
+    return attention_inputs.paged(
+        "cpu", case.note("lengths", lengths), case.note("counts", counts), kv_heads=1, ratio=1, dim=1,
+        window=case.note("window", window), page_size=_page_size(case), index=case.index_dtype("page_table"), **how,
+    )  # fmt: skip
+
+
+def _batch(case, ratio, append):
     longest, sequences = case.size("longest", *(2500, 5000) if case.large else (8, 500)), case.size("sequences", 2, 5)
     lengths = [
         longest,
@@ -160,17 +172,45 @@ def _batch(case, ratio, append):
             *(min(length, case.random.choice((0, 1, 1, most // 2, most))) for length in lengths[1:]),
         ]
         padding = case.vary("padding", (0, 0), (0, 3), (2, 1))
-    window = case.note("window", case.random.randint(1, longest)) if case.chance("window", 0.3) else None
-    return attention_inputs.paged(
-        "cpu", case.note("lengths", lengths), case.note("counts", counts), kv_heads=1, ratio=1, dim=1, append=append,
-        window=window, page_size=case.option("page_size", 1, 4, 8, 16, 16, 24, 64, 256), padding=padding,
-        index=case.index_dtype("page_table"),
-    )  # fmt: skip
+    window = case.random.randint(1, longest) if case.chance("window", 0.3) else None
+    return _pages(case, lengths, counts, window, append=append, padding=padding)
+
+
+def _step(case):
+    """One new token for each sequence, which may be its first, or at either side of the edge of a page or a tile."""
+    choose, between = case.random.choice, case.random.randint
+    longest = case.size("longest", *(2500, 5000) if case.large else (8, 700))
+    crowd = case.vary("crowd", "one", "idle", "many", *["few"] * 5)
+    sequences = 1 if crowd == "one" else between(33, 70) if crowd == "many" else between(2, 6)  # a warp has 32 lanes
+    longest = min(longest, 100) if crowd == "many" else longest
+
+    def length():
+        grain = choose((_page_size(case), 64))
+        edge = grain * between(1, max(1, longest // grain)) + between(-1, 1)
+        return between(0, 1) if crowd == "idle" else choose((0, 1, 2, edge, edge, between(1, longest), longest))
+
+    lengths = [length() for _ in range(sequences)]
+    window = choose((1, 2, max(1, choose(lengths) + between(-1, 1)), *[between(1, longest)] * 2))
+    return _pages(case, lengths, None, choose((None, window)), append=True)
 
 
 def paged_attention(case):
-    (kv_heads, ratio, dim), append = _heads(case), case.chance("append", 0.6)
-    drawn = _batch(case, ratio, append)
+    heads, append = _heads(case), case.chance("append", 0.6)
+    drawn = _batch(case, heads[1], append)
+    shares = {"qk_norm": 0.5, "rope": 0.6, "constant_tables": 0.5}
+    features = [name for name, share in shares.items() if append and case.chance(name, share)]
+    _check_paged(case, "paged_attention", heads, drawn, features)
+
+
+def decode(case, prepare):
+    """The engine's step, which has too many forms to leave to chance. prepare: one of PREPARATIONS."""
+    features = prepare.split("+") + ["constant_tables"] * case.vary("constant_tables", False, True, True)
+    _check_paged(case, "paged_attention, decode", _heads(case), _step(case), features)
+
+
+def _check_paged(case, operator, heads, drawn, features):
+    """Makes the calls, and judges their results and all that the pages then hold."""
+    (kv_heads, ratio, dim), append = heads, "k" in drawn
     tokens, unused, window = (
         len(drawn["q"]),
         drawn["k_pages"].isnan().to(case.device, non_blocking=True),
@@ -185,14 +225,12 @@ def paged_attention(case):
         given[f"{name}_pages"] = case.place(f"{name}_pages", values.masked_fill(unused, math.nan), written=append)
         if append:
             given[name] = case.fresh(name, tokens, kv_heads, dim, huge=huge)
-    norms = (case.norm("q_norm", dim), case.norm("k_norm", dim)) if append and case.chance("qk_norm") else None
-    table = _rope(case, int(drawn["kv_lengths"].max()), dim) if append and case.chance("rope", 0.6) else None
+    norms = (case.norm("q_norm", dim), case.norm("k_norm", dim)) if "qk_norm" in features else None
+    table = _rope(case, max(2, int(drawn["kv_lengths"].max())), dim) if "rope" in features else None
     scoring, before = _scoring(case, kv_heads * ratio), {name: given[f"{name}_pages"].clone() for name in "kv"}
     options = {"qk_norm": norms, "rope": table, "window": window, **indices, **scoring}
-    options["constant_tables"] = append and case.chance("constant_tables")
-    results = case.run(
-        "paged_attention", lambda i: wl.paged_attention(**{name: t[i] for name, t in given.items()}, **options)
-    )
+    options["constant_tables"] = "constant_tables" in features
+    results = case.run(operator, lambda i: wl.paged_attention(**{name: t[i] for name, t in given.items()}, **options))
 
     batch = Sequences(
         given["q"][0], drawn["k_pages"], drawn["page_table"], drawn["kv_lengths"], drawn.get("query_starts")

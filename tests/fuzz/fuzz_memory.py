@@ -39,13 +39,15 @@ class Memory:
     def __init__(self, device):
         self.device, self.kept, self.chunks = device, [], []
 
-    def place(self, name, values, layout, slack, order=None, written=False):
-        """A fenced copy of each of `values`, all with the same strides and alignment."""
+    def place(self, name, values, layout, slack, order=None, written=False, fence=None):
+        """A fenced copy of each of `values`, all with the same strides and alignment. fence: in place of poison."""
         size = values.element_size()
         strides, offset, span = lay_out(values.shape[1:], size, layout, slack, order)
         pitch = (span + offset) * size + FENCE
         pitch += -pitch % FENCE
         whole = poison(len(values) * pitch + FENCE, self.device).view(values.dtype)
+        if fence is not None:
+            whole.fill_(fence)
         placed = whole.as_strided(values.shape, (pitch // size, *strides), FENCE // size + offset).copy_(values)
         self.keep(name, placed, written)
         return placed

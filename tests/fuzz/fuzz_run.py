@@ -1,6 +1,7 @@
 """Draws calls of every operator from a seed, runs them in guarded memory and holds each element to an fp64 oracle."""
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import queue
@@ -16,12 +17,13 @@ import fuzz_paths  # noqa: F401
 
 # isort: split
 import torch
-from fuzz_attention import append_kv, attention, paged_attention, rope
+from fuzz_attention import PREPARATIONS, append_kv, attention, decode, paged_attention, rope
 from fuzz_case import Case, calls_of
 from fuzz_convolution import conv2d, sparse_conv3d
 from fuzz_experts import grouped_linear, moe, route
 from fuzz_linear import linear, norm
 from fuzz_lstm import lstm
+from fuzz_sampling import sample
 from weights_oracle import FORMS
 
 from warploom.runtime import driver
@@ -31,6 +33,7 @@ from warploom.runtime.compiler import fingerprint
 KINDS = (
     linear, norm, attention, paged_attention, append_kv, rope, route, grouped_linear, moe, conv2d,
     partial(conv2d, eight_bits=True), sparse_conv3d, lstm, *(partial(linear, form=form) for form in FORMS),
+    sample, *(partial(decode, prepare=prepare) for prepare in PREPARATIONS),
     linear, attention, paged_attention, linear, conv2d, linear, attention,
 )  # fmt: skip
 GRACE = 5  # seconds that a case may run on after the time is up
@@ -51,6 +54,16 @@ class Tally:
         return self
 
 
+def family(kind):
+    return getattr(kind, "func", kind).__name__
+
+
+def recipes_of(families, most):
+    """The first of these families, or of all. Each keeps its number, so that `--only` needs no other option."""
+    numbers = (n for n in itertools.count() if not families or family(KINDS[n % len(KINDS)]) in families)
+    return list(itertools.islice(numbers, most))
+
+
 def run_case(run, recipe, index, device):
     kernels, fetch = set(), driver.fetch
     case = Case(run, recipe, index, device, kernels if device == "cpu" else None)
@@ -67,17 +80,17 @@ def run_case(run, recipe, index, device):
     return Tally(Counter(case.made), counts, set(map(fingerprint, kernels)), failures)
 
 
-def _work(options, cases, taken, current, tallies, deadline):
+def _work(options, recipes, cases, taken, current, tallies, deadline):
     torch.set_num_threads(1)
     while True:
         torch.cuda.empty_cache()  # the processes share one card's memory
         with taken.get_lock():
-            recipe, taken.value = taken.value, taken.value + 1
+            turn, taken.value = taken.value, taken.value + 1
         for index in range(cases):
-            if recipe >= options.recipes or time.monotonic() > deadline:
+            if turn >= len(recipes) or time.monotonic() > deadline:
                 return
-            current[:] = recipe, index
-            tallies.put(tally := run_case(options.seed, recipe, index, options.device))
+            current[:] = recipes[turn], index
+            tallies.put(tally := run_case(options.seed, recipes[turn], index, options.device))
             if tally.failures and options.device == "cuda":
                 try:
                     torch.cuda.synchronize()
@@ -87,13 +100,15 @@ def _work(options, cases, taken, current, tallies, deadline):
 
 def spread(options):
     """Each recipe runs in one process, which alone loads its kernels. One that dies is replaced."""
-    cases = -(-options.calls // sum(calls_of(options.seed, recipe) for recipe in range(options.recipes)))
+    recipes = recipes_of(options.kind, options.recipes)
+    cases = -(-options.calls // sum(calls_of(options.seed, recipe) for recipe in recipes))
     context, deadline = multiprocessing.get_context("fork"), time.monotonic() + options.seconds
     taken, tallies, total = context.Value("i"), context.Queue(), Tally()
 
     def start():
         current = context.Array("i", 2, lock=False)
-        worker = context.Process(target=_work, args=(options, cases, taken, current, tallies, deadline), daemon=True)
+        arguments = options, recipes, cases, taken, current, tallies, deadline
+        worker = context.Process(target=_work, args=arguments, daemon=True)
         worker.start()
         return worker, current
 
@@ -144,6 +159,9 @@ def main():
     parser.add_argument("--calls", type=int, default=100_000, help="the least to make (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--recipes", type=int, default=7 * len(KINDS), help="sets of options, each of about 2 kernels")
+    parser.add_argument(
+        "--kind", action="append", choices=sorted(set(map(family, KINDS))), help="draw only this; may be repeated"
+    )
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
     parser.add_argument("--processes", type=int, default=min(16, len(os.sched_getaffinity(0))))
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU runs the references")

@@ -1,26 +1,34 @@
 """Short runs of the fuzzer, and the faults that it must catch."""
 
+import itertools
 import math
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import fuzz_attention
+import fuzz_sampling
 import pytest
 import torch
 from attention_oracle import softmax_attention, visible
-from fuzz_attention import attend
+from fuzz_attention import PREPARATIONS, attend
 from fuzz_bounds import Ball, judge, product
 from fuzz_case import BF, HALF, is_large
-from fuzz_run import KINDS, run_case
+from fuzz_run import KINDS, family, recipes_of, run_case
+from fuzz_sampling import candidates
 
 import warploom as wl
+from warploom.ops.sample import dispatch as sampling
+from warploom.ops.sample.choice import CHOICE, WORDS
+from warploom.ops.sample.reference import choose
 from warploom.runtime import counters
 
 
 def name_of(kind):
-    return "-".join(map(str, (getattr(kind, "func", kind).__name__, *getattr(kind, "keywords", {}).values())))
+    return "-".join(map(str, (family(kind), *getattr(kind, "keywords", {}).values())))
 
 
 def small(kind):
@@ -92,6 +100,107 @@ def test_a_write_to_an_input_is_caught(fault):
     assert "x or its fence changed" in failure_with(fault)
 
 
+def problems_with(owner, name, stand_in, kind, cases):
+    """What is reported of a kind's first cases, with `stand_in(real, *arguments)` in place of its operator."""
+    run, recipe, _ = small(next(each for each in KINDS if name_of(each) == kind))
+    with mock.patch.object(owner, name, partial(stand_in, getattr(owner, name))):
+        return [problem for index in range(cases) for _, problem, _ in run_case(run, recipe, index, "cpu").failures]
+
+
+@pytest.mark.parametrize("prepare", PREPARATIONS)
+def test_decoding_meets_every_option_at_the_shortest_lengths(prepare):
+    met, batches = set(), set()
+
+    def record(_, *, q, k, v, kv_lengths, qk_norm, rope, window, constant_tables, **others):
+        assert len(q) == len(k) == len(v) == len(kv_lengths) and "query_starts" not in others
+        assert (qk_norm is not None, rope is not None) == ("qk_norm" in prepare, "rope" in prepare)
+        met.update((window is not None, constant_tables, min(length, 2)) for length in kv_lengths.tolist())
+        batches.add(len(q))
+        raise InterruptedError  # only the draw matters
+
+    with mock.patch.object(fuzz_attention, "_heads", lambda _: (1, 1, 32)):  # so that the pages are quickly drawn
+        problems = problems_with(wl, "paged_attention", record, f"decode-{prepare}", 70)  # as in a recipe of a full run
+    assert len(problems) == 70 and all("InterruptedError" in problem for problem in problems)
+    assert met == set(itertools.product((False, True), (False, True), (0, 1, 2)))
+    assert min(batches) == 1 and max(batches) > 32
+
+
+@pytest.mark.parametrize("name", ["k_pages", "v_pages"])
+@pytest.mark.parametrize("fault", ["appends nothing", "writes an unused slot"])
+def test_wrong_pages_are_caught(name, fault):
+    def faulty(real, **call):
+        pages, before = call[name], call[name].clone()
+        result = real(**call)
+        pages.copy_(before if fault == "appends nothing" else pages.nan_to_num(0, math.inf, -math.inf))
+        return result
+
+    assert any(f"{name}[" in problem for problem in problems_with(wl, "paged_attention", faulty, "decode-plain", 2))
+
+
+def without(word, value):
+    """A sampler that takes one word of every choice to be `value`."""
+    return lambda real, logits, choices, out: real(logits, choices.index_fill(1, torch.tensor(word), value), out)
+
+
+def overreading(real, logits, choices, out):
+    real(logits.as_strided((len(logits), logits.shape[1] + 1), logits.stride()), choices, out)
+
+
+def overwriting(real, logits, choices, out):
+    real(logits, choices, out)
+    beyond(out, 1).zero_()
+
+
+SAMPLERS = {
+    "always greedy": (without(0, 0), "tokens["),
+    "no top-p": (without(1, 0x3F800000), "tokens["),  # 1.0
+    "no top-k": (without(2, 0), "tokens["),
+    "no position": (without(3, 0), "tokens["),
+    "half a seed": (without(5, 0), "tokens["),
+    "reads past a row": (overreading, "tokens["),
+    "writes nothing": (lambda *_: None, "tokens["),
+    "writes past its result": (overwriting, "out or its fence changed"),
+}
+
+
+@pytest.mark.parametrize(("sampler", "expected"), SAMPLERS.values(), ids=SAMPLERS)
+def test_a_wrong_sampler_is_caught(sampler, expected):
+    with mock.patch.object(fuzz_sampling, "VOCABULARIES", [(100, 300)]):  # which the reference sorts quickly
+        assert any(expected in problem for problem in problems_with(sampling, "sample", sampler, "sample", 3))
+
+
+def passing(logits, rows):
+    """The candidates of each row, and the reference's token. rows: temperature, top-p, top-k, position and seed."""
+    packed = bytearray().join(CHOICE.pack(*row) for row in rows)
+    logits, choices = logits.expand(len(rows), -1), torch.frombuffer(packed, dtype=torch.int32).view(-1, WORDS)
+    return candidates(logits, choices)[0], choose(logits, choices)
+
+
+def test_away_from_a_tie_only_the_references_token_passes():
+    torch.manual_seed(0)
+    rows = [(n % 4 / 2, (1, 0.9, 0.5)[n % 3], (0, 0, 2, 50, 999)[n % 5], n, n) for n in range(300)]
+    allowed, tokens = passing((3 * torch.randn(300, 1000)).to(BF), rows)
+    assert torch.equal(allowed, torch.nn.functional.one_hot(tokens, 1000).bool())
+
+
+def test_both_tokens_pass_where_their_scores_nearly_tie():
+    logits = torch.tensor([1, 0], dtype=HALF)
+    seed = int(passing(logits, [(1, 1, 0, 0, seed) for seed in range(20)])[1].argmax())  # whose noise favours token 1
+    cold, hot = 0.01, 1.0
+    for _ in range(30):
+        middle = (cold + hot) / 2
+        cold, hot = (cold, middle) if passing(logits, [(middle, 1, 0, 0, seed)])[1] else (middle, hot)
+    allowed, _ = passing(logits, [(temperature, 1, 0, 0, seed) for temperature in (cold * 0.999, cold, hot * 1.001)])
+    assert allowed.tolist() == [[True, False], [True, True], [False, True]]
+
+
+def test_a_token_at_the_edge_of_top_p_may_stay_or_go():
+    logits, edge = torch.tensor([1, 0], dtype=HALF), math.e / (math.e + 1)
+    seed = int(passing(logits, [(1, 1, 0, 0, seed) for seed in range(20)])[1].argmax())
+    allowed, _ = passing(logits, [(1, top_p, 0, 0, seed) for top_p in (edge * 0.999, edge, edge * 1.001)])
+    assert allowed.tolist() == [[True, False], [True, True], [False, True]]
+
+
 def test_a_fallback_is_a_failure():
     with pytest.warns(wl.FallbackWarning):
         assert "linear fell back" in failure_with(lambda *_: counters.fall_back("linear", "the fuzzer's test says so"))
@@ -149,6 +258,11 @@ def test_what_is_not_finite_must_stay_so():
     ball = Ball.of(torch.tensor([math.nan, math.inf, 1e5, 1e5, 1.0]))
     got = torch.tensor([0, 65504, math.inf, 65504, math.nan], dtype=HALF)
     assert judge(got, ball)[0].tolist() == [True, True, False, True, True]
+
+
+def test_chosen_kinds_keep_their_recipes_numbers():
+    assert recipes_of(None, 3) == [0, 1, 2]
+    assert recipes_of(["norm", "rope"], 3) == [1, 5, len(KINDS) + 1]
 
 
 def test_the_script_spreads_calls_over_processes():
