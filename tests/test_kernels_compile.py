@@ -83,6 +83,7 @@ ATTENTION = {
     "few queries 256": lambda: dense(9, 256, 2, causal=True, softcap=50.0, return_lse=True),
     "decode 64": lambda: paged(3, 64, 3, half),
     "fused decode 128": lambda: paged(3, 128, 4, fused=True),
+    "fused decode 64, early": lambda: paged(3, 64, 4, fused=True, constant_cache=True),
     "fused decode 256, ratio 16": lambda: paged(3, 256, 16, fused=True, sinks=empty(32)),
     "packed 128": lambda: paged(M, 128, 4, fused=True),
     "append": lambda: wl.append_kv(half(M, 2, 40), half(M, 2, 40), half(9, 16, 2, 40), half(9, 16, 2, 40), whole(M)),

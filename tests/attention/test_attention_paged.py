@@ -301,6 +301,13 @@ def test_no_sequences(device):
     assert not check_paged(**paged(device, [], [], append=True, padding=(0, 5))).any()
 
 
+@pytest.mark.parametrize("dim", [64, 72])
+def test_a_new_key_in_any_row_of_a_step_counts_as_if_appended_first(device, dim):
+    call = paged(device, list(range(1, 260)), append=True, dim=dim)
+    fused = check_paged(**call)
+    assert_same_bits(fused, wl.paged_attention(**{name: t for name, t in call.items() if name not in ("k", "v")}))
+
+
 def test_decoding_token_by_token_equals_the_prompt_at_once(device):
     call, tables = paged(device, [40], [40], append=True), rope(device, 40, 64, interleaved=True)
     empty = {name: call[name].clone() for name in ("k_pages", "v_pages")}

@@ -144,7 +144,7 @@ CALLS = {
     "prefill": attention(300, 400),
     "dense decode": attention(1, 1500),
     "paged decode": paged([1, 1]),
-    "paged decode, early": paged([1, 1], constant_tables=True),
+    "paged decode, early": paged([1, 1], constant_cache=True),
     "paged prompts": paged([140, 2]),
     "im2col": convolution(64, 1),
     "im2col, half lines, NCHW": convolution(20, 2, normal),

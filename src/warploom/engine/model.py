@@ -142,7 +142,7 @@ class Layer:
             rope=self.rope,
             scale=self.scale,
             window=self.window,
-            constant_tables=True,  # uploaded before the step
+            constant_cache=True,  # the tables are uploaded before the step, and earlier steps wrote the pages
         )
         return attended.flatten(1)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warploom.gemm.problem import NormLayout
 from warploom.ops.attention.kernels.plan import plan_append, plan_paged
-from warploom.ops.attention.problem import K_NORM, Q_NORM, Append, Paged, Tables
+from warploom.ops.attention.problem import K_NORM, Q_NORM, Append, Paged, Settled, Tables
 from warploom.ops.attention.reference import Packing, append, attend_pages, rotate
 from warploom.ops.attention.rope import Rope, check_tables
 from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_obstacle
@@ -44,6 +44,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     constant_tables: bool = False,
+    constant_cache: bool = False,
 ) -> Tensor:
     """Causal attention of each sequence's last tokens to its pages. The result is [tokens, heads, dim], like q.
 
@@ -56,15 +57,17 @@ def paged_attention(
     scale, window, softcap, sinks: as in `wl.attention`.
     constant_tables: a promise that no kernel still in flight writes page_table, kv_lengths or rope's tables. A call
         that appends single tokens then plans its work while the previous kernel ends.
+    constant_cache: that promise, for k_pages and v_pages as well. Such a call then loads its first keys early too.
     """
-    if type(constant_tables) is not bool:
+    if type(constant_tables) is not bool or type(constant_cache) is not bool:
         check_flag("constant_tables", constant_tables)
+        check_flag("constant_cache", constant_cache)
     if rope is not None and not isinstance(rope, Rope):
         raise TypeError(f"rope must be a wl.Rope, not {type(rope).__name__}")
     norms: Any = _NO_NORMS if qk_norm is None else _spread(qk_norm)
     tables: Any = _NO_ROPE if rope is None else (rope.cos, rope.sin, bool(rope.interleaved))
     rest: Any = *norms, *tables, *checked_scoring(scale, window, softcap), sinks
-    kind = _SettledCall if constant_tables else PagedCall
+    kind = _SettledCacheCall if constant_cache else _SettledTablesCall if constant_tables else PagedCall
     return dispatch(kind(q, k_pages, v_pages, page_table, kv_lengths, query_starts, k, v, *rest))
 
 
@@ -137,7 +140,7 @@ class PagedCall(Scored, Call):
     softcap: float | None
     sinks: Tensor | None
 
-    settled = False  # see constant_tables, which a traced graph drops
+    settled = Settled.NOTHING  # a traced graph drops the promises
     operator = "paged_attention"
     names = ("q", "k_pages", "v_pages", "page_table", "kv_lengths", "query_starts", "k", "v",
              "q's norm's weight", "q's norm's bias", "k's norm's weight", "k's norm's bias",
@@ -205,7 +208,7 @@ class PagedCall(Scored, Call):
         problem = Paged(
             q, k_pages, v_pages, table, lengths, starts, k, v, q_norm, k_norm, rope, self.scoring(sinks), out
         )
-        return plan_paged(problem._replace(settled=self.settled and bool(k) and not starts), device)
+        return plan_paged(problem._replace(settled=self.settled) if k and not starts else problem, device)
 
     def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
         if self.query_starts is not None:
@@ -244,8 +247,12 @@ class PagedCall(Scored, Call):
         return runner(addresses, numbers, None)
 
 
-class _SettledCall(PagedCall):
-    settled = True
+class _SettledTablesCall(PagedCall):
+    settled = Settled.TABLES
+
+
+class _SettledCacheCall(PagedCall):
+    settled = Settled.CACHE
 
 
 @dataclass

@@ -3,6 +3,7 @@
 A call's addresses are its tensors, then `out`, then the scratch. No result is empty, but there may be no keys.
 """
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from warploom.gemm.problem import NormLayout
@@ -37,6 +38,14 @@ class Dense(NamedTuple):
     out: Layout  # dense [batch, length, heads, dim]
 
 
+class Settled(IntEnum):
+    """What a call that appends single tokens may read before the previous kernel ends. Each includes those before."""
+
+    NOTHING = 0
+    TABLES = 1  # the page table, the lengths and RoPE's tables
+    CACHE = 2
+
+
 class Paged(NamedTuple):
     q: Layout  # [tokens, heads, dim]
     k_pages: Layout  # [pages, page_size, kv_heads, dim], like v_pages
@@ -51,7 +60,7 @@ class Paged(NamedTuple):
     rope: Tables | None
     scoring: Scoring
     out: Layout  # dense [tokens, heads, dim]
-    settled: bool = False  # the tables and lengths may be read before the previous kernel ends; only to append singly
+    settled: Settled = Settled.NOTHING
 
 
 class Append(NamedTuple):

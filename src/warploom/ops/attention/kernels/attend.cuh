@@ -8,8 +8,9 @@ using JobSlot = Reader<Math, Jobs>::Slot;
 INLINE const Job& job_in(const JobSlot& slot) { return *slot.data<Jobs, Job>(); }
 
 // A job's queries, as wgmma's left operand: from registers where there are enough, which spares shared memory's
-// bandwidth and lets the next job's queries load. A tile of only eight rows is repeated to make up 64.
+// bandwidth and may let the next job's queries load. A tile of only eight rows is repeated to make up 64.
 class QueryOperand {
+  static constexpr bool KEEPS_SLOT = !QUERIES_IN_REGISTERS || PREPARES;  // which then has the new key and value too
   Reader<Math, Queries> ring;
   Reader<Math, Queries>::Slot slot;
   const int warp = Math::warp();
@@ -26,7 +27,7 @@ class QueryOperand {
       const u32 tile = shared_address(slot.offset<Queries>());
       UNROLL for (int k = 0; k < DEPTHS; k++)
         load_matrices(fragments[k], tile + swizzle<LINE_BYTES>(start + depth_offset(k, ROWS)));
-      ring.release(slot);
+      if (!KEEPS_SLOT) ring.release(slot);
     }
   }
   INLINE auto at(int k) const {
@@ -37,8 +38,15 @@ class QueryOperand {
       return advance(slab_descriptor(first, SQUARE_BYTES, ROWS < MMA_ROWS ? 0 : 8 * LINE_BYTES), depth_offset(k, ROWS));
     }
   }
+  // Adds this call's key or value to a step's tile, if it belongs there.
+  template <class B> INLINE void complete(const Job& job, const auto& tile, int first_key) const {
+#if PREPARES
+    if (const int row = job.new_key - first_key; row < KEYS)
+      insert_new_row(slot, SAME<B, Keys> ? NEW_KEY : NEW_VALUE, tile.template offset<B>(), row);
+#endif
+  }
   INLINE void release() const {
-    if constexpr (!QUERIES_IN_REGISTERS) ring.release_after_mma(slot);
+    if constexpr (KEEPS_SLOT) ring.release_after_mma(slot);
   }
 };
 
@@ -98,6 +106,7 @@ class Attender {
   // The weights of the first keys in `left`, and if LATE the sums of the step before.
   template <bool LATE> INLINE void step(const JobSlot& job, Range left) {
     const auto key_slot = keys.wait();
+    queries.complete<Keys>(job_in(job), key_slot, left.first);
     before_products();
     relay.take();
     mma_begin();
@@ -115,6 +124,7 @@ class Attender {
     // head end too soon for that.
     if (LATE && SLABS > 1) compute_by_here(softmax.totals[0].sum);
     const auto value_slot = values.wait();
+    queries.complete<Values>(job_in(job), value_slot, left.first);
     if (CLEANS_VALUES && left.end - left.first < KEYS) clean_values(value_slot.offset<Values>(), left.end - left.first);
     if (LATE) end_sums();
     late_values = value_slot;
@@ -174,7 +184,7 @@ class Attender {
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void attend(const __grid_constant__ Arguments a) {
   const Pipe pipe = start_pipeline();
   if (Math::is_mine()) scout(a);
-  // Planning early, the planner waits just before it reads a token, and the loader can do nothing without a job.
+  // Planning early, the planner waits just before it reads a token, and the loader before any pages that may change.
   if (!PLANS_EARLY || Math::is_mine()) wait_for_previous_kernel();
   if (Loader::is_mine()) {
     Loader::run([&] { load_jobs(a, pipe); }, [&] { if (Planner::is_mine()) plan_jobs(a, pipe); });

@@ -9,7 +9,7 @@ from warploom.gemm.generate import mma_source
 from warploom.gemm.tiles import MMA_ROWS, SLAB
 from warploom.ops.attention.kernels import records
 from warploom.ops.attention.kernels.shapes import Shape, pipeline_of
-from warploom.ops.attention.problem import SCALE, SOFTCAP, Dense, Paged
+from warploom.ops.attention.problem import SCALE, SOFTCAP, Dense, Paged, Settled
 from warploom.ops.checks import MAX_EXTENT
 from warploom.runtime.arguments import Address, Number, Record, TensorMap, view
 from warploom.runtime.device import Device
@@ -93,6 +93,8 @@ def _sharing(problem: Dense | Paged, shape: Shape, device: Device, scratch: Scra
 
 def _sources(problem: Dense | Paged, shape: Shape) -> dict[str, Any]:
     named, pack = dict(zip("qkv", _tensors(problem), strict=True)), _packed_heads(problem, shape)
+    if shape.prepares:
+        del named["q"]
     if shape.gathers:
         return {name: records.heads(f"{name.upper()}Heads", tensor) for name, tensor in named.items()}
     maps = {name: TensorMap(tensor, 1, SLAB, (1, shape.keys)) for name, tensor in named.items()}
@@ -107,6 +109,7 @@ def build(
     blocks, schedule = _sharing(problem, shape, device, scratch) if shape.splits else _dealing(problem, shape, device)
     dense = problem if isinstance(problem, Dense) else None
     key_range = dense and dense.key_range
+    settled = problem.settled if isinstance(problem, Paged) else Settled.NOTHING
     arguments = Record(
         "Arguments",
         SPLITS=shape.splits,
@@ -136,7 +139,8 @@ def build(
         "PACK": pack,
         "PART_ROW_FLOATS": dim + PART_ROW_PADDING,
         "QUERIES_IN_REGISTERS": shape.queries_in_registers,
-        "PLANS_EARLY": isinstance(problem, Paged) and problem.settled,
+        "PLANS_EARLY": settled >= Settled.TABLES,
+        "LOADS_EARLY": settled >= Settled.CACHE,
         "CAPPED": scoring.capped,
         "POSITIVE_SCALE": scoring.positive_scale,
         "CLEANS_VALUES": bool(key_range) and not shape.gathers,
@@ -145,5 +149,6 @@ def build(
     scores = mma_source(dtype, shape.keys, None if shape.queries_in_registers else False, False, "mma_scores")
     sums = mma_source(dtype, dim, None, True, "mma_sums")
     header = "ops/attention/kernels/attend.cuh"
-    kernel, packed = assemble("attend", header, constants, arguments, plan.source(), scores, sums)
+    switch = f"#define PREPARES {shape.prepares:d}"  # which decides what buffers there are
+    kernel, packed = assemble("attend", header, constants, arguments, switch, plan.source(), scores, sums)
     return Launch(kernel, packed, blocks, plan.threads, plan.shared_bytes, pipeline=plan)

@@ -62,8 +62,9 @@ template <int COUNT> struct HeadSet {
             column_of(from, first + min(h, count - 1) * from.head_stride, has_pair(i) ? angles.column(i, side) : 0);
   }
 
-  template <bool TURN, class Heads, class Norm, class Rope>
-  INLINE void write(const Heads& to, Element* first, const Norm& norm, const Angles<Rope>& angles) const {
+  // `store(head, column, value)` takes each result.
+  template <bool TURN, class Norm, class Rope, class Store>
+  INLINE void write(const Norm& norm, const Angles<Rope>& angles, Store store) const {
     UNROLL for (int h = 0; h < COUNT; h++) {
       if (h >= count) break;
       float x[HEAD_PAIRS][2];
@@ -74,24 +75,34 @@ template <int COUNT> struct HeadSet {
         Element result = NORMALISE ? narrow<Element>(x[i][side]) : values[h][i][side];
         if (TURN && angles.turns(i))
           result = narrow<Element>(x[i][side] * angles.cos[i] + (side ? x[i][0] : -x[i][1]) * angles.sin[i]);
-        if (has_pair(i)) column_of(to, first + h * to.head_stride, angles.column(i, side)) = result;
+        if (has_pair(i)) store(h, angles.column(i, side), result);
       }
     }
   }
 };
 
-template <int COUNT, class New, class Rope>
-INLINE void prepare_queries(const New& fresh, const Element* from, int token, int head, int count,
-                            const Angles<Rope>& angles) {
-  HeadSet<COUNT>(fresh.q, from + head * fresh.q.head_stride, count, angles)
-      .template write<true>(fresh.q_out, head_start(fresh.q_out, {0, token}, head), fresh.q_norm, angles);
+// A store to the heads from `first` on, which does nothing if they lie nowhere.
+template <class Heads> INLINE auto store_to(const Heads& to, Spot spot, int first) {
+  return [&to, start = head_start(to, spot, first), real = spot.outer >= 0](int head, int column, Element value) {
+    if (real) column_of(to, start + head * to.head_stride, column) = value;
+  };
 }
 
-template <int COUNT, class A, class Rope>
-INLINE void append_keys(const A& a, int token, int head, int count, Spot spot, const Angles<Rope>& angles) {
+template <int COUNT, class New, class Rope, class Store>
+INLINE void prepare_queries(const New& fresh, const Element* from, int count, const Angles<Rope>& angles, Store store) {
+  HeadSet<COUNT>(fresh.q, from, count, angles).template write<true>(fresh.q_norm, angles, store);
+}
+
+// `keep(is_value, column, value)` sees each element too.
+template <int COUNT, class A, class Rope, class Keep>
+INLINE void append_keys(const A& a, int token, int head, int count, Spot spot, const Angles<Rope>& angles, Keep keep) {
   const HeadSet<COUNT> k(a.fresh.k, head_start(a.fresh.k, {0, token}, head), count, angles);
   const HeadSet<COUNT> v(a.fresh.v, head_start(a.fresh.v, {0, token}, head), count, angles);
-  if (spot.outer < 0) return;
-  k.template write<true>(a.k, head_start(a.k, spot, head), a.fresh.k_norm, angles);
-  v.template write<false>(a.v, head_start(a.v, spot, head), Unchanged{}, angles);
+  const auto into = [&](const auto& pages, bool is_value) {
+    return [=, store = store_to(pages, spot, head)](int h, int column, Element value) {
+      keep(is_value, column, value), store(h, column, value);
+    };
+  };
+  k.template write<true>(a.fresh.k_norm, angles, into(a.k, false));
+  v.template write<false>(Unchanged{}, angles, into(a.v, true));
 }

@@ -58,16 +58,18 @@ template <int COUNT> struct Rows {
 };
 
 struct Feeds {
-  Writer<Loader, Queries> queries;
-  Writer<Loader, Keys> keys;
-  Writer<Loader, Values> values;
+  const Pipe& pipe;
+#if !PREPARES
+  Writer<Loader, Queries> queries{pipe};
+#endif
+  Writer<Loader, Keys> keys{pipe};
+  Writer<Loader, Values> values{pipe};
 };
 
 // An SM's loads return in order, so a page number takes as long as the copies before it. Fetching it a step ahead
 // keeps two steps' copies in flight.
 template <class A>
 INLINE void gather_job(const A& a, Feeds& feeds, const Task& task, Range range, int steps, int later) {
-  const Rows<ROWS> query_rows;
   const Rows<KEYS> rows;
   constexpr int HELD = Rows<KEYS>::HELD;
   decltype(fetch_outer(a.batch, 0, 0, false)) outers[HELD];
@@ -76,12 +78,17 @@ INLINE void gather_job(const A& a, Feeds& feeds, const Task& task, Range range, 
       outers[i] = fetch_outer(a.batch, task.sequence, key + rows.held(i), wanted && key + rows.held(i) < range.end);
   };
   fetch(range.first, true);
+#if PREPARES
+  if (PLANS_EARLY && !LOADS_EARLY) wait_for_previous_kernel();
+#else
+  const Rows<ROWS> query_rows;
   query_rows.gather(feeds.queries, a.q, [&](int i) {
     const Query query = task.query(query_rows.held(i));
     constexpr bool PAGED = decltype(a.batch)::PAGED;
     const Spot spot = PAGED ? Spot{0, task.first_token + query.token} : Spot{task.sequence, query.token};
     return query_rows.held(i) < task.rows ? head_start(a.q, spot, query.head) : nullptr;
   });
+#endif
   const int head = key_head(a, task);
   ROLLED for (int key = range.first; steps--; key += KEYS) {
     Spot spots[HELD];
@@ -96,7 +103,7 @@ INLINE void gather_job(const A& a, Feeds& feeds, const Task& task, Range range, 
   }
 }
 
-template <class A> INLINE void load_job(const A& a, Feeds& feeds, const Task& task, Range range, int steps) {
+template <class A> INLINE void load_job(const A& a, auto& feeds, const Task& task, Range range, int steps) {
   const auto load = [&]<class B>(Writer<Loader, B>& ring, const TensorMap& map, int head, int token) {
     const auto slot = ring.acquire();
     if (!elect_lane()) return;
@@ -114,12 +121,12 @@ template <class A> INLINE void load_job(const A& a, Feeds& feeds, const Task& ta
 
 template <class A> INLINE void load_jobs(const A& a, const Pipe& pipe) {
   Reader<Loader, Jobs> jobs(pipe);
-  Feeds feeds{Writer<Loader, Queries>(pipe), Writer<Loader, Keys>(pipe), Writer<Loader, Values>(pipe)};
+  Feeds feeds{pipe};
   ROLLED for (;;) {
     const auto posted = jobs.wait();
     const Job& job = *posted.data<Jobs, Job>();
     const Task task = job;
-    const Range range = job.keys;
+    const Range range{job.keys.first, PREPARES ? min(job.keys.end, job.new_key) : job.keys.end};
     const int steps = uniform(job.steps), later = job.later_steps;
     if (!steps) break;
     jobs.release(posted);

@@ -1,5 +1,6 @@
 """The launches of each attention operator."""
 
+from functools import partial
 from typing import Any
 
 from warploom.gemm.tiles import MMA_ROWS
@@ -41,14 +42,14 @@ def plan_paged(problem: Paged, device: Device) -> Plan:
     (tokens, _, dim), ratio = problem.q.shape, head_ratio(problem)
     scratch, launches = Scratch(problem.out.slot + 1), []
     q, k, v, q_norm, k_norm, rope = problem.q, problem.k, problem.v, problem.q_norm, problem.k_norm, problem.rope
-    q_out = scratch.take(q.shape, q.dtype) if q_norm or rope else None
-    fresh = k and records.fresh(q=q, q_out=q_out, k=k, v=v, q_norm=q_norm, k_norm=k_norm, rope=rope)
-    problem = problem._replace(q=q_out or q)
+    fresh = partial(records.fresh, k=k, v=v, q_norm=q_norm, k_norm=k_norm, rope=rope)
     if not problem.query_starts:
-        launches.append(build(problem, shapes.split_shape(dim, ratio, prepares=bool(fresh)), device, scratch, fresh))
-        return Plan(tuple(launches), scratch.nbytes)
-    if fresh:
-        launches.append(_prepare(fresh, q_out and q, k, **_pages(problem), batch=records.batch(problem)))
+        shape = shapes.split_shape(dim, ratio, prepares=bool(k))
+        return Plan((build(problem, shape, device, scratch, k and fresh(q=q)),), scratch.nbytes)
+    if k:
+        q_out = scratch.take(q.shape, q.dtype) if q_norm or rope else None
+        q_in, problem = q_out and q, problem._replace(q=q_out or q)
+        launches.append(_prepare(fresh(q=q_in, q_out=q_out), q_in, k, **_pages(problem), batch=records.batch(problem)))
     launches.append(build(problem, shapes.split_shape(dim, MMA_ROWS), device, scratch))
     if tokens * ratio > MOST_SPLIT_ROWS:
         launches.append(build(problem, shapes.tile_shapes(dim, gathers=True)[0], device, scratch))

@@ -45,11 +45,13 @@ template <class A> INLINE void prepare(const A& a) {
   if constexpr (requires { a.fresh.q; }) {
     const int head = set * HEADS_A_WARP;
     if (set < query_sets)
-      prepare_queries<HEADS_A_WARP>(a.fresh, row_start(a.tokens_of_q, token), token, head, a.heads - head, angles);
+      prepare_queries<HEADS_A_WARP>(a.fresh, row_start(a.tokens_of_q, token) + head * a.fresh.q.head_stride,
+                                    a.heads - head, angles, store_to(a.fresh.q_out, {0, int(token)}, head));
   }
   if constexpr (requires { a.fresh.k; }) {
     const int head = (set - query_sets) * HEADS_A_WARP;
-    if (set >= query_sets) append_keys<HEADS_A_WARP>(a, token, head, a.key_heads - head, destination.spot, angles);
+    if (set >= query_sets)
+      append_keys<HEADS_A_WARP>(a, token, head, a.key_heads - head, destination.spot, angles, [](auto...) {});
   }
 }
 

@@ -46,8 +46,8 @@ def batch(problem: Dense | Paged) -> Record:
         "Batch",
         PAGED=True,
         PACKED=bool(problem.query_starts),
-        table=indices("PageTable", problem.page_table, problem.settled),
-        lengths=indices("Lengths", problem.kv_lengths, problem.settled),
+        table=indices("PageTable", problem.page_table, bool(problem.settled)),
+        lengths=indices("Lengths", problem.kv_lengths, bool(problem.settled)),
         starts=problem.query_starts and indices("Starts", problem.query_starts),
         sequences=problem.kv_lengths.shape[0],
         tokens=problem.q.shape[0],
@@ -83,7 +83,7 @@ def fresh(
     )
     return Record(
         "Fresh",
-        q=q and q_out and heads("FreshQ", q),
+        q=q and heads("FreshQ", q),
         q_out=q_out and heads("PreparedQ", q_out),
         k=k and heads("FreshK", k),
         v=v and heads("FreshV", v),

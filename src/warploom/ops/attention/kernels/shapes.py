@@ -73,7 +73,9 @@ def pipeline_of(shape: Shape) -> Plan:
     keys, values = Buffer("Keys", shape.keys * line), Buffer("Values", shape.keys * line)
     staging = Buffer("Staging", max(shape.rows, WARP_ROWS) * LINE_BYTES)
     fill = loader.writes if shape.gathers else loader.loads
-    held = shape.queries_in_registers
+    newest = Buffer("Newest", 2 * line, stages=queries.stages)  # a single token's key and value
+    tokens = [queries, newest] if shape.prepares else [queries]
+    kept = shape.prepares or not shape.queries_in_registers
     traits = ", gathered" * shape.gathers + ", with the append" * shape.prepares
     return Pipeline(
         f"attention {shape.rows}x{shape.keys}x{shape.slabs * SLAB}{traits}",
@@ -81,9 +83,9 @@ def pipeline_of(shape: Shape) -> Plan:
             planner.writes(jobs),
             loader.reads(jobs),
             math.reads(jobs),
-            fill(queries),
-            *[math.reads(queries)] * held,
-            Steps(fill(keys), fill(values), math.reads(*[queries] * (not held), keys), math.reads(values, late=True)),
+            (planner.writes if shape.prepares else fill)(*tokens),
+            *[math.reads(queries)] * (not kept),
+            Steps(fill(keys), fill(values), math.reads(*tokens * kept, keys), math.reads(values, late=True)),
             math.reads(jobs, late=True),
             math.keeps(staging),
         ),

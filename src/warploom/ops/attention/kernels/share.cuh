@@ -4,7 +4,7 @@
 #include "ops/attention/kernels/line.cuh"
 
 // A merge takes as long as a few steps, so a short tile that is little more than a share stays whole.
-constexpr int MERGE_STEPS = 2, MOST_WHOLE_STEPS = 8;
+constexpr int MERGE_STEPS = 4, MOST_WHOLE_STEPS = 8;
 
 // What a block has of one tile.
 struct Portion {

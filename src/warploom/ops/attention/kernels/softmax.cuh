@@ -3,7 +3,8 @@
 #include "include/groups.cuh"
 #include "ops/attention/kernels/job.cuh"
 
-constexpr int HALVES = 2;  // a thread holds values of two rows, eight apart
+// A thread holds values of two rows, eight apart. In a tile of eight, the second repeats the first.
+constexpr int HALVES = ROWS > PATCH_HALF ? 2 : 1;
 constexpr int SCORES = KEYS / 2, SUMS = DIM / 2, ROW_LANES = 4;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 constexpr float LOWEST_SHIFT = -3e38f;  // finite, so that a row with no key yet subtracts no infinity from another
@@ -100,10 +101,12 @@ struct Softmax {
         totals[h].sum += score = power_of_two(fmaf(score, scaling.factor, -totals[h].shift));
       }
     }
+    // ptxas serialises the wgmmas unless every accumulator is written here.
+    if (HALVES == 1) UNROLL for (int i = 0; i < SCORES / 2; i++) scores[value_index(1, i)] = scores[value_index(0, i)];
   }
 
   INLINE void rescale(float (&sums)[SUMS]) const {
-    if (__all_sync(ALL_LANES, shrink[0] == 1 && shrink[1] == 1)) return;  // no maximum has grown
+    if (__all_sync(ALL_LANES, shrink[0] == 1 && shrink[HALVES - 1] == 1)) return;  // no maximum has grown
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] *= shrink[i / 2 % HALVES];
   }
 
