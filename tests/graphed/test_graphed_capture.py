@@ -64,6 +64,7 @@ def test_cpu_tensors_run_plainly():
         ({"max_batch": 0}, ValueError, "max_batch is 0"),
         ({"max_batch": 2.5}, TypeError, "max_batch must be"),
         ({"lengths": 128}, TypeError, "lengths must list"),
+        ({"lengths": torch.tensor(4)}, TypeError, "lengths must list"),
         ({"lengths": ()}, ValueError, "lengths is empty"),
         ({"lengths": (8, -1)}, ValueError, "lengths is -1"),
     ],

@@ -269,7 +269,7 @@ def graphed(fn: Callable[..., Any], max_batch: int = 64, *, lengths: Iterable[in
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, not {type(fn).__name__}")
     max_batch = whole("max_batch", max_batch, 1)
-    if lengths is not None and not isinstance(lengths, Iterable):
+    if lengths is not None and (not isinstance(lengths, Iterable) or getattr(lengths, "ndim", 1) != 1):
         raise TypeError(f"lengths must list sizes, such as (128, 512), not be {lengths!r}")
     sizes = [] if lengths is None else sorted({whole("each of lengths", length, 1) for length in lengths})
     if lengths is not None and not sizes:
