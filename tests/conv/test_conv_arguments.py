@@ -122,6 +122,16 @@ def test_a_traced_call_falls_back_and_reads_its_next_input(lenient, monkeypatch)
     assert torch.equal(traced(second), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_traced_call_falls_back_though_its_kernel_has_run(lenient):
+    first, second, weight = whole("cuda", 2, 8, 5, 5), whole("cuda", 2, 8, 5, 5), whole("cuda", 4, 8, 3, 3)
+    expected = wl.conv2d(second, weight)
+    with pytest.warns(wl.FallbackWarning, match="torch.jit.trace cannot record a kernel"):
+        traced = torch.jit.trace(lambda x: wl.conv2d(x, weight), first, check_trace=False)
+    assert torch.equal(traced(second), expected)
+
+
 def meta(*shape, dtype=HALF):
     return torch.empty(shape, dtype=dtype, device="meta")
 
