@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
+    options.add_quantize(parser)
     parser.add_argument("--cache", type=Path, metavar="FOLDER", help="default: $WARPLOOM_CACHE, or ~/.cache/warploom")
     parser.add_argument("--card", help="such as h100-pcie or h200 (default: this machine's Hopper card, or h100-sxm)")
 
@@ -77,11 +78,12 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
     from warploom.cli.rehearsal import kernels_for
 
-    kernels = kernels_for(checkpoint, card)
+    kernels = kernels_for(checkpoint, card, arguments.quantize)
     compiled = _fill(kernels)
     data = {
         "model": checkpoint.name,
         "dtype": dtype,
+        "quantize": arguments.quantize,
         "card": card.name,
         "nvrtc": nvrtc,
         "cache": str(folder),
@@ -89,8 +91,9 @@ def run(arguments: argparse.Namespace) -> Outcome:
         "compiled": compiled,
         "seconds": time.perf_counter() - start,
     }
+    scheme = f" with {arguments.quantize}" if arguments.quantize else ""
     lines = [
-        f"{checkpoint.name} in {dtype} needs {len(kernels)} kernels on {card.name}: "
+        f"{checkpoint.name} in {dtype}{scheme} needs {len(kernels)} kernels on {card.name}: "
         f"{compiled} compiled, {len(kernels) - compiled} already there.",
         f"To use them, run with WARPLOOM_CACHE={folder} and NVRTC {nvrtc}.",
     ]

@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 from torch.fx import Interpreter
-from torch.utils._pytree import tree_map_only
 from transformers.initialization import no_init_weights
 
-import warploom as wl
-import warploom.integrations.masks  # defines the operators
-from warploom.bench import progress
+import warploom.integrations.masks  # noqa: F401  (defines the operators)
+from warploom.bench import Refusal, one_line, progress
 from warploom.bench.interpreted import interpreted
 from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class, has_convolutions, lay_out
-from warploom.engine.weights import meta_twin
+from warploom.cli import weightless
 from warploom.ops.linear.call import Call
 from warploom.ops.linear.plan import record_calls
 from warploom.runtime.compiler import Kernel
@@ -32,9 +30,7 @@ class _PlanOnly(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if getattr(target, "namespace", None) != "warploom":
             return super().call_function(target, args, kwargs)
-        args, kwargs = tree_map_only(torch.Tensor, meta_twin, (args, kwargs))
-        planned = super().call_function(target, args, kwargs)
-        return tree_map_only(torch.Tensor, partial(torch.zeros_like, device="cpu"), planned)
+        return weightless.plan_only(target, *args, **kwargs)
 
 
 def _in_both_layouts(model: Any, inputs: dict[str, torch.Tensor]) -> None:
@@ -68,29 +64,43 @@ def _runs(
     return runs
 
 
+def _perform(checkpoint: Checkpoint, title: str, runs: dict[str, Callable[[], Any]]) -> None:
+    for label, run in runs.items():
+        progress(f"Tracing {title}: {label} ...")
+        try:
+            run()
+        except torch._dynamo.exc.BackendCompilerFailed:
+            raise
+        except Exception as error:  # a model can fail in any way on inputs that it was not made for
+            raise checkpoint.cannot_run(error) from error
+
+
 @torch.no_grad()
-def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int]) -> None:
+def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int], quantize: str | None = None) -> None:
     # Without its head a model ends in other fusions, and that is how AutoModel loads it.
     classes = dict.fromkeys(filter(None, (checkpoint.model_class, base_class(checkpoint.config))))
     with interpreted(_PlanOnly):
         for model_class in classes:
             with no_init_weights():  # memory that is never written takes no room
                 model = model_class._from_config(checkpoint.config, dtype=checkpoint.dtype).eval()
-            wl.optimize(model)
-            for label, run in _runs(checkpoint, model, batches, lengths).items():
-                progress(f"Tracing {model_class.__name__}: {label} ...")
-                try:
-                    run()
-                except torch._dynamo.exc.BackendCompilerFailed:
-                    raise
-                except Exception as error:  # a model can fail in any way on inputs that it was not made for
-                    raise checkpoint.cannot_run(error) from error
+            model.tie_weights()  # which no_init_weights skips, though a tied head is not quantised
+            try:
+                weightless.optimize(model, quantize)
+            except ValueError as error:
+                if model_class is checkpoint.model_class:
+                    raise Refusal(one_line(error)) from error
+                continue  # only its head can be quantised
+            runs = _runs(checkpoint, model, batches, lengths)
+            _perform(checkpoint, model_class.__name__, runs)
+            if quantize:  # such layers launch kernels outside a graph too, as for the prompt of a long answer
+                with weightless.uncompiled():
+                    _perform(checkpoint, f"{model_class.__name__}, uncompiled", runs)
 
 
-def kernels_for(checkpoint: Checkpoint, card: Device) -> set[Kernel]:
-    """For any batch and length."""
+def kernels_for(checkpoint: Checkpoint, card: Device, quantize: str | None = None) -> set[Kernel]:
+    """For any batch and length, after `wl.optimize(model, quantize=quantize)`."""
     with rehearse(card) as kernels:
-        _trace(checkpoint, BATCHES, (checkpoint.length(None),) if checkpoint.kind == IMAGE else LENGTHS)
+        _trace(checkpoint, BATCHES, (checkpoint.length(None),) if checkpoint.kind == IMAGE else LENGTHS, quantize)
     return kernels
 
 
