@@ -11,6 +11,7 @@ from fuzz_case import FLOAT, SPECIALS
 import warploom as wl
 
 HUGE = 8  # times a query or a key, so that scores stay inside the kernels' stated range
+PROMISES = "constant_tables", "constant_cache"
 PREPARATIONS = "plain", "rope", "qk_norm", "qk_norm+rope"
 DIMS = (32, 40, 64, 64, 72, 80, 96, 128, 128, 128, 136, 192, 256)
 
@@ -197,14 +198,14 @@ def _step(case):
 def paged_attention(case):
     heads, append = _heads(case), case.chance("append", 0.6)
     drawn = _batch(case, heads[1], append)
-    shares = {"qk_norm": 0.5, "rope": 0.6, "constant_tables": 0.5}
+    shares = {"qk_norm": 0.5, "rope": 0.6, "constant_tables": 0.5, "constant_cache": 0.3}
     features = [name for name, share in shares.items() if append and case.chance(name, share)]
     _check_paged(case, "paged_attention", heads, drawn, features)
 
 
 def decode(case, prepare):
     """The engine's step, which has too many forms to leave to chance. prepare: one of PREPARATIONS."""
-    features = prepare.split("+") + ["constant_tables"] * case.vary("constant_tables", False, True, True)
+    features = [*prepare.split("+"), case.vary("promise", None, *PROMISES)]
     _check_paged(case, "paged_attention, decode", _heads(case), _step(case), features)
 
 
@@ -229,7 +230,7 @@ def _check_paged(case, operator, heads, drawn, features):
     table = _rope(case, max(2, int(drawn["kv_lengths"].max())), dim) if "rope" in features else None
     scoring, before = _scoring(case, kv_heads * ratio), {name: given[f"{name}_pages"].clone() for name in "kv"}
     options = {"qk_norm": norms, "rope": table, "window": window, **indices, **scoring}
-    options["constant_tables"] = "constant_tables" in features
+    options |= {promise: promise in features for promise in PROMISES}
     results = case.run(operator, lambda i: wl.paged_attention(**{name: t[i] for name, t in given.items()}, **options))
 
     batch = Sequences(

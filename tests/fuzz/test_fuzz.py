@@ -14,7 +14,7 @@ import fuzz_sampling
 import pytest
 import torch
 from attention_oracle import softmax_attention, visible
-from fuzz_attention import PREPARATIONS, attend
+from fuzz_attention import PREPARATIONS, PROMISES, attend
 from fuzz_bounds import Ball, judge, product
 from fuzz_case import BF, HALF, is_large
 from fuzz_run import KINDS, family, recipes_of, run_case
@@ -111,17 +111,18 @@ def problems_with(owner, name, stand_in, kind, cases):
 def test_decoding_meets_every_option_at_the_shortest_lengths(prepare):
     met, batches = set(), set()
 
-    def record(_, *, q, k, v, kv_lengths, qk_norm, rope, window, constant_tables, **others):
+    def record(_, *, q, k, v, kv_lengths, qk_norm, rope, window, **others):
         assert len(q) == len(k) == len(v) == len(kv_lengths) and "query_starts" not in others
         assert (qk_norm is not None, rope is not None) == ("qk_norm" in prepare, "rope" in prepare)
-        met.update((window is not None, constant_tables, min(length, 2)) for length in kv_lengths.tolist())
+        promise = next(filter(others.get, PROMISES), None)
+        met.update((window is not None, promise, min(length, 2)) for length in kv_lengths.tolist())
         batches.add(len(q))
         raise InterruptedError  # only the draw matters
 
     with mock.patch.object(fuzz_attention, "_heads", lambda _: (1, 1, 32)):  # so that the pages are quickly drawn
         problems = problems_with(wl, "paged_attention", record, f"decode-{prepare}", 70)  # as in a recipe of a full run
     assert len(problems) == 70 and all("InterruptedError" in problem for problem in problems)
-    assert met == set(itertools.product((False, True), (False, True), (0, 1, 2)))
+    assert met == set(itertools.product((False, True), (None, *PROMISES), (0, 1, 2)))
     assert min(batches) == 1 and max(batches) > 32
 
 
