@@ -142,7 +142,7 @@ class Layer:
             rope=self.rope,
             scale=self.scale,
             window=self.window,
-            constant_cache=True,  # the tables are uploaded before the step, and earlier steps wrote the pages
+            constant_cache=True,  # a step starts with PyTorch's index_select, which waits for all earlier writes
         )
         return attended.flatten(1)
 

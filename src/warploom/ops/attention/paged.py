@@ -58,6 +58,7 @@ def paged_attention(
     constant_tables: a promise that no kernel still in flight writes page_table, kv_lengths or rope's tables. A call
         that appends single tokens then plans its work while the previous kernel ends.
     constant_cache: that promise, for k_pages and v_pages as well. Such a call then loads its first keys early too.
+        An earlier call that appended to the same pages breaks it, unless an ordinary PyTorch kernel has run since.
     """
     if type(constant_tables) is not bool or type(constant_cache) is not bool:
         check_flag("constant_tables", constant_tables)

@@ -46,7 +46,8 @@ class QueryOperand {
 #endif
   }
   INLINE void release() const {
-    if constexpr (KEEPS_SLOT) ring.release_after_mma(slot);
+    if constexpr (PREPARES) ring.release(slot);
+    else if constexpr (KEEPS_SLOT) ring.release_after_mma(slot);
   }
 };
 

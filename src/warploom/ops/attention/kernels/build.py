@@ -93,8 +93,6 @@ def _sharing(problem: Dense | Paged, shape: Shape, device: Device, scratch: Scra
 
 def _sources(problem: Dense | Paged, shape: Shape) -> dict[str, Any]:
     named, pack = dict(zip("qkv", _tensors(problem), strict=True)), _packed_heads(problem, shape)
-    if shape.prepares:
-        del named["q"]
     if shape.gathers:
         return {name: records.heads(f"{name.upper()}Heads", tensor) for name, tensor in named.items()}
     maps = {name: TensorMap(tensor, 1, SLAB, (1, shape.keys)) for name, tensor in named.items()}

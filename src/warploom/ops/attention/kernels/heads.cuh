@@ -11,6 +11,7 @@ INLINE int pair_index(int i) { return i * LANES + lane_index(); }
 INLINE bool has_pair(int i) { return DIM / 2 % LANES == 0 || pair_index(i) < DIM / 2; }
 
 struct Unchanged {};
+template <class Norm> constexpr bool NORMALISES = requires(Norm norm) { norm.eps; };
 
 // The angles of one position. Columns that do not turn are paired with their neighbours.
 template <class Rope> struct Angles {
@@ -54,12 +55,11 @@ template <int COUNT> struct HeadSet {
   Element values[COUNT][HEAD_PAIRS][2];
   int count;  // at least one
 
-  template <class Heads, class Rope>
-  INLINE HeadSet(const Heads& from, const Element* first, int count, const Angles<Rope>& angles) : count(count) {
+  // `load(head, column)` gives each element.
+  template <class Rope, class Load> INLINE HeadSet(int count, const Angles<Rope>& angles, Load load) : count(count) {
     UNROLL for (int h = 0; h < COUNT; h++) UNROLL for (int i = 0; i < HEAD_PAIRS; i++)
       UNROLL for (int side = 0; side < 2; side++)
-        values[h][i][side] =
-            column_of(from, first + min(h, count - 1) * from.head_stride, has_pair(i) ? angles.column(i, side) : 0);
+        values[h][i][side] = load(min(h, count - 1), has_pair(i) ? angles.column(i, side) : 0);
   }
 
   // `store(head, column, value)` takes each result.
@@ -69,10 +69,9 @@ template <int COUNT> struct HeadSet {
       if (h >= count) break;
       float x[HEAD_PAIRS][2];
       UNROLL for (int i = 0; i < HEAD_PAIRS; i++) x[i][0] = widen(values[h][i][0]), x[i][1] = widen(values[h][i][1]);
-      constexpr bool NORMALISE = requires { norm.eps; };
-      if constexpr (NORMALISE) normalise_head(x, norm, angles);
+      if constexpr (NORMALISES<Norm>) normalise_head(x, norm, angles);
       UNROLL for (int i = 0; i < HEAD_PAIRS; i++) UNROLL for (int side = 0; side < 2; side++) {
-        Element result = NORMALISE ? narrow<Element>(x[i][side]) : values[h][i][side];
+        Element result = NORMALISES<Norm> ? narrow<Element>(x[i][side]) : values[h][i][side];
         if (TURN && angles.turns(i))
           result = narrow<Element>(x[i][side] * angles.cos[i] + (side ? x[i][0] : -x[i][1]) * angles.sin[i]);
         if (has_pair(i)) store(h, angles.column(i, side), result);
@@ -81,6 +80,10 @@ template <int COUNT> struct HeadSet {
   }
 };
 
+template <class Heads> INLINE auto load_from(const Heads& from, const Element* first) {
+  return [&from, first](int head, int column) { return column_of(from, first + head * from.head_stride, column); };
+}
+
 // A store to the heads from `first` on, which does nothing if they lie nowhere.
 template <class Heads> INLINE auto store_to(const Heads& to, Spot spot, int first) {
   return [&to, start = head_start(to, spot, first), real = spot.outer >= 0](int head, int column, Element value) {
@@ -88,16 +91,11 @@ template <class Heads> INLINE auto store_to(const Heads& to, Spot spot, int firs
   };
 }
 
-template <int COUNT, class New, class Rope, class Store>
-INLINE void prepare_queries(const New& fresh, const Element* from, int count, const Angles<Rope>& angles, Store store) {
-  HeadSet<COUNT>(fresh.q, from, count, angles).template write<true>(fresh.q_norm, angles, store);
-}
-
 // `keep(is_value, column, value)` sees each element too.
 template <int COUNT, class A, class Rope, class Keep>
 INLINE void append_keys(const A& a, int token, int head, int count, Spot spot, const Angles<Rope>& angles, Keep keep) {
-  const HeadSet<COUNT> k(a.fresh.k, head_start(a.fresh.k, {0, token}, head), count, angles);
-  const HeadSet<COUNT> v(a.fresh.v, head_start(a.fresh.v, {0, token}, head), count, angles);
+  const HeadSet<COUNT> k(count, angles, load_from(a.fresh.k, head_start(a.fresh.k, {0, token}, head)));
+  const HeadSet<COUNT> v(count, angles, load_from(a.fresh.v, head_start(a.fresh.v, {0, token}, head)));
   const auto into = [&](const auto& pages, bool is_value) {
     return [=, store = store_to(pages, spot, head)](int h, int column, Element value) {
       keep(is_value, column, value), store(h, column, value);

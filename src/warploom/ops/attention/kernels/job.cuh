@@ -31,7 +31,7 @@ struct Job : Task {
   Range keys;  // the first step starts at the first of these, and none past their end may reach a result
   Parts parts;
   int later_steps;
-  int new_key;  // its last, where that is this call's token and comes from the planning warps; or else past any key
+  int new_key;  // the position of this call's token, which token.cuh supplies; past every key if another job has it
   Range seen[ROWS];
 };
 static_assert(sizeof(Job) <= Jobs::BYTES);

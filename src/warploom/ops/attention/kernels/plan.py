@@ -45,7 +45,7 @@ def plan_paged(problem: Paged, device: Device) -> Plan:
     fresh = partial(records.fresh, k=k, v=v, q_norm=q_norm, k_norm=k_norm, rope=rope)
     if not problem.query_starts:
         shape = shapes.split_shape(dim, ratio, prepares=bool(k))
-        return Plan((build(problem, shape, device, scratch, k and fresh(q=q)),), scratch.nbytes)
+        return Plan((build(problem, shape, device, scratch, k and fresh()),), scratch.nbytes)
     if k:
         q_out = scratch.take(q.shape, q.dtype) if q_norm or rope else None
         q_in, problem = q_out and q, problem._replace(q=q_out or q)

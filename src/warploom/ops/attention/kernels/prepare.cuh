@@ -44,9 +44,10 @@ template <class A> INLINE void prepare(const A& a) {
   const Angles angles(a.fresh.rope, destination.position);
   if constexpr (requires { a.fresh.q; }) {
     const int head = set * HEADS_A_WARP;
+    const auto load = load_from(a.fresh.q, row_start(a.tokens_of_q, token) + head * a.fresh.q.head_stride);
     if (set < query_sets)
-      prepare_queries<HEADS_A_WARP>(a.fresh, row_start(a.tokens_of_q, token) + head * a.fresh.q.head_stride,
-                                    a.heads - head, angles, store_to(a.fresh.q_out, {0, int(token)}, head));
+      HeadSet<HEADS_A_WARP>(a.heads - head, angles, load)
+          .template write<true>(a.fresh.q_norm, angles, store_to(a.fresh.q_out, {0, int(token)}, head));
   }
   if constexpr (requires { a.fresh.k; }) {
     const int head = (set - query_sets) * HEADS_A_WARP;
