@@ -56,11 +56,24 @@ def pytest_configure(config):
 
         sanitizers.adapt_to(tool)
     config.addinivalue_line("markers", "heavy: needs about 20 GiB of GPU memory")
+    config.addinivalue_line("markers", "slow: takes minutes")
 
 
+def start_slow_tests_first(items, workers):
+    """`--dist worksteal` deals each worker a run of neighbours: a slow test goes at the head of a run of its own."""
+    slow = [item for item in items if item.get_closest_marker("slow")][:workers]
+    total = len(items)
+    items[:] = [item for item in items if item not in slow]
+    for worker, item in enumerate(slow):
+        items.insert(worker * total // workers, item)
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(items):
     import torch
 
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        start_slow_tests_first(items, int(workers))
     if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
         return
     for item in items:

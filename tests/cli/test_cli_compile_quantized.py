@@ -105,6 +105,7 @@ def test_a_model_with_nothing_to_quantise_and_an_unknown_scheme_are_refused(tmp_
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "scheme"), CASES)
 def test_on_a_gpu_the_quantised_model_then_misses_no_kernel(name, scheme, tmp_path):
     folder = save(name, tmp_path / "model").name

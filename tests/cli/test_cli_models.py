@@ -183,6 +183,7 @@ def test_compile_fills_a_cache_from_a_configuration_alone_and_mends_it(tmp_path,
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_on_a_gpu_try_times_all_three_and_compiles_nothing_after_compile(name, saved, tmp_path):
     def command(*words, **variables):
