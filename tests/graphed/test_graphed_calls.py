@@ -1,5 +1,6 @@
 import copy
 import threading
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
@@ -220,6 +221,69 @@ def test_a_servers_new_model_takes_effect_and_its_logs_cost_no_capture(rand, blo
     close(run(x), x.tanh())
     server.models = {"replaced": nn.ReLU()}
     close(run(x), x.relu())
+
+
+def test_a_module_may_hold_its_own_graphed_forward(rand, block, captures):
+    expected = block(x := rand(3, 8))
+    block.forward = wl.graphed(block.forward)
+    for _ in range(3):
+        close(block(x), expected)
+    assert len(captures) == 1
+
+
+def test_requests_that_point_at_the_model_cost_no_capture(rand, block, captures):
+    predict = method_of(lambda self: self.model, model=block, sessions={}, other={"model": nn.Tanh(), "served": 0})
+    run, server = wl.graphed(predict), predict.__self__
+    for number in range(3):
+        server.current, server.sessions[number] = SimpleNamespace(server=server), SimpleNamespace(model=block)
+        server.other["served"] += 1
+        run(rand(3, 8))
+    assert len(captures) == 1
+
+
+def test_attributes_that_cannot_be_inspected_are_passed_over(rand, block):
+    class Config:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    run = wl.graphed(method_of(lambda self: self.model, model=block, config=Config(), dead=[weakref.proxy(nn.Tanh())]))
+    close(run(x := rand(3, 8)), block(x))
+
+
+def test_a_property_over_a_default_is_not_watched(rand, captures):
+    class Base:
+        gain = None
+
+    class Scale(Base):
+        gain = property(lambda self: [2.0])
+
+        def __call__(self, x):
+            return x * self.gain[0]
+
+    run, x = wl.graphed(Scale()), rand(3, 8)
+    for _ in range(3):
+        close(run(x), 2 * x)
+    assert len(captures) == 1
+
+
+def test_a_held_tensor_or_a_new_adapter_takes_effect(rand):
+    class Server(SimpleNamespace):
+        def predict(self, x):
+            return (self.adapter or torch.relu)(x * self.gains["all"] + self.index.shift)
+
+    server, x = Server(adapter=None, gains={"all": rand(8)}, index=SimpleNamespace(shift=rand(8))), rand(3, 8)
+    run = wl.graphed(server.predict)
+    close(run(x), server.predict(x))
+    changes = (
+        (server.gains, "all", rand(8)),
+        (vars(server.index), "shift", rand(8)),
+        (vars(server), "adapter", nn.Tanh()),
+    )
+    for holder, name, value in changes:
+        holder[name] = value
+        close(run(x), server.predict(x))
 
 
 @pytest.mark.parametrize("held", [[None], {0: None}])
