@@ -1,4 +1,4 @@
-"""A cast of the calibrated copy does what the same cast of the original does, or refuses."""
+"""A cast of the calibrated copy does what the same cast of the original does, or says why it cannot."""
 
 import copy
 import gc
@@ -111,7 +111,7 @@ def test_a_model_with_its_own_half():
     assert error(wl.calibrate(model, X).half()(X.half()), model(X)) < 0.03
 
 
-REFUSED = {
+UNLIKE = {
     "a branch": (
         lambda m, x: m.b(m.a(x)).clamp(-1, 1) if x.dtype is torch.half else m.b(m.a(x)),
         "runs flatten in forward in torch.float32 and clamp in forward in torch.float16. Calibrate model.half",
@@ -140,18 +140,52 @@ REFUSED = {
         lambda m, x: x if x.dtype is torch.half and x.isinf().any() else m.b(m.a(x)),
         r"after the original model's half\(\), torch.export cannot trace Custom",
     ),
+    "an fp32 input to a convolution": (lambda m, x: m.b(m.a(x - torch.ones(16, 1, 1))), "cannot trace Custom"),
+    "an fp32 input to a product": (
+        lambda m, x: m.b(m.a(x)).float(),
+        "linear in forward would be given both torch.float32 and torch.float16",
+    ),
+    "an fp32 input to a norm": (
+        lambda m, x: F.group_norm(m.b(m.a(x)).float(), 2, m.a.bias).to(x.dtype),
+        "group_norm in forward would be given both",
+    ),
 }
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_model_that_depends_on_its_dtype_is_refused_unchanged(name):
-    forward, message = REFUSED[name]
+@pytest.mark.parametrize("name", UNLIKE)
+def test_a_model_that_depends_on_its_dtype_keeps_its_calibrated_steps_with_a_warning(name):
+    forward, message = UNLIKE[name]
     calibrated = wl.calibrate(ready(Custom, lambda m, x: F.linear(forward(m, x), m.b.weight.flatten(1))), X)
     before = calibrated(X)
-    with pytest.raises(ValueError, match=message):
-        calibrated.to("meta", torch.float16)
-    assert calibrated(X).dtype is torch.float32 and torch.equal(calibrated(X), before)
-    assert torch.equal(calibrated.float().cpu()(X), before)
+    with pytest.warns(RuntimeWarning, match=message) as caught:
+        calibrated.half()
+    assert [each.filename for each in caught if each.category is RuntimeWarning] == [__file__]
+    result = calibrated(X.half())
+    assert result.dtype is torch.float16 and error(result, before) < 0.01
+    assert error(calibrated.float()(X), before) < 0.01
+
+
+def test_those_steps_come_back_after_a_cast_that_followed_the_original():
+    def forward(m, x):
+        h = m.b(m.a(x)).float()
+        return F.linear(h if x.dtype is torch.bfloat16 else h.to(x.dtype), m.b.weight.flatten(1))
+
+    calibrated = wl.calibrate(ready(Custom, forward), X)
+    before = calibrated(X)
+    with pytest.warns(RuntimeWarning, match="bfloat16"):
+        copy.deepcopy(calibrated.half()).bfloat16()
+        calibrated.bfloat16()
+    assert error(calibrated(X.bfloat16()), before) < 0.02
+
+
+def test_a_cast_keeps_the_constants_that_were_loaded():
+    def calibrated(mean):
+        return wl.calibrate(ready(Custom, lambda m, x: m.b(m.a(x)).tanh() - x.new_tensor(mean)), X)
+
+    saved, blank = calibrated(5.0), calibrated(1.0)
+    blank.load_state_dict(saved.state_dict())
+    assert error(blank.half()(X.half()), saved(X)) < 0.01
+    assert error(blank.float()(X), saved(X)) < 0.01
 
 
 def test_the_copy_neither_holds_nor_needs_the_original():

@@ -71,4 +71,5 @@ def _calibrate(model: nn.Module, signature: Signature, batches: list[Batch], lik
         output_error(network.module, second, outputs, like.device),
         {name: each if isinstance(each, str) else reasons.get(name) for name, each in network.convolutions.items()},
     )
-    return Calibrated(network.module, signature, like, report, Original(model, signature, batches[0], like, meaning))
+    original = Original(model, signature, batches[0], like, meaning, network.module)
+    return Calibrated(network.module, signature, like, report, original)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_unflatten
 from warploom.integrations.calibration.arguments import Arguments, Signature
 from warploom.integrations.calibration.layers import Conversion, Convolution
 from warploom.integrations.calibration.network import HOME
-from warploom.integrations.calibration.original import Original
+from warploom.integrations.calibration.original import Original, same_but_for_rounding
 from warploom.integrations.calibration.outline import Step, difference
 from warploom.integrations.calibration.report import Report
 from warploom.ops import routing
@@ -53,22 +53,23 @@ class Calibrated(nn.Module):
         idle = all(t.dtype is dtype for t in (self._like, *theirs.values()) if t.is_floating_point())
         if dtype is not other or idle or not recurse:
             return super()._apply(fn, recurse)
-        network = self._original.cast(dtype)
-        names, wanted = {id(tensor): name for name, tensor in theirs.items()}, network.state_dict()
+        graph, bodies, wanted = self._original.cast(dtype)
+        names = {id(tensor): name for name, tensor in theirs.items() if name in wanted}
+        constants = self._original.meaning.constants
 
         def cast(tensor: Tensor) -> Tensor:
             result, name = fn(tensor), names.get(id(tensor))
             if name is None:
                 return result
-            if name in self._original.meaning.constants and wanted[name].dtype is not tensor.dtype:
+            recast = name in constants and wanted[name].dtype is not tensor.dtype and not tensor.is_meta
+            if recast and same_but_for_rounding(constants[name], tensor.cpu()):  # or a state dict has replaced it
                 return wanted[name].to(result.device)  # the forward makes it, so no earlier cast has rounded it
             return result if result.dtype is wanted[name].dtype else tensor.to(result.device, wanted[name].dtype)
 
         super()._apply(cast)
-        for name, child in network.named_children():
-            if isinstance(child, GraphModule):  # the body of a torch.autocast or the like
-                self._network.add_module(name, child)
-        self._network = GraphModule(self._network, network.graph).train(self.training)
+        for name, body in bodies.items():
+            self._network.add_module(name, body)
+        self._network = GraphModule(self._network, graph).train(self.training)
         return self
 
     def _ours(self) -> dict[str, Convolution | Conversion]:

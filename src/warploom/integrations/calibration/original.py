@@ -6,20 +6,25 @@ a buffer, and a branch on the dtype leaves nothing. So a cast traces the model a
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from warploom.integrations.calibration.arguments import Signature
 from warploom.integrations.calibration.batches import Batch
 from warploom.integrations.calibration.network import Network
 from warploom.integrations.calibration.outline import Step, difference, outline
-from warploom.integrations.calibration.trace import ROOT, copied, trace
+from warploom.integrations.calibration.trace import ROOT, copied, module_of, trace
+from warploom.integrations.fusion.nodes import is_tensor, name_of, value
 
 _METHODS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.float64: "double"}
+# Operations that refuse some mixtures of dtypes when they run, though not when they are traced.
+_PRODUCTS = ("conv", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product", "prelu")
+_NORMS = ("batch_norm", "layer_norm", "group_norm", "instance_norm")
 
 
 class Meaning(NamedTuple):
@@ -30,21 +35,54 @@ class Meaning(NamedTuple):
     constants: dict[str, Tensor]  # the tensors that are not the model's parameters or buffers
     tensors: set[str]  # the names of those constants, and of all that the network still reads
     sizes: dict[str, list[int | None]]
+    clash: str | None  # why it could not run
+
+
+class Cast(NamedTuple):
+    graph: Graph
+    bodies: dict[str, GraphModule]  # of a torch.autocast and the like
+    tensors: dict[str, Tensor]  # right only in their dtypes, but for constants. None are given if all take the new one.
+
+
+def _bodies(network: GraphModule) -> dict[str, GraphModule]:
+    return {name: child for name, child in network.named_children() if isinstance(child, GraphModule)}
+
+
+def _detached(graph: Graph) -> Graph:
+    """A copy that keeps no module, and so no weights, alive."""
+    result = Graph()
+    result.output(result.graph_copy(graph, {}))
+    return result
 
 
 class Original:
-    def __init__(self, model: nn.Module, signature: Signature, batch: Batch, like: Tensor, meaning: Meaning) -> None:
+    def __init__(
+        self, model: nn.Module, signature: Signature, batch: Batch, like: Tensor, meaning: Meaning, network: GraphModule
+    ) -> None:
         self._model, self._batch = _with_tensors(model, batch, _hollow)
         self._signature, self._like, self.meaning = signature, like, meaning
+        self._graph, self._bodies = _detached(network.graph), _bodies(network)
 
     def __deepcopy__(self, memo: Any) -> "Original":
         """It never changes."""
         return self
 
-    def cast(self, dtype: torch.dtype) -> GraphModule:
-        """The network of the model in this dtype. Its layers are empty, and its weights have only their dtypes."""
+    def cast(self, dtype: torch.dtype) -> Cast:
+        """The model's steps in this dtype or, where it has no equal ones, the calibrated steps."""
+        try:
+            network = self._traced_in(dtype)
+        except ValueError as error:
+            warnings.warn(
+                f"the calibrated model keeps its steps, and casts all its floats to {dtype}, even those that the "
+                f"original would keep, so check its accuracy: {error}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+            return Cast(_detached(self._graph), self._bodies, {})
+        return Cast(network.graph, _bodies(network), network.state_dict())
+
+    def _traced_in(self, dtype: torch.dtype) -> GraphModule:
         call = f"{_METHODS[dtype]}()" if dtype in _METHODS else f"to({dtype})"
-        refusal = f"cannot cast the calibrated model to {dtype}, and it is unchanged"
         like = self._like.to(dtype)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(like.device.type, enabled=False):
             model, batch = _with_tensors(self._model, self._batch, lambda tensor: _solid(tensor, like.device))
@@ -55,9 +93,13 @@ class Original:
             try:
                 network, meaning = traced(model, dataclasses.replace(self._signature), batch, like)
             except ValueError as error:
-                raise ValueError(f"{refusal}: after the original model's {call}, {error}") from error
+                raise ValueError(f"after the original model's {call}, {error}") from error
+        if meaning.clash:
+            raise ValueError(f"after the original model's {call}, {meaning.clash}")
         if change := _change(self.meaning, meaning, f"in {self._like.dtype}", f"in {dtype}"):
-            raise ValueError(f"{refusal}: the original model depends on its dtype, as {change}. Calibrate model.{call}")
+            raise ValueError(
+                f"the original model depends on its dtype, as {change}. Calibrate model.{call} to follow it"
+            )
         return network.module
 
 
@@ -83,10 +125,22 @@ def traced(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) -
     module = trace(model, signature, batch, like)
     steps, buffers = outline(module, {}), dict(model.named_buffers(ROOT, remove_duplicate=False))
     constants = {name: tensor.to("cpu", copy=True) for name, tensor in module.named_buffers() if name not in buffers}
+    clash = _clash(module)  # before the network is cut from the same graph
     network = Network(module, like)
-    return network, Meaning(
-        steps, network.steps, constants, {*constants, *network.module.state_dict()}, signature.sizes
-    )
+    tensors = {*constants, *network.module.state_dict()}
+    return network, Meaning(steps, network.steps, constants, tensors, signature.sizes, clash)
+
+
+def _clash(module: GraphModule) -> str | None:
+    for node in module.graph.nodes:
+        name = name_of(node) or ""
+        if name.startswith(_PRODUCTS) or name.endswith(_NORMS):
+            operands = [value(each) for each in node.all_input_nodes if is_tensor(each)]
+            first, *others = [tensor.dtype for tensor in operands if tensor.is_floating_point()] or [None]
+            allowed = (first, torch.float32) if name.endswith(_NORMS) else (first,)
+            if other := next((dtype for dtype in others if dtype not in allowed), None):
+                return f"{name} in {module_of(node) or 'forward'} would be given both {first} and {other}"
+    return None
 
 
 def _change(old: Meaning, new: Meaning, before: str, after: str) -> str | None:
@@ -97,12 +151,12 @@ def _change(old: Meaning, new: Meaning, before: str, after: str) -> str | None:
     if names := old.tensors ^ new.tensors:
         return f"it reads {min(names)} only {before if min(names) in old.tensors else after}"
     for name, tensor in old.constants.items():
-        if not _same_but_for_rounding(tensor, new.constants[name]):
+        if not same_but_for_rounding(tensor, new.constants[name]):
             return f"the constant {name} has other values {after}"
     return None if old.sizes == new.sizes else f"it takes other sizes {after}"
 
 
-def _same_but_for_rounding(old: Tensor, new: Tensor) -> bool:
+def same_but_for_rounding(old: Tensor, new: Tensor) -> bool:
     if old.shape != new.shape or not (old.is_floating_point() and new.is_floating_point()):
         return torch.equal(old, new)
     rounding = max(torch.finfo(old.dtype).eps, torch.finfo(new.dtype).eps)
