@@ -26,6 +26,17 @@ def test_each_scheme(device, scheme, tokens):
     check_grouped(call["x"], call["gate_up"], ends)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_trace_follows_other_experts_than_its_examples():
+    call = layer("cpu", 7)
+
+    def mixture(ids):
+        return wl.moe(**call | {"ids": ids})
+
+    traced = torch.jit.trace(mixture, torch.zeros_like(call["ids"]))
+    torch.testing.assert_close(traced(call["ids"]), mixture(call["ids"]))
+
+
 def test_the_two_products_may_differ_in_scheme(device):
     check_moe(**layer(device, 7, scheme="w8a16") | {"down": experts(device, 8, 256, 128, "fp8")})
 

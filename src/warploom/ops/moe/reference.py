@@ -26,7 +26,7 @@ def by_expert(x: Tensor, owners: Tensor, experts: int, width: int, apply: Callab
     An owner out of range gives zeros.
     """
     out = x.new_zeros(*owners.shape, width)
-    if not readable(owners):  # under capture, every expert has to take every token
+    if not readable(owners) or torch.jit.is_tracing():  # a record must hold for any ids: all experts take all tokens
         for expert in range(experts):
             out = torch.where((owners == expert)[..., None], apply(x, expert).to(x.dtype)[:, None], out)
         return out
