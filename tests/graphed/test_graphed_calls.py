@@ -232,11 +232,13 @@ def test_a_module_may_hold_its_own_graphed_forward(rand, block, captures):
 
 
 def test_requests_that_point_at_the_model_cost_no_capture(rand, block, captures):
-    predict = method_of(lambda self: self.model, model=block, sessions={}, other={"model": nn.Tanh(), "served": 0})
+    models = {"a": {"model": block, "hits": 0}}
+    predict = method_of(lambda self: self.models["a"]["model"], models=models, sessions={}, unused={})
     run, server = wl.graphed(predict), predict.__self__
     for number in range(3):
         server.current, server.sessions[number] = SimpleNamespace(server=server), SimpleNamespace(model=block)
-        server.other["served"] += 1
+        models["a"]["hits"] += 1
+        server.unused[number] = nn.Linear(1, 1)
         run(rand(3, 8))
     assert len(captures) == 1
 
@@ -250,6 +252,32 @@ def test_attributes_that_cannot_be_inspected_are_passed_over(rand, block):
 
     run = wl.graphed(method_of(lambda self: self.model, model=block, config=Config(), dead=[weakref.proxy(nn.Tanh())]))
     close(run(x := rand(3, 8)), block(x))
+
+
+def test_a_model_that_a_helper_method_finds_is_watched(rand, block):
+    class Server(SimpleNamespace):
+        def find(self):
+            return self.models["a"]
+
+        def predict(self, x):
+            return self.find()(x)
+
+    server, x = Server(models={"a": block}), rand(3, 8)
+    run = wl.graphed(server.predict)
+    close(run(x), block(x))
+    server.models["a"] = nn.Tanh()
+    close(run(x), x.tanh())
+
+
+def test_a_proxy_may_die_after_the_capture(rand, block):
+    peer, x = type("Peer", (), {})(), rand(3, 8)
+    peer.model = block
+    predict = method_of(lambda self: self.peer.model, peer=weakref.proxy(peer))
+    run = wl.graphed(predict)
+    close(run(x), block(x))
+    del peer
+    predict.__self__.peer = SimpleNamespace(model=nn.Tanh())
+    close(run(x), x.tanh())
 
 
 def test_a_property_over_a_default_is_not_watched(rand, captures):

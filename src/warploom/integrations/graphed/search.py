@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -30,10 +30,18 @@ class Places:
         self.keys: list[Any] = []
         self.owners: list[Any] = []
         self.names: list[str] = []
+        self.vacancies: list[tuple[Any, str]] = []  # attributes that are None, and may get a module or tensor
         self.cells: list[CellType] = []
         self.lists: list[list[Any]] = []
         self.sized: list[Any] = []
         self.tensors: list[Tensor] = []
+
+
+class _Attribute(NamedTuple):
+    owner: Any
+    name: str
+    value: Any
+    reach: int
 
 
 @lru_cache
@@ -80,7 +88,7 @@ class Search:
         self._places, self._read = places, {id(tensor): tensor for tensor in read}
         self._seen: dict[int, Any] = {}
         self._mentioned: set[str] = set()  # the attributes that the functions' code loads
-        self._undecided: list[tuple[Any, str, Any, int]] = []  # owner, attribute, value and reach
+        self._undecided: list[_Attribute] = []
         self._selective: set[int] = set()  # dicts of which only the used entries count
 
     def run(self, function: Any) -> None:
@@ -88,6 +96,9 @@ class Search:
         while queue:
             self._visit(queue)
             queue += self._indirect()
+        for owner, name, value, _ in self._undecided:
+            if value is None and name in self._mentioned:
+                self._places.vacancies.append((owner, name))
 
     def _visit(self, queue: deque[tuple[Any, int]]) -> None:
         while queue:
@@ -141,8 +152,10 @@ class Search:
             if _leads_to_module(item, _HOLDER_REACH):
                 self._places.sized.append(item)
             entries = list(item.items()) if len(item) <= _LONGEST else []
-            every = id(item) not in self._selective
-            return self._entries(item, (key for key, value in entries if every or self._used(value)))
+            if id(item) in self._selective:
+                entries = [(key, value) for key, value in entries if self._used(value)]
+                self._selective.update(id(value) for _, value in entries)
+            return self._entries(item, (key for key, _ in entries))
         return self._object(item, reach)
 
     def _object(self, item: Any, reach: int) -> list[Any]:
@@ -152,7 +165,7 @@ class Search:
             if name == "__wrapped__" or list(_held(value, 0)):
                 parts.append(self._attribute(item, name, value))
             else:
-                self._undecided.append((item, name, value, reach))
+                self._undecided.append(_Attribute(item, name, value, reach))
         return parts
 
     def _attribute(self, owner: Any, name: str, value: Any) -> Any:
@@ -164,13 +177,16 @@ class Search:
         return [each for each in _held(value, _HOLDER_REACH) if isinstance(each, nn.Module) or id(each) in self._read]
 
     def _indirect(self) -> list[tuple[Any, int]]:
-        """The other attributes that matter. A request that only points back at the server's model does not."""
-        undecided, self._undecided = self._undecided, []
-        found = []
-        for owner, name, value, reach in undecided:
-            used = self._used(value)
-            named = name in self._mentioned and (used or value is None)
-            if named or any(id(each) not in self._seen for each in used):
-                self._selective.add(id(value))  # a dict may keep counts beside its models
-                found.append((self._attribute(owner, name, value), reach))
-        return found
+        """The other attributes that matter. Those that the code names go first, so that a request which only points
+        back at their model is known for one."""
+        chosen = [each for each in self._undecided if each.name in self._mentioned and self._used(each.value)]
+        chosen = chosen or [each for each in self._undecided if any(map(self._unseen_but_run, self._used(each.value)))]
+        taken = set(map(id, chosen))
+        self._undecided = [each for each in self._undecided if id(each) not in taken]
+        self._selective.update(id(each.value) for each in chosen)  # a dict may keep counts beside its models
+        return [(self._attribute(owner, name, value), reach) for owner, name, value, reach in chosen]
+
+    def _unseen_but_run(self, item: nn.Module | Tensor) -> bool:
+        if id(item) in self._seen or isinstance(item, Tensor):
+            return False
+        return any(id(tensor) in self._read for tensor in (*item.parameters(), *item.buffers()))

@@ -38,8 +38,13 @@ class State(Places):
 
     def _numbers(self) -> list[Any]:
         found = [*map(Tensor.data_ptr, self.dense), *map(_version, self.versioned), *map(len, self.sized)]
+        for owner, name in self.vacancies:
+            found.append(isinstance(getattr(owner, name, None), nn.Module | Tensor))
         return [found, settings.disable, torch._C._get_fp32_precision_getter("cuda", "matmul")]
 
     def holds(self) -> bool:
-        now = self._objects()
-        return len(now) == len(self.objects) and all(map(is_, now, self.objects)) and self._numbers() == self.numbers
+        try:
+            objects, numbers = self._objects(), self._numbers()
+        except ReferenceError:  # a weak proxy has died
+            return False
+        return len(objects) == len(self.objects) and all(map(is_, objects, self.objects)) and numbers == self.numbers
