@@ -45,6 +45,9 @@ WIDE = {
     "a plain attribute": with_attribute,
     "a folded attribute": lambda m, x: m.b(m.a(x)) * m.plain,
     "a cast only if needed": lambda m, x: length(h if (h := m.b(m.a(x))).dtype is torch.float32 else h.float()),
+    "an fp32 mask": lambda m, x: length(
+        F.scaled_dot_product_attention(h := m.b(m.a(x)), h, h, torch.zeros(h.shape[2], h.shape[2])).float()
+    ),
     "outside autocast": outside_autocast,
     "after a write": after_a_write,
 }
@@ -111,6 +114,13 @@ def test_a_model_with_its_own_half():
     assert error(wl.calibrate(model, X).half()(X.half()), model(X)) < 0.03
 
 
+def product_outside_autocast(m, x):
+    h = m.b(m.a(x)).float()
+    with torch.autocast(x.device.type, enabled=False):
+        h = F.linear(h, m.b.weight.flatten(1))
+    return h.to(x.dtype)
+
+
 UNLIKE = {
     "a branch": (
         lambda m, x: m.b(m.a(x)).clamp(-1, 1) if x.dtype is torch.half else m.b(m.a(x)),
@@ -143,12 +153,17 @@ UNLIKE = {
     "an fp32 input to a convolution": (lambda m, x: m.b(m.a(x - torch.ones(16, 1, 1))), "cannot trace Custom"),
     "an fp32 input to a product": (
         lambda m, x: m.b(m.a(x)).float(),
-        "linear in forward would be given both torch.float32 and torch.float16",
+        "linear in forward would be given torch.float16 and torch.float32",
     ),
     "an fp32 input to a norm": (
         lambda m, x: F.group_norm(m.b(m.a(x)).float(), 2, m.a.bias).to(x.dtype),
-        "group_norm in forward would be given both",
+        "group_norm in forward would be given",
     ),
+    "an fp32 grid": (
+        lambda m, x: F.grid_sample(h := m.b(m.a(x)), h[:, :2].permute(0, 2, 3, 1).float() / 99, align_corners=True),
+        "grid_sampler in forward would be given",
+    ),
+    "an fp32 product outside autocast": (product_outside_autocast, "linear in forward would be given"),
 }
 
 

@@ -13,8 +13,9 @@ from warploom.integrations.calibration.builder import fill, output_error
 from warploom.integrations.calibration.choice import choose
 from warploom.integrations.calibration.measure import measure
 from warploom.integrations.calibration.model import Calibrated
-from warploom.integrations.calibration.original import Original, traced
+from warploom.integrations.calibration.original import Original, understood
 from warploom.integrations.calibration.report import Report
+from warploom.integrations.calibration.trace import trace
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any]) -> Calibrated:
@@ -56,7 +57,7 @@ def _check(model: Any) -> Tensor:
 
 
 def _calibrate(model: nn.Module, signature: Signature, batches: list[Batch], like: Tensor) -> Calibrated:
-    network, meaning = traced(model, signature, batches[0], like)
+    network, meaning = understood(trace(model, signature, batches[0], like), model, signature, like)
     pieces = cut(batches, signature)
     if not network.uses:
         why = "".join(f"; {name}: {reason}" for name, reason in itertools.islice(network.convolutions.items(), 3))

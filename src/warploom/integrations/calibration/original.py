@@ -18,13 +18,9 @@ from warploom.integrations.calibration.arguments import Signature
 from warploom.integrations.calibration.batches import Batch
 from warploom.integrations.calibration.network import Network
 from warploom.integrations.calibration.outline import Step, difference, outline
-from warploom.integrations.calibration.trace import ROOT, copied, module_of, trace
-from warploom.integrations.fusion.nodes import is_tensor, name_of, value
+from warploom.integrations.calibration.trace import ROOT, check_mixed_dtypes, copied, trace
 
 _METHODS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.float64: "double"}
-# Operations that refuse some mixtures of dtypes when they run, though not when they are traced.
-_PRODUCTS = ("conv", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product", "prelu")
-_NORMS = ("batch_norm", "layer_norm", "group_norm", "instance_norm")
 
 
 class Meaning(NamedTuple):
@@ -35,7 +31,6 @@ class Meaning(NamedTuple):
     constants: dict[str, Tensor]  # the tensors that are not the model's parameters or buffers
     tensors: set[str]  # the names of those constants, and of all that the network still reads
     sizes: dict[str, list[int | None]]
-    clash: str | None  # why it could not run
 
 
 class Cast(NamedTuple):
@@ -90,12 +85,13 @@ class Original:
                 getattr(model, _METHODS[dtype])()
             else:
                 model.to(dtype)
+            signature = dataclasses.replace(self._signature)
             try:
-                network, meaning = traced(model, dataclasses.replace(self._signature), batch, like)
+                module = trace(model, signature, batch, like)
+                check_mixed_dtypes(module)
+                network, meaning = understood(module, model, signature, like)
             except ValueError as error:
                 raise ValueError(f"after the original model's {call}, {error}") from error
-        if meaning.clash:
-            raise ValueError(f"after the original model's {call}, {meaning.clash}")
         if change := _change(self.meaning, meaning, f"in {self._like.dtype}", f"in {dtype}"):
             raise ValueError(
                 f"the original model depends on its dtype, as {change}. Calibrate model.{call} to follow it"
@@ -120,27 +116,13 @@ def _with_tensors(model: nn.Module, batch: Batch, make: Callable[[Tensor], Tenso
     return copied(model, made), copy.deepcopy(batch, made)
 
 
-def traced(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) -> tuple[Network, Meaning]:
-    """The model's network, and what it computes. Completes the signature."""
-    module = trace(model, signature, batch, like)
+def understood(module: GraphModule, model: nn.Module, signature: Signature, like: Tensor) -> tuple[Network, Meaning]:
+    """The network that is cut from a model's trace, and what it computes."""
     steps, buffers = outline(module, {}), dict(model.named_buffers(ROOT, remove_duplicate=False))
     constants = {name: tensor.to("cpu", copy=True) for name, tensor in module.named_buffers() if name not in buffers}
-    clash = _clash(module)  # before the network is cut from the same graph
     network = Network(module, like)
     tensors = {*constants, *network.module.state_dict()}
-    return network, Meaning(steps, network.steps, constants, tensors, signature.sizes, clash)
-
-
-def _clash(module: GraphModule) -> str | None:
-    for node in module.graph.nodes:
-        name = name_of(node) or ""
-        if name.startswith(_PRODUCTS) or name.endswith(_NORMS):
-            operands = [value(each) for each in node.all_input_nodes if is_tensor(each)]
-            first, *others = [tensor.dtype for tensor in operands if tensor.is_floating_point()] or [None]
-            allowed = (first, torch.float32) if name.endswith(_NORMS) else (first,)
-            if other := next((dtype for dtype in others if dtype not in allowed), None):
-                return f"{name} in {module_of(node) or 'forward'} would be given both {first} and {other}"
-    return None
+    return network, Meaning(steps, network.steps, constants, tensors, signature.sizes)
 
 
 def _change(old: Meaning, new: Meaning, before: str, after: str) -> str | None:

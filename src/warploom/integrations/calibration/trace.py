@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from warploom.integrations.calibration.arguments import Arguments, Signature
 from warploom.integrations.calibration.batches import Batch
@@ -20,6 +21,7 @@ from warploom.integrations.fusion.nodes import argument, aten, fixed, hint, is_t
 ROOT = "model"  # starts the name of every module and weight in the graph
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _CUTS = ("split", "slice_forward", "_compute_slice_index")  # PyTorch's functions that count pieces or clamp a slice
+_AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 # Results will be channels-last, which a view may refuse.
 _RESHAPES = {
     aten.view.default: aten.reshape.default,
@@ -87,6 +89,29 @@ def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) ->
     signature.constants = {path: leaf for path, leaf in batch.leaves.items() if path not in tensors}
     signature.results = program.call_spec.out_spec
     return _plain(module)
+
+
+def check_mixed_dtypes(module: GraphModule) -> None:
+    """A trace accepts mixtures of float dtypes that an operation then refuses, so run each such one on zeros."""
+
+    def zeros(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return torch.zeros([hint(size) for size in item.shape], dtype=item.dtype, device=item.device)
+        return item.node.hint if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool) else item
+
+    for node in module.graph.nodes:
+        if node.op == "get_attr" and isinstance(body := getattr(module, node.target, None), GraphModule):
+            if not any(user.target is _AUTOCAST and user.args[2] for user in node.users):  # enabled, so it casts
+                check_mixed_dtypes(body)
+        elif isinstance(node.target, torch._ops.OpOverload):
+            operands = [value(each) for each in node.all_input_nodes if is_tensor(each)]
+            if len(dtypes := {str(tensor.dtype) for tensor in operands if tensor.is_floating_point()}) > 1:
+                args, kwargs = map_arg((node.args, node.kwargs), lambda each: tree_map(zeros, value(each)))
+                try:
+                    node.target(*args, **kwargs)
+                except RuntimeError as error:
+                    place = f"{name_of(node)} in {module_of(node) or 'forward'}"
+                    raise ValueError(f"{place} would be given {' and '.join(sorted(dtypes))}") from error
 
 
 def _sizes(program: ExportedProgram) -> list[list[int | None]]:
