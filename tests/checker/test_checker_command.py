@@ -39,7 +39,10 @@ def test_every_shipped_protocol_passes_and_every_harmful_mutant_is_caught(capsys
         assert entry["mutants"]["caught"] >= 2
     survivors = {(entry["name"], one["mutant"]) for entry in checked for one in entry["mutants"]["survivors"]}
     swap = "flipped parity: Math's wait on Math turn"  # in a relay of two, this only lets the other one start
-    assert survivors == {("attention 128x128x64", swap), ("attention 128x128x64, gathered", swap)}
+    # A planner that also fills the queries' two stages cannot get four jobs ahead, so that ring guards the jobs too.
+    early = "early release: Math's arrive on Jobs empty"
+    appending = {(each.name, early) for each in pipelines if each.name.endswith("with the append")}
+    assert survivors == {("attention 128x128x64", swap), ("attention 128x128x64, gathered", swap), *appending}
     assert min(entry["mutants"]["caught"] for entry in rings) >= 10
     assert {mutation.kind for mutation in mutations(pipelines[0].plan().protocols()[0])} == set(KINDS)
 
