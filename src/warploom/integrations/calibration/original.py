@@ -18,7 +18,7 @@ from warploom.integrations.calibration.arguments import Signature
 from warploom.integrations.calibration.batches import Batch
 from warploom.integrations.calibration.network import Network
 from warploom.integrations.calibration.outline import Step, difference, outline
-from warploom.integrations.calibration.trace import ROOT, check_mixed_dtypes, copied, trace
+from warploom.integrations.calibration.trace import ROOT, check_mixed_dtypes, copied, detached, trace
 
 _METHODS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.float64: "double"}
 
@@ -43,20 +43,13 @@ def _bodies(network: GraphModule) -> dict[str, GraphModule]:
     return {name: child for name, child in network.named_children() if isinstance(child, GraphModule)}
 
 
-def _detached(graph: Graph) -> Graph:
-    """A copy that keeps no module, and so no weights, alive."""
-    result = Graph()
-    result.output(result.graph_copy(graph, {}))
-    return result
-
-
 class Original:
     def __init__(
         self, model: nn.Module, signature: Signature, batch: Batch, like: Tensor, meaning: Meaning, network: GraphModule
     ) -> None:
         self._model, self._batch = _with_tensors(model, batch, _hollow)
         self._signature, self._like, self.meaning = signature, like, meaning
-        self._graph, self._bodies = _detached(network.graph), _bodies(network)
+        self._graph, self._bodies = detached(network.graph), _bodies(network)
 
     def __deepcopy__(self, memo: Any) -> "Original":
         """It never changes."""
@@ -73,7 +66,7 @@ class Original:
                 RuntimeWarning,
                 stacklevel=4,
             )
-            return Cast(_detached(self._graph), self._bodies, {})
+            return Cast(detached(self._graph), self._bodies, {})
         return Cast(network.graph, _bodies(network), network.state_dict())
 
     def _traced_in(self, dtype: torch.dtype) -> GraphModule:

@@ -67,6 +67,13 @@ def copied(model: nn.Module, replacements: dict[int, Tensor]) -> nn.Module:
     return copy.deepcopy(model, loose | replacements)
 
 
+def detached(graph: Graph) -> Graph:
+    """A copy with flat arguments and results, which keeps no module, and so no weights, alive."""
+    result = Graph()
+    result.output(result.graph_copy(graph, {}))
+    return result
+
+
 def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) -> GraphModule:
     """The graph, over its own copy of the weights. Completes the signature."""
     leaves = sorted(batch.leaves.items())  # so that the graph does not depend on the order of a batch's keys
@@ -160,8 +167,7 @@ def _undo_writes(graph: Graph) -> bool:
 
 def _plain(module: GraphModule) -> GraphModule:
     """With flat arguments and results, and nothing that is unused or depends on strides."""
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph = detached(module.graph)
     for node in graph.nodes:
         if reads_storage(node):
             raise ValueError(f"the model calls {name_of(node)}, whose result would change with the layout in memory")
