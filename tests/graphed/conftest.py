@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -36,6 +39,16 @@ class TapeLane:
     def capture(self, program, buffers):
         with Tape() as tape:
             return tape.replay, program()
+
+
+@pytest.fixture
+def rand(device):
+    return partial(torch.randn, device=device)
+
+
+@pytest.fixture
+def block(device):
+    return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 4)).to(device).eval()
 
 
 @pytest.fixture
