@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import warploom as wl
 from warploom.gemm.program import PRIMITIVES
 from warploom.runtime.compiler import Kernel, compile_kernel
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -145,7 +145,7 @@ def fullest(kernels):
 
 
 def assert_clean(call, sample=list, **options):
-    with rehearse(H100, **options) as every:
+    with dry_run(H100, **options) as every:
         call()
     kernels = sample(every)
     assert kernels

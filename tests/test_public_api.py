@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import warploom as wl
+from warploom.calibration.model import Calibrated
+from warploom.calibration.report import Report as CalibrationReport
 from warploom.comm.call import Reduction
+from warploom.cudagraphs.api import Graphed
 from warploom.engine.request import Request, Result
-from warploom.integrations.accuracy import Comparison
-from warploom.integrations.calibration.model import Calibrated
-from warploom.integrations.calibration.report import Report as CalibrationReport
-from warploom.integrations.graphed.api import Graphed
-from warploom.integrations.report import Report
-from warploom.ops.weights.sparse import SparseWeight
+from warploom.formats.sparse import SparseWeight
+from warploom.patching.accuracy import Comparison
+from warploom.patching.report import Report
 from warploom.runtime.counters import Stats
 
 RETURNED = {

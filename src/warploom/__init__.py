@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from warploom.calibration.api import calibrate
     from warploom.comm.api import Communicator, local_ranks
     from warploom.comm.faults import CommunicatorError
+    from warploom.cudagraphs import graphed
     from warploom.engine.api import Engine
-    from warploom.integrations.calibration.api import calibrate
-    from warploom.integrations.graphed import graphed
-    from warploom.integrations.optimize import compare, optimize, restore
+    from warploom.formats.files import load_weights, save_weights
+    from warploom.formats.quantized import QuantizedWeight, quantize
+    from warploom.formats.sparse import sparsify
     from warploom.ops.attention.dense import attention
     from warploom.ops.attention.paged import append_kv, paged_attention
     from warploom.ops.attention.rope import Rope
@@ -21,9 +23,7 @@ if TYPE_CHECKING:
     from warploom.ops.norm.dispatch import Norm
     from warploom.ops.voxels.dispatch import sparse_conv3d
     from warploom.ops.voxels.map import VoxelMap, voxel_map
-    from warploom.ops.weights.files import load_weights, save_weights
-    from warploom.ops.weights.quantized import QuantizedWeight, quantize
-    from warploom.ops.weights.sparse import sparsify
+    from warploom.patching.api import compare, optimize, restore
     from warploom.runtime.counters import FallbackError, FallbackWarning, stats
     from warploom.runtime.groups import ComputeGroup, compute_groups
     from warploom.runtime.settings import configure
@@ -76,30 +76,30 @@ _HOMES = {
     "FallbackWarning": "runtime.counters",
     "LSTM": "ops.lstm.module",
     "Norm": "ops.norm.dispatch",
-    "QuantizedWeight": "ops.weights.quantized",
+    "QuantizedWeight": "formats.quantized",
     "Rope": "ops.attention.rope",
     "VoxelMap": "ops.voxels.map",
     "append_kv": "ops.attention.paged",
     "attention": "ops.attention.dense",
-    "calibrate": "integrations.calibration.api",
-    "compare": "integrations.optimize",
+    "calibrate": "calibration.api",
+    "compare": "patching.api",
     "compute_groups": "runtime.groups",
     "configure": "runtime.settings",
     "conv2d": "ops.conv.dispatch",
-    "graphed": "integrations.graphed",
+    "graphed": "cudagraphs",
     "grouped_linear": "ops.moe.dispatch",
     "linear": "ops.linear.dispatch",
-    "load_weights": "ops.weights.files",
+    "load_weights": "formats.files",
     "local_ranks": "comm.api",
     "moe": "ops.moe.dispatch",
-    "optimize": "integrations.optimize",
+    "optimize": "patching.api",
     "paged_attention": "ops.attention.paged",
-    "quantize": "ops.weights.quantized",
-    "restore": "integrations.optimize",
+    "quantize": "formats.quantized",
+    "restore": "patching.api",
     "route": "ops.moe.route",
-    "save_weights": "ops.weights.files",
+    "save_weights": "formats.files",
     "sparse_conv3d": "ops.voxels.dispatch",
-    "sparsify": "ops.weights.sparse",
+    "sparsify": "formats.sparse",
     "stats": "runtime.counters",
     "voxel_map": "ops.voxels.map",
 }

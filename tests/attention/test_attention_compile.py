@@ -13,8 +13,8 @@ from traps import ON_GPU
 
 import warploom as wl
 from warploom.bench import runner, suite
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 
 @pytest.fixture(autouse=True)
@@ -187,14 +187,14 @@ def test_the_references_read_no_value_on_the_host_but_to_refuse_it(name, unrefus
     assert len(seen) > 10
 
 
-def rehearsed(function, *, every_size):
-    with rehearse(H100, every_size=every_size) as kernels:
+def collected(function, *, every_size):
+    with dry_run(H100, every_size=every_size) as kernels:
         function()
     return kernels
 
 
 @pytest.mark.parametrize("ratio", [1, 4, 8, 71])
-def test_one_rehearsal_covers_every_length(ratio):
+def test_one_dry_run_covers_every_length(ratio):
     def attend(queries, keys):
         wl.attention(*dense("meta", queries, keys, ratio=ratio), causal=True)
 
@@ -203,18 +203,18 @@ def test_one_rehearsal_covers_every_length(ratio):
             for keys in 2, 511, 512, 70000:
                 attend(queries, keys)
 
-    ahead = rehearsed(lambda: attend(7, 7), every_size=True)
-    assert rehearsed(sweep, every_size=False) == ahead
+    ahead = collected(lambda: attend(7, 7), every_size=True)
+    assert collected(sweep, every_size=False) == ahead
     assert len(ahead) <= 4
 
 
-def test_one_rehearsal_covers_every_packed_batch():
+def test_one_dry_run_covers_every_packed_batch():
     def attend(*counts):
         options = {"qk_norm": rms_pair("meta", 64), "rope": rope("meta", 9, 64)}
         wl.paged_attention(**paged("meta", counts, counts, append=True), **options)
 
-    ahead = rehearsed(lambda: attend(2, 1), every_size=True)
-    assert rehearsed(lambda: [attend(*[n] * 3) for n in (1, 40, 3000)], every_size=False) == ahead
+    ahead = collected(lambda: attend(2, 1), every_size=True)
+    assert collected(lambda: [attend(*[n] * 3) for n in (1, 40, 3000)], every_size=False) == ahead
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import warploom as wl
 from warploom import pipeline as pl
 from warploom.ops.attention.kernels import build, plan, shapes
 from warploom.ops.attention.problem import Dense, Paged, Scoring
-from warploom.runtime.device import CARDS, H100
 from warploom.runtime.layout import Layout
+from warploom.runtime.target import CARDS, H100
 
 PLAIN = Scoring(True, False, None, None)
 

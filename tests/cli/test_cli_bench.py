@@ -12,7 +12,7 @@ from warploom.bench import Refusal, runner, suite, timing
 from warploom.bench.machine import why_no_kernels
 from warploom.bench.record import Result, Run
 from warploom.cli import main
-from warploom.runtime.device import H100
+from warploom.runtime.target import H100
 
 WIN = Result("gemm", "plain", [512, 512, 512], "bfloat16", "graph", {"warploom": 5, "cublas": 20, "other": 30}, 8, 4)
 LOSS = Result("gemm", "plain", [8, 64, 64], "bfloat16", "graph", {"warploom": 8, "cublas": 2}, 8, 4)

@@ -13,11 +13,11 @@ import warploom as wl
 from warploom.bench import models
 from warploom.bench.interpreted import interpreted
 from warploom.cli import compile_model, main
-from warploom.integrations.generation import LONG_ANSWER
-from warploom.ops.weights import quantized
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.formats import quantized
+from warploom.patching.generation import LONG_ANSWER
+from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
+from warploom.runtime.target import H100
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 DECODER = {**SIZES, "vocab_size": 96, "num_key_value_heads": 1}
@@ -73,7 +73,7 @@ def hostile_memory():
 @pytest.mark.parametrize(("name", "scheme"), CASES)
 def test_it_finds_every_kernel_of_the_really_quantised_model(name, scheme, tmp_path, cached, monkeypatch, capsys):
     folder = save(name, tmp_path / "model").name
-    with rehearse(H100, every_size=False) as needed, interpreted():
+    with dry_run(H100, every_size=False) as needed, interpreted():
         serve(folder, scheme, "cpu")
     (tmp_path / "model/model.safetensors").unlink()
     monkeypatch.delattr(quantized, "quantize_rows")  # on a large model, either would take its memory and many minutes
@@ -89,7 +89,7 @@ def test_a_model_whose_head_alone_can_be_quantised(tmp_path, cached, hostile_mem
     transformers.ResNetConfig(**RESNET, architectures=["ResNetForImageClassification"]).save_pretrained(tmp_path)
     assert main(["compile", str(tmp_path), "--card", "h100-sxm", "--quantize", "w8a16"]) == 0
     assert f"in float16 with w8a16 needs {len(cached)} kernels" in capsys.readouterr().out
-    with rehearse(H100, every_size=False) as needed:
+    with dry_run(H100, every_size=False) as needed:
         wl.linear(torch.zeros(5, 16).half(), wl.quantize(torch.ones(16, 16), "w8a16"), torch.zeros(16).half())
     assert needed and needed <= cached
 

@@ -12,11 +12,11 @@ import transformers
 import warploom as wl
 from warploom.bench import models, trial
 from warploom.bench.interpreted import interpreted
-from warploom.cli import main, rehearsal, try_model
+from warploom.cli import main, model_kernels, try_model
 from warploom.runtime.cache import read_entry
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
+from warploom.runtime.target import H100
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY = {
@@ -140,11 +140,11 @@ def test_compile_refuses_an_unknown_card_and_an_unwritable_cache(saved, monkeypa
     assert "h100-sxm" in card and "cannot write the cache" in cache
 
 
-def test_a_rehearsal_covers_other_batches_lengths_padding_and_generate(saved):
+def test_a_dry_run_covers_other_batches_lengths_padding_and_generate(saved):
     checkpoint = models.find(saved["llama"], None)
     model = checkpoint.load()
     wl.optimize(model)
-    with rehearse(H100, every_size=False) as needed, interpreted(), torch.no_grad():
+    with dry_run(H100, every_size=False) as needed, interpreted(), torch.no_grad():
         model(**checkpoint.inputs(9, 130, "cpu"))
         prompts, mask = torch.randint(3, 96, (2, 20)), torch.arange(20) >= torch.tensor([[0], [5]])
         model.generate(prompts, attention_mask=mask.long(), max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
@@ -152,19 +152,19 @@ def test_a_rehearsal_covers_other_batches_lengths_padding_and_generate(saved):
             model(**checkpoint.inputs(1, 600, "cpu"))
             model.generate(prompts[:1, :5], num_beams=2, max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
     assert len([kernel for kernel in needed if kernel.name.startswith("attend")]) > 2
-    assert needed <= rehearsal.kernels_for(checkpoint, H100)
+    assert needed <= model_kernels.kernels_for(checkpoint, H100)
 
 
-def test_a_rehearsal_covers_other_batches_and_either_layout_of_weights_and_images(saved):
+def test_a_dry_run_covers_other_batches_and_either_layout_of_weights_and_images(saved):
     checkpoint = models.find(saved["resnet"], None)
     layouts = torch.contiguous_format, torch.channels_last
-    with rehearse(H100, every_size=False) as needed, interpreted(), torch.no_grad():
+    with dry_run(H100, every_size=False) as needed, interpreted(), torch.no_grad():
         for weights in layouts:
             model = checkpoint.load().to(memory_format=weights)
             wl.optimize(model)
             for batch, images in zip((70, 5), layouts, strict=True):
                 model(checkpoint.inputs(batch, 40, "cpu")["pixel_values"].contiguous(memory_format=images))
-    assert len(needed) > 3 and needed <= rehearsal.kernels_for(checkpoint, H100)
+    assert len(needed) > 3 and needed <= model_kernels.kernels_for(checkpoint, H100)
 
 
 def test_compile_fills_a_cache_from_a_configuration_alone_and_mends_it(tmp_path, monkeypatch, capsys):

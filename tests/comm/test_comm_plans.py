@@ -15,7 +15,7 @@ from warploom.comm.kernels import plan, workspace
 from warploom.comm.kernels.plan import Form, Site
 from warploom.comm.kernels.strides import CONTIGUOUS, Strides
 from warploom.comm.kernels.workspace import Workspace
-from warploom.ops.checks import MAX_EXTENT
+from warploom.runtime.checks import MAX_EXTENT
 
 WORLDS, VECTOR, LINE = range(2, 9), 16, 8  # bytes; vectors
 STRIDED = Strides(2, ((7, 64), (3, 1000)))

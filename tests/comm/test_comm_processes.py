@@ -230,15 +230,15 @@ def _members(count=2, **last):
         (_members(9), "the kernels take 2 to 8 ranks, and the group has 9"),
         (_members(16, node=("other", "boot")), "the ranks are on 2 nodes"),
         (_members(2, node=("host", "another machine of that name")), "the ranks are on 2 nodes"),
-        (_members(4, obstacle="it opted out"), "on rank 3, it opted out"),
+        (_members(4, fallback_reason="it opted out"), "on rank 3, it opted out"),
     ],
 )
-def test_obstacles(members, reason):
-    assert peers.obstacle(members) == reason
+def test_fallback_reasons(members, reason):
+    assert peers.fallback_reason(members) == reason
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "obstacle", "no_nvls"),
+    ("name", "value", "fallback_reason", "no_nvls"),
     [
         ("NCCL_P2P_DISABLE", "1", "NCCL_P2P_DISABLE is set", False),
         ("NCCL_P2P_DISABLE", " 0", None, False),
@@ -248,13 +248,13 @@ def test_obstacles(members, reason):
         ("NCCL_NVLS_ENABLE", "2", None, False),
     ],
 )
-def test_nccl_s_opt_outs_are_honoured(monkeypatch, name, value, obstacle, no_nvls):
+def test_nccl_s_opt_outs_are_honoured(monkeypatch, name, value, fallback_reason, no_nvls):
     monkeypatch.setattr(peers, "os", Mock(environ={name: value}))
     monkeypatch.setattr(peers, "unsupported", lambda device: None)
     monkeypatch.setattr(peers, "describe_card", Mock())
     monkeypatch.setattr(torch.cuda, "get_device_properties", Mock())
     member = peers.survey(torch.device("cuda", 0), WORKSPACE)
-    assert (member.obstacle, member.no_nvls) == (obstacle, no_nvls)
+    assert (member.fallback_reason, member.no_nvls) == (fallback_reason, no_nvls)
 
 
 def _opted_out():

@@ -13,9 +13,9 @@ from traps import WITH_JIT_TRACE
 
 import warploom as wl
 from warploom.ops import routing
-from warploom.ops.checks import MAX_EXTENT
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.checks import MAX_EXTENT
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def meta(*shape, dtype=HALF):
 @pytest.mark.parametrize(("dtype", "most"), [(torch.uint8, 65793), (torch.int8, 131071)])
 def test_8_bit_sums_that_could_wrap_get_no_kernel(dtype, most):
     for channels in most, most + 1:
-        with rehearse(H100, every_size=False) as kernels:
+        with dry_run(H100, every_size=False) as kernels:
             operator(meta(1, channels, 2, 2, dtype=dtype), meta(8, channels, 1, 1, dtype=torch.int8), out_dtype=HALF)
         assert bool(kernels) == (channels == most)
 

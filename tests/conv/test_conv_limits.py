@@ -6,13 +6,13 @@ from conv_oracle import HALF, operator, whole
 from test_kernels_compile import empty
 
 import warploom as wl
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 
 def kernels_of(*shape):
     """For a weight of this shape, over an image as large as its window."""
-    with rehearse(H100, every_size=False) as kernels:
+    with dry_run(H100, every_size=False) as kernels:
         result = wl.conv2d(empty(1, *shape[1:], dtype=HALF), empty(*shape, dtype=HALF))
     assert result.shape == (1, shape[0], 1, 1)
     return kernels

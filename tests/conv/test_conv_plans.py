@@ -14,15 +14,15 @@ from test_kernels_compile import assert_clean, empty
 import warploom as wl
 from warploom.gemm import menu
 from warploom.gemm.taps import Route, tap_pitch
-from warploom.ops.checks import MAX_EXTENT
 from warploom.ops.conv import plan as planning
 from warploom.ops.conv.call import ConvCall
 from warploom.runtime.arguments import TensorMap
-from warploom.runtime.device import CARDS, H100, Device
+from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import CARDS, H100, Target
 
-DEVICES = [*CARDS.values(), Device("a slice", 16, 4e11)]
+DEVICES = [*CARDS.values(), Target("a slice", 16, 4e11)]
 SEEDS = range(300)
 
 
@@ -154,14 +154,14 @@ RESNET = [(3, 224, 64, 7, 2), (64, 56, 64, 3, 1), (64, 56, 256, 1, 1), (256, 56,
 
 
 @pytest.mark.parametrize(("channels", "size", "filters", "window", "stride"), RESNET)
-def test_one_rehearsal_covers_every_batch(channels, size, filters, window, stride):
+def test_one_dry_run_covers_every_batch(channels, size, filters, window, stride):
     def convolve(batch):
         wl.conv2d(image(batch, channels, size, size), weight, None, stride, window // 2, activation="relu")
 
     weight = image(filters, channels, window, window)
-    with rehearse(H100) as known:
+    with dry_run(H100) as known:
         convolve(2)
-    with rehearse(H100, every_size=False) as needed:
+    with dry_run(H100, every_size=False) as needed:
         for batch in 1, 2, 3, 256, *random.Random(size).sample(range(4, 256), 24):
             convolve(batch)
     assert needed and needed <= known and len(known) <= menu.MAX_KERNELS

@@ -15,7 +15,7 @@ from backend_routes import expecting
 from torch.distributed import distributed_c10d as c10d
 
 import warploom as wl
-from warploom.integrations import distributed_group
+from warploom.integrations.distributed import group as distributed_group
 
 Op = dist.ReduceOp
 SLEEP_CYCLES = 50_000_000  # tens of milliseconds: long after a call that did not wait would have run

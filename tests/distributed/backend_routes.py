@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import warploom as wl
-from warploom.integrations import distributed_group
+from warploom.integrations.distributed import group as distributed_group
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast")
 served = []  # the names of the calls that reached a communicator

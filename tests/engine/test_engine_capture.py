@@ -7,8 +7,8 @@ import torch
 from engine_helpers import PATIENCE, Gate, engine_for, ids, prompts_of, tiny
 
 import warploom as wl
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 PROMPTS = prompts_of(5, 20)
 
@@ -62,7 +62,7 @@ def test_steps_wait_for_a_write_that_the_caller_has_queued():
 
 def test_another_threads_calls_stay_out_of_an_engines_dry_run():
     x = torch.ones(4, 64, dtype=torch.bfloat16)
-    with rehearse(H100) as kernels, ThreadPoolExecutor(1) as pool:
+    with dry_run(H100) as kernels, ThreadPoolExecutor(1) as pool:
         pool.submit(wl.linear, x, x).result()
         assert not kernels
         wl.linear(x, x)

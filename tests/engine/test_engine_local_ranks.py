@@ -20,8 +20,8 @@ from warploom.engine.queues import Queue
 from warploom.engine.runner import Runner, Sizes
 from warploom.engine.shard import shard
 from warploom.engine.warmup import kernels_for
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 SECONDS = 10
 
@@ -165,7 +165,7 @@ def test_no_token_is_handed_out_from_a_step_whose_collective_failed():
 def test_a_shards_kernels_are_all_found_ahead():
     part, sizes = shard(model_of("qwen2").bfloat16(), 1, 3), Sizes(8, 128, 2, 32)
     team = SimpleNamespace(rank=1, size=3)
-    with rehearse(H100, every_size=False) as launched:
+    with dry_run(H100, every_size=False) as launched:
         for program in Runner(ShardedDecoder(part, 8, 128, 1, 3), sizes, Queue()).programs().values():
             program()
     assert launched and kernels_for(part, sizes, H100, team) == launched

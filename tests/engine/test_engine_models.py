@@ -36,7 +36,7 @@ from warploom.engine.checkpoint import dtype_for
 from warploom.engine.model import Decoder
 from warploom.engine.warmup import kernels_for
 from warploom.runtime.compiler import compile_kernel
-from warploom.runtime.device import H100
+from warploom.runtime.target import H100
 
 
 @pytest.mark.parametrize("name", MODELS | VARIANTS)

@@ -25,8 +25,8 @@ from warploom.engine.runner import Runner, Sizes
 from warploom.engine.shard import shard
 from warploom.engine.warmup import kernels_for
 from warploom.engine.weights import named_weights
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 QWEN = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "mlp_only_layers": [0]}
@@ -281,7 +281,7 @@ def test_the_kernels_are_all_found_ahead(scheme, ranks):
     part, sizes = shard(model, ranks - 1, ranks, torch.device("cpu"), scheme), Sizes(8, 128, 2, 32)
     team = SimpleNamespace(rank=ranks - 1, size=ranks) if ranks > 1 else None
     decoder = ShardedDecoder(part, 8, 128, team.rank, ranks) if team else Decoder(part, 8, 128)
-    with rehearse(H100, every_size=False) as launched:
+    with dry_run(H100, every_size=False) as launched:
         for program in Runner(decoder, sizes, Queue()).programs().values():
             program()
     assert launched and kernels_for(part, sizes, H100, team) == launched

@@ -12,8 +12,8 @@ from fuzz_bounds import Ball, judge
 from fuzz_memory import LAYOUTS, Memory
 
 import warploom as wl
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 HALF, BF, FLOAT = torch.float16, torch.bfloat16, torch.float32
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
@@ -137,10 +137,10 @@ class Case:
         results = []
         with self.memory.standing_in():
             for index in range(calls or self.calls):
-                before, rehearsing = wl.stats(), self.kernels is not None and index == 0
-                with rehearse(H100, every_size=False) if rehearsing else contextlib.nullcontext() as kernels:
+                before, collecting = wl.stats(), self.kernels is not None and index == 0
+                with dry_run(H100, every_size=False) if collecting else contextlib.nullcontext() as kernels:
                     results.append(call(index))
-                if rehearsing:
+                if collecting:
                     self.kernels |= kernels
                     self.demand(kernels, f"{operator} would have no kernel")
                 after, self.made[operator] = wl.stats(), self.made.get(operator, 0) + 1

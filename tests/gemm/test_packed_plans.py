@@ -11,15 +11,15 @@ from launch_twin import Block, arguments, constants
 
 import warploom as wl
 from warploom import catalog
+from warploom.formats.stored import QUANTISED
 from warploom.gemm import grouped, menu
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.row_tiles import most_row_tiles
 from warploom.gemm.tiles import pipeline_of
 from warploom.ops.linear.plan import describe_problem, plan_tiling, record_calls
-from warploom.ops.weights.stored import QUANTISED
-from warploom.runtime.device import CARDS, H100
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import CARDS, H100
 
 DEVICES = list(CARDS.values())
 FORMS = ("w8a16", "w8a8", "fp8", "fp8 blocks", "2:4", "blocks")
@@ -44,7 +44,7 @@ def weight_of(form, n, k, seed=0):
 
 def planned(rows, weights, device, **options):
     """The call's problem, and the kernels that it needs with these rows."""
-    with record_calls() as calls, rehearse(device, every_size=False) as kernels:
+    with record_calls() as calls, dry_run(device, every_size=False) as kernels:
         wl.linear(meta(rows, weights[0].shape[1]), [weight.to("meta") for weight in weights], **options)
     return describe_problem(calls[0]), kernels
 
@@ -125,9 +125,9 @@ def verified():
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_one_rehearsal_covers_every_row_count_and_verify_covers_its_pipelines(form, gated):
+def test_one_dry_run_covers_every_row_count_and_verify_covers_its_pipelines(form, gated):
     weight, options = weight_of(form, 1024, 512), {"gated": gated, "norm": wl.Norm.rms(meta(512), 1e-5)}
-    with rehearse(H100) as collected:
+    with dry_run(H100) as collected:
         wl.linear(meta(2, 512), weight.to("meta"), **options)
     for rows in 1, 8, 16, 17, 33, 128, 700, 9000:
         problem, needed = planned(rows, [weight], H100, **options)

@@ -11,14 +11,14 @@ from launch_twin import Block, arguments, constants, quotient
 
 import warploom as wl
 from warploom.gemm import cost, menu, records
-from warploom.ops.checks import MAX_EXTENT
 from warploom.ops.linear.call import FIRST_WEIGHT, Call, check_call
 from warploom.ops.linear.plan import describe_problem, plan_linear, plan_tiling
 from warploom.runtime.arguments import TensorMap
-from warploom.runtime.device import CARDS, Device
-from warploom.runtime.plan import rehearse
+from warploom.runtime.checks import MAX_EXTENT
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import CARDS, Target
 
-DEVICES = [*CARDS.values(), Device("a slice", 16, 4e11)]
+DEVICES = [*CARDS.values(), Target("a slice", 16, 4e11)]
 SEEDS = pytest.mark.parametrize("seed", range(20 * len(DEVICES)))
 LAYOUTS = ("dense", "dense", "dense", "padded", "transposed", "shifted", "every other")
 
@@ -232,7 +232,7 @@ def test_segments_partition_the_columns_and_point_at_their_rows(seed):
 
 
 @pytest.mark.parametrize("seed", range(8 * len(DEVICES)))
-def test_one_rehearsal_covers_every_row_count_with_twelve_kernels(seed):
+def test_one_dry_run_covers_every_row_count_with_twelve_kernels(seed):
     device, rng = DEVICES[seed % len(DEVICES)], random.Random(seed)
     needed = set()
     for rows in 1, 2, 8, 16, 17, 64, 128, 129, 512, 4096, *(rng.randint(1, 4096) for _ in range(6)):
@@ -242,7 +242,7 @@ def test_one_rehearsal_covers_every_row_count_with_twelve_kernels(seed):
     for rows in 2, 300:
         call = random_call(seed, rows)
         names = "norm", "activation", "gated", "scale", "residual", "out", "out_dtype", "constant_weight"
-        with rehearse(device, every_size=True) as collected:
+        with dry_run(device, every_size=True) as collected:
             wl.linear(call.x, call.weights, call.biases, **{name: getattr(call, name) for name in names})
         assert len(collected) <= 12
         assert not [kernel.name for kernel in needed - collected]

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from warploom.integrations.graphed import api, lane
+from warploom.cudagraphs import api, lane
 
 
 class Tape(TorchDispatchMode):

@@ -7,11 +7,11 @@ import torch
 from traps import fenced
 
 import warploom as wl
-from warploom.integrations.graphed.probe import Probe
+from warploom.cudagraphs.probe import Probe
 from warploom.ops import call, routing
 from warploom.ops.linear import dispatch
 from warploom.runtime import alarm, launch
-from warploom.runtime.device import H100
+from warploom.runtime.target import H100
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import warploom as wl
-from warploom.integrations.graphed import api
+from warploom.cudagraphs import api
 
 pytestmark = [pytest.mark.usefixtures("captures"), pytest.mark.filterwarnings("error:graphed")]
 close = partial(assert_close, rtol=1e-4, atol=1e-4)

@@ -16,9 +16,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import warploom as wl
-from warploom.integrations.graphed.api import RESTLESS
-from warploom.integrations.graphed.stance import own_stance
-from warploom.integrations.graphed.state import Guards
+from warploom.cudagraphs.api import RESTLESS
+from warploom.cudagraphs.stance import own_stance
+from warploom.cudagraphs.state import Guards
 
 pytestmark = [pytest.mark.usefixtures("captures"), pytest.mark.filterwarnings("error:graphed")]
 close = partial(assert_close, rtol=1e-4, atol=1e-4)

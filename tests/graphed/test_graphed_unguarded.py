@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import warploom as wl
-from warploom.integrations.graphed.state import Guards, Unwatchable
+from warploom.cudagraphs.state import Guards, Unwatchable
 
 pytestmark = [pytest.mark.usefixtures("captures"), pytest.mark.filterwarnings("error:graphed")]
 close = partial(assert_close, rtol=1e-4, atol=1e-4)

@@ -53,7 +53,7 @@ def served(monkeypatch):
 
     def record(operator, x, plain, **options):
         if operator == "attention":
-            seen.append(options.get("obstacle"))
+            seen.append(options.get("fallback_reason"))
         return has_kernel(operator, x, plain, **options)
 
     monkeypatch.setattr(routing, "has_kernel", record)

@@ -6,7 +6,7 @@ import re
 import torch
 import transformers as hf
 
-from warploom.integrations.accuracy import float_tensors, largest_error
+from warploom.patching.accuracy import float_tensors, largest_error
 
 WIDTH, VOCABULARY, LAYERS = 128, 96, 2
 _COMMON = dict(hidden_size=WIDTH, intermediate_size=192, num_hidden_layers=LAYERS, num_attention_heads=2)

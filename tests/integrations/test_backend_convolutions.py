@@ -15,7 +15,7 @@ from torch.nn.functional import conv2d
 from torch.utils._pytree import tree_leaves, tree_map
 
 import warploom as wl
-from warploom.integrations.fusion.layouts import CONV, CONV_NAMES
+from warploom.compiler.fusion.layouts import CONV, CONV_NAMES
 
 C, SIDE, LAST = 16, 6, torch.channels_last
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

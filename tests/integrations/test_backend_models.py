@@ -5,7 +5,7 @@ import torch
 from model_zoo import BERT_LAYER, EXPECTED, LAYERS, WIDTH, build, calls, check_model, example, work
 from torch._inductor.utils import run_and_get_code
 
-from warploom.integrations.fusion import rewrite
+from warploom.compiler.fusion import rewrite
 
 
 @pytest.mark.parametrize("name", EXPECTED)

@@ -11,8 +11,8 @@ from torch.nn.functional import linear
 from torch.utils._pytree import tree_map
 
 import warploom as wl
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 K, N = 64, 48
 SHAPES = dict(x=(2, 5, K), w=(N, K), v=(N, K), t=(K, N), s=(K, K), b=(N,), c=(N,), g=(K,), e=(K,), r=(2, 5, N))
@@ -247,7 +247,7 @@ def test_caches_never_mix_inductors_graphs_with_ours():
         torch.compiler.reset()
         fast = torch.compile(function, backend=backend)
         fast(*inputs)
-        with rehearse(H100, every_size=False) as kernels:
+        with dry_run(H100, every_size=False) as kernels:
             fast(*inputs)
         ran.append(bool(kernels))
     assert ran == [False, True, False, True]

@@ -18,7 +18,7 @@ from model_zoo import assert_accurate, build, calls, check_model, check_tokens, 
 from torch import nn
 
 import warploom as wl
-from warploom.integrations import patches
+from warploom.patching import patches
 
 pytestmark = pytest.mark.usefixtures("graphs")
 

@@ -12,7 +12,7 @@ from model_zoo import assert_accurate, build, check_model, example
 from transformers.masking_utils import create_causal_mask
 
 import warploom as wl
-from warploom.integrations import generation, replay
+from warploom.patching import generation, replay
 
 pytestmark = pytest.mark.usefixtures("graphs")
 LEFT = [[0, 0, 0, 1, 1, 1, 1], [1] * 7]

@@ -13,7 +13,7 @@ from test_optimize_generate import LEFT, captures, check_generate, uncompiled_pr
 from torch import nn
 
 import warploom as wl
-from warploom.integrations.quantized import Quantized, convert
+from warploom.patching.quantized import Quantized, convert
 
 pytestmark = pytest.mark.usefixtures("graphs")
 

@@ -11,7 +11,7 @@ from transformers.masking_utils import create_causal_mask
 
 import warploom as wl
 import warploom.integrations.transformers
-from warploom.ops import routing
+from warploom.compiler import masks
 
 pytestmark = pytest.mark.filterwarnings("ignore::warploom.FallbackWarning")
 LENGTH = 12
@@ -192,7 +192,7 @@ def test_a_compiled_static_step_never_asks_the_host(graphs, served):
 
 
 def test_under_capture_only_a_mask_without_padding_is_trusted(monkeypatch, served):
-    monkeypatch.setattr(routing, "capturing", lambda tensor: True)
+    monkeypatch.setattr(masks, "capturing", lambda tensor: True)
     models = trio("mistral")
     check_padded(models, "mistral", None, "cpu")
     check_padded(models, "mistral", HOLES, "cpu")

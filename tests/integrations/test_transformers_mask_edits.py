@@ -7,7 +7,7 @@ from model_zoo import build, example, work
 from transformers.masking_utils import create_causal_mask
 
 import warploom.integrations.transformers  # noqa: F401
-from warploom.integrations import masks
+from warploom.compiler import masks
 
 pytestmark = [
     pytest.mark.usefixtures("graphs", "lenient"),

@@ -9,8 +9,8 @@ import torch
 from test_kernels_compile import empty, half, whole
 
 import warploom as wl
-from warploom.runtime.device import H100
-from warploom.runtime.plan import Plan, rehearse
+from warploom.runtime.plan import Plan, dry_run
+from warploom.runtime.target import H100
 
 # M, N and K. Between them, they choose most of the tile shapes that each layer can have, with and without split-K.
 SHAPES = [
@@ -25,11 +25,11 @@ FLOATS = torch.float16, torch.bfloat16
 
 
 def plans_of(function, *arguments, **options):
-    """A rehearsal keeps only kernels, so the plans are caught as it asks them for those."""
+    """A dry run keeps only kernels, so the plans are caught as it asks them for those."""
     plans = []
     with (
         mock.patch.object(Plan, "kernels", property(lambda plan: plans.append(plan) or ())),
-        rehearse(H100, every_size=False),
+        dry_run(H100, every_size=False),
     ):
         function(*arguments, **options)
     return plans

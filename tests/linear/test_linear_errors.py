@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import warploom as wl
 from warploom.ops import routing
-from warploom.ops.checks import MAX_EXTENT
 from warploom.ops.linear.call import MAX_BLOCKS, MAX_OPERANDS
+from warploom.runtime.checks import MAX_EXTENT
 
 BF, HALF, FP32 = torch.bfloat16, torch.float16, torch.float32
 M, N, K = 4, 16, 8

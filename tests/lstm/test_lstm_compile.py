@@ -14,9 +14,9 @@ from warploom.bench.suites import lstm as suite
 from warploom.ops.lstm.plan import TENSORS, plan_resident, plan_step
 from warploom.ops.lstm.tiling import Sizes, Tiling, choose
 from warploom.runtime.compiler import compile_kernel
-from warploom.runtime.device import CARDS, H100, Device
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import CARDS, H100, Target
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +77,7 @@ def resident(tiling, device=H100, dtype=torch.float16, steps=300):
     return plan_resident(layouts, tiling, steps, True, device)
 
 
-@pytest.mark.parametrize("card", [H100, CARDS["h20"], Device("group", 16, 3e12, 8)], ids=lambda card: card.name)
+@pytest.mark.parametrize("card", [H100, CARDS["h20"], Target("group", 16, 3e12, 8)], ids=lambda card: card.name)
 def test_a_cooperative_grid_is_whole_teams_that_fit_the_card(card):
     for sizes in map(Sizes._make, product((1, 64, 5000), (1, 250, 1024, 1500, 2112, 2113), (1, 2))):
         if tiling := choose(sizes, card):
@@ -88,11 +88,11 @@ def test_a_cooperative_grid_is_whole_teams_that_fit_the_card(card):
             assert sizes.batch > 1 or sizes.hidden > 16 * card.sms
 
 
-def test_a_rehearsal_covers_every_batch():
+def test_a_dry_run_covers_every_batch():
     stock, ours = pair("meta", 64, 1024)
-    with rehearse(H100) as known:
+    with dry_run(H100) as known:
         ours(normal(stock, 5, 3, 64))
-    with rehearse(H100, every_size=False) as needed:
+    with dry_run(H100, every_size=False) as needed:
         for batch in 2, 20, 64, 128, 4096:
             ours(normal(stock, 9, batch, 64))
             wl.linear(

@@ -14,9 +14,9 @@ from warploom.bench.suite import Random
 from warploom.bench.suites import moe as suite
 from warploom.ops.moe import kernels
 from warploom.runtime.compiler import compile_kernel
-from warploom.runtime.device import H100
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 
 def block(x, gate_up, down, ends):
@@ -94,10 +94,10 @@ def meta_layer(tokens, scheme, count=128, top_k=8, hidden=2048, inner=768):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_rehearsal_covers_every_number_of_tokens(scheme):
-    with rehearse(H100) as known:
+def test_a_dry_run_covers_every_number_of_tokens(scheme):
+    with dry_run(H100) as known:
         wl.moe(*meta_layer(100, scheme))
-    with rehearse(H100, every_size=False) as needed:
+    with dry_run(H100, every_size=False) as needed:
         for tokens in 1, 2, 16, 100, 200, 700, 4096, 50000:
             wl.moe(*meta_layer(tokens, scheme))
     assert needed <= known and len(known) <= 28

@@ -35,7 +35,7 @@ def reasons(monkeypatch):
     seen, has_kernel = [], routing.has_kernel
 
     def record(operator, x, plain, **options):
-        seen.extend([options.get("obstacle")] * (operator == "moe"))
+        seen.extend([options.get("fallback_reason")] * (operator == "moe"))
         return has_kernel(operator, x, plain, **options)
 
     monkeypatch.setattr(routing, "has_kernel", record)

@@ -14,14 +14,14 @@ from warploom.gemm import cost, menu
 from warploom.ops.linear import dispatch
 from warploom.pipeline.watch import Event, Trace, TracedLaunch, watched
 from warploom.runtime.compiler import compile_kernel
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 
 @pytest.mark.parametrize("rows", [1, 4096])
 def test_only_a_watched_build_holds_any_of_the_modes(rows):
     x, weight = (torch.empty(n, 4096, dtype=torch.half, device="meta") for n in (rows, 4096))
-    with rehearse(H100, every_size=False) as kernels:
+    with dry_run(H100, every_size=False) as kernels:
         wl.linear(x, weight)
     (kernel,) = kernels
     assert b"warploom_watch" not in compile_kernel(kernel).cubin

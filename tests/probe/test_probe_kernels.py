@@ -17,7 +17,7 @@ from warploom.probe.claims import launches, stages
 from warploom.probe.measuring import checked_errors
 from warploom.probe.runner import load
 from warploom.runtime.compiler import compile_kernel
-from warploom.runtime.device import H100
+from warploom.runtime.target import H100
 
 # For each of a probe's first kernels, the fewest times that some instructions must appear.
 WORK = {

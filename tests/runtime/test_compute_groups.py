@@ -21,10 +21,11 @@ from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
 from warploom.ops import routing
 from warploom.ops.linear.plan import describe_problem, record_calls
-from warploom.runtime import device, driver, groups, launch
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime import driver, groups, launch
+from warploom.runtime import target as device
+from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
+from warploom.runtime.target import H100
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "split_heads.py"
 LINEARS = [(1, 512, 4096), (300, 1024, 768), (2048, 4096, 256)]
@@ -185,7 +186,7 @@ def test_a_call_is_planned_for_its_streams_group_and_remembered_apart(monkeypatc
 
 
 def test_the_cards_tuning_file_is_neither_applied_to_a_group_nor_reported(monkeypatch, tmp_path, recwarn):
-    with rehearse(H100, every_size=False), record_calls() as calls:
+    with dry_run(H100, every_size=False), record_calls() as calls:
         wl.linear(*(torch.empty(512, 512, dtype=torch.bfloat16, device="meta") for _ in range(2)))
     problem = describe_problem(calls[0])
     monkeypatch.setattr(settings, "tuning", tmp_path / "tuning.json")

@@ -119,15 +119,15 @@ def test_keys_depend_on_neither_the_packages_place_nor_the_order_of_calls(start,
     code = """
         import torch, warploom as wl
         from warploom.runtime.compiler import fingerprint
-        from warploom.runtime.device import H100
-        from warploom.runtime.plan import rehearse
+        from warploom.runtime.target import H100
+        from warploom.runtime.plan import dry_run
 
         x = torch.empty(64, 64, dtype=torch.float16)
         calls = [
             lambda: wl.linear(x, (x, x), norm=wl.Norm.rms(x[0], 1e-5), gated=True, activation="silu"),
             lambda: wl.linear(x, x, x[0], epilogue=lambda h, a: h.tanh() * a + 2, operands=(x,)),
         ]
-        with rehearse(H100) as kernels:
+        with dry_run(H100) as kernels:
             for call in calls[::{}]:
                 call()
         print(wl.__file__, *sorted(map(fingerprint, kernels)))

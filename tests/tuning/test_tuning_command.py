@@ -13,14 +13,14 @@ from tuning_helpers import CARD, LAYERS, call_of, own_settings, problem_of  # no
 
 import warploom as wl
 from warploom.bench import machine, models, sweep, track
-from warploom.cli import main, rehearsal, tune
+from warploom.cli import main, model_kernels, tune
 from warploom.gemm import cost
 from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
 from warploom.ops.linear.plan import describe_problem, plan_linear
 from warploom.ops.linear.reference import reference
-from warploom.runtime.device import H100
 from warploom.runtime.launch import signature
+from warploom.runtime.target import H100
 
 
 class PretendedCard:
@@ -175,8 +175,8 @@ def test_every_kind_of_layer_can_be_swept(card, layer):
 
 
 def test_a_models_layers_are_tuned_and_compile_then_covers_them(card, capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(rehearsal, "BATCHES", rehearsal.BATCHES[-1:])  # axes of size 1 only add graphs to trace
-    monkeypatch.setattr(rehearsal, "LENGTHS", rehearsal.LENGTHS[-1:])
+    monkeypatch.setattr(model_kernels, "BATCHES", model_kernels.BATCHES[-1:])  # axes of size 1 only add graphs to trace
+    monkeypatch.setattr(model_kernels, "LENGTHS", model_kernels.LENGTHS[-1:])
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(**sizes, vocab_size=96, architectures=["LlamaForCausalLM"])
     config.save_pretrained(tmp_path / "model")
@@ -189,7 +189,7 @@ def test_a_models_layers_are_tuned_and_compile_then_covers_them(card, capsys, mo
     wl.configure()
     calls = [call for call in card.made if Key.of(describe_problem(call)) in file.read(active.path_for(CARD), CARD)]
     needed = {launch.kernel for call in calls for launch in plan_linear(call, CARD).launches}
-    assert needed and needed <= rehearsal.kernels_for(models.find(str(tmp_path / "model"), None), H100)
+    assert needed and needed <= model_kernels.kernels_for(models.find(str(tmp_path / "model"), None), H100)
 
 
 @pytest.mark.parametrize(

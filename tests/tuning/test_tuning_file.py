@@ -17,8 +17,8 @@ from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
 from warploom.ops.linear import dispatch
 from warploom.ops.linear.plan import describe_problem, plan_linear, plan_tiling
-from warploom.runtime.device import CARDS, H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import CARDS, H100
 
 pytestmark = pytest.mark.filterwarnings("error:warploom ignores")
 
@@ -209,7 +209,7 @@ def test_an_entry_is_passed_over_for_a_problem_that_is_harder_than_its_key(tmp_p
     assert (active.tuned_tiling(easy, CARD), active.tuned_tiling(hard, CARD)) == (fused, None)
 
 
-def test_a_rehearsal_at_another_size_collects_the_tuned_kernel(path):
-    with rehearse(H100) as kernels:
+def test_a_dry_run_at_another_size_collects_the_tuned_kernel(path):
+    with dry_run(H100) as kernels:
         LAYERS["plain"](21, 512, 768)
     assert is_tuned() and plan_linear(call_of("plain", *SIZES), CARD).launches[0].kernel in kernels

@@ -14,7 +14,7 @@ from warploom.gemm.tuning.entry import Choice
 from warploom.ops.linear.plan import describe_problem, plan_tiling
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import compile_kernel
-from warploom.runtime.device import describe
+from warploom.runtime.target import describe
 
 
 def test_a_plain_problem_may_take_every_shape():

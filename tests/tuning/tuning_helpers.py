@@ -5,8 +5,8 @@ import torch
 
 import warploom as wl
 from warploom.ops.linear.plan import describe_problem, record_calls
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 CARD = H100._replace(name="NVIDIA H100 80GB HBM3")  # as the driver names it
 
@@ -40,7 +40,7 @@ LAYERS = {
 
 
 def call_of(layer, *sizes):
-    with rehearse(CARD, every_size=False), record_calls() as calls:
+    with dry_run(CARD, every_size=False), record_calls() as calls:
         LAYERS[layer](*sizes)
     return calls[0]
 

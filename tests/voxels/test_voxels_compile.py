@@ -12,8 +12,8 @@ import warploom as wl
 from warploom.bench.runner import check
 from warploom.bench.suite import Random
 from warploom.bench.suites.sparse_conv3d import SUITE
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 
 def inputs(device, count, stride=1):
@@ -82,7 +82,7 @@ def test_five_clean_kernels_build_every_map():
         wl.voxel_map(cloud("cpu", 5), 3)
         wl.voxel_map(cloud("cpu", 50).int(), (2, 3, 4), stride=2, shape=20)
 
-    with rehearse(H100) as kernels:
+    with dry_run(H100) as kernels:
         maps()
     assert len(kernels) == 5
     assert_clean(maps)
@@ -98,10 +98,10 @@ def test_the_products_kernels_are_clean(channels, filters):
     assert_clean(lambda: on_meta(100_000, channels, filters), every_size=False)
 
 
-def test_a_rehearsal_covers_every_number_of_voxels():
-    with rehearse(H100) as known:
+def test_a_dry_run_covers_every_number_of_voxels():
+    with dry_run(H100) as known:
         on_meta(100, 64, 64)
-    with rehearse(H100, every_size=False) as needed:
+    with dry_run(H100, every_size=False) as needed:
         for count in 1, 2, 16, 101, 4096, 50_001, 2_000_000:
             on_meta(count, 64, 64)
     assert needed and needed <= known

@@ -6,8 +6,8 @@ from voxels_oracle import check_conv, check_map, cloud, layer
 
 import warploom as wl
 from warploom.ops.voxels import dispatch
-from warploom.runtime.device import H100
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import H100
 
 GRID = 20, 20, 20
 
@@ -26,7 +26,7 @@ def test_padded_maps_give_each_cloud_its_own_rows(device, stride, channels):
 def test_clouds_of_about_one_size_share_a_plan():
     coordinates, (features, *rest) = cloud("cpu", 1216, GRID), layer("meta", 1216)
     dispatch._plan.cache_clear()
-    with rehearse(H100, every_size=False):
+    with dry_run(H100, every_size=False):
         for count in range(1153, 1217, 7):
             voxels = wl.voxel_map(coordinates[:count], 3)
             voxels._table = voxels._table.to("meta")

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from weights_oracle import FORMS, inputs, make
 
 import warploom as wl
-from warploom.integrations import backend
+from warploom.compiler import backend
 
 N, K = 136, 208
 

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from weights_oracle import FP8, SCHEMES, inputs, make, prune, rounded, spread
 
 import warploom as wl
-from warploom.ops.weights import pieces
-from warploom.ops.weights.stored import addressable
+from warploom.formats import pieces
+from warploom.formats.stored import addressable
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (BSR tensor support|invariant checks)")
 EVERY_SCHEME = pytest.mark.parametrize("scheme", SCHEMES)

@@ -8,11 +8,11 @@ from weights_oracle import make
 
 import warploom as wl
 from warploom.gemm.tuning.entry import Choice, Key
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
 
 
 def kernels(weight, every_size):
-    with rehearse(CARD, every_size=every_size) as found:
+    with dry_run(CARD, every_size=every_size) as found:
         wl.linear(empty(300, 768), weight)
     return found
 

@@ -7,7 +7,7 @@ import torch
 import warploom
 from warploom.bench import Refusal
 from warploom.runtime.compiler import CompilerError, nvrtc_version
-from warploom.runtime.device import unsupported
+from warploom.runtime.target import unsupported
 from warploom.runtime.versions import dotted
 
 

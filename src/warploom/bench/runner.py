@@ -14,10 +14,10 @@ from warploom.bench import Refusal, one_line, progress, timing
 from warploom.bench.machine import describe_machine, why_no_kernels
 from warploom.bench.record import OURS, Result, Run
 from warploom.bench.suite import Case, Entry, Random
-from warploom.integrations.accuracy import temporarily
+from warploom.runtime.attributes import temporarily
 from warploom.runtime.compiler import Kernel, compile_kernel
-from warploom.runtime.device import Device, describe
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import Target, describe
 
 
 class Accuracy(NamedTuple):
@@ -46,9 +46,9 @@ def _compile_seconds(kernel: Kernel) -> float:
     return time.perf_counter() - start
 
 
-def cold_compile_seconds(case: Case, inputs: tuple[torch.Tensor, ...], card: Device) -> list[float]:
+def cold_compile_seconds(case: Case, inputs: tuple[torch.Tensor, ...], card: Target) -> list[float]:
     """For each kernel that the call launches."""
-    with rehearse(card, every_size=False) as kernels:
+    with dry_run(card, every_size=False) as kernels:
         case.ours(*(tensor.to("meta") for tensor in inputs))
     return [_compile_seconds(kernel) for kernel in sorted(kernels)]
 

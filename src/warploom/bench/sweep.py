@@ -19,7 +19,7 @@ from warploom.ops.linear.call import Call
 from warploom.ops.linear.plan import describe_problem, plan_tiling
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import CompilerError, Kernel
-from warploom.runtime.device import Device
+from warploom.runtime.target import Target
 
 
 class Heat(NamedTuple):
@@ -43,7 +43,7 @@ class Candidate:
     fault: str | None = None
 
 
-def shortlist(problem: Problem, device: Device) -> list[Tiling]:
+def shortlist(problem: Problem, device: Target) -> list[Tiling]:
     """The cost model's choice, each tile's most promising tiling, and then the most promising of the rest."""
     every = [t for variant in menu.tunable_variants(problem) for t in menu.tilings_of(problem, variant, device)]
     predicted = {tiling: cost.predict(problem, tiling, device) for tiling in every}
@@ -56,7 +56,7 @@ def shortlist(problem: Problem, device: Device) -> list[Tiling]:
     return list(dict.fromkeys([cost.choose(problem, device), *ranked[: FEWEST // 2], *firsts, *ranked]))[:room]
 
 
-def shallower(problem: Problem, tiling: Tiling, device: Device) -> list[Tiling]:
+def shallower(problem: Problem, tiling: Tiling, device: Target) -> list[Tiling]:
     """Fewer stages leave room for more staging, or for the next kernel to move in early."""
     choice = Choice.of(tiling)
     depths = {choice.stages - 1, choice.stages * 2 // 3, choice.stages // 2, choice.stages // 3}
@@ -67,7 +67,7 @@ def shallower(problem: Problem, tiling: Tiling, device: Device) -> list[Tiling]:
 class Sweep:
     """One problem's search, and what it has found."""
 
-    def __init__(self, call: Call, device: Device) -> None:
+    def __init__(self, call: Call, device: Target) -> None:
         self.call, self.device, self.problem = call, device, describe_problem(call)
         self.key, self.untuned = Key.of(self.problem), cost.choose(self.problem, device)
         self.entrants = shortlist(self.problem, device)  # of the next heat
@@ -147,7 +147,7 @@ def _run_step(sweeps: Sequence[Sweep], label: str, step: Callable[[Sweep, Track]
             sweep.fault = one_line(error)
 
 
-def tune(calls: Iterable[Call], device: Device) -> list[Sweep]:
+def tune(calls: Iterable[Call], device: Target) -> list[Sweep]:
     """One sweep for each key among the calls, whose tensors give only layouts and may be on the meta device."""
     distinct = {Key.of(describe_problem(call)): call for call in calls}
     sweeps = [Sweep(call, device) for call in distinct.values()]

@@ -15,8 +15,9 @@ from warploom.bench import Refusal, one_line, progress, timing
 from warploom.bench.interpreted import interpreted
 from warploom.bench.machine import why_no_kernels
 from warploom.bench.models import IMAGE, Checkpoint, has_convolutions, lay_out
-from warploom.integrations.accuracy import largest_error, run_apart, temporarily
-from warploom.integrations.report import Report
+from warploom.patching.accuracy import largest_error, run_apart
+from warploom.patching.report import Report
+from warploom.runtime.attributes import temporarily
 
 
 @dataclass

@@ -147,8 +147,8 @@ def _tuning() -> Finding:
 
     from warploom.bench.machine import why_no_kernels
     from warploom.gemm.tuning import active, file
-    from warploom.runtime.device import describe
     from warploom.runtime.settings import settings
+    from warploom.runtime.target import describe
 
     card = None if why_no_kernels() else describe(torch.cuda.current_device())
     if settings.tuning is not ...:

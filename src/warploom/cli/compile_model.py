@@ -15,7 +15,7 @@ from warploom.cli.output import Outcome
 
 if TYPE_CHECKING:
     from warploom.runtime.compiler import Kernel
-    from warploom.runtime.device import Device
+    from warploom.runtime.target import Target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--card", help="such as h100-pcie or h200 (default: this machine's Hopper card, or h100-sxm)")
 
 
-def _card(name: str | None) -> "Device":
+def _card(name: str | None) -> "Target":
     import torch
 
     from warploom.bench.machine import why_no_kernels
-    from warploom.runtime.device import CARDS, H100, describe
+    from warploom.runtime.target import CARDS, H100, describe
 
     if name is None:
         return H100 if why_no_kernels() else describe(torch.cuda.current_device())
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     checkpoint = models.find(arguments.model, arguments.dtype)
     folder, dtype = _writable_cache(arguments.cache), checkpoint.dtype_name
 
-    from warploom.cli.rehearsal import kernels_for
+    from warploom.cli.model_kernels import kernels_for
 
     kernels = kernels_for(checkpoint, card, arguments.quantize)
     compiled = _fill(kernels)

@@ -86,7 +86,7 @@ def _encode(codec: "Codec", prompt: Prompt, context: int, arguments: argparse.Na
 def _check(given: Mapping[str, Any], tokens: int, codec: "Codec", defaults: "Defaults", context: int) -> None:
     """What the engine would refuse, but only after the wait for the weights."""
     from warploom.engine.options import seeds, stop_strings
-    from warploom.ops.checks import check_flag
+    from warploom.runtime.checks import check_flag
 
     heat, top_k, top_p = (given.get(name, ...) for name in ("temperature", "top_k", "top_p"))
     turned_off = {name: None for name in given if name not in OPTIONS}
@@ -101,7 +101,7 @@ def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float |
     """Tokens a second, if decoding took only the time to read the weights each step and each token's keys."""
     from warploom.engine.model import page_bytes, step_bytes
     from warploom.engine.pages import PAGE_TOKENS
-    from warploom.runtime.device import describe
+    from warploom.runtime.target import describe
 
     counts = [len(result["token_ids"]) - 1 for result in results]
     if model.device.type != "cuda" or not sum(counts):

@@ -13,7 +13,7 @@ from warploom.runtime.files import check_writable
 
 if TYPE_CHECKING:
     from warploom.ops.linear.call import Call
-    from warploom.runtime.device import Device
+    from warploom.runtime.target import Target
 
 DEFAULT_BATCH = 8
 
@@ -34,18 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="FILE", help="the tuning file to merge into (default: the one that runs use)")
 
 
-def _this_card() -> "Device":
+def _this_card() -> "Target":
     import torch
 
     from warploom.bench.machine import why_no_kernels
-    from warploom.runtime.device import describe
+    from warploom.runtime.target import describe
 
     if reason := why_no_kernels():
         raise Refusal(f"tuning needs a Hopper GPU, but {reason}")
     return describe(torch.cuda.current_device())
 
 
-def _destination(chosen: Path | None, card: "Device") -> Path:
+def _destination(chosen: Path | None, card: "Target") -> Path:
     """Checked before the sweep, which may take minutes."""
     from warploom.gemm.tuning import active, file
 
@@ -65,23 +65,23 @@ def _destination(chosen: Path | None, card: "Device") -> Path:
     return path
 
 
-def _plain_call(shape: tuple[int, ...], dtype_name: str, card: "Device") -> "Call":
+def _plain_call(shape: tuple[int, ...], dtype_name: str, card: "Target") -> "Call":
     import torch
 
     import warploom as wl
     from warploom.ops.linear.plan import record_calls
-    from warploom.runtime.plan import rehearse
+    from warploom.runtime.plan import dry_run
 
     (m, n, k), dtype = shape, getattr(torch, dtype_name)
     try:
-        with rehearse(card, every_size=False), record_calls() as calls:
+        with dry_run(card, every_size=False), record_calls() as calls:
             wl.linear(torch.empty(m, k, dtype=dtype, device="meta"), torch.empty(n, k, dtype=dtype, device="meta"))
     except (ValueError, TypeError, RuntimeError) as error:
         raise Refusal(f"--shape {m}x{n}x{k} is too large: {error}") from error
     return calls[0]
 
 
-def _calls(arguments: argparse.Namespace, card: "Device") -> "list[Call]":
+def _calls(arguments: argparse.Namespace, card: "Target") -> "list[Call]":
     dtype, calls = arguments.dtype or "bfloat16", []
     if arguments.model:
         from warploom.bench import models
@@ -90,7 +90,7 @@ def _calls(arguments: argparse.Namespace, card: "Device") -> "list[Call]":
         lengths = [checkpoint.length(asked) for asked in arguments.length or [None]]
         dtype = checkpoint.dtype_name
 
-        from warploom.cli.rehearsal import calls_of
+        from warploom.cli.model_kernels import calls_of
 
         if not (calls := calls_of(checkpoint, card, arguments.batch or [DEFAULT_BATCH], lengths)):
             raise Refusal(f"{checkpoint.name} has no linear layer that warploom runs")

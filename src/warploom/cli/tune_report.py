@@ -13,7 +13,7 @@ from warploom.cli.output import Outcome, facts, table
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tuning import active
 from warploom.gemm.tuning.entry import Choice
-from warploom.runtime.device import Device
+from warploom.runtime.target import Target
 
 _HEADERS = ("problem", "cost model's choice", "best", "predicted, us", "measured, us", "best, us", "loss", "saved")
 
@@ -57,7 +57,7 @@ def _faults(sweep: Sweep) -> list[str]:
     return lines + [f"{sweep.key}, {Choice.of(t)}: {c.fault}" for t, c in sweep.candidates.items() if c.fault]
 
 
-def report(sweeps: Sequence[Sweep], host: dict[str, str], card: Device, path: Path, unsaved: str | None) -> Outcome:
+def report(sweeps: Sequence[Sweep], host: dict[str, str], card: Target, path: Path, unsaved: str | None) -> Outcome:
     """`unsaved` is why the file could not be written."""
     done = [sweep for sweep in sweeps if not sweep.fault]
     losses, errors = [sweep.loss for sweep in done], _prediction_errors(done)

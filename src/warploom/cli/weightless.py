@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 import warploom as wl
 from warploom.engine.weights import meta_twin
-from warploom.integrations import quantized
-from warploom.integrations.accuracy import temporarily
+from warploom.patching import quantized
+from warploom.runtime.attributes import temporarily
 
 
 def plan_only(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

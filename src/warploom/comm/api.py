@@ -16,14 +16,14 @@ from warploom.comm.experts import spread_moe
 from warploom.comm.kernels.workspace import DEFAULT_BYTES, FEWEST_BYTES, MOST_BYTES, Workspace
 from warploom.comm.link import Link
 from warploom.comm.reference import ThroughGroup
+from warploom.formats.quantized import QuantizedWeight
 from warploom.ops import routing
-from warploom.ops.checks import check_shape, whole
 from warploom.ops.moe.bank import bank_of
 from warploom.ops.moe.dispatch import MoeCall
 from warploom.ops.norm.dispatch import Norm
-from warploom.ops.weights.quantized import QuantizedWeight
+from warploom.runtime.checks import check_shape, whole
 from warploom.runtime.counters import counters, fall_back
-from warploom.runtime.device import hopper_gpu
+from warploom.runtime.target import hopper_gpu
 from warploom.runtime.tracing import refuse_tracers
 
 Timeout = float | timedelta
@@ -91,7 +91,7 @@ class Communicator:
         members = self._peers.exchange(peers.survey(self.device, workspace_bytes))
         if len(sizes := {member.workspace_bytes for member in members}) > 1:
             raise ValueError(f"workspace_bytes must be the same on every rank, but they gave {sorted(sizes)}")
-        self.fallback = peers.obstacle(members)
+        self.fallback = peers.fallback_reason(members)
         if self.fallback:
             return
         try:

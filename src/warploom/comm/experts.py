@@ -17,11 +17,12 @@ from torch import Tensor
 
 from warploom.ops import routing
 from warploom.ops.call import run
-from warploom.ops.checks import check_extent, whole
 from warploom.ops.moe.dispatch import MoeCall
 from warploom.ops.moe.reference import unknown_ids
+from warploom.runtime.checks import check_extent, whole
 from warploom.runtime.launch import signature
 from warploom.runtime.layout import VECTOR_BYTES
+from warploom.runtime.precision import exact_dtype
 from warploom.runtime.tracing import refuse_tracers
 
 
@@ -43,7 +44,7 @@ class _Messages:
 
     def __init__(self, call: MoeCall, ranks: int, capacity: int) -> None:
         x, top_k = call.x, call.ids.shape[-1]
-        self.fields = (x.dtype, x.shape[-1]), (torch.int64, top_k), (routing.exact_dtype(x.dtype), top_k)
+        self.fields = (x.dtype, x.shape[-1]), (torch.int64, top_k), (exact_dtype(x.dtype), top_k)
         sizes = (-(-dtype.itemsize * count // VECTOR_BYTES) * VECTOR_BYTES for dtype, count in self.fields)
         *self.starts, pitch = accumulate(sizes, initial=0)
         self.rows = capacity, pitch

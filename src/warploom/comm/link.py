@@ -17,11 +17,11 @@ from warploom.comm.kernels import plan
 from warploom.comm.kernels.plan import Form, Site
 from warploom.comm.kernels.strides import CONTIGUOUS, Strides
 from warploom.runtime.cache import CacheMiss
-from warploom.runtime.device import current_group
 from warploom.runtime.launch import MAX_REMEMBERED, allocate
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.plan import Launch
 from warploom.runtime.settings import settings
+from warploom.runtime.target import current_group
 
 _OUTCOME = (2,), (1,), torch.float32
 _NOWHERE = [0] * MOST_RANKS

@@ -11,8 +11,8 @@ from warploom.comm.kernels import plan
 from warploom.comm.kernels.plan import Site
 from warploom.comm.kernels.workspace import Workspace
 from warploom.comm.link import Link, load
-from warploom.runtime.device import describe_card
 from warploom.runtime.groups import borrow_stream, compute_groups
+from warploom.runtime.target import describe_card
 
 ALGORITHMS = SWITCHLESS
 

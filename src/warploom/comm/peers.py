@@ -18,7 +18,7 @@ from warploom.comm.kernels.workspace import Workspace
 from warploom.comm.link import Link, load
 from warploom.comm.selftest import self_test
 from warploom.runtime.cache import CacheMiss
-from warploom.runtime.device import describe_card, unsupported
+from warploom.runtime.target import describe_card, unsupported
 
 T = TypeVar("T")
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
@@ -31,7 +31,7 @@ class Unavailable(RuntimeError):
 class Member(NamedTuple):
     node: tuple[str, str]
     workspace_bytes: int
-    obstacle: str | None
+    fallback_reason: str | None
     gpu: str = ""
     sms: int = 0
     no_nvls: bool = False
@@ -50,21 +50,21 @@ def _setting(name: str) -> str:
 
 def survey(device: torch.device, workspace_bytes: int) -> Member:
     node = socket.gethostname(), _BOOT.read_text()
-    if obstacle := unsupported(device):
-        return Member(node, workspace_bytes, obstacle)
+    if fallback_reason := unsupported(device):
+        return Member(node, workspace_bytes, fallback_reason)
     if _setting("NCCL_P2P_DISABLE") not in ("", "0"):
-        obstacle = "NCCL_P2P_DISABLE is set"
+        fallback_reason = "NCCL_P2P_DISABLE is set"
     elif _setting("NCCL_P2P_LEVEL") in ("LOC", "0"):
-        obstacle = "NCCL_P2P_LEVEL forbids peer access"
+        fallback_reason = "NCCL_P2P_LEVEL forbids peer access"
     gpu, no_nvls = str(torch.cuda.get_device_properties(device).uuid), _setting("NCCL_NVLS_ENABLE") == "0"
-    return Member(node, workspace_bytes, obstacle, gpu, describe_card(device.index).sms, no_nvls)
+    return Member(node, workspace_bytes, fallback_reason, gpu, describe_card(device.index).sms, no_nvls)
 
 
-def obstacle(members: list[Member]) -> str | None:
+def fallback_reason(members: list[Member]) -> str | None:
     """Why these ranks cannot use the kernels, if that is plain before trying."""
     for rank, member in enumerate(members):
-        if member.obstacle:
-            return f"on rank {rank}, {member.obstacle}"
+        if member.fallback_reason:
+            return f"on rank {rank}, {member.fallback_reason}"
     if len(nodes := {member.node for member in members}) > 1:
         return f"the ranks are on {len(nodes)} nodes"
     if not 2 <= len(members) <= MOST_RANKS:

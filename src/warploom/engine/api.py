@@ -23,8 +23,8 @@ from warploom.engine.text import Codec, copy_tokenizer, load_tokenizer
 from warploom.engine.warmup import make_runner, make_sharded_runner
 from warploom.engine.watch import ModelWatch
 from warploom.engine.worker import Worker
-from warploom.ops.checks import check_flag
-from warploom.ops.weights.quantized import check_scheme
+from warploom.formats.quantized import check_scheme
+from warploom.runtime.checks import check_flag
 
 Prompt = str | Sequence[int]
 Unset = EllipsisType

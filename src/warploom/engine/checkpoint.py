@@ -16,8 +16,8 @@ from transformers.utils.hub import cached_file, cached_files
 
 from warploom.engine import loading
 from warploom.engine.weights import BLOCK, Weight, widened
+from warploom.formats.quantized import QuantizedWeight
 from warploom.gemm.problem import SCALE_BLOCK
-from warploom.ops.weights.quantized import QuantizedWeight
 
 _SCALES = "_scale_inv"  # after the weight's own name. Whatever that suggests, the values are multiplied by them.
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -12,7 +12,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_file
 
 from warploom.engine.options import Sampling, listed
-from warploom.ops.checks import check_flag, whole
+from warploom.runtime.checks import check_flag, whole
 
 # Options that would change the tokens and that the engine lacks, each with the value at which it does nothing.
 _LACKING_WHEN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}

@@ -12,8 +12,8 @@ from torch import nn
 
 from warploom.engine.model import ACTIVATIONS, FULL, ONE_WINDOW, SLIDING, context_of, fresh_rotary
 from warploom.engine.weights import BLOCK, skeleton
-from warploom.ops.checks import FLOATS
 from warploom.ops.sample.choice import MAX_VOCABULARY
+from warploom.runtime.checks import FLOATS
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

@@ -13,7 +13,7 @@ from warploom.ops.linear.dispatch import linear
 from warploom.ops.moe.dispatch import moe
 from warploom.ops.moe.route import route
 from warploom.ops.norm.dispatch import Norm
-from warploom.ops.routing import exact_dtype
+from warploom.runtime.precision import exact_dtype
 
 ACTIVATIONS = {
     "silu": "silu",

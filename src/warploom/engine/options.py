@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
-from warploom.ops.checks import whole
 from warploom.ops.sample.choice import CHOICE
+from warploom.runtime.checks import whole
 
 SEEDS = 2**64
 _HUGE = 1e30  # as good as any larger factor, and still finite in fp32

@@ -9,12 +9,12 @@ from torch import Tensor
 from warploom.engine.loading import is_fp8
 from warploom.engine.model import MIXTURES
 from warploom.engine.weights import Weight, part_of, put, skeleton
+from warploom.formats.pieces import check_finite
+from warploom.formats.quantized import quantize
 from warploom.gemm.problem import SCALE_BLOCK, VECTOR
 from warploom.gemm.tiles import SLAB
-from warploom.ops.routing import readable
-from warploom.ops.weights.pieces import check_finite
-from warploom.ops.weights.quantized import quantize
 from warploom.runtime.integers import ceil_div
+from warploom.runtime.tracing import readable
 
 
 class Share(NamedTuple):

@@ -16,9 +16,9 @@ from warploom.engine.runner import Sizes
 from warploom.engine.shard import shard, share_of
 from warploom.engine.team import Facts, Team
 from warploom.engine.weights import Weight
-from warploom.ops.checks import MAX_EXTENT, whole
 from warploom.ops.checksum.dispatch import checksum
-from warploom.runtime.device import free_bytes
+from warploom.runtime.checks import MAX_EXTENT, whole
+from warploom.runtime.target import free_bytes
 
 MOST_BATCH, MOST_STEP_TOKENS = 1024, 65536
 _CPU_CACHE_BYTES = 1 << 30

@@ -14,9 +14,9 @@ from warploom.ops.routing import KERNEL_DTYPES
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.counters import counters
-from warploom.runtime.device import Device, describe, unsupported
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
+from warploom.runtime.target import Target, describe, unsupported
 
 
 def _decoder(model: Any, sizes: Sizes, team: Team | None) -> Decoder:
@@ -24,12 +24,12 @@ def _decoder(model: Any, sizes: Sizes, team: Team | None) -> Decoder:
     return ShardedDecoder(*shape, team.rank, team.size) if team else Decoder(*shape)
 
 
-def kernels_for(model: Any, sizes: Sizes, card: Device, team: Team | None = None) -> set[Kernel]:
+def kernels_for(model: Any, sizes: Sizes, card: Target, team: Team | None = None) -> set[Kernel]:
     """All that the engine's steps launch, but for collectives. With a team, the model is its shard. Needs no GPU."""
     decoder = _decoder(meta_model(model), sizes, team)
     # A shard's first layer alone has a norm of its own.
     decoder.layers = decoder.layers[: bool(team)] + list({layer.kind: layer for layer in decoder.layers}.values())
-    with rehearse(card, every_size=False) as kernels:
+    with dry_run(card, every_size=False) as kernels:
         for program in Runner(decoder, sizes, Queue()).programs().values():
             program()
     return kernels

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from warploom.formats.quantized import QuantizedWeight
 from warploom.gemm.problem import SCALE_BLOCK, Form
-from warploom.ops.weights.quantized import QuantizedWeight
 
 Weight = Tensor | QuantizedWeight
 BLOCK = SCALE_BLOCK, SCALE_BLOCK

@@ -12,8 +12,8 @@ from warploom.gemm.menu import resident_clusters, tilings
 from warploom.gemm.problem import DENSE, Problem
 from warploom.gemm.row_tiles import likely_row_tiles
 from warploom.gemm.tiles import Tiling, Variant
-from warploom.runtime.device import Device
 from warploom.runtime.integers import ceil_div
+from warploom.runtime.target import Target
 
 LAUNCH = 0.56
 FEW_ROWS_LAUNCH, FEW_ROWS_ROW = 0.43, 0.03
@@ -69,7 +69,7 @@ def _epilogue(problem: Problem, swapped: bool) -> float:
     return store + matrices * MATRIX_OPERAND + cheap * CHEAP_STEP + costly * COSTLY_STEP
 
 
-def _memory(problem: Problem, tiling: Tiling, device: Device) -> float:
+def _memory(problem: Problem, tiling: Tiling, device: Target) -> float:
     weights = problem.weight_bytes * (READ_ONCE if tiling.weight_read_once else 1)
     others = sum(layout.nbytes for layout in (problem.x, problem.out, problem.residual, *problem.operands) if layout)
     return (weights + others) / device.read_bandwidth * 1e6
@@ -113,7 +113,7 @@ def _step(problem: Problem, tiling: Tiling) -> float:
     return shape.slabs * slab * (MULTICAST if coupled else 1) + serial * shape.few_rows
 
 
-def _overhead(tiling: Tiling, device: Device) -> float:
+def _overhead(tiling: Tiling, device: Target) -> float:
     shape = tiling.variant.shape
     crowded = 2 * tiling.clusters > resident_clusters(shape, tiling.cluster_blocks, device)
     if shape.few_rows:
@@ -123,7 +123,7 @@ def _overhead(tiling: Tiling, device: Device) -> float:
     return launch + CLUSTER_PEER * (tiling.cluster_blocks - 1)
 
 
-def predict(problem: Problem, tiling: Tiling, device: Device) -> float:
+def predict(problem: Problem, tiling: Tiling, device: Target) -> float:
     shape = tiling.variant.shape
     results = min(shape.rows, problem.rows) * tiling.variant.tile_columns / RESULTS
     epilogue = 0 if shape.few_rows else EPILOGUE_START + results * _epilogue(problem, shape.swapped) * 2 / shape.groups
@@ -145,5 +145,5 @@ def predict(problem: Problem, tiling: Tiling, device: Device) -> float:
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem, device: Device) -> Tiling:
+def choose(problem: Problem, device: Target) -> Tiling:
     return min(tilings(problem, device), key=lambda tiling: predict(problem, tiling, device))

@@ -15,10 +15,10 @@ from warploom.gemm.build import build
 from warploom.gemm.problem import SCALE_BLOCK, Form, Problem, Segment
 from warploom.gemm.program import PRODUCT, Program, Step
 from warploom.gemm.tiles import Tiling
-from warploom.runtime.device import Device
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Launch
+from warploom.runtime.target import Target
 
 
 class Experts(NamedTuple):
@@ -50,14 +50,14 @@ def grouped_problem(
 
 
 @lru_cache(maxsize=4096)
-def _best_by_rows(problem: Problem, device: Device) -> dict[int, tuple[float, Tiling]]:
+def _best_by_rows(problem: Problem, device: Target) -> dict[int, tuple[float, Tiling]]:
     """The quickest tiling, with its time, for each height of tile."""
     offered = [tiling for variant in menu.variants(problem) for tiling in menu.tilings_of(problem, variant, device)]
     timed = sorted(((cost.predict(problem, tiling, device), tiling) for tiling in offered), key=lambda each: -each[0])
     return {tiling.variant.shape.rows: (time, tiling) for time, tiling in timed}
 
 
-def choose_together(problems: Sequence[Problem], device: Device) -> list[Tiling]:
+def choose_together(problems: Sequence[Problem], device: Target) -> list[Tiling]:
     """Tilings of one height, so that the products can share a table. A few-row one wins, as for a plain product."""
     options = [_best_by_rows(problem, device) for problem in problems]
     heights = [rows for rows in options[0] if all(rows in each for each in options)]

@@ -22,8 +22,8 @@ from warploom.gemm.shapes import (
 )
 from warploom.gemm.taps import Route
 from warploom.gemm.tiles import LINE_BYTES, MMA_ROWS, SLAB, SPLITS, Shape, Tiling, Variant, pipeline_of
-from warploom.runtime.device import Device
 from warploom.runtime.integers import ceil_div
+from warploom.runtime.target import Target
 
 MAX_KERNELS = 12  # for all row counts of one layer, the norm's and the packer's included
 LONGEST_EXACT = 2**31 // (128 * 128) - 1  # K, beyond which INT8's sums could wrap
@@ -129,7 +129,7 @@ def with_stages(variant: Variant, most: int) -> Variant:
     return variant if most >= stages_of(variant) else variant._replace(shape=variant.shape._replace(stages=most))
 
 
-def resident_clusters(shape: Shape, cluster_blocks: int, device: Device) -> int:
+def resident_clusters(shape: Shape, cluster_blocks: int, device: Target) -> int:
     if device.grain:
         return device.clusters_in_group(cluster_blocks, shape.blocks_per_sm)
     return int(device.sms * REACHABLE_SMS[cluster_blocks]) * shape.blocks_per_sm // cluster_blocks
@@ -156,7 +156,7 @@ def _clusters(problem: Problem, variant: Variant) -> Sequence[tuple[int, int]]:
     return [cluster for cluster in CLUSTERS if not barred.get(cluster)]
 
 
-def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[Tiling]:
+def tilings_of(problem: Problem, variant: Variant, device: Target) -> Iterator[Tiling]:
     """Every cluster and split of K with which this variant can compute the problem. There may be none."""
     if not _holds_rows(problem, variant):
         return
@@ -205,7 +205,7 @@ def tilings_of(problem: Problem, variant: Variant, device: Device) -> Iterator[T
             )
 
 
-def tilings(problem: Problem, device: Device) -> list[Tiling]:
+def tilings(problem: Problem, device: Target) -> list[Tiling]:
     """Few rows have a kernel of their own, which takes the norm in where it can."""
     usable = [v for v in variants(problem) if _holds_rows(problem, v)]
     usable = [v for v in usable if v.fused_norm][:1] or [v for v in usable if v.shape.few_rows] or usable

@@ -1,1 +1,1 @@
-"""Adapters that put the operators into existing models."""
+"""The two modules that register warploom with another library when they are imported."""

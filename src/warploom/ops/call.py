@@ -10,12 +10,13 @@ from torch.compiler import is_dynamo_compiling
 from warploom.ops import routing
 from warploom.ops.aliasing import check_distinct_elements, overlap, span
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device, describe
 from warploom.runtime.launch import Remembered, Runner, signature
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import Plan, rehearsals
+from warploom.runtime.plan import Plan, dry_runs
+from warploom.runtime.precision import without_autocast
 from warploom.runtime.settings import settings
-from warploom.runtime.tracing import intercepted
+from warploom.runtime.target import Target, describe
+from warploom.runtime.tracing import being_traced, intercepted
 
 LONG = 1 << 18  # tokens, past which no other kernel is chosen
 _remembered = Remembered()
@@ -48,18 +49,18 @@ class Call:
         """What can be asked only of real tensors."""
         raise NotImplementedError
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """Why no kernel takes these shapes."""
         raise NotImplementedError
 
-    def plan(self, layouts: list[Any], device: Device) -> Plan:
+    def plan(self, layouts: list[Any], device: Target) -> Plan:
         raise NotImplementedError
 
     def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
         """The layouts at enough other lengths to meet every kernel that a change of length could choose."""
         yield from ()
 
-    def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
+    def every_kernel(self, layouts: list[Any], device: Target) -> Iterator[Kernel]:
         """Those that a change of length could choose."""
         for sized in self.other_sizes(layouts):
             yield from self.plan(sized, device).kernels
@@ -133,7 +134,7 @@ def run(call: Call) -> Any:
     runner: Any = _remembered.runners.get(tuple(key)) if addresses and call.operator not in settings.disable else None
     if runner is None:
         call.check()
-        if not addresses and routing.being_traced(tensors):
+        if not addresses and being_traced(tensors):
             return _in_graph(call)
         call.check_limits()
         first = tensors[0]
@@ -148,11 +149,11 @@ def run(call: Call) -> Any:
             first,
             bool(addresses),
             name=call.names[0],
-            obstacle=call.obstacle(),
+            fallback_reason=call.fallback_reason(),
             dtypes=call.kernel_dtypes,
         ):
-            _rehearse(call)
-            with routing.without_autocast(first):
+            _collect_kernels(call)
+            with without_autocast(first):
                 return call.empty() if first.is_meta else call.reference()
         runner = _remembered.add(tuple(key), _Runner(call, aliasing))
     assert addresses
@@ -166,10 +167,10 @@ def _layouts(call: Call) -> list[Layout | None]:
     return [None if tensor is None else Layout.of(tensor, slot) for slot, tensor in enumerate(call.tensors())]
 
 
-def _rehearse(call: Call) -> None:
+def _collect_kernels(call: Call) -> None:
     first = call.tensors()[0]
-    if rehearsals and 0 not in call.result()[0] and first.dtype in call.kernel_dtypes and not call.obstacle():
-        (device, every_size, kernels), layouts = rehearsals[-1], _layouts(call)
+    if dry_runs and 0 not in call.result()[0] and first.dtype in call.kernel_dtypes and not call.fallback_reason():
+        (device, every_size, kernels), layouts = dry_runs[-1], _layouts(call)
         kernels.update(call.plan(layouts, device).kernels)
         if every_size:
             kernels.update(call.every_kernel(layouts, device))
@@ -188,7 +189,7 @@ def define(schema: str, make: Callable[..., Call]) -> None:
         call = make(*arguments)
         first: Tensor = call.tensors()[0]
         if first.device.type == "meta":
-            _rehearse(call)
+            _collect_kernels(call)
         return call.empty()
 
     routing.define(schema, lambda *arguments: run(make(*arguments)), fake)

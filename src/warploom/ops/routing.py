@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from warploom.runtime.counters import fall_back
-from warploom.runtime.device import unsupported
 from warploom.runtime.launch import PLAIN_TYPES, on_references
 from warploom.runtime.settings import settings
-from warploom.runtime.tracing import recording, refuse_tangents, tensors_in
+from warploom.runtime.target import unsupported
+from warploom.runtime.tracing import refuse_tangents, tensors_in
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -138,37 +137,22 @@ def all_plain(tensors: Iterable[object]) -> bool:
     return PLAIN_TYPES.issuperset(map(type, tensors))
 
 
-def being_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
-    return torch.compiler.is_dynamo_compiling() or any(is_fake(tensor) for tensor in tensors)
-
-
-def capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def readable(tensor: torch.Tensor) -> bool:
-    """Whether the host may look at its values now."""
-    if being_traced([tensor]) or tensor.is_meta or recording():
-        return False
-    return not capturing(tensor)
-
-
 def has_kernel(
     operator: str,
     x: torch.Tensor,
     plain: bool,
     *,
     name: str = "x",
-    obstacle: str | None = None,
+    fallback_reason: str | None = None,
     dtypes: tuple[torch.dtype, ...] = KERNEL_DTYPES,
 ) -> bool:
     """Whether a checked call can run on a kernel. If it is on a GPU and cannot, that is reported as a fallback.
 
-    name: what the caller calls x. obstacle: the operator's own reason why not.
+    name: what the caller calls x. fallback_reason: the operator's own reason why not.
     """
     if x.device.type in ("cpu", "meta") or operator in settings.disable or threading.get_ident() in on_references:
         return False
-    reason = unsupported(x.device) or obstacle
+    reason = unsupported(x.device) or fallback_reason
     if x.dtype not in dtypes:
         reason = reason or f"{name} is {x.dtype}, and the kernels take {' and '.join(map(str, dtypes))}"
     if not plain:
@@ -180,13 +164,3 @@ def has_kernel(
     if reason:
         fall_back(operator, reason)
     return not reason
-
-
-def exact_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which a reference computes."""
-    return torch.promote_types(dtype, torch.float32)
-
-
-def without_autocast(x: torch.Tensor) -> torch.autocast:
-    """Autocast would take a reference's products back to 16 bits."""
-    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)

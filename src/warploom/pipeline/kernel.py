@@ -15,10 +15,10 @@ from warploom.pipeline.watch import StuckError, check_timeout
 from warploom.runtime import arguments, compiler
 from warploom.runtime.alarm import WORD, Alarm
 from warploom.runtime.arguments import C_TYPES, Address, Integer, Long, Number, Packed, Record, declare
-from warploom.runtime.device import unsupported
 from warploom.runtime.launch import PLAIN_TYPES, Remembered, Runner, signature
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
+from warploom.runtime.target import unsupported
 from warploom.runtime.tracing import refuse_tracers
 
 _HEADERS = ("groups", "mma", "pipeline")

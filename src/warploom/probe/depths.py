@@ -15,10 +15,10 @@ from warploom.ops.linear.call import Call
 from warploom.ops.linear.plan import describe_problem, record_calls
 from warploom.pipeline import Plan
 from warploom.pipeline.declare import Loop
-from warploom.runtime.device import Device
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import Launch, rehearse
+from warploom.runtime.plan import Launch, dry_run
 from warploom.runtime.plan import Plan as Launches
+from warploom.runtime.target import Target
 
 FEWEST_VALUE_STAGES = 2  # since the values' product runs a step late
 
@@ -27,13 +27,13 @@ def meta(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float16, device="meta")
 
 
-def product_call(rows: int, columns: int, depth: int, device: Device) -> Call:
-    with rehearse(device, every_size=False), record_calls() as calls:
+def product_call(rows: int, columns: int, depth: int, device: Target) -> Call:
+    with dry_run(device, every_size=False), record_calls() as calls:
         wl.linear(meta(rows, depth), meta(columns, depth))
     return calls[0]
 
 
-def product_depths(call: Call, device: Device) -> dict[int, Tiling]:
+def product_depths(call: Call, device: Target) -> dict[int, Tiling]:
     """The cost model's tiling, by its stages."""
     tiling = cost.choose(describe_problem(call), device)
     depths = range(menu.FEWEST_STAGES, menu.stages_of(tiling.variant) + 1)
@@ -59,7 +59,7 @@ def _shallower(launch: Launch, plan: Plan, depth: int) -> Launch:
     return launch._replace(kernel=kernel, shared_bytes=other.shared_bytes, pipeline=other)
 
 
-def attention_depths(call: DenseCall, device: Device) -> dict[int, Launches]:
+def attention_depths(call: DenseCall, device: Target) -> dict[int, Launches]:
     """The call's plan, by the stages of its keys."""
     whole = call.plan([t if t is None else Layout.of(t, slot) for slot, t in enumerate(call.tensors())], device)
     (launch,) = whole.launches

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from warploom.runtime.compiler import Kernel
-    from warploom.runtime.device import Device
+    from warploom.runtime.target import Target
 
 FORMAT, VERSION = "warploom-probe", 1
 HOLDS, PARTLY, FALSE, UNDECIDED, NOT_RUN = "holds", "partly", "false", "undecided", "not run"
@@ -100,7 +100,7 @@ class Probe(NamedTuple):
     method: str
     measure: Callable[[], list[Measurement]]
     judge: Callable[[Mapping[str, Readings]], list[Check]]  # from the measurements, by name
-    kernels: "Callable[[Device], Iterable[Kernel]]"  # to compile beforehand
+    kernels: "Callable[[Target], Iterable[Kernel]]"  # to compile beforehand
 
 
 @dataclass

@@ -10,14 +10,14 @@ from torch import Tensor
 from warploom.bench import Refusal, timing
 from warploom.bench.suite import Random
 from warploom.probe.finding import Reading, Readings
-from warploom.runtime.device import Device, describe
+from warploom.runtime.target import Target, describe
 
 ROUNDING_ERROR = 2e-3  # about ten times what one rounding to fp16 leaves in a row
 FEWEST_ROUNDS, MOST_ROUNDS = 2**8, 2**26
 LOOP_NANOSECONDS = 1e6  # far longer than the host takes to queue the next loop
 
 
-def card() -> Device:
+def card() -> Target:
     return describe(torch.cuda.current_device())
 
 

@@ -10,10 +10,10 @@ from warploom.runtime.arguments import MAP_BYTES, Address, Integer, Number, Tens
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel, nvrtc_version
 from warploom.runtime.counters import counters
-from warploom.runtime.device import describe
 from warploom.runtime.integers import round_up
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.plan import Launch
+from warploom.runtime.target import describe
 from warploom.runtime.versions import COMPUTE_GROUPS_DRIVER, DEPENDENT_LAUNCH_DRIVER, cuda_version, dotted
 
 _SWIZZLES = {

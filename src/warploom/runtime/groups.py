@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from warploom.runtime.device import Device, describe_card, group_streams, hopper_gpu
+from warploom.runtime.target import Target, describe_card, group_streams, hopper_gpu
 
 # Contexts and streams are never destroyed: a captured graph or PyTorch's allocator may use one at any later time.
 _splits: dict[tuple[int, tuple[int, ...]], list["ComputeGroup"]] = {}
@@ -21,7 +21,7 @@ _lock = threading.Lock()
 class ComputeGroup:
     """Some of a GPU's SMs. What is launched or captured on `stream` runs on them alone. See `compute_groups`."""
 
-    def __init__(self, context: Any, device: torch.device, part: Device) -> None:
+    def __init__(self, context: Any, device: torch.device, part: Target) -> None:
         self._context, self._part = context, part
         self._spare: list[torch.cuda.Stream] = []
         self.device, self.sms = device, part.sms

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from warploom.runtime.device import current_group, group_streams
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
+from warploom.runtime.target import current_group, group_streams
 
 MAX_REMEMBERED = 8192
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})

@@ -10,9 +10,9 @@ import torch
 
 from warploom.runtime.arguments import Packed, Record, constant, declare
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
 from warploom.runtime.integers import round_up
 from warploom.runtime.layout import Layout
+from warploom.runtime.target import Target
 
 Constants = dict[str, bool | int | torch.dtype]
 
@@ -70,27 +70,27 @@ def assemble(name: str, header: str, constants: Constants, arguments: Record, *g
     return Kernel(name, "\n".join(lines)), packed
 
 
-class Rehearsal(NamedTuple):
-    device: Device
+class DryRun(NamedTuple):
+    device: Target
     every_size: bool
     kernels: set[Kernel]
 
 
-class _Rehearsals(threading.local, UserList[Rehearsal]):
+class _DryRuns(threading.local, UserList[DryRun]):
     """Each thread has its own, since several may be making engines."""
 
 
-rehearsals = _Rehearsals()
+dry_runs = _DryRuns()
 
 
 @contextlib.contextmanager
-def rehearse(device: Device, *, every_size: bool = True) -> Iterator[set[Kernel]]:
+def dry_run(device: Target, *, every_size: bool = True) -> Iterator[set[Kernel]]:
     """Collect the kernels that calls on CPU or meta tensors would need on `device`.
 
     every_size: also those that the same calls would need with any other number of rows.
     """
-    rehearsals.append(Rehearsal(device, every_size, set()))
+    dry_runs.append(DryRun(device, every_size, set()))
     try:
-        yield rehearsals[-1].kernels
+        yield dry_runs[-1].kernels
     finally:
-        rehearsals.pop()
+        dry_runs.pop()

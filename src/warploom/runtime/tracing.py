@@ -1,6 +1,6 @@
 """What PyTorch does beside computing values, and would do wrongly around a launch, which its dispatcher never sees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _SetExcludeDispatchKeyGuard,
 )
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -77,3 +78,18 @@ def refuse_tracers(name: str, arguments: Any) -> None:
     refuse_tangents(arguments)
     if recording() or _are_functorch_transforms_active():
         raise RuntimeError(f"make_fx, torch.export, torch.jit.trace and torch.func cannot follow {name}")
+
+
+def being_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
+    return torch.compiler.is_dynamo_compiling() or any(is_fake(tensor) for tensor in tensors)
+
+
+def capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def readable(tensor: torch.Tensor) -> bool:
+    """Whether the host may look at its values now."""
+    if being_traced([tensor]) or tensor.is_meta or recording():
+        return False
+    return not capturing(tensor)

@@ -11,14 +11,14 @@ from warploom.bench.suite import Case, Random, Suite, Variant
 def layer(random: Random, steps: int, batch: int, hidden: int) -> Case:
     stock = nn.LSTM(hidden, hidden, device=random.device, dtype=random.dtype).requires_grad_(False)
     ours, exact = wl.LSTM.from_torch(stock), copy.deepcopy(stock).float()
-    rehearsed = wl.LSTM.from_torch(stock).to("meta")
+    on_meta = wl.LSTM.from_torch(stock).to("meta")
 
     def cudnn(x: Tensor) -> Tensor:
         return (exact if x.dtype == float32 else stock)(x)[0]
 
     return Case(
         inputs=lambda: (random(steps, batch, hidden),),
-        ours=lambda x: (rehearsed if x.is_meta else ours)(x)[0],
+        ours=lambda x: (on_meta if x.is_meta else ours)(x)[0],
         peers={"cudnn": cudnn},
         flops=16 * steps * batch * hidden**2,
         elements=2 * steps * batch * hidden + 8 * hidden**2,

@@ -9,9 +9,9 @@ import warploom as wl
 from warploom.bench.suite import Case, Random, Suite, Variant
 from warploom.bench.suites.gemm import LLAMA_LAYERS
 from warploom.bench.timing import Function
+from warploom.formats.quantized import quantize_rows
+from warploom.formats.reference import assemble
 from warploom.gemm.problem import Form
-from warploom.ops.weights.quantized import quantize_rows
-from warploom.ops.weights.reference import assemble
 
 
 def from_parts(kind: str) -> Function:

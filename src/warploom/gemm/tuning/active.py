@@ -8,10 +8,10 @@ from warploom.gemm.problem import Problem
 from warploom.gemm.tiles import Tiling, Variant
 from warploom.gemm.tuning import file
 from warploom.gemm.tuning.entry import Key
-from warploom.runtime.device import Device
 from warploom.runtime.settings import settings
+from warploom.runtime.target import Target
 
-_tables: dict[tuple[Path, Device], file.Table] = {}
+_tables: dict[tuple[Path, Target], file.Table] = {}
 _reported: set[str] = set()
 _lock = threading.Lock()
 
@@ -24,13 +24,13 @@ def _forget() -> None:
 settings.on_retune.append(_forget)
 
 
-def path_for(device: Device) -> Path | None:
+def path_for(device: Target) -> Path | None:
     if settings.tuning is not ...:
         return settings.tuning
     return settings.cache and settings.cache / file.FILE_NAME.format(card=file.card_name(device))
 
 
-def read(path: Path, device: Device | None) -> file.Table:
+def read(path: Path, device: Target | None) -> file.Table:
     """The default file need not exist, but one that the user named must."""
     table = file.read(path, device)
     if table is None and settings.tuning is not ...:
@@ -38,7 +38,7 @@ def read(path: Path, device: Device | None) -> file.Table:
     return table or {}
 
 
-def _table(device: Device) -> file.Table:
+def _table(device: Target) -> file.Table:
     """A compute group has none: what was quickest on the whole card says little about a part of it."""
     if device.grain or (path := path_for(device)) is None:
         return {}
@@ -58,14 +58,14 @@ def _table(device: Device) -> file.Table:
     return {}
 
 
-def tuned_tiling(problem: Problem, device: Device) -> Tiling | None:
+def tuned_tiling(problem: Problem, device: Target) -> Tiling | None:
     """The entry is checked again on the problem itself, which may be harder than its key says."""
     table = _table(device)
     choice = table.get(Key.of(problem)) if table else None
     return choice.tiling(problem, device) if choice else None
 
 
-def tuned_variants(problem: Problem, device: Device) -> list[Variant]:
+def tuned_variants(problem: Problem, device: Target) -> list[Variant]:
     """Those that the table names for this problem with any number of rows."""
     key = Key.of(problem)
     named = (choice.variant(problem) for other, choice in _table(device).items() if other._replace(m=key.m) == key)

@@ -9,8 +9,8 @@ from warploom.gemm.problem import VECTOR, NormLayout, Problem, Segment
 from warploom.gemm.program import LEAVES, PRODUCT, Program
 from warploom.gemm.tiles import Shape, Tiling, Variant
 from warploom.runtime.arguments import TensorMap
-from warploom.runtime.device import Device
 from warploom.runtime.layout import Layout
+from warploom.runtime.target import Target
 
 OPERAND_KINDS = ("scalar", "per_column", "per_row", "matrix")
 
@@ -133,7 +133,7 @@ class Choice(NamedTuple):
                 return menu.with_stages(variant, self.stages)
         return None
 
-    def tiling(self, problem: Problem, device: Device) -> Tiling | None:
+    def tiling(self, problem: Problem, device: Target) -> Tiling | None:
         """Picked from the menu and never built from these numbers, so that no file can make a kernel hang."""
         variant, cluster = self.variant(problem), (self.cluster_rows, self.cluster_columns, self.splits)
         offered = menu.tilings_of(problem, variant, device) if variant else ()

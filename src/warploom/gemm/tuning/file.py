@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from warploom.gemm.tuning.entry import OPERAND_KINDS, Choice, Key
-from warploom.runtime.device import Device
 from warploom.runtime.files import write_file
+from warploom.runtime.target import Target
 
 FORMAT, VERSION = "warploom-tuning", 1
 FILE_NAME = "tuning-{card}.json"
@@ -66,7 +66,7 @@ _KEY = {
 _CHOICE = {name: _FLAG if name in ("few_rows", "fused_norm") else _COUNT for name in Choice._fields}
 
 
-def card_name(device: Device) -> str:
+def card_name(device: Target) -> str:
     return _SHORT_NAMES.get(device.name) or "-".join(re.findall("[a-z0-9]+", device.name.lower()))
 
 
@@ -84,7 +84,7 @@ def _key(problem: dict[str, Any], where: str = "") -> Key:
     return key._replace(epilogue=tuple(sorted(key.epilogue)), operands=tuple(sorted(key.operands)))
 
 
-def _parse(document: Any, device: Device | None) -> Table:
+def _parse(document: Any, device: Target | None) -> Table:
     if type(document) is not dict or document.get("format") != FORMAT:
         raise Unusable(f'it is not a tuning file, whose "format" is "{FORMAT}"')
     if type(version := document.get("version")) is not int or version != VERSION:
@@ -92,7 +92,7 @@ def _parse(document: Any, device: Device | None) -> Table:
     card, sms, entries = _fields(document, _HEADER, "").values()
     if device and (card, sms) != (card_name(device), device.sms):
         raise Unusable(f"it is for another card, {card} with {sms} SMs, not {card_name(device)} with {device.sms}")
-    device = device or Device(card, sms, read_bandwidth=0)  # which tilings are valid does not depend on bandwidth
+    device = device or Target(card, sms, read_bandwidth=0)  # which tilings are valid does not depend on bandwidth
     table: Table = {}
     for index, entry in enumerate(entries):
         where = f"linear[{index}]"
@@ -106,7 +106,7 @@ def _parse(document: Any, device: Device | None) -> Table:
     return table
 
 
-def _load(path: Path, device: Device | None) -> tuple[dict[str, Any], Table] | None:
+def _load(path: Path, device: Target | None) -> tuple[dict[str, Any], Table] | None:
     try:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -118,12 +118,12 @@ def _load(path: Path, device: Device | None) -> tuple[dict[str, Any], Table] | N
     return document, _parse(document, device)
 
 
-def read(path: Path, device: Device | None) -> Table | None:
+def read(path: Path, device: Target | None) -> Table | None:
     """None if there is no such file. Without a device, the file is checked against the card that it names."""
     return loaded[1] if (loaded := _load(path, device)) else None
 
 
-def update(path: Path, device: Device, changes: Mapping[Key, Choice | None]) -> None:
+def update(path: Path, device: Target, changes: Mapping[Key, Choice | None]) -> None:
     """Merge into what the file holds now; None removes an entry. A file that `read` refuses is left alone."""
     header: dict[str, Any] = {"format": FORMAT, "version": VERSION, "card": card_name(device), "sms": device.sms}
     document, before = _load(path, device) or (header | {"linear": []}, {})

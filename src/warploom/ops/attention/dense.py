@@ -11,14 +11,14 @@ from torch import Tensor
 from warploom.ops.attention import reference
 from warploom.ops.attention.kernels.plan import plan_dense
 from warploom.ops.attention.problem import Dense
-from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_obstacle
+from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_fallback_reason
 from warploom.ops.call import LONG, Call, define, dispatch
-from warploom.ops.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
-from warploom.ops.routing import exact_dtype
-from warploom.runtime.device import Device
+from warploom.runtime.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+from warploom.runtime.precision import exact_dtype
+from warploom.runtime.target import Target
 
 
 def attention(
@@ -96,11 +96,13 @@ class DenseCall(Scored, Call):
         check_extent("q", self.q.shape[:3].numel(), "tokens times heads")
         check_extent("k", self.k.shape[2], "keys")
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         dim, v_dim = self.q.shape[3], self.v.shape[3]
-        return head_obstacle(dim) if dim == v_dim else f"v's head size is {v_dim}, and the kernels need q's, {dim}"
+        return (
+            head_fallback_reason(dim) if dim == v_dim else f"v's head size is {v_dim}, and the kernels need q's, {dim}"
+        )
 
-    def plan(self, layouts: list[Any], device: Device) -> Plan:
+    def plan(self, layouts: list[Any], device: Target) -> Plan:
         q, k, v, sinks, key_range = layouts
         batch, heads, length, dim = q.shape
         lse = Layout.dense(len(layouts), (batch, heads, length), torch.float32) if self.return_lse else None

@@ -12,17 +12,17 @@ from warploom.ops.attention.kernels.plan import plan_append, plan_paged
 from warploom.ops.attention.problem import K_NORM, Q_NORM, Append, Paged, Settled, Tables
 from warploom.ops.attention.reference import Packing, append, attend_pages, rotate
 from warploom.ops.attention.rope import Rope, check_tables
-from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_obstacle
+from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_fallback_reason
 from warploom.ops.call import LONG, Call, define, dispatch
-from warploom.ops.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
 from warploom.ops.norm.dispatch import Norm
 from warploom.ops.norm.reference import normalise
-from warploom.ops.routing import exact_dtype
 from warploom.runtime.alarm import WORD, Alarm
-from warploom.runtime.device import Device
+from warploom.runtime.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+from warploom.runtime.precision import exact_dtype
+from warploom.runtime.target import Target
 
 _NO_NORMS = (None, None, None, 0, 0) * 2  # torch.compile would take floats here for variables
 _NO_ROPE = None, None, False
@@ -202,10 +202,10 @@ class PagedCall(Scored, Call):
         if self.cos is not None:
             check_extent("rope's cos", self.cos.shape[0], "positions")
 
-    def obstacle(self) -> str | None:
-        return head_obstacle(self.q.shape[2])
+    def fallback_reason(self) -> str | None:
+        return head_fallback_reason(self.q.shape[2])
 
-    def plan(self, layouts: list[Any], device: Device) -> Plan:
+    def plan(self, layouts: list[Any], device: Target) -> Plan:
         q, k_pages, v_pages, table, lengths, starts, k, v, q_weight, q_bias, k_weight, k_bias, cos, sin, sinks = layouts
         q_norm = None if self.q_centre is None else NormLayout(self.q_centre, q_weight, q_bias, Q_NORM)
         k_norm = None if self.k_centre is None else NormLayout(self.k_centre, k_weight, k_bias, K_NORM)
@@ -295,10 +295,10 @@ class AppendCall(Call):
     def check_limits(self) -> None:
         _check_extents("k", self.k, self.k_pages)
 
-    def obstacle(self) -> str | None:
-        return head_obstacle(self.k.shape[2])
+    def fallback_reason(self) -> str | None:
+        return head_fallback_reason(self.k.shape[2])
 
-    def plan(self, layouts: list[Any], device: Device) -> Plan:
+    def plan(self, layouts: list[Any], device: Target) -> Plan:
         return plan_append(Append._make((*layouts, Layout.dense(len(layouts), (1,), WORD))))
 
     def empty(self) -> None:

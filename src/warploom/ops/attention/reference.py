@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.ops.routing import exact_dtype
 from warploom.runtime.integers import ceil_div
+from warploom.runtime.precision import exact_dtype
 
 _STEP_ELEMENTS = 2**24  # of scores or gathered keys at a time, so that memory does not grow with length squared
 _MOST_TILE_TOKENS = 128

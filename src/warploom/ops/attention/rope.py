@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.ops import checks
 from warploom.ops.attention import reference
 from warploom.ops.attention.kernels.plan import plan_rotate
 from warploom.ops.attention.problem import LARGEST_HEAD, Rotate, Tables
 from warploom.ops.call import Call, define, dispatch
-from warploom.ops.checks import FLOATS, INDICES, check_extent, check_tensor
-from warploom.runtime.device import Device
+from warploom.runtime import checks
+from warploom.runtime.checks import FLOATS, INDICES, check_extent, check_tensor
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+from warploom.runtime.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,13 +95,13 @@ class RopeCall(Call):
         check_extent("x", math.prod(self.x.shape[:-1]), "tokens times heads")
         check_extent("rope's cos", self.cos.shape[0], "positions")
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         dim = self.x.shape[-1]
         if dim % 2 == 0 and dim <= LARGEST_HEAD:
             return None
         return f"the head size is {dim}, and the kernel takes even ones up to {LARGEST_HEAD}"
 
-    def plan(self, layouts: list[Any], device: Device) -> Plan:
+    def plan(self, layouts: list[Any], device: Target) -> Plan:
         x, positions, cos, sin = layouts
         out = Layout.dense(len(layouts), x.shape, x.dtype)
         return plan_rotate(Rotate(x, positions.expand(x.shape[:-2]), Tables(cos, sin, self.interleaved), out))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warploom.ops.attention.problem import HEAD_STEP, LARGEST_HEAD, SMALLEST_HEAD, Scoring
 from warploom.ops.attention.reference import Softmax
-from warploom.ops.checks import MAX_EXTENT, check_number, check_shape, check_tensor
+from warploom.runtime.checks import MAX_EXTENT, check_number, check_shape, check_tensor
 from warploom.runtime.layout import Layout
 
 # Of fp32's exponent. An int, because torch.compile would take a global float for a variable and trace twice.
@@ -53,7 +53,7 @@ def check_heads(q: Tensor, kv_name: str, kv_heads: int, sinks: Tensor | None) ->
         check_shape("sinks", sinks, (heads,), "one score for each head of q")
 
 
-def head_obstacle(dim: int) -> str | None:
+def head_fallback_reason(dim: int) -> str | None:
     if SMALLEST_HEAD <= dim <= LARGEST_HEAD and dim % HEAD_STEP == 0:
         return None
     return f"the head size is {dim}, and the kernels take {SMALLEST_HEAD} to {LARGEST_HEAD} in steps of {HEAD_STEP}"

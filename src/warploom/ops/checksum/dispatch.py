@@ -8,10 +8,10 @@ from torch import Tensor
 from warploom.ops import routing
 from warploom.ops.checksum.plan import plan_checksum
 from warploom.ops.checksum.reference import add_words
-from warploom.runtime.device import describe
 from warploom.runtime.integers import round_up
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import VECTOR_BYTES
+from warploom.runtime.target import describe
 
 _WORD_BYTES = torch.int64.itemsize
 

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from warploom.gemm.problem import Channels
-from warploom.ops import checks
 from warploom.ops.call import Call
-from warploom.ops.checks import FLOATS, MAX_EXTENT, check_extent, check_tensor
 from warploom.ops.conv import reference
 from warploom.ops.conv.plan import fits_when_padded, plan_conv2d
-from warploom.ops.routing import KERNEL_DTYPES, exact_dtype
+from warploom.ops.routing import KERNEL_DTYPES
+from warploom.runtime import checks
+from warploom.runtime.checks import FLOATS, MAX_EXTENT, check_extent, check_tensor
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
 from warploom.runtime.integers import round_up
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+from warploom.runtime.precision import exact_dtype
+from warploom.runtime.target import Target
 
 BYTES = (torch.int8, torch.uint8)
 _VECTORS = slice(3, None)  # of `tensors()`: those with one value for each filter
@@ -150,7 +151,7 @@ class ConvCall(Call):
         if not self.out_scale > 0:  # the kernels apply it ahead of a ReLU
             raise ValueError(f"out_scale is {self.out_scale}, but must be positive")
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         dtype = self.x.dtype
         if self.groups != 1:
             return f"groups is {self.groups}, and the kernels take 1"
@@ -194,7 +195,7 @@ class ConvCall(Call):
     def strides(self) -> tuple[int, ...]:
         return self.empty("meta").stride()
 
-    def plan(self, layouts: list[Any], device: Device, every_size: bool = False) -> Plan:
+    def plan(self, layouts: list[Any], device: Target, every_size: bool = False) -> Plan:
         if self.x.numel() == 0:
             return Plan(())
         (x, weight, residual, *vectors), (shape, dtype) = layouts, self.result()
@@ -212,7 +213,7 @@ class ConvCall(Call):
             every_size=every_size,
         )
 
-    def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
+    def every_kernel(self, layouts: list[Any], device: Target) -> Iterator[Kernel]:
         return self.plan(layouts, device, every_size=True).kernels
 
     def reference(self) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from warploom.ops.call import define, dispatch
-from warploom.ops.checks import FLOATS, check_activation, check_eps, check_tensor, whole
 from warploom.ops.conv.call import ConvCall, check_weight
+from warploom.runtime.checks import FLOATS, check_activation, check_eps, check_tensor, whole
 
 _SEQUENCES = (tuple, list)
 _NO_NORM = (None, None, None, None, 0.0)

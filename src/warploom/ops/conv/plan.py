@@ -12,13 +12,13 @@ from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
 from warploom.gemm.taps import LINE_BYTES, Neighbours, Pair, Window, tap_pitch
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace
-from warploom.ops.checks import MAX_EXTENT
 from warploom.ops.conv.pack import plan_pack
 from warploom.runtime.arguments import TensorMap
-from warploom.runtime.device import Device
+from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.integers import round_up
 from warploom.runtime.layout import VECTOR_BYTES, Layout, row_pitch
 from warploom.runtime.plan import Launch, Plan, Scratch
+from warploom.runtime.target import Target
 
 
 def _channels_last(layout: Layout) -> Layout:
@@ -91,7 +91,7 @@ class _Planner:
         matrix = _rows(self.pack(weight, tap_pitch(runs) // channels, channels))
         return runs, matrix, Window((height, 1), (down, 1), (top, 0), (dilation, 1), places, folded=True)
 
-    def finish(self, problem: Problem, device: Device, every_size: bool) -> Plan:
+    def finish(self, problem: Problem, device: Target, every_size: bool) -> Plan:
         tilings = map(Tiling, menu.variants(problem)) if every_size else [cost.choose(problem, device)]
         return Plan((*self.launches, *(build(problem, tiling) for tiling in tilings)), self.scratch.nbytes)
 
@@ -150,7 +150,7 @@ def plan_conv2d(
     channels: Channels,
     activation: str | None,
     residual: Layout | None,
-    device: Device,
+    device: Target,
     every_size: bool = False,
 ) -> Plan:
     """Axes are in PyTorch's order, and padding is that above and to the left. No tensor may be empty.
@@ -179,7 +179,7 @@ def plan_gathered(
     weight: Layout,
     bias: Layout | None,
     out: Layout,
-    device: Device,
+    device: Target,
     every_size: bool = False,
 ) -> Plan:
     """A convolution whose table [taps, rows of out] lists the rows of `features` under each tap."""

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warploom.gemm.program import PRIMITIVES
-from warploom.ops.routing import exact_dtype, without_autocast
+from warploom.runtime.precision import exact_dtype, without_autocast
 
 
 def convolve(

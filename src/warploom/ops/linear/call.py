@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warploom.formats.reference import assemble
+from warploom.formats.stored import QUANTISED, Stored
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.program import Program
-from warploom.ops import checks
 from warploom.ops.aliasing import check_distinct_elements, overlap, same_elements
-from warploom.ops.checks import FLOATS, check_broadcasts, check_extent, check_shape, check_tensor
 from warploom.ops.norm.dispatch import Norm, check_norm
-from warploom.ops.weights.reference import assemble
-from warploom.ops.weights.stored import QUANTISED, Stored
+from warploom.runtime import checks
 from warploom.runtime.arguments import C_TYPES
+from warploom.runtime.checks import FLOATS, check_broadcasts, check_extent, check_shape, check_tensor
 
 MAX_BLOCKS = 8
 MAX_OPERANDS = 8

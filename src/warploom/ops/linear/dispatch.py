@@ -8,22 +8,23 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from warploom.formats.stored import QUANTISED, Stored, addressable
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.program import loads
 from warploom.gemm.tracer import trace_function
 from warploom.ops import routing
-from warploom.ops.checks import check_flag, check_tensor
 from warploom.ops.linear.call import Call, check_aliasing, check_call, check_limits, refuse_mixture
 from warploom.ops.linear.plan import every_kernel, plan_linear
 from warploom.ops.linear.reference import reference
 from warploom.ops.norm.dispatch import Norm
-from warploom.ops.weights.stored import QUANTISED, Stored, addressable
 from warploom.runtime.arguments import C_TYPES
-from warploom.runtime.device import describe
+from warploom.runtime.checks import check_flag, check_tensor
 from warploom.runtime.launch import PLAIN_TYPES, Remembered, Runner, signature
-from warploom.runtime.plan import rehearsals
+from warploom.runtime.plan import dry_runs
+from warploom.runtime.precision import exact_dtype
 from warploom.runtime.settings import settings
-from warploom.runtime.tracing import intercepted
+from warploom.runtime.target import describe
+from warploom.runtime.tracing import being_traced, intercepted
 
 _remembered = Remembered()
 _SEQUENCES = (tuple, list)
@@ -145,7 +146,7 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
     except TypeError:  # an unhashable option, which the checks name
         runner = None
     if runner is None:
-        if not addresses and routing.being_traced(tensors):
+        if not addresses and being_traced(tensors):
             return _traced(call)
         check_call(call)
         check_limits(call)
@@ -157,7 +158,7 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
         check_aliasing(call, out)
     if runner is None:
         if not routing.has_kernel("linear", call.x, plain=bool(addresses)):
-            _rehearse(call)
+            _collect_kernels(call)
             return reference(call)
         remembered = _remembered  # if the table changes meanwhile, this plan is forgotten with the rest
         plan = plan_linear(call, describe(call.x.get_device()))
@@ -184,9 +185,9 @@ def _beside(x: Tensor, operand: Tensor) -> Tensor:
     return operand.to(x.device) if isinstance(x, Tensor) and operand.is_cpu and operand.dim() == 0 else operand
 
 
-def _rehearse(call: Call) -> None:
-    if rehearsals and call.x.dtype in routing.KERNEL_DTYPES:
-        device, every_size, kernels = rehearsals[-1]
+def _collect_kernels(call: Call) -> None:
+    if dry_runs and call.x.dtype in routing.KERNEL_DTYPES:
+        device, every_size, kernels = dry_runs[-1]
         kernels.update(plan_linear(call, device).kernels)
         if every_size:
             kernels.update(every_kernel(call, device))
@@ -195,7 +196,7 @@ def _rehearse(call: Call) -> None:
 def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequence[Any]) -> Tensor:
     """The call as graph nodes. A function is left to the compiler's tracer, and warploom's backend fuses it again."""
     check_call(call._replace(operands=call.operands or tuple(item for item in operands if isinstance(item, Tensor))))
-    exact, norm = routing.exact_dtype(call.x.dtype), call.norm
+    exact, norm = exact_dtype(call.x.dtype), call.norm
     h = routing.in_graph(
         torch.ops.warploom.linear,
         call.tensors(),
@@ -260,7 +261,7 @@ def _operator(*arguments: Any) -> Tensor:
 def _fake(*arguments: Any) -> Tensor:
     call = _from_schema(*arguments)
     if call.x.device.type == "meta":
-        _rehearse(call)
+        _collect_kernels(call)
     return call.x.new_empty(call.result_shape, dtype=call.result_dtype)
 
 

@@ -19,10 +19,10 @@ from warploom.gemm.tuning.active import tuned_tiling, tuned_variants
 from warploom.ops.linear.call import FIRST_WEIGHT, NORM_WEIGHT, OUT, RESIDUAL, SCALE, Call, X
 from warploom.ops.norm.plan import plan_norm
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout, row_pitch
 from warploom.runtime.plan import Launch, Plan, Scratch
+from warploom.runtime.target import Target
 
 _recordings: list[list[Call]] = []
 
@@ -193,7 +193,7 @@ def plan_tiling(problem: Problem, tiling: Tiling) -> Plan:
 
 @contextlib.contextmanager
 def record_calls() -> Iterator[list[Call]]:
-    """Collect the calls that are planned, as all are in a rehearsal."""
+    """Collect the calls that are planned, as all are in a dry run."""
     _recordings.append([])
     try:
         yield _recordings[-1]
@@ -201,7 +201,7 @@ def record_calls() -> Iterator[list[Call]]:
         _recordings.pop()
 
 
-def plan_linear(call: Call, device: Device) -> Plan:
+def plan_linear(call: Call, device: Target) -> Plan:
     if 0 in call.result_shape:
         return Plan(())
     if _recordings:
@@ -214,7 +214,7 @@ def plan_linear(call: Call, device: Device) -> Plan:
     return Plan(tuple(launches), scratch.nbytes)
 
 
-def every_kernel(call: Call, device: Device) -> Iterator[Kernel]:
+def every_kernel(call: Call, device: Target) -> Iterator[Kernel]:
     """The kernels that this call could need with any number of rows. Give it several: one row hides the strides."""
     if 0 not in call.result_shape:
         problem = describe_problem(call)

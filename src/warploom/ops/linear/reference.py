@@ -2,11 +2,11 @@
 
 import torch
 
+from warploom.formats.reference import multiply
 from warploom.gemm.program import PRIMITIVES
 from warploom.ops.linear.call import Call
 from warploom.ops.norm.reference import normalise
-from warploom.ops.routing import exact_dtype, without_autocast
-from warploom.ops.weights.reference import multiply
+from warploom.runtime.precision import exact_dtype, without_autocast
 
 
 def reference(call: Call) -> torch.Tensor:

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.ops import checks
 from warploom.ops.call import Call, define, dispatch
 from warploom.ops.linear.dispatch import linear
 from warploom.ops.lstm import reference
 from warploom.ops.lstm.plan import plan_resident, plan_step
 from warploom.ops.lstm.tiling import GATES, Sizes, choose, tilings
-from warploom.ops.routing import exact_dtype
 from warploom.pipeline import StuckError
+from warploom.runtime import checks
 from warploom.runtime.alarm import Alarm
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
 from warploom.runtime.launch import Runner
-from warploom.runtime.plan import Plan, rehearse
+from warploom.runtime.plan import Plan, dry_run
+from warploom.runtime.precision import exact_dtype
+from warploom.runtime.target import Target
 from warploom.runtime.tracing import recording
 
 Results = tuple[Tensor, Tensor, Tensor]  # every h, and the last h and c
@@ -102,7 +102,7 @@ class LayerCall(Call):
     def check_limits(self) -> None:
         checks.check_matrix_extents("input", self.gates)
 
-    def obstacle(self) -> None:
+    def fallback_reason(self) -> None:
         return None
 
     def counts(self) -> list[int]:
@@ -113,15 +113,15 @@ class LayerCall(Call):
             raise RuntimeError("the trace would keep this PackedSequence's lengths for every other")
         return checked_counts(self.batch_sizes, self.batch, self.gates.shape[0])
 
-    def plan(self, layouts: list[Any], device: Device) -> Plan:
+    def plan(self, layouts: list[Any], device: Target) -> Plan:
         if tiling := choose(self.sizes, device):
             return plan_resident(layouts, tiling, self.steps, self.batch_sizes is not None, device)
         return plan_step(self.sizes, self.gates.dtype)
 
-    def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
+    def every_kernel(self, layouts: list[Any], device: Target) -> Iterator[Kernel]:
         """Those that a change of batch could choose."""
         plans = [plan_resident(layouts, tiling, 1, False, device) for tiling in tilings(self.sizes, device)]
-        with rehearse(device) as kernels, torch.no_grad():
+        with dry_run(device) as kernels, torch.no_grad():
             weight = self.weights[0].to("meta")
             h, sums = weight.new_empty(2, weight.shape[1]), weight.new_empty(2, weight.shape[0], dtype=torch.float32)
             linear(h, weight, self.biases[0].to("meta") if self.biases else None, out=sums, constant_weight=True)

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
-from warploom.ops import checks
 from warploom.ops.linear.dispatch import linear
 from warploom.ops.lstm.dispatch import checked_counts, recur
-from warploom.ops.routing import being_traced
+from warploom.runtime import checks
+from warploom.runtime.tracing import being_traced
 
 State = tuple[Tensor, Tensor]
 _OPTIONS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size")

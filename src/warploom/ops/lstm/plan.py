@@ -8,10 +8,10 @@ from warploom.gemm.generate import mma_source
 from warploom.gemm.problem import VECTOR
 from warploom.ops.lstm.tiling import SUMS_PITCH, THREADS, Sizes, Tiling
 from warploom.runtime.arguments import Address, Integer, Long, Record
-from warploom.runtime.device import Device
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Constants, Launch, Plan, Scratch, assemble
+from warploom.runtime.target import Target
 
 PATIENCE = 1 << 23  # trips to L2 after which a wait is given up: some seconds, however long the process is descheduled
 # A call's tensors. Then what a resident launch adds, ending with a packed batch's starts; or else what a step does.
@@ -37,7 +37,7 @@ def _prepare(mail: Layout, starts: Layout) -> Iterator[Launch]:
         yield Launch(kernel, packed, clusters=max(1, ceil_div(vectors, THREADS)), threads=THREADS)
 
 
-def plan_resident(layouts: list[Layout | None], tiling: Tiling, steps: int, packed: bool, device: Device) -> Plan:
+def plan_resident(layouts: list[Layout | None], tiling: Tiling, steps: int, packed: bool, device: Target) -> Plan:
     gates, sizes = layouts[GATES], tiling.sizes
     assert gates
     dtype, out = gates.dtype, FIRST_START + packed * (steps + 1)

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch.nn.functional as F
 from torch import Tensor
 
-from warploom.ops.routing import exact_dtype
+from warploom.runtime.precision import exact_dtype
 
 
 def steps_of(counts: Sequence[int], direction: int) -> Iterator[tuple[int, int]]:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from warploom.pipeline.plan import SM_SHARED_BYTES, SYSTEM_BYTES
-from warploom.runtime.device import Device
 from warploom.runtime.integers import ceil_div, round_up
+from warploom.runtime.target import Target
 
 GATES = 4
 THREADS = 256
@@ -59,30 +59,30 @@ class Tiling(NamedTuple):
         column_bytes, sums_bytes = 2 * GATES * UNITS, 4 * _GROUPS * self.columns * SUMS_PITCH
         return max(self.held * column_bytes, (self.depth - self.held) * column_bytes + self.h_bytes + sums_bytes)
 
-    def teams(self, device: Device) -> int:
+    def teams(self, device: Target) -> int:
         """A block has an SM to itself."""
         return min(self.jobs, device.sms // self.team_blocks)
 
-    def step_microseconds(self, device: Device) -> float:
+    def step_microseconds(self, device: Target) -> float:
         """An estimate: the trip through L2, h's bytes, the wgmmas and the cells, for each job of a team."""
         one = 0.8 + self.h_bytes / 50e3 + self.depth * max(self.columns, 24) / 55e3 + self.columns / 150
         return ceil_div(self.jobs, self.teams(device)) * one
 
 
-def _stepwise_microseconds(sizes: Sizes, device: Device) -> float:
+def _stepwise_microseconds(sizes: Sizes, device: Target) -> float:
     """An estimate: two launches, the product's arithmetic or its weight's bytes, and the cells' traffic."""
     weight, cells = GATES * sizes.hidden**2, sizes.batch * sizes.hidden
     product = max(2 * weight * sizes.batch / (4.5e6 * device.sms), 2e6 * weight / device.read_bandwidth)
     return sizes.directions * (6 + product + cells / (700 * device.sms))
 
 
-def tilings(sizes: Sizes, device: Device) -> list[Tiling]:
+def tilings(sizes: Sizes, device: Target) -> list[Tiling]:
     """Those that fit the card."""
     every = (Tiling(sizes, columns) for columns in COLUMNS)
     return [tiling for tiling in every if tiling.teams(device) and tiling.shared_bytes <= _SHARED_BYTES]
 
 
-def choose(sizes: Sizes, device: Device) -> Tiling | None:
+def choose(sizes: Sizes, device: Target) -> Tiling | None:
     """None for a product and a cell kernel at each step."""
     best = min(tilings(sizes, device), key=lambda tiling: tiling.step_microseconds(device), default=None)
     return best if best and best.step_microseconds(device) < _stepwise_microseconds(sizes, device) else None

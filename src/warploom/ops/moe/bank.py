@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.formats.quantized import QuantizedWeight, scales_shape
+from warploom.formats.stored import QUANTISED, addressable
 from warploom.gemm.problem import Form
-from warploom.ops import checks
-from warploom.ops.moe.kernels import experts_obstacle
+from warploom.ops.moe.kernels import experts_fallback_reason
 from warploom.ops.routing import all_plain
-from warploom.ops.weights.quantized import QuantizedWeight, scales_shape
-from warploom.ops.weights.stored import QUANTISED, addressable
+from warploom.runtime import checks
 
 
 class Bank(NamedTuple):
@@ -42,12 +42,12 @@ class Bank(NamedTuple):
     def check_limits(self, name: str) -> None:
         checks.check_matrix_extents(name, self.data)
 
-    def obstacle(self, name: str) -> str | None:
+    def fallback_reason(self, name: str) -> str | None:
         data, scales, _ = self
         stored = all_plain((data, scales)) and data.numel()
         if stored and scales is not None and not (addressable(data, padded_rows=True) and addressable(scales)):
             return f"{name} is not laid out as a QuantizedWeight keeps it"
-        return experts_obstacle(self.data.shape[0])
+        return experts_fallback_reason(self.data.shape[0])
 
 
 def bank_of(weight: Any) -> Bank:

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.formats.quantized import QuantizedWeight
 from warploom.gemm.grouped import Experts
 from warploom.gemm.problem import SCALE_BLOCK
-from warploom.ops import checks
 from warploom.ops.call import Call, define, dispatch
-from warploom.ops.checks import FLOATS, INDICES, check_activation, check_shape, check_tensor
 from warploom.ops.moe import reference
 from warploom.ops.moe.bank import Bank, bank_of
 from warploom.ops.moe.plan import Stages, grouped_stages, moe_stages
-from warploom.ops.weights.quantized import QuantizedWeight
+from warploom.runtime import checks
+from warploom.runtime.checks import FLOATS, INDICES, check_activation, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+from warploom.runtime.target import Target
 
 
 def grouped_linear(x: Tensor, weight: Tensor | QuantizedWeight, ends: Tensor) -> Tensor:
@@ -62,16 +62,16 @@ def moe(
 class _ProductCall(Call):
     x: Tensor
 
-    def stages(self, layouts: list[Any], out: Layout, device: Device) -> Stages:
+    def stages(self, layouts: list[Any], out: Layout, device: Target) -> Stages:
         raise NotImplementedError
 
-    def _stages(self, layouts: list[Any], device: Device) -> Stages:
+    def _stages(self, layouts: list[Any], device: Target) -> Stages:
         return self.stages(layouts, Layout.dense(len(layouts), *self.result()), device)
 
-    def plan(self, layouts: list[Any], device: Device) -> Plan:
+    def plan(self, layouts: list[Any], device: Target) -> Plan:
         return self._stages(layouts, device).plan()
 
-    def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
+    def every_kernel(self, layouts: list[Any], device: Target) -> Iterator[Kernel]:
         return self._stages(layouts, device).every_product()
 
     def empty(self) -> Tensor:
@@ -111,10 +111,10 @@ class GroupedCall(_ProductCall):
         checks.check_matrix_extents("x", self.x)
         self.weight.check_limits("weight")
 
-    def obstacle(self) -> str | None:
-        return self.weight.obstacle("weight")
+    def fallback_reason(self) -> str | None:
+        return self.weight.fallback_reason("weight")
 
-    def stages(self, layouts: list[Any], out: Layout, device: Device) -> Stages:
+    def stages(self, layouts: list[Any], out: Layout, device: Target) -> Stages:
         x, data, scales, ends = layouts
         return grouped_stages(x, Experts(self.weight.form, data, scales), ends, out, device)
 
@@ -173,13 +173,13 @@ class MoeCall(_ProductCall):
         self.gate_up.check_limits("gate_up")
         self.down.check_limits("down")
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         inner = self.down.data.shape[2]
         if self.gate_up.form.block_scales and inner % SCALE_BLOCK:
             return f"gate_up has block scales and an I of {inner}, and the kernels need a multiple of {SCALE_BLOCK}"
-        return self.gate_up.obstacle("gate_up") or self.down.obstacle("down")
+        return self.gate_up.fallback_reason("gate_up") or self.down.fallback_reason("down")
 
-    def stages(self, layouts: list[Any], out: Layout, device: Device) -> Stages:
+    def stages(self, layouts: list[Any], out: Layout, device: Target) -> Stages:
         x, first, first_scales, second, second_scales, ids, weights = layouts
         gate_up, down = Experts(self.gate_up.form, first, first_scales), Experts(self.down.form, second, second_scales)
         return moe_stages(x, gate_up, down, ids, weights, self.activation, out, device)

@@ -5,10 +5,10 @@ from typing import Any
 from warploom.gemm.problem import VECTOR
 from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Long, Record, view
-from warploom.runtime.device import Device
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, assemble
+from warploom.runtime.target import Target
 
 MOST_THREADS = MAX_EXPERTS = 1024  # a block has a thread for each expert
 ROUTING_WARPS = 4
@@ -18,7 +18,7 @@ COMBINING_THREADS, ROWS_IN_FLIGHT = 128, 8
 _NO_ROW: Constants = {"SKIPPED": -1, "UNKNOWN": -2}  # the place of a pair whose id is negative, or past the last expert
 
 
-def experts_obstacle(experts: int) -> str | None:
+def experts_fallback_reason(experts: int) -> str | None:
     return f"there are {experts} experts, and the kernels take up to {MAX_EXPERTS}" if experts > MAX_EXPERTS else None
 
 
@@ -51,7 +51,7 @@ def _tiles(table: Layout, experts: int, tile_rows: int) -> dict[str, Any]:
     return {"table": Address.of(table), "experts": experts, "tile_rows": tile_rows}
 
 
-def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: Layout, device: Device) -> Launch:
+def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: Layout, device: Target) -> Launch:
     """Sort the (token, id) pairs by expert: each pair's row or one of _NO_ROW, and the table of tiles."""
     pairs, blocks, most = places.shape[0], 1, min(MOST_SORTING_BLOCKS, device.grain or device.sms)
     while blocks * MOST_THREADS * PAIRS_IN_FLIGHT < pairs and 2 * blocks <= most:
@@ -69,7 +69,7 @@ def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: La
     return Launch(kernel, packed, 1, _whole_warps(max(experts, pairs)), cluster_blocks=blocks)
 
 
-def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, device: Device) -> Launch:
+def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, device: Target) -> Launch:
     """The table of tiles for rows that are sorted already, and zeros in the rows of `out` that it leaves out."""
     experts, blocks = ends.shape[0], min(device.sms, ceil_div(out.nbytes, ZEROED_BYTES))
     arguments = Record(
@@ -86,7 +86,7 @@ def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, dev
     return Launch(kernel, packed, blocks, _whole_warps(max(experts, 8 * LANES)))
 
 
-def combine(rows: Layout, places: Layout, weights: Layout, out: Layout, device: Device) -> Launch:
+def combine(rows: Layout, places: Layout, weights: Layout, out: Layout, device: Target) -> Launch:
     """Each token's sum of weights times the rows at its places. An unknown expert's row is NaN, if it counts."""
     top_k, vectors = weights.shape[-1], ceil_div(out.shape[-1], VECTOR)
     threads = min(_whole_warps(vectors), COMBINING_THREADS if out.rows >= device.sms else LANES)

@@ -11,9 +11,9 @@ from warploom.ops.moe import kernels
 from warploom.ops.norm.plan import plan_norm
 from warploom.runtime.arguments import TensorMap
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
 from warploom.runtime.layout import Layout, row_pitch
 from warploom.runtime.plan import Launch, Plan, Scratch
+from warploom.runtime.target import Target
 
 TILE_WORDS = 4
 
@@ -21,7 +21,7 @@ TILE_WORDS = 4
 class Stages:
     """A call's launches in order, with its products not yet tiled. All of them read one table of tiles."""
 
-    def __init__(self, rows: int, experts: int, out: Layout, device: Device) -> None:
+    def __init__(self, rows: int, experts: int, out: Layout, device: Target) -> None:
         self.rows, self.experts, self.device = rows, experts, device
         self.scratch = Scratch(out.slot + 1)
         self.arrange: Callable[[int, Layout], Launch] | None = None  # given the tiles' height and their table
@@ -77,7 +77,7 @@ def _within(room: Layout, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
     return layout
 
 
-def grouped_stages(x: Layout, experts: Experts, ends: Layout, out: Layout, device: Device) -> Stages:
+def grouped_stages(x: Layout, experts: Experts, ends: Layout, out: Layout, device: Target) -> Stages:
     if 0 in experts.data.shape:
         ends = ends.narrow(0, 0, 0)  # which leaves every row to be zeroed
     stages = Stages(x.rows, ends.shape[0], out, device)
@@ -88,7 +88,7 @@ def grouped_stages(x: Layout, experts: Experts, ends: Layout, out: Layout, devic
 
 
 def moe_stages(
-    x: Layout, gate_up: Experts, down: Experts, ids: Layout, weights: Layout, gate: str, out: Layout, device: Device
+    x: Layout, gate_up: Experts, down: Experts, ids: Layout, weights: Layout, gate: str, out: Layout, device: Target
 ) -> Stages:
     (experts, hidden, inner), pairs = down.data.shape, ids.rows * ids.shape[-1]
     stages = Stages(pairs, experts, out, device)

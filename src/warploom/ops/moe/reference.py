@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from warploom.formats.pieces import first_true
+from warploom.formats.reference import multiply
 from warploom.gemm.program import PRIMITIVES
 from warploom.ops.moe.bank import Bank
-from warploom.ops.routing import exact_dtype, readable
-from warploom.ops.weights.pieces import first_true
-from warploom.ops.weights.reference import multiply
+from warploom.runtime.precision import exact_dtype
+from warploom.runtime.tracing import readable
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.ops import checks
 from warploom.ops.call import Call, define, dispatch
 from warploom.ops.moe import kernels, reference
-from warploom.ops.routing import KERNEL_DTYPES, exact_dtype
-from warploom.runtime.device import Device
+from warploom.ops.routing import KERNEL_DTYPES
+from warploom.runtime import checks
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+from warploom.runtime.precision import exact_dtype
+from warploom.runtime.target import Target
 
 
 def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
@@ -58,10 +59,10 @@ class RouteCall(Call):
     def check_limits(self) -> None:
         checks.check_matrix_extents("logits", self.logits)
 
-    def obstacle(self) -> str | None:
-        return kernels.experts_obstacle(self.logits.shape[-1])
+    def fallback_reason(self) -> str | None:
+        return kernels.experts_fallback_reason(self.logits.shape[-1])
 
-    def plan(self, layouts: list[Any], device: Device) -> Plan:
+    def plan(self, layouts: list[Any], device: Target) -> Plan:
         shape, dtype = self.result()
         ids, weights = Layout.dense(1, shape, torch.int64), Layout.dense(2, shape, dtype)
         return Plan((kernels.route(layouts[0], self.renormalize, ids, weights),))

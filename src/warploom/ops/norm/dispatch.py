@@ -7,14 +7,14 @@ import torch
 
 from warploom.gemm.problem import NormLayout
 from warploom.ops import routing
-from warploom.ops.checks import FLOATS, check_eps, check_matrix_extents, check_number, check_shape, check_tensor
 from warploom.ops.norm.plan import plan_norm
 from warploom.ops.norm.reference import normalise
+from warploom.runtime.checks import FLOATS, check_eps, check_matrix_extents, check_number, check_shape, check_tensor
 from warploom.runtime.launch import Remembered, Runner, signature
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import Plan, rehearsals
+from warploom.runtime.plan import Plan, dry_runs
 from warploom.runtime.settings import settings
-from warploom.runtime.tracing import intercepted
+from warploom.runtime.tracing import being_traced, intercepted
 
 _remembered = Remembered()
 
@@ -50,7 +50,7 @@ class Norm:
         traced = torch.compiler.is_dynamo_compiling() or intercepted(tensors)
         if traced or not routing.all_plain(tensors):
             check_norm(x, self.weight, self.bias)
-            traced = traced or routing.being_traced(tensors)
+            traced = traced or being_traced(tensors)
         arguments = x, self._centre, self.weight, self.bias, self.eps, self.offset
         if traced:
             return routing.in_graph(torch.ops.warploom.norm, tensors, *arguments)
@@ -87,21 +87,21 @@ def _run(
         check_norm(x, weight, bias)
         check_matrix_extents("x", x)
         if not routing.has_kernel("norm", x, plain=bool(addresses)):
-            _rehearse(x, centre, weight, bias)
+            _collect_kernels(x, centre, weight, bias)
             return normalise(x, centre, weight, bias, eps, offset)
         runner = _remembered.add(tuple(key), Runner(_plan(x, centre, weight, bias), x.device, tuple(x.shape), x.dtype))
     assert addresses
     return runner(addresses, (eps, offset), None)
 
 
-def _rehearse(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None) -> None:
-    if rehearsals and x.dtype in routing.KERNEL_DTYPES:
-        rehearsals[-1].kernels.update(_plan(x, centre, weight, bias).kernels)
+def _collect_kernels(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None) -> None:
+    if dry_runs and x.dtype in routing.KERNEL_DTYPES:
+        dry_runs[-1].kernels.update(_plan(x, centre, weight, bias).kernels)
 
 
 def _fake(x: torch.Tensor, centre: bool, weight: Any, bias: Any, eps: float, offset: float) -> torch.Tensor:
     if x.device.type == "meta":
-        _rehearse(x, centre, weight, bias)
+        _collect_kernels(x, centre, weight, bias)
     return x.new_empty(x.shape)
 
 

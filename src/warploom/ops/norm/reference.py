@@ -2,7 +2,7 @@
 
 import torch
 
-from warploom.ops.routing import exact_dtype
+from warploom.runtime.precision import exact_dtype
 
 
 def normalise(

@@ -9,7 +9,7 @@ from warploom.ops.sample.plan import LOGITS, plan_sample
 from warploom.ops.sample.reference import choose
 from warploom.runtime.launch import Remembered, Runner, signature
 from warploom.runtime.layout import Layout
-from warploom.runtime.plan import rehearsals
+from warploom.runtime.plan import dry_runs
 
 _remembered = Remembered()
 
@@ -27,8 +27,8 @@ def sample(logits: Tensor, choices: Tensor, seen: Tensor, out: Tensor) -> None:
     runner = _remembered.runners.get(tuple(key))
     if runner is None:
         if not routing.has_kernel("sample", logits, plain=bool(addresses)):
-            if rehearsals and logits.dtype in routing.KERNEL_DTYPES:
-                rehearsals[-1].kernels.update(plan_sample(Layout.of(logits, LOGITS)).kernels)
+            if dry_runs and logits.dtype in routing.KERNEL_DTYPES:
+                dry_runs[-1].kernels.update(plan_sample(Layout.of(logits, LOGITS)).kernels)
             if not logits.is_meta:
                 out.copy_(choose(logits, choices, seen))
             return

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.ops import checks
 from warploom.ops.call import Call, define, dispatch
-from warploom.ops.checks import FLOATS, check_axes, check_shape, check_tensor
 from warploom.ops.conv.plan import plan_gathered
 from warploom.ops.voxels import reference
 from warploom.ops.voxels.map import VoxelMap
+from warploom.runtime import checks
 from warploom.runtime.arguments import TensorMap
+from warploom.runtime.checks import FLOATS, check_axes, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
 from warploom.runtime.launch import Remembered, Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+from warploom.runtime.target import Target
 
 _NUMBERS = 0.0, 1.0, 1.0  # the dense convolution's eps and scales, none of which applies
 _plan = lru_cache(maxsize=1024)(plan_gathered)
@@ -83,11 +83,11 @@ class SparseConvCall(Call):
         checks.check_extent("weight", self.weight.shape[0], "filters")
         checks.check_extent("weight", math.prod(self.weight.shape[1:]), "values in each filter")
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         apart = self.neighbours.shape[1] > 1 and self.neighbours.stride(1) != 1
         return "the map's rows are not contiguous" if apart else None
 
-    def plan(self, layouts: list[Any], device: Device, every_size: bool = False) -> Plan:
+    def plan(self, layouts: list[Any], device: Target, every_size: bool = False) -> Plan:
         if not self.features.numel():
             return Plan(())
         features, neighbours, weight, bias = layouts
@@ -97,7 +97,7 @@ class SparseConvCall(Call):
             features = features._replace(shape=(1 << (self.inputs - 1).bit_length(), features.shape[1]))
         return _plan(features, neighbours, weight, bias, out, device, every_size)
 
-    def every_kernel(self, layouts: list[Any], device: Device) -> Iterator[Kernel]:
+    def every_kernel(self, layouts: list[Any], device: Target) -> Iterator[Kernel]:
         return self.plan(layouts, device, every_size=True).kernels
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warploom.ops import checks, routing
+from warploom.ops import routing
 from warploom.ops.voxels import build, reference
 from warploom.ops.voxels.plan import plan_map
 from warploom.ops.voxels.window import Triple, Window, window_of
+from warploom.runtime import checks
 from warploom.runtime.launch import signature
-from warploom.runtime.plan import rehearsals
+from warploom.runtime.plan import dry_runs
+from warploom.runtime.tracing import readable
 
 _FEW = 1024  # outputs, whose counts recur by themselves
 _WIDTH_BITS = 5  # that are kept of a larger count, which wastes under a sixteenth
@@ -75,7 +77,7 @@ def voxel_map(
     elif routing.has_kernel("voxel_map", coordinates, bool(signature([coordinates], [])), dtypes=checks.INDICES):
         outputs, neighbours = build.voxel_map(coordinates, window)
     else:
-        _rehearse(coordinates.dtype, window)
+        _collect_kernels(coordinates.dtype, window)
         outputs, neighbours = reference.voxel_map(coordinates, window)
     return VoxelMap._of(outputs.to(coordinates.dtype), _padded(neighbours), len(coordinates), window.size)
 
@@ -91,7 +93,7 @@ def _check(coordinates: Tensor, window: Window) -> None:
     checks.check_tensor("coordinates", coordinates, checks.INDICES)
     if coordinates.dim() != 2 or coordinates.shape[1] != 4:
         raise ValueError(f"coordinates has shape {list(coordinates.shape)}, but must be [n, 4] (batch, z, y, x)")
-    if not routing.readable(coordinates):
+    if not readable(coordinates):
         raise RuntimeError(
             "voxel_map reads the values of coordinates, which it cannot do during CUDA graph capture, during export or "
             "another trace, or on the meta device; build the map beforehand"
@@ -100,7 +102,7 @@ def _check(coordinates: Tensor, window: Window) -> None:
         raise ValueError(f"coordinates has {len(coordinates)} rows, above the limit of {most} for this window")
 
 
-def _rehearse(dtype: torch.dtype, window: Window) -> None:
-    if rehearsals:
-        device, _, kernels = rehearsals[-1]
+def _collect_kernels(dtype: torch.dtype, window: Window) -> None:
+    if dry_runs:
+        device, _, kernels = dry_runs[-1]
         kernels.update(kernel for plan in plan_map(dtype, window, device) for kernel in plan.kernels)

@@ -6,8 +6,8 @@ import torch
 
 from warploom.ops.voxels.window import GRID, Window
 from warploom.runtime.arguments import Address, Integer, Record
-from warploom.runtime.device import Device
 from warploom.runtime.plan import Constants, Launch, Plan, assemble
+from warploom.runtime.target import Target
 
 THREADS, BLOCKS_AN_SM = 256, 8
 STATUS = FAULT, COUNT = 0, 1  # the words that the host waits for
@@ -30,7 +30,7 @@ class Operands(NamedTuple):
     found: int = 0  # how many outputs there are, once that is known
 
 
-def plan_map(dtype: torch.dtype, window: Window, device: Device) -> tuple[Plan, Plan]:
+def plan_map(dtype: torch.dtype, window: Window, device: Target) -> tuple[Plan, Plan]:
     """What comes before the host's wait, and what comes after it and writes the neighbours."""
     fields: dict[str, Any] = {
         name: Integer(slot) if kind is int else Address(torch.int32, slot)

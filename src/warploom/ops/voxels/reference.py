@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warploom.ops.routing import exact_dtype
 from warploom.ops.voxels.sites import check_sites, halves, scan_order
 from warploom.ops.voxels.window import Window
+from warploom.runtime.precision import exact_dtype
 
 
 def _place(ordered: Tensor, values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from warploom.ops.checks import whole
+from warploom.runtime.checks import whole
 from warploom.runtime.integers import ceil_div
 
 GRID = 2**30  # every coordinate is below this, so that one with padding and a window added is still an int32

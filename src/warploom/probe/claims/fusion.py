@@ -12,8 +12,8 @@ from warploom.probe.depths import meta
 from warploom.probe.finding import Check, Measurement, Probe, Reading, Readings
 from warploom.probe.measuring import checked_errors, random, replay_clock, sample
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
-from warploom.runtime.plan import rehearse
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import Target
 
 ROWS, COLUMNS, DEPTH, SCALE, INPUT_SETS = 8192, 4096, 1024, 0.5, 4
 UNFUSED, FUSED = "unfused", "fused"
@@ -75,8 +75,8 @@ def judge(found: Mapping[str, Readings]) -> list[Check]:
     ]
 
 
-def kernels(device: Device) -> set[Kernel]:
-    with rehearse(device, every_size=False) as needed:
+def kernels(device: Target) -> set[Kernel]:
+    with dry_run(device, every_size=False) as needed:
         for way in _WAYS.values():
             way(meta(ROWS, DEPTH), meta(COLUMNS, DEPTH))
     return needed

@@ -18,8 +18,8 @@ from warploom.probe.kernels import PTX_TYPES, count_words, kernel, product_sourc
 from warploom.probe.measuring import ROUNDING_ERROR, card, checked_errors, poisoned, random, replay_clock, sample
 from warploom.runtime import driver
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
-from warploom.runtime.plan import Constants, rehearse
+from warploom.runtime.plan import Constants, dry_run
+from warploom.runtime.target import Target
 
 CLAIMED_RATE = 1852
 SIZE, TILE_ROWS, TILE_COLUMNS, STAGES = 4096, 128, 256, 4
@@ -130,9 +130,9 @@ def judge(found: Mapping[str, Readings]) -> list[Check]:
     return [Check(f"the fastest: {fastest}", "TFLOP/s", found[RATE][fastest], CLAIMED_RATE * (1 - SLACK))]
 
 
-def kernels(device: Device) -> list[Kernel]:
+def kernels(device: Target) -> list[Kernel]:
     x = meta(SIZE, SIZE)
-    with rehearse(device, every_size=False) as linear:
+    with dry_run(device, every_size=False) as linear:
         wl.linear(x, x)
     return [*sources(product.run for product in PRODUCTS.values()), *linear]
 

@@ -13,8 +13,8 @@ from warploom.probe.depths import attention_depths, meta, product_call, product_
 from warploom.probe.finding import MARGIN, SLACK, Check, Measurement, Probe, Reading, Readings
 from warploom.probe.measuring import card, checked_errors, poisoned, random, replay_clock, sample
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.device import Device
 from warploom.runtime.launch import Runner
+from warploom.runtime.target import Target
 
 CLAIMED_DEPTHS, CLAIMED_SAVING = (3, 4), 0.4
 HEADS, KEY_HEADS, INPUT_SETS = 32, 8, 4
@@ -81,7 +81,7 @@ def judge(found: Mapping[str, Readings]) -> list[Check]:
     return checks
 
 
-def kernels(device: Device) -> Iterator[Kernel]:
+def kernels(device: Target) -> Iterator[Kernel]:
     plans = [
         p for shape in ATTENTIONS.values() for p in attention_depths(attention_call(meta, *shape), device).values()
     ]

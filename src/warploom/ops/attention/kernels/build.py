@@ -10,12 +10,12 @@ from warploom.gemm.tiles import MMA_ROWS, SLAB
 from warploom.ops.attention.kernels import records
 from warploom.ops.attention.kernels.shapes import Shape, pipeline_of
 from warploom.ops.attention.problem import SCALE, SOFTCAP, Dense, Paged, Settled
-from warploom.ops.checks import MAX_EXTENT
 from warploom.runtime.arguments import Address, Number, Record, TensorMap, view
-from warploom.runtime.device import Device
+from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, Scratch, assemble
+from warploom.runtime.target import Target
 
 MOST_PACKED_HEADS = 16  # where whole tiles are dealt, whose rows must hold whole tokens for TMA
 MOST_SPLIT_ROWS = 4 * MMA_ROWS  # of a sequence and key head. Each tile of them reads the keys again.
@@ -50,7 +50,7 @@ def count_tiles(problem: Dense, shape: Shape) -> int:
     return batch * heads // pack * ceil_div(tokens * pack, shape.rows)
 
 
-def _dealing(problem: Dense | Paged, shape: Shape, device: Device) -> tuple[int, dict[str, Any]]:
+def _dealing(problem: Dense | Paged, shape: Shape, device: Target) -> tuple[int, dict[str, Any]]:
     """The blocks, and the fields for deal.cuh."""
     if isinstance(problem, Paged):
         return device.sms, {}
@@ -65,7 +65,7 @@ def _dealing(problem: Dense | Paged, shape: Shape, device: Device) -> tuple[int,
     }
 
 
-def _sharing(problem: Dense | Paged, shape: Shape, device: Device, scratch: Scratch) -> tuple[int, dict[str, Any]]:
+def _sharing(problem: Dense | Paged, shape: Shape, device: Target, scratch: Scratch) -> tuple[int, dict[str, Any]]:
     """The blocks, and the fields for share.cuh and merge.cuh."""
     q, k, _ = _tensors(problem)
     key_heads, dim = k.shape[-2:]
@@ -100,7 +100,7 @@ def _sources(problem: Dense | Paged, shape: Shape) -> dict[str, Any]:
 
 
 def build(
-    problem: Dense | Paged, shape: Shape, device: Device, scratch: Scratch, fresh: Record | None = None
+    problem: Dense | Paged, shape: Shape, device: Target, scratch: Scratch, fresh: Record | None = None
 ) -> Launch:
     (heads, dim), dtype, scoring = problem.out.shape[-2:], problem.out.dtype, problem.scoring
     ratio, pack = head_ratio(problem), _packed_heads(problem, shape)

@@ -9,17 +9,17 @@ from warploom.ops.attention.kernels.build import MOST_SPLIT_ROWS, build, count_t
 from warploom.ops.attention.problem import Append, Dense, Paged, Rotate
 from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Record, view
-from warploom.runtime.device import Device
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, Plan, Scratch, assemble
+from warploom.runtime.target import Target
 
 FEWEST_SPLIT_KEYS = 512  # below which whole tiles are quicker, even half-empty ones
 TALL_TIME = 1.23  # of a tile of three warpgroups, over one of two
 HEADS_A_WARP, PREPARING_WARPS = 4, 8
 
 
-def _dense_shape(problem: Dense, device: Device) -> shapes.Shape:
+def _dense_shape(problem: Dense, device: Target) -> shapes.Shape:
     (_, _, tokens, dim), keys = problem.q.shape, problem.k.shape[2]
     rows = tokens * head_ratio(problem)
 
@@ -33,12 +33,12 @@ def _dense_shape(problem: Dense, device: Device) -> shapes.Shape:
     return shapes.split_shape(dim, rows) if splits else whole
 
 
-def plan_dense(problem: Dense, device: Device) -> Plan:
+def plan_dense(problem: Dense, device: Target) -> Plan:
     scratch = Scratch(problem.out.slot + 1)
     return Plan((build(problem, _dense_shape(problem, device), device, scratch),), scratch.nbytes)
 
 
-def plan_paged(problem: Paged, device: Device) -> Plan:
+def plan_paged(problem: Paged, device: Target) -> Plan:
     (tokens, _, dim), ratio = problem.q.shape, head_ratio(problem)
     scratch, launches = Scratch(problem.out.slot + 1), []
     q, k, v, q_norm, k_norm, rope = problem.q, problem.k, problem.v, problem.q_norm, problem.k_norm, problem.rope

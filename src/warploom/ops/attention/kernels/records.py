@@ -2,8 +2,8 @@
 
 from warploom.gemm.problem import VECTOR, NormLayout
 from warploom.ops.attention.problem import Dense, Paged, Tables
-from warploom.ops.checks import MAX_EXTENT
 from warploom.runtime.arguments import Address, Long, Record, view
+from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.layout import Layout
 
 

@@ -1,0 +1,119 @@
+"""Finding the kernels and the calls that a model needs, from its configuration alone."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Interpreter
+from transformers.initialization import no_init_weights
+
+import warploom.compiler.masks  # noqa: F401  (defines the operators)
+from warploom.bench import Refusal, one_line, progress
+from warploom.bench.interpreted import interpreted
+from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class, has_convolutions, lay_out
+from warploom.cli import weightless
+from warploom.ops.linear.call import Call
+from warploom.ops.linear.plan import record_calls
+from warploom.runtime.compiler import Kernel
+from warploom.runtime.plan import dry_run, dry_runs
+from warploom.runtime.target import Target
+
+# An axis of size 1 drops out of a graph and of a tensor's layout, so each is tried both ways.
+BATCHES, LENGTHS = (1, 3), (1, 7)
+
+
+class _PlanOnly(Interpreter):
+    """Has warploom's operators plan their calls and return zeros, so that their weights are never read."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(target, "namespace", None) != "warploom":
+            return super().call_function(target, args, kwargs)
+        return weightless.plan_only(target, *args, **kwargs)
+
+
+def _in_both_layouts(model: Any, inputs: dict[str, torch.Tensor]) -> None:
+    """Contiguous weights need packing kernels. Some models do not run channels-last, and so need no kernel for it."""
+    model(**lay_out(model, inputs, torch.contiguous_format))
+    with contextlib.suppress(torch._dynamo.exc.TorchRuntimeError):
+        model(**lay_out(model, inputs, torch.channels_last))
+
+
+def _runs(
+    checkpoint: Checkpoint, model: Any, batches: Sequence[int], lengths: Sequence[int]
+) -> dict[str, Callable[[], Any]]:
+    runs: dict[str, Callable[[], Any]] = {}
+    for batch in batches:
+        for length in lengths:
+            label, inputs = f"batch {batch}, length {length}", checkpoint.inputs(batch, length, "cpu")
+            runs[label] = partial(model, **inputs)
+            if checkpoint.kind == IMAGE and has_convolutions(model):
+                runs[label] = partial(_in_both_layouts, model, inputs)
+    if checkpoint.kind != IMAGE and dry_runs[-1].every_size:  # padding takes other attention kernels
+        inputs = checkpoint.inputs(max(batches), max(lengths), "cpu")
+        runs["padded"] = partial(model, **inputs, attention_mask=torch.ones_like(inputs["input_ids"]).tril(1))
+    if checkpoint.kind == CAUSAL and model.can_generate():
+        for batch in batches:  # it keeps only the last token's logits, which is another layout
+            prompts = checkpoint.inputs(batch, max(lengths), "cpu")["input_ids"]
+            tokens = 1 if max(lengths) == checkpoint.positions else 2
+            options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+            runs[f"generate, batch {batch}"] = partial(
+                model.generate, prompts, attention_mask=torch.ones_like(prompts), **options
+            )
+    return runs
+
+
+def _perform(checkpoint: Checkpoint, title: str, runs: dict[str, Callable[[], Any]]) -> None:
+    for label, run in runs.items():
+        progress(f"Tracing {title}: {label} ...")
+        try:
+            run()
+        except torch._dynamo.exc.BackendCompilerFailed:
+            raise
+        except Exception as error:  # a model can fail in any way on inputs that it was not made for
+            raise checkpoint.cannot_run(error) from error
+
+
+def _unwritten(checkpoint: Checkpoint, model_class: Any) -> Any:
+    try:
+        with no_init_weights():  # memory that is never written takes no room
+            model = model_class._from_config(checkpoint.config, dtype=checkpoint.dtype).eval()
+    except Exception as error:  # a model's constructor can fail in any way on a bad configuration
+        raise Refusal(f"cannot build {checkpoint.name} from its config.json: {one_line(error)}") from error
+    model.tie_weights()  # which no_init_weights skips, though a tied head is not quantised
+    return model
+
+
+@torch.no_grad()
+def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int], quantize: str | None = None) -> None:
+    # Without its head a model ends in other fusions, and that is how AutoModel loads it.
+    classes = dict.fromkeys(filter(None, (checkpoint.model_class, base_class(checkpoint.config))))
+    with interpreted(_PlanOnly):
+        for model_class in classes:
+            model = _unwritten(checkpoint, model_class)
+            try:
+                weightless.optimize(model, quantize)
+            except ValueError as error:
+                if model_class is checkpoint.model_class:
+                    raise Refusal(one_line(error)) from error
+                continue  # only its head can be quantised
+            runs = _runs(checkpoint, model, batches, lengths)
+            _perform(checkpoint, model_class.__name__, runs)
+            if quantize:  # such layers launch kernels outside a graph too, as for the prompt of a long answer
+                with weightless.uncompiled():
+                    _perform(checkpoint, f"{model_class.__name__}, uncompiled", runs)
+
+
+def kernels_for(checkpoint: Checkpoint, card: Target, quantize: str | None = None) -> set[Kernel]:
+    """For any batch and length, after `wl.optimize(model, quantize=quantize)`."""
+    with dry_run(card) as kernels:
+        _trace(checkpoint, BATCHES, (checkpoint.length(None),) if checkpoint.kind == IMAGE else LENGTHS, quantize)
+    return kernels
+
+
+def calls_of(checkpoint: Checkpoint, card: Target, batches: Sequence[int], lengths: Sequence[int]) -> list[Call]:
+    """Its fused linear layers at these sizes, on meta tensors."""
+    with dry_run(card, every_size=False), record_calls() as calls:
+        _trace(checkpoint, batches, lengths)
+    return calls

@@ -1,0 +1,1 @@
+"""The `torch.compile` backend: passes that rewrite PyTorch's operators into warploom's."""

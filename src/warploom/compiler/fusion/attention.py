@@ -1,0 +1,154 @@
+"""Replaces scaled_dot_product_attention in Dynamo's graph, before PyTorch has chosen a kernel or a decomposition."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
+from torch.fx.node import map_arg
+
+from warploom.compiler.fusion.fast_paths import WRITTEN_OUT
+from warploom.compiler.fusion.nodes import same, same_shape
+from warploom.compiler.fusion.outcome import Outcome, fallback_reason
+from warploom.compiler.fusion.prepare import MASKED, SDPA, hides_nothing
+from warploom.ops.attention.dense import DenseCall, attention
+from warploom.ops.routing import wanting_gradients
+
+_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
+_ANY_LAYOUT = "transpose", "permute", "reshape", "flatten", "contiguous"
+_NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
+_MULTIHEAD = torch.nn.functional.multi_head_attention_forward
+
+
+def attention_fallback_reason(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """Why attention on these should stay with PyTorch."""
+    if not q.dim() == k.dim() == v.dim() == 4:
+        return "q, k and v are not [batch, heads, length, dim]"
+    if not q.dtype == k.dtype == v.dtype:
+        return "q, k and v differ in dtype"
+    if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1]:
+        return "q, k and v are broadcast against each other"
+    if wanting_gradients((q, k, v)):
+        return "gradients are enabled, and the kernels have none"
+    return fallback_reason("attention", q) or DenseCall(q, k, v).fallback_reason()
+
+
+def attend_top_left(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+    """Causal attention in which the first query sees the first key."""
+    queries, keys = q.shape[2], k.shape[2]
+    if queries <= keys:
+        return attention(q, k[:, :, :queries], v[:, :, :queries], causal=True, **scoring)
+    end = torch.arange(1, queries + 1, dtype=torch.int32, device=q.device)
+    window = scoring.pop("window", None)
+    first = torch.zeros_like(end) if window is None else (end - window).clamp(min=0)
+    return attention(q, k, v, key_range=torch.stack((first, end.clamp(max=keys)), -1)[None], **scoring)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: Any, dtype: torch.dtype, order: Any) -> Tensor:
+    """order: the axes from outermost to innermost, if the result must be stored so."""
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    out = attend_top_left(q, k, v, scale=scale) if causal else attention(q, k, v, scale=scale)
+    return out if order is None else out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def replace_attention(module: GraphModule) -> list[Outcome]:
+    """Says what became of each attention in the graph, warploom's own included."""
+    outcomes = []
+    for node in list(module.graph.nodes):
+        target = getattr(node.target, "overloadpacket", node.target)
+        if target is SDPA:
+            outcomes.append(Outcome("attention", None, reason=_replace(node)))
+        elif target is _MULTIHEAD or target in WRITTEN_OUT:
+            node.target = WRITTEN_OUT.get(target, node.target)
+            outcomes.append(Outcome("attention", None, reason="it is inside nn.MultiheadAttention"))
+        elif target is MASKED or target is torch.ops.warploom.attention:
+            outcomes.append(Outcome("attention", None))
+            if target is MASKED and hides_nothing(node.args[6]):
+                q, k, v, scale, softcap, sinks, _, ranges, _ = node.args
+                node.target, node.args = torch.ops.warploom.attention, (q, k, v, False, scale, None, softcap, sinks)
+                if isinstance(ranges, Node) and not ranges.users:
+                    module.graph.erase_node(ranges)
+    module.recompile()
+    return outcomes
+
+
+def _replace(node: Node) -> str | None:
+    given: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
+    q, k, v, result = given["query"], given["key"], given["value"], _example(node)
+    tensors = [_example(item) for item in (q, k, v)]
+    numbers = [_example(given.get(name)) for name in ("scale", "dropout_p", "is_causal")]
+    if any(type(item) is not FakeTensor or item.is_nested for item in tensors):
+        return "an argument is a nested tensor or a tensor subclass"
+    if any(
+        has_free_unbacked_symbols(item)
+        for item in (*tensors, *numbers)
+        if item is not None and not isinstance(item, int | float)
+    ):
+        return "a size or an option depends on a tensor's values"
+    scale, dropout, causal = (None if item is None else guard_scalar(item) for item in numbers)
+    if given.get("attn_mask") is not None:
+        return "it has a mask, which may have holes or biases"
+    if dropout:
+        return "it has dropout"
+    with torch.set_grad_enabled(result.requires_grad):  # under autocast, the result's dtype is not the arguments'
+        if reason := attention_fallback_reason(*(item.to(result.dtype) for item in tensors)):
+            return reason
+    if (
+        (narrow_k := _unrepeated(k))
+        and (narrow_v := _unrepeated(v))
+        and _example(narrow_k).shape[1] == _example(narrow_v).shape[1]
+    ):
+        k, v = narrow_k, narrow_v
+    fits = _takes_layout(node, DenseCall(result, result, result).empty())
+    order = None if fits else list(_axes_by_stride(result))
+    node.target, node.args, node.kwargs = _attend, (q, k, v, bool(causal), scale, result.dtype, order), {}
+    return None
+
+
+def _axes_by_stride(tensor: Tensor) -> list[int]:
+    return torch._prims_common.compute_elementwise_output_logical_to_physical_perm(tensor)[0]
+
+
+def _takes_layout(node: Node, changed: Tensor) -> bool:
+    """Whether the rest of the graph sees no difference if a node has other strides."""
+    before = _example(node)
+    if all(
+        same(size, 1) or same(a, b) for size, a, b in zip(before.shape, before.stride(), changed.stride(), strict=True)
+    ):
+        return True
+    user = next(iter(node.users), None)
+    if user is None or len(node.users) > 1 or user.op != "call_method" or user.target not in _ANY_LAYOUT:
+        return False
+    args, kwargs = map_arg((user.args[1:], user.kwargs), _example)
+    return _takes_layout(user, getattr(changed, str(user.target))(*args, **kwargs))
+
+
+def _unrepeated(node: Node) -> Node | None:
+    """x, if a node is `x[:, :, None, :, :].expand(...).reshape(...)`: Transformers' repeat_kv."""
+    chain = [node]
+    for target in "reshape", "expand", operator.getitem:
+        if chain[-1].target != target or len(chain[-1].users) > 1:
+            return None
+        chain.append(chain[-1].all_input_nodes[0])
+    wide, spread, _, narrow = map(_example, chain)
+    if chain[2].args[1] != _NEW_AXIS or narrow.dim() != 4 or spread.dim() != 5 or _written_between(node):
+        return None
+    kept = same_shape([spread.shape[axis] for axis in (0, 1, 3, 4)], narrow.shape)
+    return chain[3] if kept and all(same(wide.shape[axis], narrow.shape[axis]) for axis in (0, 2, 3)) else None
+
+
+def _written_between(node: Node) -> bool:
+    """Whether anything but a view stands between the copy and the attention, and so might change its source."""
+    node = node.next
+    while node.target is not SDPA and node.op != "output":
+        if isinstance(_example(node), Tensor | None) and node.target not in ("reshape", "expand", operator.getitem):
+            return True
+        node = node.next
+    return False

@@ -1,0 +1,88 @@
+"""Makes convolutions write channels-last, and gives eager's strides back to whatever could tell."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+import warploom.ops.conv.dispatch  # noqa: F401  (defines the operator)
+from warploom.compiler.fusion.nodes import (
+    RESHAPES,
+    Builder,
+    aten,
+    hint,
+    is_alias,
+    name_of,
+    reads_storage,
+    same_shape,
+    value,
+)
+
+CONV = torch.ops.warploom.conv2d.default
+CONV_NAMES = [item.name for item in CONV._schema.arguments]
+_ASK_LAYOUT = ("sym_stride", "sym_storage_offset", "_assert_tensor_metadata")
+_UNKNOWN = 1 << 62  # stands for a stride that depends on data
+
+
+def keep_channels_last(graph: Graph) -> None:
+    """Every node starts with eager's value, and ends with the one that follows from the new layouts."""
+    minds = functools.cache(lambda node: _minds_strides(node) or (is_alias(node) and any(map(minds, node.users))))
+    moved: set[Node] = set()
+    for node in list(graph.nodes):
+        if node.target is not CONV and (moved.isdisjoint(node.all_input_nodes) or name_of(node) == "sym_size"):
+            continue
+        eager, strict = value(node), [user for user in node.users if minds(user)]
+        if node.target is CONV:
+            # A result that is only wanted contiguous is better written so than copied.
+            direct = len(strict) == len(node.users) and _order(eager) == [0, 1, 2, 3]
+            node.update_arg(CONV_NAMES.index("channels_last"), not direct)
+        elif node.target in RESHAPES:
+            node.target = aten.reshape.default
+        args, kwargs = map_arg((node.args, node.kwargs), value)
+        with enable_python_dispatcher():
+            node.meta["val"] = node.target(*args, **kwargs)
+        if not same_shape(_strides(value(node)), _strides(eager)):
+            moved.add(node)
+            if strict:
+                restored = _laid_out_like(eager, node)
+                for user in strict:
+                    user.replace_input_with(node, restored)
+
+
+def _minds_strides(node: Node) -> bool:
+    """The graph's output does, and so may any operator that we do not know or cannot run again on fake tensors."""
+    if node.target is operator.getitem:
+        return False
+    if getattr(node.target, "namespace", None) not in ("aten", "prims") and node.target is not CONV:
+        return True
+    if reads_storage(node) or name_of(node) in _ASK_LAYOUT or node.meta.get("unbacked_bindings"):
+        return True
+    if "attention" in (name_of(node) or ""):  # PyTorch chose the kernel for eager's strides, and it trusts them
+        return True
+    return any(value(item) is None for item in node.all_input_nodes)
+
+
+def _strides(result: Any) -> list[Any]:
+    return [stride for leaf in tree_leaves(result) if isinstance(leaf, Tensor) for stride in leaf.stride()]
+
+
+def _order(tensor: Tensor) -> list[int]:
+    """The axes, outermost first. One of size 1 shares its stride with the axis outside it."""
+    strides = [hint(stride, _UNKNOWN) for stride in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda axis: (-strides[axis], hint(tensor.size(axis)) == 1))
+
+
+def _laid_out_like(eager: Tensor, node: Node) -> Node:
+    """A copy, which Inductor makes part of the kernel that computes the node if that is its own."""
+    build, order = Builder(node.next), _order(eager)
+    if order == sorted(order):
+        return build.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+    inside_out = build.call(aten.permute.default, node, order)
+    dense = build.call(aten.clone.default, inside_out, memory_format=torch.contiguous_format)
+    return build.call(aten.permute.default, dense, [order.index(axis) for axis in range(len(order))])

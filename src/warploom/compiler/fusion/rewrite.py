@@ -1,0 +1,137 @@
+"""The pass over an ATen graph: plan every call on the graph as it is, then swap them all in."""
+
+import torch
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import GraphModule, Node
+
+from warploom.compiler.fusion import nodes
+from warploom.compiler.fusion.layer import LINEAR, Layer, Product, emit, emit_norm, read_product
+from warploom.compiler.fusion.nodes import argument, input_index, origin, readers, same, value
+from warploom.compiler.fusion.norms import FoundNorm, find_norms
+from warploom.compiler.fusion.outcome import Outcome, fallback_reason
+from warploom.compiler.fusion.siblings import group_siblings
+from warploom.compiler.fusion.tails import Tail, is_pointwise
+
+# Whether a norm that cannot join a linear layer, and reads the result of one, runs on our kernel and not Inductor's.
+# Ours overlaps its launch with its neighbours'. Read each time a graph compiles.
+STANDALONE_NORMS = True
+
+
+def rewrite(module: GraphModule) -> list[Outcome]:
+    """Replace the graph's linear layers, and say what became of each layer and norm."""
+    graph = module.graph
+    graph.eliminate_dead_code()
+    plan = _Plan(list(graph.nodes))
+    plan.find_layers()
+    calls = group_siblings(plan.layers)
+    fused = plan.place_norms(list(find_norms(graph)), calls)
+    for call in calls:
+        norm = fused.get(call[0])
+        plan.replacements |= emit(call, norm)
+        plan.describe(call, norm)
+    for old, new in plan.replacements.items():
+        old.replace_all_uses_with(new)
+    if plan.replacements:
+        stable_topological_sort(graph)
+        graph.eliminate_dead_code()
+        graph.lint()
+    module.recompile()
+    return plan.outcomes
+
+
+class _Plan:
+    def __init__(self, graph: list[Node]) -> None:
+        self.order = {node: index for index, node in enumerate(graph)}
+        self.taken: set[Node] = set()
+        self.layers: list[Layer] = []
+        self.replacements: dict[Node, Node] = {}
+        self.outcomes: list[Outcome] = []
+
+    def find_layers(self) -> None:
+        products: dict[Node, Product] = {}
+        by_input: dict[Node, list[Product]] = {}
+        for product in filter(None, map(read_product, self.order)):
+            if reason := fallback_reason("linear", value(product.x)):
+                self.outcomes.append(Outcome("linear", input_index(product.matrix), reason=reason))
+            else:
+                products[product.node] = product
+                by_input.setdefault(origin(product.x), []).append(product)
+        # Backwards, so that where two products meet, as in LoRA, the later takes the earlier as its operand.
+        for node in reversed(self.order):
+            layer = None
+            if node in products and node not in self.taken:
+                layer = self._from_product(products[node], by_input[origin(products[node].x)])
+            elif node.target is LINEAR and argument(node, 13, "program") is None:
+                layer = None if value(node).dtype is torch.float64 else self._tail([node], [])
+            if layer:
+                self.layers.append(layer)
+        self.layers.reverse()
+
+    def _from_product(self, product: Product, family: list[Product]) -> Layer | None:
+        for other in family:
+            alike = nodes.same_shape(value(other.node).shape, value(product.node).shape)
+            free = other is not product and other.node not in self.taken
+            if alike and free and (gate := self._tail([other.node, product.node], [other, product])):
+                return gate
+        return self._tail([product.node], [product])
+
+    def _tail(self, roots: list[Node], products: list[Product]) -> Layer | None:
+        return Tail(roots, products, self.order, self.taken).longest()
+
+    def place_norms(self, norms: list[FoundNorm], calls: list[list[Layer]]) -> dict[Layer, FoundNorm]:
+        """The norms that join a call, under its first layer. The others get a kernel of their own, or stay."""
+        call_of = {block.product.node: call for call in calls for layer in call for block in layer.blocks}
+        results = {layer.end for layer in self.layers}
+        fused = {}
+        for norm in norms:
+            outcome = Outcome("norm", input_index(norm.weight), reason=_norm_fallback_reason(norm))
+            call = call_of.get(next(readers(norm.end), norm.end))
+            if outcome.reason:
+                pass
+            elif call and _only_feeds(norm.end, call):
+                fused[call[0]] = norm
+                outcome = outcome._replace(fusions=("inside the next linear layer",))
+            elif STANDALONE_NORMS and origin(norm.x) in results and self._can_stand_alone(norm.end):
+                self.replacements[norm.end] = emit_norm(norm)
+            else:
+                outcome = outcome._replace(reason="Inductor runs it: no single linear layer can take it in")
+            self.outcomes.append(outcome)
+        return fused
+
+    def _can_stand_alone(self, end: Node) -> bool:
+        """Not if Inductor could have fused it with element-wise work that follows."""
+        views = [end]
+        for view in views:
+            if any(is_pointwise(user) and user not in self.taken for user in view.users):
+                return False
+            views.extend(filter(nodes.is_alias, view.users))
+        return end not in self.taken and nodes.is_contiguous(value(end))
+
+    def describe(self, call: list[Layer], norm: FoundNorm | None) -> None:
+        for layer in call:
+            for product, bias, _ in layer.blocks:
+                labels = [norm.label] if norm else []
+                labels += ["bias"] * (bias is not None) + layer.tail_labels() + ["siblings"] * (len(call) > 1)
+                self.outcomes.append(Outcome("linear", input_index(product.matrix), tuple(labels)))
+
+
+def _norm_fallback_reason(norm: FoundNorm) -> str | None:
+    x, result = value(norm.x), value(norm.end)
+    if reason := fallback_reason("norm", x):
+        return reason
+    if result.dtype is not x.dtype:
+        return f"it turns {x.dtype} into {result.dtype}"
+    if not (same(x.stride(-1), 1) and nodes.has_one_row_stride(x)):
+        return "the rows of its input are not contiguous and evenly spaced"
+    return None
+
+
+def _only_feeds(node: Node, call: list[Layer]) -> bool:
+    """Whether a node is the call's x, as a matrix, and is read by nothing else."""
+    products = [block.product for layer in call for block in layer.blocks]
+    others = [item for product in products for item in product.node.all_input_nodes if item is not product.x]
+    return (
+        {product.node for product in products}.issuperset(readers(node))
+        and all(origin(product.x) is origin(node) and value(product.x).dim() == 2 for product in products)
+        and all(origin(item) is not origin(node) for item in others)
+    )

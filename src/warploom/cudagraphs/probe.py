@@ -1,0 +1,105 @@
+"""Running a function on made-up values, safely, and if asked with a rounding that does not depend on sizes."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from warploom.cudagraphs.watch import by_name, dense_in
+from warploom.runtime.launch import on_references
+
+# These would end the CUDA context over a value that they dislike.
+_ASSERTING = "_assert_async", "bernoulli", "binary_cross_entropy", "multinomial", "poisson"
+_TF32_BITS = -1 << 13  # of a float32
+
+
+class Probe(TorchDispatchMode):
+    """steady: compute each operator in float64 and round that coarsely. The order of a sum, which follows the kernel
+    and so the sizes, then changes no bit.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, steady: bool) -> None:
+        super().__init__()
+        self.steady = steady
+        self.deciding: list[Tensor] = []  # the inputs of argmax and its like, whose results hide most changes
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.steady and hasattr(func, "_direct"):  # one of ours, whose reference is made of PyTorch's operators
+            with _references(), Probe(steady=True):
+                return func._direct(*args, **kwargs)
+        if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
+            return func(*args, **kwargs)
+        name, named = func.overloadpacket.__name__, by_name(func, args, kwargs)
+        if name in _ASSERTING:
+            raise RuntimeError(f"{name} cannot be given made-up values")
+        named |= _within_bounds(named)
+        result = func(**named)
+        inputs, outputs = dense_in(named), dense_in(result)
+        floats, old = [t for t in inputs if t.is_floating_point()], {t.untyped_storage() for t in inputs}
+        if not floats or name.startswith("new_") or name.endswith("_like"):  # these read no values
+            return result
+        attends = name.startswith("_scaled_dot_product")
+        if not attends and any(output.numel() and not output.is_floating_point() for output in outputs):
+            self.deciding += floats
+        if self.steady and not any(output.untyped_storage() in old for output in outputs):
+            with contextlib.suppress(RuntimeError):  # no such kernel, or no room: at worst, padding seems to show
+                wide = tree_map_only(Tensor, lambda t: t.double() if t.is_floating_point() else t, named)
+                if attends:
+                    _round_into(outputs[0], _attend(wide), coarsely=True)
+                else:
+                    coarsely = torch.Tag.pointwise not in func.tags
+                    tree_map(lambda target, value: _round_into(target, value, coarsely), result, func(**wide))
+        return result
+
+
+@contextlib.contextmanager
+def _references() -> Iterator[None]:
+    """For this thread alone. One operator may call another."""
+    added = {threading.get_ident()} - on_references
+    on_references.update(added)
+    try:
+        yield
+    finally:
+        on_references.difference_update(added)
+
+
+def _within_bounds(named: dict[str, Any]) -> dict[str, Any]:
+    """An index out of range would end the CUDA context too."""
+    table, index, indices = named.get("self", named.get("weight")), named.get("index"), named.get("indices")
+    if not isinstance(table, Tensor):
+        return {}
+    if isinstance(index, Tensor):
+        return {"index": index % (table.shape[named["dim"]] if "dim" in named else table.numel())}
+    if isinstance(indices, Tensor) and "weight" in named:
+        return {"indices": indices % len(table)}
+    if isinstance(indices, list | tuple) and all(_is_position(each) for each in tree_leaves(indices)):
+        return {"indices": [i if i is None else i % size for i, size in zip(indices, table.shape, strict=False)]}
+    return {}
+
+
+def _is_position(index: Any) -> bool:
+    return index is None or (isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64))
+
+
+def _attend(named: dict[str, Any]) -> Tensor:
+    """The fused kernels have no float64."""
+    q, k, v = named["query"], named["key"], named["value"]
+    mask, causal = named.get("attn_bias", named.get("attn_mask")), named.get("is_causal", False)
+    return scaled_dot_product_attention(
+        q, k, v, mask, named.get("dropout_p", 0.0), causal, scale=named.get("scale"), enable_gqa=True
+    )
+
+
+def _round_into(target: Any, value: Any, coarsely: bool) -> None:
+    """Among a large model's values, some sum would lie on the edge between two float32s."""
+    if isinstance(target, Tensor) and isinstance(value, Tensor) and target.is_floating_point():
+        target.copy_((value.float().view(torch.int32) & _TF32_BITS).view(torch.float32) if coarsely else value)

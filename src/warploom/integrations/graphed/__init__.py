@@ -1,5 +1,0 @@
-"""`wl.graphed`: a function replayed from a bounded set of CUDA graphs."""
-
-from warploom.integrations.graphed.api import graphed
-
-__all__ = ["graphed"]

@@ -1,0 +1,120 @@
+"""Transformers' `experts_implementation="warploom"`, for its 16-bit experts and for those of FP8 checkpoints."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import modeling_utils
+from transformers.activations import ACT2CLS
+from transformers.integrations import moe as stock
+
+from warploom.compiler.fusion.outcome import fallback_reason
+from warploom.compiler.masks import count_fallback
+from warploom.gemm.problem import SCALE_BLOCK
+from warploom.ops.call import dispatch
+from warploom.ops.moe.bank import Bank
+from warploom.ops.moe.dispatch import MoeCall
+from warploom.ops.routing import wanting_gradients
+
+_ACTIVATIONS: dict[Any, str] = {nn.SiLU: "silu", nn.ReLU: "relu"} | {
+    ACT2CLS[theirs]: ours
+    for theirs, ours in {
+        "silu": "silu",
+        "gelu": "gelu",
+        "gelu_new": "gelu_tanh",
+        "gelu_pytorch_tanh": "gelu_tanh",
+    }.items()
+}
+# Each of a module's flags, with its value in the layers that the kernels take, and what any other means.
+_FLAGS = (
+    ("has_gate", True, "have no gate"),
+    ("has_bias", False, "have biases"),
+    ("is_concatenated", True, "interleave the gate with the other half"),
+    ("is_transposed", False, "are stored transposed"),
+    ("has_post_expert_norm", False, "each end in a norm"),
+)
+# The names under which wl.optimize selects these experts, by the implementation that they then stand in for.
+_IN_PLACE_OF = {name: f"warploom+{name}" for name in ("auto", "eager", "grouped_mm", "batched_mm")}
+_FP8_GATE_OPTIONS = "swiglu_alpha", "limit", "gate_softcap"
+
+
+def _activation(module: Any) -> str | None:
+    function = getattr(module, "act_fn", None)
+    if function is nn.functional.silu:
+        return "silu"
+    name = _ACTIVATIONS.get(type(function))
+    return None if function is None or not name or function._forward_hooks or function._forward_pre_hooks else name
+
+
+def _fallback_reason(module: Any, plain_gate: bool, x: Tensor, weights: Tensor) -> str | None:
+    for flag, usual, meaning in _FLAGS:
+        if getattr(module, flag, usual) != usual:
+            return f"the model's experts {meaning}"
+    if not plain_gate or "_apply_gate" in vars(module) or not _activation(module):
+        return "the model's experts have a gate or activation of their own"
+    if module.training and wanting_gradients((x, weights, module.gate_up_proj, module.down_proj)):
+        return "the model is training, and the kernels have no gradient"
+    return None
+
+
+def _on_kernels(module: Any, x: Tensor, gate_up: Bank, down: Bank, ids: Tensor, weights: Tensor) -> Tensor:
+    weights = weights if weights.dtype is x.dtype else weights.float()
+    return dispatch(MoeCall(x, gate_up, down, ids, weights, str(_activation(module))))
+
+
+def _dense_fallback_reason(module: Any, x: Tensor, weights: Tensor) -> str | None:
+    reason = _fallback_reason(module, type(module)._apply_gate is stock._default_apply_gate, x, weights)
+    if not reason and not x.dtype == module.gate_up_proj.dtype == module.down_proj.dtype:
+        return f"the tokens are {x.dtype}, and the model's experts are not"
+    return reason
+
+
+def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    x, ids, weights = hidden_states, top_k_index, top_k_weights
+    if reason := _dense_fallback_reason(module, x, weights):
+        return stock.grouped_mm_experts_forward(module, count_fallback(x, reason, "moe"), ids, weights)
+    return _on_kernels(module, x, Bank(module.gate_up_proj), Bank(module.down_proj), ids, weights)
+
+
+def _experts_if_able(
+    former: str, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """An optimised model keeps its gradients in any mode, and what the kernels cannot take is no fallback."""
+    x, ids, weights = hidden_states, top_k_index, top_k_weights
+    unable = _dense_fallback_reason(module, x, weights) or fallback_reason("moe", x)
+    if not (unable or wanting_gradients((x, weights, module.gate_up_proj, module.down_proj))):
+        return _on_kernels(module, x, Bank(module.gate_up_proj), Bank(module.down_proj), ids, weights)
+    if former == "eager":
+        return inspect.unwrap(type(module).forward)(module, x, ids, weights)
+    return stock.ALL_EXPERTS_FUNCTIONS[former](module, x, ids, weights)
+
+
+def _fp8_fallback_reason(module: Any) -> str | None:
+    if module.down_proj.dtype is not torch.float8_e4m3fn or not module.down_proj_scale_inv.is_floating_point():
+        return f"the model's experts are {module.down_proj.dtype}, with scales of {module.down_proj_scale_inv.dtype}"
+    if tuple(module.block_size or ()) != (SCALE_BLOCK, SCALE_BLOCK) or module.down_proj.shape[2] % SCALE_BLOCK:
+        return f"the model's FP8 experts are not scaled in whole blocks of {SCALE_BLOCK} x {SCALE_BLOCK}"
+    return None if module.activation_scheme == "dynamic" else "the model has fixed scales for its activations"
+
+
+def _fp8_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    x, ids, weights = hidden_states, top_k_index, top_k_weights
+    plain_gate = all(getattr(module, option, None) is None for option in _FP8_GATE_OPTIONS)
+    if reason := _fallback_reason(module, plain_gate, x, weights) or _fp8_fallback_reason(module):
+        # The class's own loop, which alone takes every scheme.
+        return inspect.unwrap(type(module).forward)(module, count_fallback(x, reason, "moe"), ids, weights)
+    gate_up = Bank(module.gate_up_proj, module.gate_up_proj_scale_inv.float(), "fp8")
+    return _on_kernels(
+        module, x, gate_up, Bank(module.down_proj, module.down_proj_scale_inv.float(), "fp8"), ids, weights
+    )
+
+
+def register(name: str) -> None:
+    stock.ExpertsInterface.register(name, _experts)
+    for former, ours in _IN_PLACE_OF.items():
+        stock.ExpertsInterface.register(ours, functools.partial(_experts_if_able, former))
+    # Transformers 5.0 has no such registry, and its FP8 module cannot be imported without Triton.
+    if registry := getattr(modeling_utils, "ALL_FP8_EXPERTS_FUNCTIONS", None):
+        registry.register(name, _fp8_experts)

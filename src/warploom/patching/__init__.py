@@ -1,0 +1,1 @@
+"""`wl.optimize`: an existing model on warploom, in place."""

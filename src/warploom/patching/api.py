@@ -1,0 +1,134 @@
+"""`wl.optimize`, `wl.restore` and `wl.compare`: an existing model on warploom, in place."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import BaseTorchFunctionMode
+
+from warploom.formats.quantized import check_scheme
+from warploom.patching import quantized
+from warploom.patching.accuracy import Comparison, largest_error, run_apart
+from warploom.patching.padding import padded_positions, without_padding
+from warploom.patching.patches import Decoding, Forward, Session
+from warploom.patching.report import Report
+from warploom.runtime.attributes import temporarily
+from warploom.runtime.versions import require
+
+_SESSION = "_warploom_session"
+
+
+def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
+    """Make the model's `forward` and `generate` compile with warploom's backend, each on its first call.
+
+    A Transformers model also gets warploom's attention and experts. Optimising a model again returns the same report.
+
+    quantize: "w8a16", "w8a8" or "fp8" replaces the layers' weights, for good. Without it none is replaced or copied.
+    """
+    _check_model(model)
+    if quantize is not None:
+        check_scheme(quantize, "quantize")
+    session, earlier = _session(model), quantized.scheme_of(model)
+    if quantize and earlier not in (None, quantize):
+        raise ValueError(f"quantize is {quantize!r}, but the model is already quantised to {earlier}: load it again")
+    for name, module in () if session else model.named_modules():
+        if _session(module):
+            raise ValueError(f"model's part {name!r} is already optimised; call wl.restore on that part first")
+    chosen, skipped = quantized.choose(model) if quantize else ([], {})  # an interrupted call may have left some
+    session = session or _patch(model)
+    if not (quantize and chosen):
+        return session.report
+    for patch in session.patches:
+        patch.forget()
+    for module in chosen:
+        quantized.convert(module, quantize)
+    session.unquantized = skipped
+    session.forecast()
+    return session.report
+
+
+def _patch(model: nn.Module) -> Session:
+    session = Session(model)
+    if any(hasattr(type(module), "set_attn_implementation") for module in model.modules()):
+        require("transformers")
+        from warploom.patching.selection import Selection  # others need not wait for Transformers to load
+
+        session.selection = Selection(model)
+    for module in _entrances(model):
+        vars(module)[_SESSION] = session
+        forward = Forward(module, session)
+        if hasattr(type(module), Decoding.method):
+            Decoding(module, session)
+        if session.selection and session.selection.loans and hasattr(type(module), "prepare_inputs_for_generation"):
+            from warploom.patching.generation import patch_generation
+
+            patch_generation(forward)
+    return session
+
+
+def restore(model: nn.Module) -> None:
+    """Undo `optimize`. A model that is not optimised stays as it is."""
+    _check_model(model)
+    if scheme := quantized.scheme_of(model):
+        raise ValueError(f"model was quantised to {scheme}, and its 16-bit weights are gone: load it again")
+    if session := _session(model):
+        session.active = False
+        for patch in session.patches:
+            vars(patch.module).pop(_SESSION, None)
+            patch.remove()
+        if session.selection:
+            session.selection.undo()
+
+
+def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
+    """The error of an optimised model's `model(*args, **kwargs)` against fp32, beside stock PyTorch's.
+
+    Padded positions do not count. The model runs three times in eval mode, or four with padding, and no other thread
+    may call it meanwhile. The fp32 run needs memory for an fp32 copy of the weights.
+    A quantised model's 16-bit weights are gone, so the other two runs have its dequantised ones.
+    """
+    _check_model(model)
+    if not (session := _session(model)):
+        raise ValueError("model is not optimised: call wl.optimize(model) first")
+
+    def in_fp32(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with BaseTorchFunctionMode():  # under any mode, torch.nn's encoder computes its padded positions too
+            return run_apart(model, args, kwargs, exact=True)
+
+    def error() -> float:
+        return largest_error(without_padding(run_apart(model, args, kwargs), padded), without_padding(exact, padded))
+
+    stock_attention = session.selection.suspended() if session.selection else contextlib.nullcontext()
+    with session.used(alone=True):
+        with temporarily(session, "active", False), stock_attention:
+            with quantized.as_stock(model, torch.float32):
+                exact = in_fp32(args, kwargs)
+                padded = padded_positions(exact, in_fp32, model, args, kwargs)
+            with quantized.as_stock(model):
+                stock_error = error()
+        return Comparison(error(), stock_error, quantized.scheme_of(model))
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("model is a TorchScript module, which torch.compile cannot trace; pass the original")
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        raise TypeError('model came from torch.compile; pass the original, or compile it with backend="warploom"')
+
+
+def _session(model: nn.Module) -> Session | None:
+    return vars(model).get(_SESSION)
+
+
+def _entrances(model: nn.Module) -> list[nn.Module]:
+    """The modules that are called from outside: `generate` goes straight past wrappers, and to the encoder."""
+    found = [model]
+    for module in model.modules():
+        if hasattr(type(module), "prepare_inputs_for_generation") and hasattr(type(module), Decoding.method):
+            found.append(module)
+            if getattr(module.config, "is_encoder_decoder", False):
+                found.append(module.get_encoder())  # type: ignore[operator]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,167 @@
+"""Switches a Transformers model to warploom's attention and experts. Its config has the choice, and may be shared."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from warploom.compiler.fusion.outcome import fallback_reason
+from warploom.integrations.transformers import _IN_PLACE_OF, _NAME, experts
+from warploom.ops.attention.scoring import head_fallback_reason
+from warploom.patching.quantized import is_experts
+from warploom.runtime.attributes import temporarily
+
+_CHOICE, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
+
+
+class _Loan(NamedTuple):
+    original: Any
+    twin: Any
+    fields: dict[str, Any]  # the twin's, before anything was set on it
+    seen: dict[str, Any]  # the original's, when the twin last followed it
+
+
+def _changes(config: Any, before: dict[str, Any]) -> dict[str, Any]:
+    """Only numbers and strings are compared by value, since a field may be an array."""
+    return {
+        name: item
+        for name, item in vars(config).items()
+        if item is not (old := before.get(name, before)) and not (isinstance(item, int | float | str) and item == old)
+    }
+
+
+def _stock(config: Any) -> str:
+    """A model that is built from an optimised one's config starts out with our name."""
+    return str(config._attn_implementation).removeprefix(f"{_NAME}+")
+
+
+def _fallback_reason(model: Any) -> str | None:
+    config, weight = model.config, next((item for item in model.parameters() if item.dim() > 1), None)
+    # Those that take FlashAttention do not count on a particular implementation.
+    if weight is None or not (model._supports_flash_attn and model._can_set_attn_implementation()):
+        return "its attention cannot be exchanged"
+    if _stock(config) not in _IN_PLACE_OF:
+        return f"it uses {config._attn_implementation}"
+    # Eager is chosen over sdpa for its attention weights, unless it is for the softcap that sdpa lacks.
+    if _stock(config) == "eager" and model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None):
+        return 'it was given "eager", which returns attention weights; load it with "sdpa" to get warploom\'s'
+    if config.output_attentions:
+        return "its config asks for output_attentions"
+    width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
+    size = getattr(config, "head_dim", None) or (isinstance(width, int) and isinstance(heads, int) and width // heads)
+    return fallback_reason("attention", weight) or (
+        head_fallback_reason(size) if size and isinstance(size, int) else None
+    )
+
+
+def experts_fallback_reason(module: Any) -> str | None:
+    """Why wl.moe cannot serve a module of experts, whatever the call."""
+    plain_gate = getattr(type(module), "_apply_gate", None) is experts.stock._default_apply_gate
+    with torch.no_grad():
+        reason = experts._fallback_reason(module, plain_gate, module.down_proj, module.down_proj)
+    return reason or fallback_reason("moe", module.down_proj)
+
+
+class Selection:
+    """The model's modules hold shallow copies of their configs until `undo`."""
+
+    # A pickle may have neither.
+    experts: Sequence[nn.Module] = ()
+    stock_experts: Sequence[tuple[Any, str]] = ()
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.loans: list[_Loan] = []
+        self.stock: list[tuple[Any, str]] = []  # a twin, and its attention for stock PyTorch
+        self.notes: list[str] = []
+        owners: dict[int, list[Any]] = {}
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel) and type(module).__module__.startswith("transformers."):
+                owners.setdefault(id(module.config), []).append(module)
+        chosen, mixtures = [], []
+        for first, *others in owners.values():
+            if first.config._attn_implementation == _NAME:
+                chosen.append((first.config, _NAME, "sdpa" if first._supports_sdpa else "eager"))
+            elif reason := next(filter(None, map(_fallback_reason, (first, *others))), None):
+                if any("attention" in type(module).__name__.lower() for module in first.modules()):
+                    self.notes.append(f"{type(first).__name__} keeps its attn_implementation: {reason}.")
+            else:
+                chosen.append((first.config, _IN_PLACE_OF[stock := _stock(first.config)], stock))
+            if self._takes_experts(first):
+                before = vars(first.config).get(_EXPERTS) or "eager"
+                stock = "eager" if before == _NAME else before.removeprefix(f"{_NAME}+")
+                mixtures.append((first.config, _NAME if before == _NAME else experts._IN_PLACE_OF[stock], stock))
+        if chosen or mixtures:
+            twins = {key: self._twin(first.config) for key, (first, *_) in owners.items()}
+            for field, choices in (_CHOICE, chosen), (_EXPERTS, mixtures):
+                for config, ours, _ in choices:
+                    vars(twins[id(config)])[field] = ours
+            self.stock = [(twins[id(config)], stock) for config, _, stock in chosen]
+            self.stock_experts = [(twins[id(config)], stock) for config, _, stock in mixtures]
+            self._exchange({id(loan.original): loan.twin for loan in self.loans})
+
+    def _takes_experts(self, model: Any) -> bool:
+        found = [module for module in model.modules() if is_experts(module) and module.config is model.config]
+        if not found:
+            return False
+        current = vars(model.config).get(_EXPERTS)
+        known = None, _NAME, *experts._IN_PLACE_OF, *experts._IN_PLACE_OF.values()
+        reason = None if current in known else f"it uses {current}"
+        if reason := reason or next(filter(None, map(experts_fallback_reason, found)), None):
+            self.notes.append(f"{type(model).__name__} keeps its experts_implementation: {reason}.")
+        else:
+            self.experts = [*self.experts, *found]
+        return not reason
+
+    def _twin(self, config: Any) -> Any:
+        for loan in self.loans:
+            if loan.original is config:
+                return loan.twin
+        twin = copy.copy(config)
+        parts = {
+            name: part for name in config.sub_configs if isinstance(part := vars(config).get(name), PreTrainedConfig)
+        }
+        vars(twin).update({name: self._twin(part) for name, part in parts.items()})
+        self.loans.append(_Loan(config, twin, dict(vars(twin)), dict(vars(config))))
+        return twin
+
+    def _exchange(self, replacements: dict[int, Any]) -> None:
+        for fields in map(vars, self.model.modules()):
+            fields.update({name: replacements[id(item)] for name, item in fields.items() if id(item) in replacements})
+
+    def guard(self) -> list[str]:
+        """A trace cannot `follow`. Reading the originals makes Dynamo guard them, so `wl.graphed` sees a change."""
+        fields = [item for loan in self.loans for item in vars(loan.original).values()]
+        return [f"{item}" for item in fields if item is None or isinstance(item, (int, float, str))]
+
+    def follow(self) -> None:
+        """Take over what has been set on the originals, which the caller or an outer model may still hold."""
+        for original, twin, fields, seen in self.loans:
+            if changed := _changes(original, seen):
+                for record in vars(twin), fields, seen:
+                    record.update(changed)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for field, choices in (_CHOICE, self.stock), (_EXPERTS, self.stock_experts):
+                for twin, stock in choices:
+                    if str(getattr(twin, field)).startswith(_NAME):
+                        stack.enter_context(temporarily(twin, field, stock))
+            yield
+
+    def undo(self) -> None:
+        """What was set on `model.config` meanwhile goes to the original, as it would have."""
+        for original, twin, fields, _ in self.loans:
+            changed = _changes(twin, fields)
+            if changed.get(_CHOICE) in _IN_PLACE_OF.values():
+                del changed[_CHOICE]
+            if changed.get(_EXPERTS) in experts._IN_PLACE_OF.values():
+                del changed[_EXPERTS]
+            vars(original).update(changed)
+        self._exchange({id(loan.twin): loan.original for loan in self.loans})
+        self.loans, self.stock, self.stock_experts = [], [], []

@@ -1,0 +1,13 @@
+"""The precision in which references compute."""
+
+import torch
+
+
+def exact_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a reference computes."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def without_autocast(x: torch.Tensor) -> torch.autocast:
+    """Autocast would take a reference's products back to 16 bits."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
