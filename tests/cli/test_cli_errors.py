@@ -13,7 +13,7 @@ import transformers
 import warploom as wl
 from warploom.bench.record import Result, Run
 from warploom.cli import main, plan
-from warploom.engine import loading
+from warploom.models import loading
 from warploom.runtime.cache import CacheMiss
 
 RUN = Run({"card": "é\ud800"}, [Result("gemm", "plain", [8, 8, 8], "bfloat16", "graph", {"warploom": 1, "peer": 2})])

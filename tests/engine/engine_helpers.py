@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import warploom as wl
-from warploom.engine.model import page_bytes
 from warploom.engine.queues import Queue
+from warploom.models.decoder import page_bytes
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

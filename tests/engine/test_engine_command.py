@@ -18,7 +18,7 @@ from warploom.cli.generate import _limit
 from warploom.cli.prompts import read_prompts
 from warploom.engine import metrics
 from warploom.engine.api import Engine
-from warploom.engine.model import page_bytes
+from warploom.models.decoder import page_bytes
 from warploom.runtime import target as device
 
 TEMPLATE = "<s>{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}{{ 'bot:' if add_generation_prompt }}"

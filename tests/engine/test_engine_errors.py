@@ -9,7 +9,7 @@ from engine_helpers import CONTEXT, VOCABULARY, engine_for, real_tokenizer, stoc
 from safetensors.torch import load_file, save_file
 
 import warploom as wl
-from warploom.engine import loading
+from warploom.models import loading
 
 BAD_REQUESTS = [
     ({"prompts": [[1], []]}, ValueError, r"prompts\[1\] is empty"),

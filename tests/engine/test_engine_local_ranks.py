@@ -15,11 +15,11 @@ import warploom as wl
 from warploom.comm.local import Neighbours, Table
 from warploom.engine import sizing
 from warploom.engine.links import ProcessLink
-from warploom.engine.parallel import ShardedDecoder
 from warploom.engine.queues import Queue
 from warploom.engine.runner import Runner, Sizes
-from warploom.engine.shard import shard
 from warploom.engine.warmup import kernels_for
+from warploom.models.parallel import ShardedDecoder
+from warploom.models.shard import shard
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
 

@@ -32,9 +32,9 @@ from engine_logits import (
 
 import warploom as wl
 from warploom.engine import runner
-from warploom.engine.checkpoint import dtype_for
-from warploom.engine.model import Decoder
 from warploom.engine.warmup import kernels_for
+from warploom.models.checkpoint import dtype_for
+from warploom.models.decoder import Decoder
 from warploom.runtime.compiler import compile_kernel
 from warploom.runtime.target import H100
 

@@ -17,14 +17,14 @@ from safetensors.torch import load_file, save_file
 from test_engine_local_ranks import local_ranks, results_of
 
 import warploom as wl
-from warploom.engine import checkpoint, loading
-from warploom.engine.model import Decoder, page_bytes, step_bytes
-from warploom.engine.parallel import ShardedDecoder
 from warploom.engine.queues import Queue
 from warploom.engine.runner import Runner, Sizes
-from warploom.engine.shard import shard
 from warploom.engine.warmup import kernels_for
-from warploom.engine.weights import named_weights
+from warploom.models import checkpoint, loading
+from warploom.models.decoder import Decoder, page_bytes, step_bytes
+from warploom.models.parallel import ShardedDecoder
+from warploom.models.shard import shard
+from warploom.models.weights import named_weights
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 from engine_helpers import REAL, engine_for, ids, real_tokenizer, watch_jobs
 
-from warploom.engine.model import Batch, Decoder
-from warploom.engine.shard import shard
+from warploom.models.decoder import Batch, Decoder
+from warploom.models.shard import shard
 
 STEM = "The old lighthouse keeper climbed the stairs every evening, lit the lamp and wrote in his book:"
 TEXTS = [STEM + " Dear diary, the sea was calm", "Once upon a time, in a village by the sea, there", STEM, "Paris is"]

@@ -34,7 +34,7 @@ from ranks import Ranks, nccl_on_one_gpu, run_ranks
 
 import warploom as wl
 from warploom.engine import sizing
-from warploom.engine.shard import shard, share_of
+from warploom.models.shard import shard, share_of
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 UNEVEN = {"num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 203, "vocab_size": 515}

@@ -99,8 +99,8 @@ def _check(given: Mapping[str, Any], tokens: int, codec: "Codec", defaults: "Def
 
 def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float | None:
     """Tokens a second, if decoding took only the time to read the weights each step and each token's keys."""
-    from warploom.engine.model import page_bytes, step_bytes
     from warploom.engine.pages import PAGE_TOKENS
+    from warploom.models.decoder import page_bytes, step_bytes
     from warploom.runtime.target import describe
 
     counts = [len(result["token_ids"]) - 1 for result in results]
@@ -153,10 +153,11 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     import torch
 
     from warploom.bench import machine, models
-    from warploom.engine import generation_config, loading
+    from warploom.engine import generation_config
     from warploom.engine.api import Engine
-    from warploom.engine.model import context_of
     from warploom.engine.text import Codec, load_tokenizer
+    from warploom.models import loading
+    from warploom.models.decoder import context_of
 
     # All that can be refused without the weights, before the wait for them.
     checkpoint = models.find(arguments.model, arguments.dtype, quantized=True)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import warploom as wl
-from warploom.engine.weights import meta_twin
+from warploom.models.weights import meta_twin
 from warploom.patching import quantized
 from warploom.runtime.attributes import temporarily
 

@@ -9,11 +9,10 @@ from typing import Any, Self
 import torch
 
 from warploom.comm.api import Communicator
-from warploom.engine import loading, options
+from warploom.engine import options
 from warploom.engine.generation_config import Defaults
 from warploom.engine.guard import WeightGuard
 from warploom.engine.lockstep import Lockstep
-from warploom.engine.model import context_of
 from warploom.engine.options import Sampling, listed
 from warploom.engine.request import Job, Request, Result, Terms
 from warploom.engine.scheduler import Scheduler
@@ -21,9 +20,11 @@ from warploom.engine.sizing import Limits, prepare, prepare_shard
 from warploom.engine.team import join
 from warploom.engine.text import Codec, copy_tokenizer, load_tokenizer
 from warploom.engine.warmup import make_runner, make_sharded_runner
-from warploom.engine.watch import ModelWatch
 from warploom.engine.worker import Worker
 from warploom.formats.quantized import check_scheme
+from warploom.models import loading
+from warploom.models.decoder import context_of
+from warploom.models.watch import ModelWatch
 from warploom.runtime.checks import check_flag
 
 Prompt = str | Sequence[int]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warploom.engine.scheduler import Scheduler, Step
-from warploom.engine.watch import ModelWatch
+from warploom.models.watch import ModelWatch
 
 _QUICK_BYTES = 1 << 24  # whose checksum is not worth putting off
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from warploom.engine.model import Batch, Decoder
 from warploom.engine.pages import pages_for
 from warploom.engine.queues import SLOTS, Programs, Queue
 from warploom.engine.repeats import SeenTokens
 from warploom.engine.scheduler import Step
+from warploom.models.decoder import Batch, Decoder
 from warploom.ops.sample.choice import WORDS
 from warploom.ops.sample.dispatch import sample
 

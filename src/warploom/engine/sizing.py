@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from warploom.engine import generation_config, loading
-from warploom.engine.checkpoint import Checkpoint, dtype_for
-from warploom.engine.model import context_of, page_bytes
+from warploom.engine import generation_config
 from warploom.engine.pages import PAGE_TOKENS, pages_for
 from warploom.engine.runner import Sizes
-from warploom.engine.shard import shard, share_of
 from warploom.engine.team import Facts, Team
-from warploom.engine.weights import Weight
+from warploom.models import loading
+from warploom.models.checkpoint import Checkpoint, dtype_for
+from warploom.models.decoder import context_of, page_bytes
+from warploom.models.shard import shard, share_of
+from warploom.models.weights import Weight
 from warploom.ops.checksum.dispatch import checksum
 from warploom.runtime.checks import MAX_EXTENT, whole
 from warploom.runtime.target import free_bytes

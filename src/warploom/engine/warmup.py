@@ -4,12 +4,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from warploom.engine.model import Decoder
-from warploom.engine.parallel import ShardedDecoder
 from warploom.engine.queues import CudaQueue, LocalQueue, Queue
 from warploom.engine.runner import DECODE, Runner, Sizes
 from warploom.engine.team import Team
-from warploom.engine.weights import meta_model
+from warploom.models.decoder import Decoder
+from warploom.models.parallel import ShardedDecoder
+from warploom.models.weights import meta_model
 from warploom.ops.routing import KERNEL_DTYPES
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel

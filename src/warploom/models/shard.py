@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.engine.loading import is_fp8
-from warploom.engine.model import MIXTURES
-from warploom.engine.weights import Weight, part_of, put, skeleton
 from warploom.formats.pieces import check_finite
 from warploom.formats.quantized import quantize
 from warploom.gemm.problem import SCALE_BLOCK, VECTOR
 from warploom.gemm.tiles import SLAB
+from warploom.models.decoder import MIXTURES
+from warploom.models.loading import is_fp8
+from warploom.models.weights import Weight, part_of, put, skeleton
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.tracing import readable
 

@@ -10,8 +10,8 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 
-from warploom.engine.model import ACTIVATIONS, FULL, ONE_WINDOW, SLIDING, context_of, fresh_rotary
-from warploom.engine.weights import BLOCK, skeleton
+from warploom.models.decoder import ACTIVATIONS, FULL, ONE_WINDOW, SLIDING, context_of, fresh_rotary
+from warploom.models.weights import BLOCK, skeleton
 from warploom.ops.sample.choice import MAX_VOCABULARY
 from warploom.runtime.checks import FLOATS
 

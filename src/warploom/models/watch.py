@@ -3,7 +3,7 @@
 from itertools import repeat
 from typing import Any
 
-from warploom.engine.loading import is_hooked
+from warploom.models.loading import is_hooked
 from warploom.ops.checksum.dispatch import checksum
 
 

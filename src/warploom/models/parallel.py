@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from warploom.comm.api import Communicator
-from warploom.engine.model import Batch, Decoder, Mixture
-from warploom.engine.shard import share_of, words_each
+from warploom.models.decoder import Batch, Decoder, Mixture
+from warploom.models.shard import share_of, words_each
 from warploom.ops.norm.dispatch import Norm
 
 

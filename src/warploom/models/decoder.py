@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.engine.pages import PAGE_TOKENS
-from warploom.engine.weights import Weight, form_of, named_weights, widened
+from warploom.models.weights import Weight, form_of, named_weights, widened
 from warploom.ops.attention.paged import paged_attention
 from warploom.ops.attention.rope import Rope
 from warploom.ops.linear.dispatch import linear
@@ -15,6 +14,7 @@ from warploom.ops.moe.route import route
 from warploom.ops.norm.dispatch import Norm
 from warploom.runtime.precision import exact_dtype
 
+PAGE_TOKENS = 16
 ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",

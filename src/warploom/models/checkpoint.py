@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, find_adapter_config_file
 from transformers.utils.hub import cached_file, cached_files
 
-from warploom.engine import loading
-from warploom.engine.weights import BLOCK, Weight, widened
 from warploom.formats.quantized import QuantizedWeight
 from warploom.gemm.problem import SCALE_BLOCK
+from warploom.models import loading
+from warploom.models.weights import BLOCK, Weight, widened
 
 _SCALES = "_scale_inv"  # after the weight's own name. Whatever that suggests, the values are multiplied by them.
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
