@@ -1,0 +1,15 @@
+"""What a warm call asks of CUDA, without torch.cuda's Python wrappers. A CPU build has none of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = vars(torch._C)
+
+current_device: Callable[[], int] = _C.get("_cuda_getDevice")
+current_raw_stream: Callable[[int], int] = _C.get("_cuda_getCurrentRawStream")  # of the device with this index
+is_capturing: Callable[[], bool] = _C.get("_cuda_isCurrentStreamCapturing")
+# (shape, strides, dtype), on the current device. Inductor's own code allocates so, in a third of torch.empty's time.
+empty_strided: Callable[..., torch.Tensor] = _C["_dynamo"].guards._empty_strided_cuda
+spin: Callable[[int], None] = torch.cuda._sleep  # keeps the current stream busy for so many clock cycles

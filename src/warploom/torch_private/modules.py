@@ -1,0 +1,25 @@
+"""The live dictionaries in which an nn.Module keeps its parts and hooks, for code that must notice a change cheaply."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as _module
+
+Table = dict[Any, Any]
+
+children: Callable[[nn.Module], Table] = attrgetter("_modules")
+parameters: Callable[[nn.Module], Table] = attrgetter("_parameters")
+buffers: Callable[[nn.Module], Table] = attrgetter("_buffers")
+hook_tables: Callable[[nn.Module], tuple[Table, Table]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
+GLOBAL_HOOK_TABLES: tuple[Table, Table] = _module._global_forward_pre_hooks, _module._global_forward_hooks
+
+
+def tables(module: nn.Module) -> tuple[Table, ...]:
+    return children(module), parameters(module), buffers(module), *hook_tables(module)
+
+
+def hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that run before and after its forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

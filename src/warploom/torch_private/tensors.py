@@ -1,0 +1,36 @@
+"""A tensor's version counter, its base, and who shares its storage."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+
+__all__ = ["FakeTensor", "is_fake"]
+_C: Any = torch._C  # whose stubs lack these functions
+
+version: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes that autograd sees
+is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+without_subclass_overrides = _C.DisableTorchFunctionSubclass  # a context in which no __torch_function__ is called
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def shares_storage(a: Tensor, b: Tensor) -> bool:
+    """Also for fake tensors, which have no addresses to compare."""
+    return _C._has_storage(a) and _C._is_alias_of(a, b)
+
+
+def mark_copy_on_write(tensor: Tensor) -> None:
+    """PyTorch clears the mark before it hands anyone a writable pointer, so it also shows writes through `.data`."""
+    torch._lazy_clone(tensor)  # the clone is dropped at once, so a write will have nothing to copy
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Or Inductor's CUDA graphs would copy it at every replay. torch._dynamo's function would import Dynamo."""
+    vars(tensor).setdefault("_dynamo_static_input_type", "unguarded")
