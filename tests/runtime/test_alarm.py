@@ -53,7 +53,7 @@ def test_a_cooperative_kernel_is_given_its_alarm_and_its_scratch(no_gpu, monkeyp
     grid = kernel._record({}).fields["grid"].fields
     for report in kernel.check, lambda: kernel(8, x=x, n=3):
         kernel(8, x=x, n=3)
-        assert launched[-1][grid["of_blocks"].slot] == made[-1].data_ptr() != 0
+        assert launched[-1][grid["by_block"].slot] == made[-1].data_ptr() != 0
         sound(launched[-1][grid["timeouts"].slot])
         with pytest.raises(pl.StuckError, match="grid barrier of late timed out"):
             report()

@@ -16,7 +16,7 @@ struct X;  // which the ring then lacks
 constexpr int LEAD_STEPS = TILE_ROWS <= 16 ? 2 : 0;
 
 using RingWriter = Writer<Loader, Weight>;
-using Filling = RingWriter::Slot;
+using Filling = RingWriter::Stage;
 
 // TMA fills rows past a matrix's end with zeros several times more slowly than it copies, so no box overhangs there:
 // a second map has the last box's height. The lines that stay stale reach only results that are never stored.

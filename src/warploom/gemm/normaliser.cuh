@@ -19,7 +19,7 @@ struct ResidentX {
 
   INLINE explicit ResidentX(const Arguments& a) : pitch((a.rows | 1) * VECTOR_BYTES) {}
   INLINE u32 offset(u32 row, u32 column) const { return X::OFFSET + column / VECTOR * pitch + row * VECTOR_BYTES; }
-  INLINE u64 descriptor(const RingReader::Slot&, int step, int slab, int k, int) const {
+  INLINE u64 descriptor(const RingReader::Stage&, int step, int slab, int k, int) const {
     const int vectors = (slab * SLAB + k * MMA_DEPTH) / VECTOR;
     return advance(plain_descriptor(offset(0, step * STEP_DEPTH), pitch), vectors * pitch);
   }

@@ -3,7 +3,7 @@
 #include "gemm/gather.cuh"
 
 using RingReader = Reader<Math, Weight>;
-using Full = RingReader::Slot;
+using Full = RingReader::Stage;
 
 constexpr int LINE_MMAS = SLAB / MMA_DEPTH;  // wgmma takes 32 bytes of a line, of any dtype
 constexpr int PART_BLOCKS = SWAPPED ? MMA_BLOCKS / PARTS : MMA_BLOCKS;

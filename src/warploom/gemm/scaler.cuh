@@ -29,7 +29,7 @@ class ScaledX : public RingX {
   INLINE ScaledX(const Arguments& a, const Pipe& pipe)
       : a(a), row_squares(Keeper<Math, Squares>(pipe).data<float>()) {}
 
-  INLINE void receive(const RingReader::Slot& slot) {
+  INLINE void receive(const RingReader::Stage& slot) {
     Vector gains[SLABS], values[PASSES][SLABS];
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
       if constexpr (NormArguments::HAS_WEIGHT) gains[slab] = at(slot.offset<Gains>(), slab);

@@ -1,4 +1,4 @@
-// mbarriers. Kernels do not use these: they use the types of pipeline.cuh and groups.cuh.
+// mbarriers. Kernels reach them only through the types of pipeline.cuh and groups.cuh.
 #pragma once
 #include "include/shared.cuh"
 #include "include/threads.cuh"
@@ -24,7 +24,7 @@ struct Barrier {
   }
   // One arrival from the calling thread, and the phase also waits for so many bytes of copies.
   INLINE void expect(u32 bytes) const {
-    note(Event::EXPECT, address, bytes, step);
+    trace_event(Event::EXPECT, address, bytes, step);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
   // The phase also waits for the asynchronous copies that the calling thread has begun. It counts as no arrival.
@@ -32,14 +32,15 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
   // One arrival for the whole warp.
-  INLINE void signal() const {
-    note(Event::ARRIVE, address, cluster_rank(), step);
+  INLINE void arrive() const {
+    trace_event(Event::ARRIVE, address, cluster_rank(), step);
     __syncwarp();
     if (lane_index() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
   // One arrival for the whole warp in each of the peers. It says that the warp has finished reading, and no more.
-  INLINE void signal(Peers peers) const {
-    if constexpr (WATCHING) for (int i = 0; i < peers.count; i++) note(Event::ARRIVE, address, peers.rank(i), step);
+  INLINE void arrive(Peers peers) const {
+    if constexpr (WATCHING)
+      for (int i = 0; i < peers.count; i++) trace_event(Event::ARRIVE, address, peers.rank(i), step);
     __syncwarp();
     if (lane_index() < peers.count)
       asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
@@ -57,11 +58,11 @@ struct Barrier {
   }
 };
 
-template <u32 OFFSET, int SLOTS, int ARRIVALS> struct Barriers {
-  static INLINE Barrier at(int slot, u32 step = 0) { return {shared_address(OFFSET + slot * sizeof(u64)), step}; }
+template <u32 OFFSET, int COUNT, int ARRIVALS> struct Barriers {
+  static INLINE Barrier at(int index, u32 step = 0) { return {shared_address(OFFSET + index * sizeof(u64)), step}; }
   // By one thread. ARRIVALS come from each of `blocks` blocks.
   static INLINE void init(int blocks) {
-    UNROLL for (int slot = 0; slot < SLOTS; slot++) at(slot).init(ARRIVALS * blocks);
+    UNROLL for (int index = 0; index < COUNT; index++) at(index).init(ARRIVALS * blocks);
   }
 };
 

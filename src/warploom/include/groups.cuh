@@ -1,15 +1,15 @@
 // Barriers and reductions for some lanes of a warp, a block, a cluster and a grid. Every member makes every call.
-// Values combine in a fixed order, so the same inputs give the same bits. Blocks and grids have one dimension.
+// Values combine in a fixed order, so the same inputs send the same bits. Blocks and grids have one dimension.
 #pragma once
 #include "include/barrier.cuh"
 
 struct Sum {
-  static INLINE float nothing() { return 0; }
-  static INLINE float of(float a, float b) { return a + b; }
+  static INLINE float identity() { return 0; }
+  static INLINE float combine(float a, float b) { return a + b; }
 };
-struct Max {  // passes a NaN on, as PyTorch does
-  static INLINE float nothing() { return __uint_as_float(0xff800000); }  // minus infinity
-  static INLINE float of(float a, float b) { return maximum(a, b); }
+struct Max {  // propagates NaN, as PyTorch does
+  static INLINE float identity() { return __uint_as_float(0xff800000); }  // minus infinity
+  static INLINE float combine(float a, float b) { return maximum(a, b); }
 };
 
 // What reduce_scatter leaves in a thread: the total of every member's values[index], or an index of -1.
@@ -18,7 +18,7 @@ struct Share {
   float value;
 };
 
-// sum and max give every thread the total. A group defines `reduce`.
+// sum and max send every thread the total. A group defines `reduce`.
 template <class Group> struct Reductions {
   INLINE float sum(float value) { return static_cast<Group*>(this)->template reduce<Sum>(value); }
   INLINE float max(float value) { return static_cast<Group*>(this)->template reduce<Max>(value); }
@@ -34,16 +34,16 @@ class ThisWarp : public Reductions<ThisWarp> {
 
   template <class Op> INLINE float reduce(float value) const {
     if (mask == ALL_LANES) {
-      UNROLL for (int reach = LANES / 2; reach; reach /= 2)
-        value = Op::of(value, __shfl_xor_sync(ALL_LANES, value, reach));
+      UNROLL for (int offset = LANES / 2; offset; offset /= 2)
+        value = Op::combine(value, __shfl_xor_sync(ALL_LANES, value, offset));
       return value;
     }
-    float total = Op::nothing();
-    for (u32 left = mask; left; left &= left - 1) total = Op::of(total, __shfl_sync(mask, value, __ffs(left) - 1));
+    float total = Op::identity();
+    for (u32 left = mask; left; left &= left - 1) total = Op::combine(total, __shfl_sync(mask, value, __ffs(left) - 1));
     return total;
   }
 
-  // Lane i gets total i. At each round a lane keeps half of its values and takes its partner's for that half.
+  // Lane i gets total i. A butterfly: in each round a lane keeps half of its values, and takes its partner's for those.
   template <class Op = Sum> INLINE Share reduce_scatter(const float (&values)[LANES]) const {
     const int lane = lane_index();
     float kept[LANES] = {};
@@ -57,7 +57,7 @@ class ThisWarp : public Reductions<ThisWarp> {
       const int half = LANES >> round;
       if (i >= half) continue;
       const float low = kept[i], high = kept[i + half];
-      kept[i] = Op::of(lane & half ? high : low, __shfl_xor_sync(ALL_LANES, lane & half ? low : high, half));
+      kept[i] = Op::combine(lane & half ? high : low, __shfl_xor_sync(ALL_LANES, lane & half ? low : high, half));
     }
     return {lane, kept[0]};
   }
@@ -68,10 +68,10 @@ constexpr int MOST_WARPS = 32, MOST_CLUSTER_BLOCKS = 8;
 // In shared memory, one for each group object. Lanes always touch neighbouring words, so no two share a bank.
 struct BlockScratch {
   u64 barrier;
-  float of_warps[MOST_WARPS][LANES];
+  float by_warp[MOST_WARPS][LANES];
 };
 struct ClusterScratch : BlockScratch {
-  float of_blocks[2][MOST_CLUSTER_BLOCKS][LANES];
+  float by_block[2][MOST_CLUSTER_BLOCKS][LANES];
 };
 
 // All the threads of a block, which is whole warps.
@@ -88,7 +88,7 @@ class ThisBlock : public Reductions<ThisBlock> {
     sync();
   }
   INLINE void sync() const { __syncthreads(); }
-  INLINE void arrive() const { barrier().signal(); }
+  INLINE void arrive() const { barrier().arrive(); }
   INLINE void wait() {
     barrier().wait(parity);
     parity ^= 1;
@@ -96,20 +96,20 @@ class ThisBlock : public Reductions<ThisBlock> {
 
   template <class Op> INLINE float reduce(float value) const {
     value = ThisWarp().reduce<Op>(value);
-    if (lane_index() == 0) scratch.of_warps[0][threadIdx.x / LANES] = value;
+    if (lane_index() == 0) scratch.by_warp[0][threadIdx.x / LANES] = value;
     sync();
-    value = lane_index() < warps() ? scratch.of_warps[0][lane_index()] : Op::nothing();
+    value = lane_index() < warps() ? scratch.by_warp[0][lane_index()] : Op::identity();
     sync();
     return ThisWarp().reduce<Op>(value);
   }
 
   // Thread i gets total i.
   template <class Op = Sum> INLINE Share reduce_scatter(const float (&values)[LANES]) const {
-    scratch.of_warps[threadIdx.x / LANES][lane_index()] = ThisWarp().reduce_scatter<Op>(values).value;
+    scratch.by_warp[threadIdx.x / LANES][lane_index()] = ThisWarp().reduce_scatter<Op>(values).value;
     sync();
-    Share share{threadIdx.x < LANES ? lane_index() : -1, Op::nothing()};
+    Share share{threadIdx.x < LANES ? lane_index() : -1, Op::identity()};
     if (share.index >= 0)
-      for (int warp = 0; warp < warps(); warp++) share.value = Op::of(share.value, scratch.of_warps[warp][share.index]);
+      for (int w = 0; w < warps(); w++) share.value = Op::combine(share.value, scratch.by_warp[w][share.index]);
     sync();
     return share;
   }
@@ -119,16 +119,17 @@ class ThisBlock : public Reductions<ThisBlock> {
 class ThisCluster : public Reductions<ThisCluster> {
   ThisBlock block;
   ClusterScratch& scratch;
-  int half = 0;  // a peer that is one call ahead writes the other half
+  int half = 0;  // of a double buffer: a peer that is one call ahead writes the other
 
-  INLINE void give(int rank, int index, float value) const {
-    const u32 address = __cvta_generic_to_shared(&scratch.of_blocks[half][cluster_rank()][index]);
+  INLINE void send(int rank, int index, float value) const {
+    const u32 address = __cvta_generic_to_shared(&scratch.by_block[half][cluster_rank()][index]);
     asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(peer_address(address, rank)), "f"(value) : "memory");
   }
   template <class Op> INLINE float gather(int index) {
     sync();
-    float total = Op::nothing();
-    for (int rank = 0; rank < cluster_blocks(); rank++) total = Op::of(total, scratch.of_blocks[half][rank][index]);
+    float total = Op::identity();
+    for (int rank = 0; rank < cluster_blocks(); rank++)
+      total = Op::combine(total, scratch.by_block[half][rank][index]);
     half ^= 1;
     return total;
   }
@@ -142,7 +143,7 @@ class ThisCluster : public Reductions<ThisCluster> {
 
   template <class Op> INLINE float reduce(float value) {
     value = block.reduce<Op>(value);
-    if (threadIdx.x < cluster_blocks()) give(threadIdx.x, 0, value);
+    if (threadIdx.x < cluster_blocks()) send(threadIdx.x, 0, value);
     return gather<Op>(0);
   }
 
@@ -150,16 +151,16 @@ class ThisCluster : public Reductions<ThisCluster> {
   template <class Op = Sum> INLINE Share reduce_scatter(const float (&values)[LANES]) {
     const Share share = block.reduce_scatter<Op>(values);
     const int owner = lane_index() % cluster_blocks();
-    if (share.index >= 0) give(owner, share.index, share.value);
+    if (share.index >= 0) send(owner, share.index, share.value);
     return {owner == cluster_rank() ? share.index : -1, gather<Op>(lane_index())};
   }
 };
 
 // What the launch of a cooperative kernel provides, as `a.grid`.
 struct GridLaunch {
-  float* of_blocks;  // [2][blocks][LANES]
-  u32* timeouts;     // in host memory
-  i64 patience;      // nanoseconds
+  float* by_block;  // [2][blocks][LANES]
+  u32* timeouts;    // in host memory
+  i64 timeout_ns;
 };
 
 // All the threads of a cooperative launch. A block that waits too long reports that and exits.
@@ -169,7 +170,7 @@ class ThisGrid : public Reductions<ThisGrid> {
   static constexpr int POLLS = 256;  // between looks at the clock
   ThisBlock block;
   GridLaunch launch;
-  u32 found = 0;
+  u32 before = 0;  // the counter, as this block found it
   int half = 0;
 
   // The driver gives each cooperative launch a counter, after the size word of a workspace that these registers name.
@@ -180,10 +181,10 @@ class ThisGrid : public Reductions<ThisGrid> {
     return reinterpret_cast<u32*>(workspace) + 1;
   }
   static INLINE u32 weight() { return blockIdx.x ? 1 : PHASE - (gridDim.x - 1); }
-  INLINE bool passed(u32 count) const { return (count ^ found) & PHASE; }
+  INLINE bool passed(u32 count) const { return (count ^ before) & PHASE; }
 
   // Withdraws the block's arrival, so that the counter is left as it was found. False if the last block came after all.
-  INLINE bool give_up(u32 count) const {
+  INLINE bool withdraw(u32 count) const {
     if (atomicCAS(counter(), count, count - weight()) != count) return false;
     *launch.timeouts = 1;
     return true;
@@ -197,12 +198,12 @@ class ThisGrid : public Reductions<ThisGrid> {
       if (passed(count)) return true;
       if (polls % POLLS) continue;
       if (!start) start = nanoseconds();
-      if (nanoseconds() - start > launch.patience && give_up(count)) return false;
+      if (nanoseconds() - start > launch.timeout_ns && withdraw(count)) return false;
     }
   }
 
   INLINE float& partial(int block_index, int index) const {
-    return launch.of_blocks[(half * gridDim.x + block_index) * LANES + index];
+    return launch.by_block[(half * gridDim.x + block_index) * LANES + index];
   }
 
  public:
@@ -210,7 +211,7 @@ class ThisGrid : public Reductions<ThisGrid> {
   INLINE void arrive() {
     block.sync();
     if (threadIdx.x == 0)
-      asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(found) : "l"(counter()), "r"(weight()) : "memory");
+      asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter()), "r"(weight()) : "memory");
   }
   INLINE void wait() const {
     if (__syncthreads_or(threadIdx.x == 0 && !wait_for_blocks())) exit_thread();
@@ -221,8 +222,8 @@ class ThisGrid : public Reductions<ThisGrid> {
     value = block.reduce<Op>(value);
     if (threadIdx.x == 0) partial(blockIdx.x, 0) = value;
     sync();
-    value = Op::nothing();
-    for (int other = threadIdx.x; other < gridDim.x; other += blockDim.x) value = Op::of(value, partial(other, 0));
+    value = Op::identity();
+    for (int other = threadIdx.x; other < gridDim.x; other += blockDim.x) value = Op::combine(value, partial(other, 0));
     half ^= 1;
     return block.reduce<Op>(value);
   }
@@ -232,9 +233,9 @@ class ThisGrid : public Reductions<ThisGrid> {
     Share share = block.reduce_scatter<Op>(values);
     if (share.index >= 0) partial(blockIdx.x, share.index) = share.value;
     sync();
-    share = {lane_index() % gridDim.x == blockIdx.x ? share.index : -1, Op::nothing()};
+    share = {lane_index() % gridDim.x == blockIdx.x ? share.index : -1, Op::identity()};
     if (share.index >= 0)
-      for (int other = 0; other < gridDim.x; other++) share.value = Op::of(share.value, partial(other, share.index));
+      for (int b = 0; b < gridDim.x; b++) share.value = Op::combine(share.value, partial(b, share.index));
     half ^= 1;
     return share;
   }

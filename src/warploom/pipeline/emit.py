@@ -37,7 +37,7 @@ def _role(plan: "Plan", index: int, role: Role) -> str:
 def _ring(plan: "Plan", name: str, ring: Ring) -> Iterator[str]:
     memory, roles = plan._memory, plan._flow.roles
     yield f"struct {name} {{"
-    yield f"  static constexpr u32 OFFSET = {memory.spans[ring].start}, SLOT_BYTES = {memory.slot_bytes[ring]};"
+    yield f"  static constexpr u32 OFFSET = {memory.spans[ring].start}, STAGE_BYTES = {memory.slot_bytes[ring]};"
     yield f"  static constexpr u32 STAGES = {memory.stages[ring]};"
     yield f"  static constexpr bool SHARED = {int(bool(ring.peers))}, SENT = {int(ring.sent)};"
     for kind in LOADS, WRITES, SENDS, READS, KEEPS:
@@ -48,13 +48,13 @@ def _ring(plan: "Plan", name: str, ring: Ring) -> Iterator[str]:
         yield f"  using {kind.title()} = {_barriers(plan, ring, kind)};"
     peers = f"pipe.{ring.peers.name}" if ring.peers else "{}"
     yield f"  static INLINE Peers peers(const Pipe& pipe) {{ return {peers}; }}"
-    yield "  static INLINE void hand_over(const Pipe& pipe);"
+    yield "  static INLINE void release_memory(const Pipe& pipe);"
     yield "};"
 
 
 def emit(plan: "Plan") -> str:
     flow, memory = plan._flow, plan._memory
-    names = {ring: f"Ring{index}" for index, ring in enumerate(flow.rings)}
+    names = {ring: f"Channel{index}" for index, ring in enumerate(flow.rings)}
     lines = [
         '#include "include/pipeline.cuh"',
         f"constexpr int THREADS = {plan.threads}, BLOCKS_PER_SM = {plan.pipeline._blocks_per_sm};",
@@ -64,8 +64,8 @@ def emit(plan: "Plan") -> str:
         *(line for ring in flow.rings for line in _ring(plan, names[ring], ring)),
     ]
     for ring in flow.rings:
-        heirs = " ".join(f"bequeath<{names[heir]}>(pipe);" for heir in flow.rings if ring in memory.follows[heir])
-        lines.append(f"INLINE void {names[ring]}::hand_over(const Pipe& pipe) {{ {heirs} }}")
+        heirs = " ".join(f"release_memory_to<{names[h]}>(pipe);" for h in flow.rings if ring in memory.follows[h])
+        lines.append(f"INLINE void {names[ring]}::release_memory(const Pipe& pipe) {{ {heirs} }}")
     lines.append("}")
     for buffer, ring in flow.ring_of.items():
         lines.append(

@@ -108,8 +108,8 @@ class Kernel:
                 )
         if self._cooperative:
             flag, scratch = len(self._parameters), len(self._parameters) + 2
-            pointers = {"of_blocks": Address(torch.float32, scratch), "timeouts": Address(WORD, flag)}
-            fields["grid"] = Record("GridLaunch", **pointers, patience=Long(self._timeout * 1e9))
+            pointers = {"by_block": Address(torch.float32, scratch), "timeouts": Address(WORD, flag)}
+            fields["grid"] = Record("GridLaunch", **pointers, timeout_ns=Long(self._timeout * 1e9))
         record = Record("Arguments")
         record.fields = fields  # a name in capitals is a field like any other here
         return record

@@ -7,7 +7,7 @@ constexpr u32 UNUSED = 1 << 16, SIGN = 1u << 31;
 
 // In the order of the logits, with both zeros alike. fmaxf drops a NaN, which so ranks as minus infinity.
 INLINE u32 key_of(float logit) {
-  const u32 bits = logit == 0 ? 0 : __float_as_uint(fmaxf(logit, Max::nothing()));
+  const u32 bits = logit == 0 ? 0 : __float_as_uint(fmaxf(logit, Max::identity()));
   return bits & SIGN ? ~bits : bits | SIGN;
 }
 
@@ -19,7 +19,7 @@ void route_tokens(const __grid_constant__ Arguments a) {
   if (token >= a.tokens) return;
 
   const auto start = row_start(a.logits, token);
-  float values[EXPERTS_A_LANE], top = Max::nothing();
+  float values[EXPERTS_A_LANE], top = Max::identity();
   u32 keys[EXPERTS_A_LANE];
   UNROLL for (int i = 0; i < EXPERTS_A_LANE; i++)
     values[i] = widen(*element(a.logits, start, min(i * LANES + lane, a.experts - 1)));

@@ -20,7 +20,7 @@ template <class Op> INLINE float over_row(float value) {
     __shared__ float sums[ROW_WARPS];
     if (lane_index() == 0) sums[threadIdx.x / LANES] = value;
     __syncthreads();
-    value = ThisWarp().reduce<Op>(lane_index() < ROW_WARPS ? sums[lane_index()] : Op::nothing());
+    value = ThisWarp().reduce<Op>(lane_index() < ROW_WARPS ? sums[lane_index()] : Op::identity());
     __syncthreads();
   }
   return value;

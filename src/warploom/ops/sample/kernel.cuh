@@ -27,7 +27,7 @@ INLINE float gumbel(u64 stream, int token) {
   return -logf(-logf((noise + 0.5f) * (1.f / (1 << NOISE_BITS))));
 }
 
-INLINE float infinity() { return -Max::nothing(); }
+INLINE float infinity() { return -Max::identity(); }
 
 // The 16-bit values in rising order. Negative NaNs come first, and positive ones last, where no logit reaches them.
 INLINE float ranked_value(u32 rank) {
@@ -88,12 +88,12 @@ struct Row {
 
   // Ties go to the lowest token. A thread keeps token 0 until it finds a better, so the answer is always in range.
   template <class Score> INLINE Best best(Score score_of) const {
-    Best mine{Max::nothing(), 0};
+    Best mine{Max::identity(), 0};
     each([&](int token, float logit) {
       if (const float score = score_of(token, logit); score > mine.score) mine = {score, token};
     });
     const float top = cluster.max(mine.score);
-    return {top, -static_cast<int>(cluster.max(mine.score == top ? -mine.token : Max::nothing()))};
+    return {top, -static_cast<int>(cluster.max(mine.score == top ? -mine.token : Max::identity()))};
   }
 
   template <class Weight> INLINE float total_from(float floor, Weight weight) const {
@@ -118,7 +118,7 @@ struct Row {
     if (choice.top_p < 1) floor = fminf(floor_holding(choice.top_p * total_from(floor, weight), weight), top);
     const u64 stream = splitmix(splitmix(choice.seed, 0), choice.position);
     const auto score = [&](int token, float logit) {
-      return logit >= floor ? (logit - top) * coldness + gumbel(stream, token) : Max::nothing();
+      return logit >= floor ? (logit - top) * coldness + gumbel(stream, token) : Max::identity();
     };
     return best(score).token;
   }

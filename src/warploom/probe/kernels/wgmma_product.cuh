@@ -17,7 +17,7 @@ INLINE void load_tiles(const Arguments& a, const Pipe& pipe) {
 INLINE void multiply_tiles(const Arguments& a, const Pipe& pipe) {
   const int warp = Math::warp();
   Reader<Math, X> ring(pipe);
-  Reader<Math, X>::Slot behind;
+  Reader<Math, X>::Stage behind;
   u32 sums[TILE_COLUMNS / PATCH_COLUMNS * PATCH_WORDS] = {};
   pin(sums);
   ROLLED for (int step = 0; step < STEPS; step++) {

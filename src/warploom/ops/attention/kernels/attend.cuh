@@ -3,7 +3,7 @@
 #include "ops/attention/kernels/planner.cuh"
 #include "ops/attention/kernels/store.cuh"
 
-using JobSlot = Reader<Math, Jobs>::Slot;
+using JobSlot = Reader<Math, Jobs>::Stage;
 
 INLINE const Job& job_in(const JobSlot& slot) { return *slot.data<Jobs, Job>(); }
 
@@ -12,7 +12,7 @@ INLINE const Job& job_in(const JobSlot& slot) { return *slot.data<Jobs, Job>(); 
 class QueryOperand {
   static constexpr bool KEEPS_SLOT = !QUERIES_IN_REGISTERS || PREPARES;  // which then has the new key and value too
   Reader<Math, Queries> ring;
-  Reader<Math, Queries>::Slot slot;
+  Reader<Math, Queries>::Stage slot;
   const int warp = Math::warp();
   u32 fragments[DEPTHS][PATCH_VALUES];
 
@@ -57,7 +57,7 @@ class Attender {
   QueryOperand queries;
   Reader<Math, Keys> keys;
   Reader<Math, Values> values;
-  Reader<Math, Values>::Slot late_values;
+  Reader<Math, Values>::Stage late_values;
   Keeper<Math, Staging> staging;
   Math::Relay relay;
   const Scaling scaling;

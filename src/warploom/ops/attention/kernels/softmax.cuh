@@ -72,7 +72,7 @@ struct Mask {
     UNROLL for (int h = 0; h < HALVES; h++) {
       const u64 shown = before(seen[h].end - key) & ~before(seen[h].first - key);
       UNROLL for (int i = 0; i < SCORES / 2; i++)
-        if (!(static_cast<u32>(shown >> i / 32 * 32) & 1u << i % 32)) scores[value_index(h, i)] = Max::nothing();
+        if (!(static_cast<u32>(shown >> i / 32 * 32) & 1u << i % 32)) scores[value_index(h, i)] = Max::identity();
     }
   }
 };

@@ -56,7 +56,7 @@ INLINE void prepare_token(const Arguments& a, Writer<Planner, Queries>& ring, co
 }
 
 // By the warpgroup that multiplies, into the row of a step's keys or values that the loader left as zeros.
-INLINE void insert_new_row(const Reader<Math, Queries>::Slot& slot, NewRow which, u32 tile, int row) {
+INLINE void insert_new_row(const Reader<Math, Queries>::Stage& slot, NewRow which, u32 tile, int row) {
   if (const int column = fresh_lane_index() * VECTOR; Math::warp() == 0 && column < DIM)
     shared_at<uint4>(tile + column_offset(row, column, KEYS)) =
         reinterpret_cast<const uint4&>((*slot.data<Newest, NewRows>())[which][column]);
