@@ -22,7 +22,7 @@ def record(state):
 
 def frozen():
     """This file is never made again. It has a copy's state dict, an input, and what the copy then gave."""
-    state = safetensors.torch.load_file(Path(__file__).with_name("version_2.safetensors"))
+    state = safetensors.torch.load_file(Path(__file__).parents[1] / "released/calibrated.safetensors")
     assert record(state)["version"] == 2
     return state, state.pop("input"), state.pop("result")
 

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_ulong, c_void_p
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from plan_helpers import planned, refusal, shown
@@ -128,6 +129,13 @@ def test_an_exported_table_makes_the_plugin_choose_as_the_model_does(connect, pa
             best = predict(modelled[0], size, system=system, gpus=gpus, algorithm=modelled[1])
             assert (comm.ask(name, size), comm.channels) == ((best.algorithm, best.protocol), 0)
             assert (other.ask(name, size), other.channels) == (None, 0)
+
+
+def test_a_released_table_is_obeyed(connect):
+    comm = connect((Path(__file__).parents[1] / "released/tuner.csv").read_bytes(), ranks=16, nodes=2)
+    found = [comm.ask("allreduce", size) for size in (566827, 566828, 1326639, 2**40)]
+    assert found == [("tree", "ll"), ("tree", "ll128"), ("ring", "ll"), ("nvls_tree", "simple")]
+    assert [comm.ask(name, 8951414) for name in COLLECTIVES[:4]] == [("ring", "ll128")] * 4 and not comm.warnings
 
 
 def test_every_name_has_nccls_number(connect):

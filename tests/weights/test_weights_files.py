@@ -14,7 +14,7 @@ from weights_oracle import FORMS, FP8, make
 import warploom as wl
 
 # Written by the first release of the format, from `frozen_weights`. Never write it again.
-FROZEN = Path(__file__).with_name("version_1.safetensors")
+FROZEN = Path(__file__).parents[1] / "released/weights.safetensors"
 
 
 def frozen_weights():
