@@ -15,7 +15,7 @@ import transformers
 from PIL import Image, ImageOps
 
 import warploom as wl
-from warploom.bench.timing import graph_clock, race
+from warploom.bench.timing import graph_clock, medians
 
 SUFFIXES = ".jpg", ".jpeg", ".png", ".webp"
 CONFIDENT = 0.5  # fp32's probability for its top class
@@ -83,7 +83,7 @@ def main() -> None:
         print(f"{name}: {agreement(logits(rivals[name], unseen, like.half()), exact)}", flush=True)
     for batch in arguments.batches if like.is_cuda else ():
         x = batch_of(images, 0, batch, like.half())
-        times = race({name: graph_clock(rival, [(x,)]) for name, rival in rivals.items()})
+        times = medians({name: graph_clock(rival, [(x,)]) for name, rival in rivals.items()})
         ratio = times["fp16"] / times["int8"]
         print(f"batch {batch}: fp16 {times['fp16']:.0f} us, int8 {times['int8']:.0f} us, {ratio:.2f}x", flush=True)
 

@@ -1,4 +1,4 @@
-"""Races the linear layers of five models, none of which is in `warploom bench`, against cuBLAS. Needs a Hopper GPU."""
+"""Times the linear layers of five models, none of which is in `warploom bench`, against cuBLAS. Needs a Hopper GPU."""
 
 from collections.abc import Iterator
 from statistics import geometric_mean
@@ -8,7 +8,7 @@ import torch
 from warploom.bench import timing
 from warploom.bench.runner import check
 from warploom.bench.suite import Random
-from warploom.bench.suites.gemm import product
+from warploom.bench.suites.gemm import plain
 
 # Hidden size, width of q, width of k and v together, inner size, and whether the MLP is gated.
 MODELS = {
@@ -29,13 +29,13 @@ def shapes(model: str, rows: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
 
 
 def speed_up(shape: tuple[int, int, int]) -> float:
-    case = product(Random(torch.bfloat16, "cuda"), *shape)
+    case = plain(Random(torch.bfloat16, "cuda"), *shape)
     sets = [case.inputs() for _ in range(timing.sets_to_rotate(case.elements * torch.bfloat16.itemsize))]
     error, allowed = check(case, sets[0])
     if not error <= allowed:
         raise SystemExit(f"{shape} is off by {error:.3g}, where {allowed:.3g} is allowed")
     rivals = {"ours": case.ours, **case.peers}
-    times = timing.race({name: timing.graph_clock(function, sets) for name, function in rivals.items()}, ROUNDS)
+    times = timing.medians({name: timing.graph_clock(function, sets) for name, function in rivals.items()}, ROUNDS)
     return times["cublas"] / times["ours"]
 
 

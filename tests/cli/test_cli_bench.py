@@ -56,7 +56,7 @@ def test_compile_time_is_measured_for_the_kernels_of_a_call():
 def test_a_race_rotates_the_order_and_takes_medians():
     order, readings = [], {"a": iter([1, 100, 2]), "b": iter([7, 5, 6])}
     clocks = {name: lambda name=name: order.append(name) or next(readings[name]) for name in readings}
-    assert timing.race(clocks, rounds=3) == {"a": 2, "b": 6}
+    assert timing.medians(clocks, rounds=3) == {"a": 2, "b": 6}
     assert "".join(order) == "abbaab"
 
 

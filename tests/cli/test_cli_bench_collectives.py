@@ -12,12 +12,12 @@ from ranks import Ranks
 import warploom as wl
 from warploom.bench import Refusal, collectives, collectives_report
 from warploom.bench.collectives_case import Case
-from warploom.bench.collectives_report import PLACEMENTS, PROGRAMS, Reading, Request, Row, Seat, Sweep
+from warploom.bench.collectives_report import PLACEMENTS, PROGRAMS, Reading, Request, Row, Location, Sweep
 from warploom.bench.machine import why_no_kernels
 from warploom.cli import main
 from warploom.planner.logs import read_logs
 
-SEATS = [Seat(rank, 100 + rank, "node0", rank, "0000:19:00", "NVIDIA H100 80GB HBM3") for rank in range(4)]
+SEATS = [Location(rank, 100 + rank, "node0", rank, "0000:19:00", "NVIDIA H100 80GB HBM3") for rank in range(4)]
 SMALL = {"min_bytes": 24, "max_bytes": 2400, "factor": 10, "iters": 1, "eager": True}
 
 
@@ -148,7 +148,7 @@ def test_both_libraries_pass_the_check_on_real_ranks(three, options):
     sweeps, *others = three.run(sweep_over_gloo, request)
     sizes = [24, 240, 2400] if request.collective in ("all_reduce", "broadcast") else [240, 2400]
     assert [(sweep.library, sweep.wrong) for sweep in sweeps] == [("warploom", 0), ("NCCL", 0)]
-    assert [row.size for row in sweeps[0].rows] == sizes and [seat.rank for seat in sweeps[0].seats] == [0, 1, 2]
+    assert [row.size for row in sweeps[0].rows] == sizes and [seat.rank for seat in sweeps[0].locations] == [0, 1, 2]
     assert others == [sweeps] * 2
 
 

@@ -112,12 +112,12 @@ def test_nodes_take_their_size_from_the_log(fit):
 
 
 def benched(library, shared_gpu=False, processes=8):
-    seats = [bench.Seat(rank, rank % processes, "node0", rank, "0000:19:00", H100) for rank in range(8)]
+    locations = [bench.Location(rank, rank % processes, "node0", rank, "0000:19:00", H100) for rank in range(8)]
     rows = [
         bench.Row(size, size // 2, 5, dict.fromkeys(bench.PLACEMENTS, bench.Reading(time, 0)))
         for size, time in timed(TRUE, library=library).items()
     ]
-    return bench.Sweep(library, "1.0", bench.Request(), seats, shared_gpu, [], rows)
+    return bench.Sweep(library, "1.0", bench.Request(), locations, shared_gpu, [], rows)
 
 
 @pytest.mark.parametrize("show", [bench.as_text, lambda *sweeps: json.dumps(bench.as_dict(*sweeps))])

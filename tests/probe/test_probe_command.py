@@ -50,7 +50,7 @@ def probes(monkeypatch):
 
     monkeypatch.setattr(runner, "why_no_kernels", lambda: None)
     monkeypatch.setattr(runner, "describe_machine", lambda: {"card": HOSTILE})
-    monkeypatch.setattr(runner, "card", lambda: None)
+    monkeypatch.setattr(runner, "current_target", lambda: None)
     return install
 
 

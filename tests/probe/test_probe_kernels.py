@@ -12,7 +12,7 @@ import torch
 from warploom import pipeline as pl
 from warploom.bench import Refusal
 from warploom.gemm import menu
-from warploom.probe import NAMES, depths
+from warploom.probe import NAMES, stage_counts
 from warploom.probe.claims import launches, stages
 from warploom.probe.measuring import checked_errors
 from warploom.probe.runner import load
@@ -50,16 +50,16 @@ def test_every_kernel_compiles_and_keeps_its_work(name, tmp_path):
             assert sum(count for opcode, count in found.items() if opcode.startswith(start)) >= fewest, (place, start)
 
 
-@pytest.mark.parametrize("shape", stages.PRODUCTS.values())
-def test_a_product_has_the_stages_that_its_label_says(shape):
-    tilings = depths.product_depths(depths.product_call(*shape, H100), H100)
+@pytest.mark.parametrize("shape", stages.GEMMS.values())
+def test_a_gemm_has_the_stages_that_its_label_says(shape):
+    tilings = stage_counts.gemm_by_stages(stage_counts.gemm_call(*shape, H100), H100)
     assert [menu.stages_of(tiling.variant) for tiling in tilings.values()] == list(tilings)
     assert {2, 3, 4} <= tilings.keys()
 
 
 @pytest.mark.parametrize("shape", stages.ATTENTIONS.values())
 def test_attention_has_them_too_and_is_sound_at_each(shape):
-    plans = depths.attention_depths(stages.attention_call(depths.meta, *shape), H100)
+    plans = stage_counts.attention_by_stages(stages.attention_call(stage_counts.meta, *shape), H100)
     assert {1, 2} <= plans.keys()
     for depth, ((launch,), _) in plans.items():
         plan = launch.pipeline

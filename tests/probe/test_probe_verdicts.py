@@ -72,7 +72,7 @@ def scores(*times):
     return dict(zip(labels, times, strict=True))
 
 
-PRODUCT, (PREFILL, SHALLOW, _) = next(iter(stages.PRODUCTS)), stages.ATTENTIONS
+GEMM, (PREFILL, SHALLOW, _) = next(iter(stages.GEMMS)), stages.ATTENTIONS
 # Each makes measurements from a number: what the claim says at 1, and nothing like it at 0.
 MADE_UP = {
     "barriers": lambda t: {
@@ -92,7 +92,7 @@ MADE_UP = {
     },
     "peak": lambda t: {peak.RATE: {"WMMA": 300, "wgmma": 700 + 1152 * t}},
     "stages": lambda t: {
-        PRODUCT: depths(10, 9, 9 - 2 * t, 8, first=2),
+        GEMM: depths(10, 9, 9 - 2 * t, 8, first=2),
         PREFILL: depths(10, 9, 10 - 4 * t, 10),
         SHALLOW: depths(10, 9 - 3 * t),
     },

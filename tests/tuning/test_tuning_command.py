@@ -12,8 +12,8 @@ from transformers import LlamaForCausalLM  # noqa: F401 (loaded before any test 
 from tuning_helpers import CARD, LAYERS, call_of, own_settings, problem_of  # noqa: F401
 
 import warploom as wl
-from warploom.bench import machine, models, sweep, track
-from warploom.cli import main, model_kernels, tune
+from warploom.bench import autotune, harness, machine, models
+from warploom.cli import main, model_kernels
 from warploom.gemm import cost
 from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
@@ -76,13 +76,12 @@ class PretendedCard:
 
 @pytest.fixture
 def card(monkeypatch):
-    card, make = PretendedCard(), track._random_call
+    card, make = PretendedCard(), harness._random_call
     card.made = []
     replacements = {
-        tune: {"_this_card": lambda: CARD},
-        machine: {"describe_machine": lambda: {"card": CARD.name}},
-        sweep: {"fetch": lambda kernel, on_miss: b""},
-        track: {
+        machine: {"current_target": lambda *_: CARD, "describe_machine": lambda: {"card": CARD.name}},
+        autotune: {"precompile": lambda *_: None},
+        harness: {
             "DEVICE": "cpu",
             "sets_to_rotate": lambda nbytes: 2,
             "Runner": card.runner,
@@ -121,7 +120,7 @@ def test_a_winner_is_found_saved_used_and_dropped_when_it_stops_winning(card, ca
     assert best.teams == 2 and best.stages <= 3 and result["saved"]
     assert data["mean_loss"] == pytest.approx(result["untuned"]["microseconds"] / result["best"]["microseconds"] - 1)
     assert data["mean_prediction_error"] == pytest.approx(0, abs=1e-6)
-    assert len(result["candidates"]) > sweep.FEWEST and all(each["microseconds"] for each in result["candidates"])
+    assert len(result["candidates"]) > autotune.FEWEST and all(each["microseconds"] for each in result["candidates"])
     wl.configure()
     assert Choice.of(active.tuned_tiling(problem_of("plain", 200, 256, 128), CARD)) == best
 
@@ -169,7 +168,7 @@ def test_a_file_that_is_damaged_during_the_sweep_is_left_alone(card, capsys):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_every_kind_of_layer_can_be_swept(card, layer):
-    sweeps = sweep.tune([call_of(layer, m, 136, 264) for m in (3, 40, 40)], CARD)
+    sweeps = autotune.tune([call_of(layer, m, 136, 264) for m in (3, 40, 40)], CARD)
     assert [each.fault for each in sweeps] == [None, None]
     assert not any(candidate.fault for each in sweeps for candidate in each.candidates.values())
 
@@ -222,7 +221,7 @@ def test_without_a_gpu(monkeypatch, capsys):
 
 @pytest.mark.gpu
 def test_on_a_gpu_a_saved_tiling_serves_later_calls(capsys, monkeypatch):
-    monkeypatch.setattr(sweep.Sweep, "winner", property(lambda self: Choice.of(self.entrants[-1])))
+    monkeypatch.setattr(autotune.Sweep, "winner", property(lambda self: Choice.of(self.pending[-1])))
     data = run(capsys, "--shape", "5x1000x520", "--shape", "200x1000x520")
     assert data["saved"] == 2 and all(result["best"]["microseconds"] > 1 for result in data["results"])
     wl.configure(on_miss="raise", tuning=data["file"])

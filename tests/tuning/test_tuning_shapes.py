@@ -7,7 +7,7 @@ import pytest
 import torch
 from tuning_helpers import CARD, call_of, problem_of
 
-from warploom.bench.track import open_track
+from warploom.bench.harness import open_harness
 from warploom.gemm import menu, shapes
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tuning.entry import Choice
@@ -47,6 +47,6 @@ def test_each_shape_is_right_on_a_ragged_problem_with_the_most_and_the_fewest_st
     tilings = [tiling for variant in variants for tiling in menu.tilings_of(problem, variant, card)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(fetch, {plan_tiling(problem, tiling).launches[0].kernel for tiling in tilings}))
-    with open_track(call) as track:
-        faults = {str(Choice.of(tiling)): fault for tiling in tilings if (fault := track.enter(tiling))}
+    with open_harness(call) as harness:
+        faults = {str(Choice.of(tiling)): fault for tiling in tilings if (fault := harness.capture(tiling))}
     assert tilings and not faults

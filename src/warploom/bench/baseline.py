@@ -1,4 +1,4 @@
-"""A run against a saved one. Speed-ups are compared, not times, which drift with a card's power and temperature."""
+"""A run against a saved one. Speed-ups are compared, not times, which drift with a GPU's power and temperature."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,8 @@ MEMORY_SLACK = 2**20  # the allocator rounds large blocks by up to this much
 @dataclass
 class Comparison:
     compared: int
-    regressions: dict[str, str]  # by race
-    unmatched: list[str]  # races that the baseline lacks
+    regressions: dict[str, str]  # by case
+    unmatched: list[str]  # cases that the baseline lacks
     machine_changes: dict[str, str]
 
 
@@ -32,7 +32,7 @@ def compare(run: Run, baseline: Run, tolerance: float) -> Comparison:
     earlier = {result.label: result for result in baseline.results}
     shared = [result for result in run.results if result.label in earlier]
     if not shared:
-        raise Refusal("the baseline has no race with the same suite, variant, shape and dtype as one in this run")
+        raise Refusal("the baseline has no case with the same suite, variant, shape and dtype as one in this run")
     return Comparison(
         compared=len(shared),
         regressions={now.label: why for now in shared if (why := _regression(now, earlier[now.label], tolerance))},

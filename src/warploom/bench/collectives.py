@@ -17,7 +17,7 @@ from torch import Tensor
 import warploom
 from warploom.bench import Refusal, progress, timing
 from warploom.bench.collectives_case import Case, counts
-from warploom.bench.collectives_report import PLACEMENTS, Reading, Request, Row, Seat, Sweep
+from warploom.bench.collectives_report import PLACEMENTS, Location, Reading, Request, Row, Sweep
 from warploom.bench.machine import why_no_kernels
 from warploom.bench.record import OURS
 from warploom.comm.api import Communicator, local_ranks
@@ -59,7 +59,7 @@ def _from_all_processes(value: Any) -> list[Any]:
 
 
 @dataclass
-class _Team:
+class _Ranks:
     """The ranks that this process drives. Nothing may wait for the GPU until each of them has been given its call."""
 
     comms: Sequence[Communicator]
@@ -115,34 +115,34 @@ def _clock(play: Callable[[], float]) -> timing.Clock:
     return read
 
 
-def _measure(team: _Team, cases: list[Case], libraries: dict[str, Sequence[Any]], times: int, rounds: int) -> dict:
+def _measure(ranks: _Ranks, cases: list[Case], libraries: dict[str, Sequence[Any]], times: int, rounds: int) -> dict:
     """Each library's reading of one size and placement: the slowest process's time, and all ranks' wrong elements."""
     clocks, wrong = {}, {}
     for name, members in libraries.items():
         calls = [case.caller(member) for case, member in zip(cases, members, strict=True)]
-        team.player(calls, 1, eager=True)()  # loads kernels and connects NCCL, which a capture cannot
-        once = team.player(calls, 1)
+        ranks.player(calls, 1, eager=True)()  # loads kernels and connects NCCL, which a capture cannot
+        once = ranks.player(calls, 1)
         for case in cases:
             case.fill()
         once()
         wrong[name] = sum(case.count_wrong() for case in cases)
-        clocks[name] = _clock(team.player(calls, times))
+        clocks[name] = _clock(ranks.player(calls, times))
     for case in cases:  # sums of sums would overflow
         case.input.zero_()
         case.output.zero_()
-    found = _from_all_processes((timing.race(clocks, rounds), wrong))
+    found = _from_all_processes((timing.medians(clocks, rounds), wrong))
     return {
         name: Reading(max(took[name] for took, _ in found), sum(errors[name] for _, errors in found))
         for name in libraries
     }
 
 
-def _seat(comm: Communicator) -> Seat:
+def _locate(comm: Communicator) -> Location:
     if comm.device.type != "cuda":
-        return Seat(comm.rank, os.getpid(), socket.gethostname(), 0, "0000:00:00", "CPU")
-    card: Any = torch.cuda.get_device_properties(comm.device)
-    bus = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}"
-    return Seat(comm.rank, os.getpid(), socket.gethostname(), comm.device.index, bus, card.name)
+        return Location(comm.rank, os.getpid(), socket.gethostname(), 0, "0000:00:00", "CPU")
+    gpu: Any = torch.cuda.get_device_properties(comm.device)
+    bus = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
+    return Location(comm.rank, os.getpid(), socket.gethostname(), comm.device.index, bus, gpu.name)
 
 
 def _notes(request: Request, comm: Communicator, sharing: bool) -> list[str]:
@@ -186,17 +186,17 @@ def sweep(request: Request, comms: Sequence[Communicator], *, sharing: bool) -> 
     if not sizes:
         raise Refusal(f"--max-bytes {request.max_bytes} is too small for {request.collective} on {world} ranks")
     buffers = _buffers(request, comms, max(sizes)[0])
-    seats = [seat for some in _from_all_processes([_seat(comm) for comm in comms]) for seat in some]
+    locations = [location for some in _from_all_processes([_locate(comm) for comm in comms]) for location in some]
     notes = _notes(request, first, sharing)
     choice = [f"Algorithm: {request.algorithm}"] if request.collective == "all_reduce" else []
-    sweeps = {OURS: Sweep(OURS, warploom.__version__, request, seats, sharing, notes + choice)}
+    sweeps = {OURS: Sweep(OURS, warploom.__version__, request, locations, sharing, notes + choice)}
     libraries: dict[str, Sequence[Any]] = {OURS: comms}
     if dist.is_initialized():
         release = dotted(torch.cuda.nccl.version()) if first.device.type == "cuda" else "absent (Gloo ran)"
-        sweeps[RIVAL] = Sweep(RIVAL, release, request, seats, sharing, [n for n in notes if OURS not in n])
+        sweeps[RIVAL] = Sweep(RIVAL, release, request, locations, sharing, [n for n in notes if OURS not in n])
         libraries[RIVAL] = [_Stock()]
 
-    team, taking_turns = _Team(comms, request.eager), sharing and len(comms) == 1
+    ranks, taking_turns = _Ranks(comms, request.eager), sharing and len(comms) == 1
     for (whole, part), size in sizes.items():
         nbytes = whole * buffers[0][0].itemsize
         if first.rank == 0:
@@ -208,7 +208,7 @@ def sweep(request: Request, comms: Sequence[Communicator], *, sharing: bool) -> 
                 Case(request, comm.rank, world, pair, size, place == "in_place")
                 for comm, pair in zip(comms, buffers, strict=True)
             ]
-            readings[place] = _measure(team, cases, libraries, times, 1 if taking_turns else ROUNDS)
+            readings[place] = _measure(ranks, cases, libraries, times, 1 if taking_turns else ROUNDS)
         for name, table in sweeps.items():
             table.rows.append(Row(nbytes, part, times, {place: readings[place][name] for place in PLACEMENTS}))
     return list(sweeps.values())
@@ -239,7 +239,7 @@ def _share_gpus(store: dist.Store, rank: int, world: int) -> bool:
     return True
 
 
-def _race(request: Request) -> list[Sweep]:
+def _against_nccl(request: Request) -> list[Sweep]:
     store, rank, world = next(dist.rendezvous("env://", timeout=_TIMEOUT))
     sharing = _share_gpus(store, rank, world)  # first, since from torch 2.15 NCCL connects as the group is made
     dist.init_process_group("cpu:gloo,cuda:nccl", timeout=_TIMEOUT, store=store, rank=rank, world_size=world)
@@ -263,4 +263,4 @@ def run(request: Request) -> list[Sweep]:
             comms = [stack.enter_context(comm) for comm in local_ranks(request.ranks or MOST_RANKS)]
             return sweep(request, comms, sharing=True)
     with _quiet_stdout():
-        return _race(request)
+        return _against_nccl(request)

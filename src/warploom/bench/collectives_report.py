@@ -42,7 +42,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Location:
     """Where a rank runs, under nccl-tests' keys."""
 
     rank: int
@@ -73,7 +73,7 @@ class Sweep:
     library: str
     release: str
     request: Request
-    seats: list[Seat]
+    locations: list[Location]
     shared_gpu: bool
     notes: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
@@ -86,7 +86,7 @@ class Sweep:
         """What makes the bandwidth of every collective and rank count comparable with a link's."""
         if self.request.collective == "broadcast":
             return 1
-        return (2 if self.request.collective == "all_reduce" else 1) * (1 - 1 / len(self.seats))
+        return (2 if self.request.collective == "all_reduce" else 1) * (1 - 1 / len(self.locations))
 
     def _figures(self, row: Row, placement: str) -> dict[str, float]:
         reading = row.readings[placement]
@@ -126,7 +126,7 @@ class Sweep:
                 "step_factor": request.factor,
                 "validation": 1,
                 "graph": int(not request.eager),
-                "devices": [asdict(seat) for seat in self.seats],
+                "devices": [asdict(at) for at in self.locations],
             },
             "results": [
                 self._lead(row)
@@ -140,14 +140,14 @@ class Sweep:
         }
 
     def _ranks_in_a_process(self) -> int:
-        return len(self.seats) // len({(seat.hostname, seat.pid) for seat in self.seats})
+        return len(self.locations) // len({(at.hostname, at.pid) for at in self.locations})
 
     def as_text(self) -> str:
         request, program = self.request, PROGRAMS[self.request.collective]
         ranks = "local ranks" if self._ranks_in_a_process() > 1 else "ranks"
         sharing = ", which share one GPU" if self.shared_gpu else ""
         lines = [
-            f"# {self.library} {self.release}: {request.collective} on {len(self.seats)} {ranks}{sharing}",
+            f"# {self.library} {self.release}: {request.collective} on {len(self.locations)} {ranks}{sharing}",
             *(f"# {note}" for note in self.notes),
             f"# Collective test starting: {program}",
             f"# nThread 1 nGpus {self._ranks_in_a_process()} minBytes {request.min_bytes} maxBytes {request.max_bytes}"
@@ -155,9 +155,9 @@ class Sweep:
             "#",
             "# Using devices",
             *(
-                f"#  Rank {seat.rank:2} Group {seat.group:2} Pid {seat.pid:6} on {seat.hostname:>10}"
-                f" device {seat.device:2} [{seat.device_hex}] {seat.device_info}"
-                for seat in self.seats
+                f"#  Rank {at.rank:2} Group {at.group:2} Pid {at.pid:6} on {at.hostname:>10}"
+                f" device {at.device:2} [{at.device_hex}] {at.device_info}"
+                for at in self.locations
             ),
             "#",
             f"#{'out-of-place':>74}{'in-place':>31}",

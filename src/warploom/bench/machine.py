@@ -7,7 +7,7 @@ import torch
 import warploom
 from warploom.bench import Refusal
 from warploom.runtime.compiler import CompilerError, nvrtc_version
-from warploom.runtime.target import unsupported
+from warploom.runtime.target import Target, describe, unsupported
 from warploom.runtime.versions import dotted
 
 
@@ -16,6 +16,13 @@ def why_no_kernels() -> str | None:
     if not torch.cuda.is_available():
         return "torch sees no CUDA GPU"
     return unsupported(torch.device("cuda", torch.cuda.current_device()))
+
+
+def current_target(work: str = "this") -> Target:
+    """Refuses `work` if the current GPU cannot run the kernels."""
+    if reason := why_no_kernels():
+        raise Refusal(f"{work} needs a Hopper GPU, but {reason}")
+    return describe(torch.cuda.current_device())
 
 
 def nvrtc_release() -> str:

@@ -38,7 +38,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        """What identifies a race from one run to the next."""
+        """What identifies a case from one run to the next."""
         return f"{self.suite} {self.case} {self.dtype}"
 
     @property
@@ -47,7 +47,7 @@ class Result:
 
     @property
     def speedup(self) -> float:
-        """Over the fastest peer. A race with a fault scores 0."""
+        """Over the fastest peer. A case with a fault scores 0."""
         return 0.0 if self.fault else self.microseconds[self.fastest_peer] / self.microseconds[OURS]
 
     @property
@@ -101,7 +101,7 @@ _TEXT: Rule = (lambda value: isinstance(value, str), "text")
 _AMOUNT: Rule = (_is_amount, f"a number from 0 to {_LARGEST:g}")
 _RUN_RULES: dict[str, Rule] = {
     "machine": (_map_of(_TEXT[0]), "an object whose values are text"),
-    "results": (lambda value: bool(value) and _list_of(lambda item: isinstance(item, dict))(value), "a list of races"),
+    "results": (lambda value: bool(value) and _list_of(lambda item: isinstance(item, dict))(value), "a list of cases"),
 }
 _RESULT_RULES: dict[str, Rule] = {
     **dict.fromkeys(("suite", "variant", "dtype"), _TEXT),

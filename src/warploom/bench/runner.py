@@ -1,4 +1,4 @@
-"""Runs one race of a suite: checks the result, then measures time, memory and compile time."""
+"""Runs the cases of a suite: checks the result, then measures time, memory and compile time."""
 
 import math
 import time
@@ -11,13 +11,13 @@ import torch
 
 import warploom as wl
 from warploom.bench import Refusal, one_line, progress, timing
-from warploom.bench.machine import describe_machine, why_no_kernels
+from warploom.bench.machine import current_target, describe_machine, why_no_kernels
 from warploom.bench.record import OURS, Result, Run
 from warploom.bench.suite import Case, Entry, Random
 from warploom.runtime.attributes import temporarily
 from warploom.runtime.compiler import Kernel, compile_kernel
 from warploom.runtime.plan import dry_run
-from warploom.runtime.target import Target, describe
+from warploom.runtime.target import Target
 
 
 class Accuracy(NamedTuple):
@@ -46,9 +46,9 @@ def _compile_seconds(kernel: Kernel) -> float:
     return time.perf_counter() - start
 
 
-def cold_compile_seconds(case: Case, inputs: tuple[torch.Tensor, ...], card: Target) -> list[float]:
+def cold_compile_seconds(case: Case, inputs: tuple[torch.Tensor, ...], target: Target) -> list[float]:
     """For each kernel that the call launches."""
-    with dry_run(card, every_size=False) as kernels:
+    with dry_run(target, every_size=False) as kernels:
         case.ours(*(tensor.to("meta") for tensor in inputs))
     return [_compile_seconds(kernel) for kernel in sorted(kernels)]
 
@@ -70,7 +70,7 @@ def _measure(entry: Entry, random: Random, result: Result) -> None:
         raise Refusal(f"wrong result: off by {accuracy.error:.3g}, where {accuracy.allowed:.3g} is allowed")
     result.error, result.allowed_error = accuracy
     result.extra_bytes = _extra_bytes(case, inputs)
-    result.compile_seconds = cold_compile_seconds(case, inputs, describe(torch.cuda.current_device()))
+    result.compile_seconds = cold_compile_seconds(case, inputs, current_target())
 
     if entry.method == "host":
         clock, count = timing.host_clock, timing.MOST_SETS
@@ -78,13 +78,13 @@ def _measure(entry: Entry, random: Random, result: Result) -> None:
         clock, count = timing.graph_clock, timing.sets_to_rotate(result.nbytes)
     sets = [inputs, *(case.inputs() for _ in range(count - 1))]
     clocks = {name: clock(function, sets) for name, function in {OURS: case.ours, **case.peers}.items()}
-    result.microseconds = timing.race(clocks, timing.ROUNDS * (5 if entry.method == "host" else 1))
+    result.microseconds = timing.medians(clocks, timing.ROUNDS * (5 if entry.method == "host" else 1))
 
 
 @torch.no_grad()
 def run_entries(entries: Sequence[Entry], dtype: str) -> Run:
     if reason := why_no_kernels():
-        raise Refusal(f"racing needs a Hopper GPU, but {reason}; --load shows a saved run without one")
+        raise Refusal(f"timing needs a Hopper GPU, but {reason}; --load shows a saved run without one")
     run = Run(describe_machine(), [])
     for index, entry in enumerate(entries, 1):
         result = Result(entry.suite, entry.variant, list(entry.shape), dtype, entry.method)
@@ -92,7 +92,7 @@ def run_entries(entries: Sequence[Entry], dtype: str) -> Run:
         try:
             torch.manual_seed(0)
             torch.compiler.reset()  # Dynamo allows one function only a few shapes
-            with temporarily(torch.backends.cudnn, "benchmark", True):  # or cuDNN would race with its first guess
+            with temporarily(torch.backends.cudnn, "benchmark", True):  # or cuDNN would run its first guess
                 _measure(entry, Random(getattr(torch, dtype), "cuda"), result)
         except (Refusal, RuntimeError, ValueError) as error:  # one failure must not cost the rest of a long run
             result.fault = one_line(error)

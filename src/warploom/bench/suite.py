@@ -50,7 +50,7 @@ class Suite:
 
 
 class Entry(NamedTuple):
-    """One race."""
+    """A variant of a suite, at one shape."""
 
     suite: str
     variant: str
@@ -64,7 +64,7 @@ def inductor(function: Function) -> Function:
 
 
 def select(names: Sequence[str], shapes: Sequence[Shape]) -> list[Entry]:
-    """The races of the named suites, or of all: on the given shapes that fit each, or else on its standard ones."""
+    """The cases of the named suites, or of all: on the given shapes that fit each, or else on its standard ones."""
     suites: dict[str, Suite] = {name: import_module(f"warploom.bench.suites.{name}").SUITE for name in names or NAMES}
     takes = ", ".join(f"{name} takes {suite.axes}" for name, suite in suites.items())
     for shape in shapes:

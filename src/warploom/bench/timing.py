@@ -1,9 +1,10 @@
-"""Clocks, and a race that reads them in turn, since a card's speed drifts with its power and temperature."""
+"""Clocks, which are read in turn, since a GPU's speed drifts with its power and temperature."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ Clock = Callable[[], float]  # takes one reading, in microseconds a call
 ROUNDS = 9
 READING_MICROSECONDS = 10_000  # long enough to hide the cost of starting and stopping
 WARM_UP_CALLS = 3
-ROTATED_BYTES = 200e6  # four times a Hopper card's L2, so that no call finds its operands there
+ROTATED_BYTES = 200e6  # four times a Hopper GPU's L2, so that no call finds its operands there
 MOST_SETS = 64
 
 
@@ -50,7 +51,8 @@ def graph_clock(function: Function, sets: InputSets) -> Clock:
 
     replay(1)  # the first one uploads the graph
     repeats = _repeats(replay(1))
-    return lambda: replay(repeats) / (repeats * len(sets))
+    # The graph may point into tensors that only the function holds, so the clock keeps it alive.
+    return partial(lambda _: replay(repeats) / (repeats * len(sets)), function)
 
 
 def _loop(function: Function, sets: InputSets, *, wait: bool) -> float:
@@ -76,12 +78,16 @@ def host_clock(function: Function, sets: InputSets) -> Clock:
     return lambda: _loop(function, sets, wait=False) / len(sets)
 
 
-def race(clocks: Mapping[str, Clock], rounds: int = ROUNDS) -> dict[str, float]:
-    """The median of each clock. Each round starts one place further on, so that none always goes first."""
+def interleave(clocks: Mapping[str, Clock], rounds: int = ROUNDS) -> dict[str, list[float]]:
+    """Each clock's readings. Each round starts one place further on, so that none always goes first."""
     names = list(clocks)
     readings: dict[str, list[float]] = {name: [] for name in names}
     for first in range(rounds):
         for place in range(len(names)):
             name = names[(first + place) % len(names)]
             readings[name].append(clocks[name]())
-    return {name: statistics.median(values) for name, values in readings.items()}
+    return readings
+
+
+def medians(clocks: Mapping[str, Clock], rounds: int = ROUNDS) -> dict[str, float]:
+    return {name: statistics.median(values) for name, values in interleave(clocks, rounds).items()}

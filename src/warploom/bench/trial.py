@@ -53,7 +53,9 @@ def _no_idle_masks() -> Iterator[None]:
 
 def _time(contenders: dict[str, timing.Function], trial: Trial) -> None:
     progress("Timing on the wall clock ...")
-    trial.microseconds["wall"] = timing.race({name: timing.wall_clock(call, [()]) for name, call in contenders.items()})
+    trial.microseconds["wall"] = timing.medians(
+        {name: timing.wall_clock(call, [()]) for name, call in contenders.items()}
+    )
     # Last, because a failed capture can leave PyTorch's CUDA state unfit for more work.
     progress("Timing under CUDA graph replay ...")
     clocks = {}
@@ -64,7 +66,7 @@ def _time(contenders: dict[str, timing.Function], trial: Trial) -> None:
             cause = one_line(error.__context__ or error)
             trial.notes.append(f"Nothing was timed under a CUDA graph, because {name} cannot be captured: {cause}")
             return
-    trial.microseconds["graph"] = timing.race(clocks)
+    trial.microseconds["graph"] = timing.medians(clocks)
 
 
 def _try_channels_last(model: Any, inputs: dict[str, torch.Tensor]) -> bool:

@@ -16,15 +16,15 @@ from warploom.bench import Refusal, one_line, progress
 
 COMMANDS = {
     "try": ("try_model", "run a model on warploom, and show its speed and error beside stock PyTorch's"),
-    "generate": ("generate", "stream a language model's answers, and show its speed beside the card's limit"),
-    "bench": ("bench", "race operators against their peers, or show and compare saved runs"),
+    "generate": ("generate", "stream a language model's answers, and show its speed beside the GPU's limit"),
+    "bench": ("bench", "time operators against their peers, or show and compare saved runs"),
     "probe": ("probe", "measure what is commonly claimed of Hopper, and give a verdict on each claim"),
     "plan": ("plan", "predict a collective or a model's step on a cluster, or export an NCCL tuner; needs no GPU"),
     "fit": ("fit", "fit a system to nccl-tests logs, for `plan`, and flag what looks unhealthy; needs no GPU"),
     "verify": ("verify", "check pipelines and collectives for deadlocks and races; needs no GPU"),
     "tune": ("tune", "find the fastest tilings for given shapes or a model, and save them for later runs"),
     "compile": ("compile_model", "fill the kernel cache for a model; needs no GPU"),
-    "doctor": ("doctor", "check driver, NVRTC, card and cache, and say how to mend what is wrong"),
+    "doctor": ("doctor", "check driver, NVRTC, GPU and cache, and say how to mend what is wrong"),
 }
 REFUSED, CRASHED, INTERRUPTED, PIPE_CLOSED = 2, os.EX_SOFTWARE, 128 + signal.SIGINT, 128 + signal.SIGPIPE
 # Errors that the request or the machine is to blame for. They are named, since importing them could load torch.

@@ -12,13 +12,11 @@ from warploom.bench import Refusal, baseline, record
 from warploom.bench.record import OURS, Result, Run
 from warploom.bench.suites import NAMES
 from warploom.cli import bench_collectives, options
-from warploom.cli.destinations import check_chart
 from warploom.cli.output import Outcome, facts, table
 from warploom.runtime.files import check_writable
 
 _HEADERS = ("case", "peers, us", "warploom, us", "speed-up", "rate", "extra MiB", "compile, s")
-_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "half": "float16", "float": "float32"}
-_RACE_OPTIONS = ("shape", "save", "load", "baseline", "chart")
+_SUITE_OPTIONS = ("shape", "save", "load", "baseline", "chart")
 
 
 def _suite(text: str) -> str:
@@ -42,10 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites = f"any of {', '.join(NAMES)} (default: all); or {bench_collectives.NAME}, alone"
     add("suites", nargs="*", type=_suite, metavar="SUITE", help=suites)
     add("--shape", type=options.shape, action="append", default=[], help="MxNxK, or a suite's own form; repeatable")
-    dtypes = (*options.DTYPES, "float32")
-    add("--dtype", type=lambda text: _DTYPES.get(text, text), choices=dtypes, help="default: bfloat16")
+    options.add_dtype(parser, "default: bfloat16", (*options.DTYPES, "float32"))
     add("--save", type=Path, metavar="FILE", help="write the run as JSON")
-    add("--load", type=Path, metavar="FILE", help="show a saved run in place of racing; needs no GPU")
+    add("--load", type=Path, metavar="FILE", help="show a saved run in place of timing; needs no GPU")
     add("--baseline", type=Path, metavar="FILE", help="exit with 1 if anything is worse than in this saved run")
     add("--tolerance", type=_tolerance, default=0.1, help="the fraction by which it may be worse (default: 0.1)")
     add("--chart", type=Path, metavar="FILE", help="draw the speed-ups as .png, .svg or .pdf")
@@ -72,7 +69,7 @@ def _obtain(arguments: argparse.Namespace) -> Run:
         and arguments.dtype in (None, result.dtype)
     ]
     if not saved.results:
-        raise Refusal(f"{arguments.load} has no race of the chosen suites, shapes and dtype")
+        raise Refusal(f"{arguments.load} has no case of the chosen suites, shapes and dtype")
     return saved
 
 
@@ -110,7 +107,7 @@ def _describe(measured: Run) -> list[str | Table]:
 
 
 def _describe_comparison(found: baseline.Comparison) -> list[str]:
-    lines = [f"\nAgainst the baseline: {len(found.regressions)} of {found.compared} races regressed."]
+    lines = [f"\nAgainst the baseline: {len(found.regressions)} of {found.compared} cases regressed."]
     lines += [f"  REGRESSION {label}: {why}" for label, why in found.regressions.items()]
     lines += [f"  not in the baseline: {label}" for label in found.unmatched]
     return lines + [f"  {key} changed: {change}" for key, change in found.machine_changes.items()]
@@ -120,16 +117,16 @@ def _write(measured: Run, arguments: argparse.Namespace) -> None:
     if arguments.save:
         record.save(measured, arguments.save)
     if arguments.chart:
-        from warploom.bench import chart
+        from warploom.cli.bench_chart import draw
 
-        chart.draw(measured, arguments.chart)
+        draw(measured, arguments.chart)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
     if bench_collectives.NAME in arguments.suites:
         if len(set(arguments.suites)) > 1:
             raise Refusal(f"{bench_collectives.NAME} has a table of its own: run it without the other suites")
-        _refuse_options(arguments, _RACE_OPTIONS, "does not apply to collectives: keep a run with `--json > FILE`")
+        _refuse_options(arguments, _SUITE_OPTIONS, "does not apply to collectives: keep a run with `--json > FILE`")
         return bench_collectives.run(arguments)
     _refuse_options(arguments, bench_collectives.OPTIONS, "applies only to `warploom bench collectives`")
     if arguments.dtype == "float32":
@@ -137,7 +134,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     for path in filter(None, (arguments.save, arguments.chart)):
         check_writable(path)
     if arguments.chart:
-        check_chart(arguments.chart)
+        options.check_chart(arguments.chart)
     earlier = record.load(arguments.baseline) if arguments.baseline else None
     measured = _obtain(arguments)
     data, parts = measured.as_dict(), _describe(measured)

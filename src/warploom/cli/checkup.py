@@ -75,7 +75,7 @@ def _driver_version() -> tuple[int, int] | None:
 
 
 def _has_gpu() -> bool:
-    """Asked of the driver, since torch sees no GPU behind one that is too old. An image may have it and no card."""
+    """Asked of the driver, since torch sees no GPU behind one that is too old. An image may have it and no GPU."""
     return bool(_driver_version()) and ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
 
 
@@ -92,7 +92,7 @@ def _features() -> Finding:
         return Finding(
             WARNING, "; ".join(lost), f"update the driver to one for CUDA {dotted(max(_LOST_BEFORE))} or newer"
         )
-    return Finding(OK, "the driver has dependent launch in graphs, and compute groups")
+    return Finding(OK, "the driver has PDL in graphs, and compute groups")
 
 
 def _pairing() -> Finding:
@@ -105,7 +105,7 @@ def _pairing() -> Finding:
     return Finding(FAULT, f"NVRTC {nvrtc} is newer than the driver's CUDA {driver}", mend)
 
 
-def _card(no_gpu: str) -> Finding:
+def _gpu(no_gpu: str) -> Finding:
     import torch
 
     from warploom.bench.machine import why_no_kernels
@@ -113,12 +113,12 @@ def _card(no_gpu: str) -> Finding:
     if torch.version.cuda is None:
         return Finding(no_gpu, "this torch was built without CUDA", "install a CUDA build of torch")
     if not torch.cuda.is_available():
-        mend = f"check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists a card and CUDA {torch.version.cuda} or newer"
+        mend = f"check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists a GPU and CUDA {torch.version.cuda} or newer"
         return Finding(no_gpu, "torch sees no GPU", mend)
     if reason := why_no_kernels():
-        return Finding(no_gpu, reason, "use an H100, H200 or another Hopper card; others run the PyTorch reference")
-    card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Finding(OK, f"{card.name}, {card.multi_processor_count} SMs, {card.total_memory / 2**30:.0f} GiB")
+        return Finding(no_gpu, reason, "use an H100, H200 or another Hopper GPU; others run the PyTorch reference")
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Finding(OK, f"{gpu.name}, {gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB")
 
 
 def _cache() -> Finding:
@@ -143,25 +143,22 @@ def _cache() -> Finding:
 
 
 def _tuning() -> Finding:
-    import torch
-
-    from warploom.bench.machine import why_no_kernels
+    from warploom.bench.machine import current_target, why_no_kernels
     from warploom.gemm.tuning import active, file
     from warploom.runtime.settings import settings
-    from warploom.runtime.target import describe
 
-    card = None if why_no_kernels() else describe(torch.cuda.current_device())
+    target = None if why_no_kernels() else current_target()
     if settings.tuning is not ...:
         paths = [settings.tuning] if settings.tuning else []
-    else:  # with no card here, every card's
-        name = file.FILE_NAME.format(card=file.card_name(card) if card else "*")
+    else:  # with no GPU here, every GPU's
+        name = file.FILE_NAME.format(card=file.card_name(target) if target else "*")
         paths = sorted(settings.cache.glob(name)) if settings.cache else []
     found = []
     for path in paths:
         try:
-            found.append(f"{path}: {len(active.read(path, card))} entries")
+            found.append(f"{path}: {len(active.read(path, target))} entries")
         except file.Unusable as error:
-            mend = "remove the file or correct WARPLOOM_TUNING, and run `warploom tune` on this card"
+            mend = "remove the file or correct WARPLOOM_TUNING, and run `warploom tune` on this GPU"
             return Finding(WARNING, f"{path} is ignored: {error}", mend)
     return Finding(OK, "; ".join(found) or "no tuning file in use")
 
@@ -202,7 +199,7 @@ def _checks(no_gpu: str) -> dict[str, Check]:
         "driver": Check(partial(_driver, no_gpu), "reinstall NVIDIA's driver"),
         "features": Check(_features, "update the driver", ("driver",)),
         "pairing": Check(_pairing, "update the driver", ("driver", "nvrtc"), for_kernels=True),
-        "card": Check(partial(_card, no_gpu), "check that `nvidia-smi` lists the card", ("torch", "driver")),
+        "card": Check(partial(_gpu, no_gpu), "check that `nvidia-smi` lists the GPU", ("torch", "driver")),
         "launch": Check(_launch, "report this as a bug, with this output", ("card", "compile", "pairing", "settings")),
     }
 

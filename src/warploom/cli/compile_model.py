@@ -1,15 +1,12 @@
 """`warploom compile`."""
 
 import argparse
-import os
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warploom.bench import Refusal, progress
+from warploom.bench import Refusal
 from warploom.cli import options
 from warploom.cli.output import Outcome
 
@@ -22,17 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_quantize(parser)
     parser.add_argument("--cache", type=Path, metavar="FOLDER", help="default: $WARPLOOM_CACHE, or ~/.cache/warploom")
-    parser.add_argument("--card", help="such as h100-pcie or h200 (default: this machine's Hopper card, or h100-sxm)")
+    parser.add_argument("--card", help="such as h100-pcie or h200 (default: this machine's Hopper GPU, or h100-sxm)")
 
 
-def _card(name: str | None) -> "Target":
-    import torch
-
-    from warploom.bench.machine import why_no_kernels
-    from warploom.runtime.target import CARDS, H100, describe
+def _target(name: str | None) -> "Target":
+    from warploom.bench.machine import current_target, why_no_kernels
+    from warploom.runtime.target import CARDS, H100
 
     if name is None:
-        return H100 if why_no_kernels() else describe(torch.cuda.current_device())
+        return H100 if why_no_kernels() else current_target()
     if name.lower() not in CARDS:
         raise Refusal(f"--card is {name!r}, but must be one of {', '.join(CARDS)}")
     return CARDS[name.lower()]
@@ -55,15 +50,13 @@ def _writable_cache(chosen: Path | None) -> Path:
 
 def _fill(kernels: "set[Kernel]") -> int:
     """Returns how many the cache lacked."""
-    from warploom.runtime.cache import entry_path, fetch, read_entry
+    from warploom.bench.precompile import precompile
+    from warploom.runtime.cache import entry_path, read_entry
 
     def absent() -> "list[Kernel]":
         return [kernel for kernel in kernels if not ((path := entry_path(kernel)) and read_entry(path))]
 
-    missing = absent()
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for index, _ in enumerate(pool.map(partial(fetch, on_miss="compile"), missing)):
-            progress(f"[{index + 1}/{len(missing)}] compiled {missing[index].name}")
+    precompile(missing := absent())
     if lost := absent():
         raise Refusal(f"{len(lost)} of {len(kernels)} kernels could not be written to the cache; is its disk full?")
     return len(missing)
@@ -72,19 +65,19 @@ def _fill(kernels: "set[Kernel]") -> int:
 def run(arguments: argparse.Namespace) -> Outcome:
     from warploom.bench import machine, models
 
-    start, card, nvrtc = time.perf_counter(), _card(arguments.card), machine.nvrtc_release()
+    start, target, nvrtc = time.perf_counter(), _target(arguments.card), machine.nvrtc_release()
     checkpoint = models.find(arguments.model, arguments.dtype)
     folder, dtype = _writable_cache(arguments.cache), checkpoint.dtype_name
 
     from warploom.cli.model_kernels import kernels_for
 
-    kernels = kernels_for(checkpoint, card, arguments.quantize)
+    kernels = kernels_for(checkpoint, target, arguments.quantize)
     compiled = _fill(kernels)
     data = {
         "model": checkpoint.name,
         "dtype": dtype,
         "quantize": arguments.quantize,
-        "card": card.name,
+        "card": target.name,
         "nvrtc": nvrtc,
         "cache": str(folder),
         "kernels": len(kernels),
@@ -93,7 +86,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     }
     scheme = f" with {arguments.quantize}" if arguments.quantize else ""
     lines = [
-        f"{checkpoint.name} in {dtype}{scheme} needs {len(kernels)} kernels on {card.name}: "
+        f"{checkpoint.name} in {dtype}{scheme} needs {len(kernels)} kernels on {target.name}: "
         f"{compiled} compiled, {len(kernels) - compiled} already there.",
         f"To use them, run with WARPLOOM_CACHE={folder} and NVRTC {nvrtc}.",
     ]

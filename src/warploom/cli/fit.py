@@ -11,8 +11,7 @@ import numpy as np
 from rich.table import Table
 
 from warploom.bench import Refusal, progress
-from warploom.cli.destinations import check_chart
-from warploom.cli.options import positive
+from warploom.cli.options import check_chart, positive
 from warploom.cli.output import Outcome, table
 from warploom.cli.plan_words import method
 from warploom.planner import fitting, systemfile

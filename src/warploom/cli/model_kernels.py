@@ -105,15 +105,15 @@ def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int
                     _perform(checkpoint, f"{model_class.__name__}, uncompiled", runs)
 
 
-def kernels_for(checkpoint: Checkpoint, card: Target, quantize: str | None = None) -> set[Kernel]:
+def kernels_for(checkpoint: Checkpoint, target: Target, quantize: str | None = None) -> set[Kernel]:
     """For any batch and length, after `wl.optimize(model, quantize=quantize)`."""
-    with dry_run(card) as kernels:
+    with dry_run(target) as kernels:
         _trace(checkpoint, BATCHES, (checkpoint.length(None),) if checkpoint.kind == IMAGE else LENGTHS, quantize)
     return kernels
 
 
-def calls_of(checkpoint: Checkpoint, card: Target, batches: Sequence[int], lengths: Sequence[int]) -> list[Call]:
+def calls_of(checkpoint: Checkpoint, target: Target, batches: Sequence[int], lengths: Sequence[int]) -> list[Call]:
     """Its fused linear layers at these sizes, on meta tensors."""
-    with dry_run(card, every_size=False), record_calls() as calls:
+    with dry_run(target, every_size=False), record_calls() as calls:
         _trace(checkpoint, batches, lengths)
     return calls

@@ -1,12 +1,14 @@
-"""Argument types that several commands share."""
+"""Arguments that several commands share."""
 
 import argparse
 import re
+from pathlib import Path
 
+from warploom.bench import Refusal
 from warploom.planner.sizes import parse_size
 
 DTYPES = ("float16", "bfloat16")
-_SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "half": "float16", "float": "float32"}
 
 
 def positive(text: str) -> int:
@@ -26,15 +28,23 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(positive(extent) for extent in re.split("[xX,]", text))
 
 
-def add_dtype(parser: argparse.ArgumentParser, default: str | None, meaning: str) -> None:
-    parser.add_argument(
-        "--dtype", type=lambda text: _SHORT_DTYPES.get(text, text), choices=DTYPES, default=default, help=meaning
-    )
+def check_chart(path: Path) -> None:
+    """Before the command does any work."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError as error:
+        raise Refusal(f"--chart needs matplotlib ({error}): run `pip install matplotlib`") from error
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:  # which needs LaTeX
+        raise Refusal(f"--chart {path} must end in an image format's suffix, such as .png, .svg or .pdf")
+
+
+def add_dtype(parser: argparse.ArgumentParser, meaning: str, choices: tuple[str, ...] = DTYPES) -> None:
+    parser.add_argument("--dtype", type=lambda text: _SHORT_DTYPES.get(text, text), choices=choices, help=meaning)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder from save_pretrained")
-    add_dtype(parser, None, "default: bfloat16 if the checkpoint is, and otherwise float16")
+    add_dtype(parser, "default: bfloat16 if the checkpoint is, and otherwise float16")
 
 
 def add_quantize(parser: argparse.ArgumentParser) -> None:

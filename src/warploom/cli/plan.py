@@ -9,8 +9,7 @@ from pathlib import Path
 
 from warploom.bench import Refusal
 from warploom.cli import plan_collective, plan_model
-from warploom.cli.destinations import check_chart
-from warploom.cli.options import positive
+from warploom.cli.options import check_chart, positive
 from warploom.cli.output import Outcome
 from warploom.cli.plan_words import counted
 from warploom.planner import tuner

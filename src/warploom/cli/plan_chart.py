@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from warploom.bench.chart import save
+from warploom.cli.charts import label_sweep, plain_text, save
 from warploom.cli.plan_words import method
 from warploom.planner.prediction import Prediction
 from warploom.planner.sizes import format_size
@@ -17,8 +16,7 @@ from warploom.planner.sizes import format_size
 _STYLES = {"ll": ":", "ll128": "--"}
 
 
-# A system's name comes from a user's file, and a `$` in it must not start a formula.
-@matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"})
+@plain_text
 def draw(title: str, at: Callable[[float], Prediction], ranges: Sequence[dict[str, Any]], path: Path) -> None:
     first, last = ranges[0]["smallest_bytes"], ranges[-1]["largest_bytes"]
     points = [at(size) for size in np.geomspace(float(first), float(last), 120)]
@@ -41,13 +39,8 @@ def draw(title: str, at: Callable[[float], Prediction], ranges: Sequence[dict[st
 
     line(best, "chosen", color="black", linewidth=6, alpha=0.2)
     for (name, protocol), times in sorted(curves.items()):
-        line(
-            times,
-            method(name, protocol),
-            color=colours[name],
-            linestyle=_STYLES.get(protocol or "", "-"),
-            linewidth=1.2,
-        )
+        dashes = _STYLES.get(protocol or "", "-")
+        line(times, method(name, protocol), color=colours[name], linestyle=dashes, linewidth=1.2)
     doubtful = [point.extrapolated for point in points]
     for axes in (time, rate):
         if any(doubtful):
@@ -55,17 +48,12 @@ def draw(title: str, at: Callable[[float], Prediction], ranges: Sequence[dict[st
             axes.fill_between(sizes, 0, 1, where=doubtful, transform=across, color="0.94", label="extrapolation")
         for each in ranges[1:]:
             axes.axvline(each["smallest_bytes"], color="0.4", linewidth=0.8)
-        axes.spines[["top", "right"]].set_visible(False)
     for each in ranges:
         words = f"{method(each['algorithm'], each['protocol'])} from {format_size(each['smallest_bytes'])}"
         corner = {"xycoords": time.get_xaxis_transform(), "xytext": (3, 0), "textcoords": "offset points"}
         time.annotate(words, (each["smallest_bytes"], 1), **corner, rotation=90, va="top", fontsize=8)
-    time.set(yscale="log", ylabel="time, us", xlim=(first, last))
-    time.set_xscale("log", base=2)
-    time.yaxis.set_major_formatter("{x:,.0f}")
-    time.yaxis.set_minor_formatter("")
-    rate.set(ylabel="bus bandwidth, GB/s", xlabel="size of the full buffer", ylim=(0, None))
-    rate.xaxis.set_major_formatter(lambda size, _: format_size(round(size)))
+    label_sweep(time, rate, rate)
+    time.set_xlim(first, last)
     time.legend(loc="upper left", bbox_to_anchor=(1.01, 1), fontsize=8, frameon=False)
     figure.suptitle(f"Predicted: {title}", fontsize=11)
     save(figure, path)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 DEFAULT_BATCH = 8
 
 
-def _product(text: str) -> tuple[int, ...]:
+def _gemm_shape(text: str) -> tuple[int, ...]:
     if len(sizes := options.shape(text)) != 3:
         raise argparse.ArgumentTypeError(f"{text!r} is not MxNxK, such as 512x4096x1024")
     return sizes
@@ -27,34 +27,23 @@ def _product(text: str) -> tuple[int, ...]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, positive = parser.add_argument, options.positive
     add("model", metavar="MODEL", nargs="?", help="a Hugging Face name, or a folder from save_pretrained")
-    add("--shape", type=_product, action="append", default=[], help="MxNxK of a plain product; may be repeated")
-    options.add_dtype(parser, None, "default: bfloat16, or float16 with a MODEL whose checkpoint is not bfloat16")
+    add("--shape", type=_gemm_shape, action="append", default=[], help="MxNxK of a plain GEMM; may be repeated")
+    options.add_dtype(parser, "default: bfloat16, or float16 with a MODEL whose checkpoint is not bfloat16")
     add("--batch", type=positive, action="append", help=f"of MODEL; may be repeated (default: {DEFAULT_BATCH})")
     add("--length", type=positive, action="append", help="tokens (default: 128), or an image's side; may be repeated")
     add("--output", type=Path, metavar="FILE", help="the tuning file to merge into (default: the one that runs use)")
 
 
-def _this_card() -> "Target":
-    import torch
-
-    from warploom.bench.machine import why_no_kernels
-    from warploom.runtime.target import describe
-
-    if reason := why_no_kernels():
-        raise Refusal(f"tuning needs a Hopper GPU, but {reason}")
-    return describe(torch.cuda.current_device())
-
-
-def _destination(chosen: Path | None, card: "Target") -> Path:
+def _destination(chosen: Path | None, target: "Target") -> Path:
     """Checked before the sweep, which may take minutes."""
     from warploom.gemm.tuning import active, file
 
-    if (path := Path(os.path.expanduser(chosen)).absolute() if chosen else active.path_for(card)) is None:
+    if (path := Path(os.path.expanduser(chosen)).absolute() if chosen else active.path_for(target)) is None:
         raise Refusal("tuning is turned off, so there is no file to save to: name one with --output")
     if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe could wait for ever
         raise Refusal(f"will not overwrite {path}: only a regular file can be merged into; name another with --output")
     try:
-        file.read(path, card)
+        file.read(path, target)
     except file.Unusable as error:
         raise Refusal(f"will not overwrite {path}: {error}; remove it, or name another with --output") from error
     try:
@@ -65,7 +54,7 @@ def _destination(chosen: Path | None, card: "Target") -> Path:
     return path
 
 
-def _plain_call(shape: tuple[int, ...], dtype_name: str, card: "Target") -> "Call":
+def _plain_call(shape: tuple[int, ...], dtype_name: str, target: "Target") -> "Call":
     import torch
 
     import warploom as wl
@@ -74,14 +63,14 @@ def _plain_call(shape: tuple[int, ...], dtype_name: str, card: "Target") -> "Cal
 
     (m, n, k), dtype = shape, getattr(torch, dtype_name)
     try:
-        with dry_run(card, every_size=False), record_calls() as calls:
+        with dry_run(target, every_size=False), record_calls() as calls:
             wl.linear(torch.empty(m, k, dtype=dtype, device="meta"), torch.empty(n, k, dtype=dtype, device="meta"))
     except (ValueError, TypeError, RuntimeError) as error:
         raise Refusal(f"--shape {m}x{n}x{k} is too large: {error}") from error
     return calls[0]
 
 
-def _calls(arguments: argparse.Namespace, card: "Target") -> "list[Call]":
+def _calls(arguments: argparse.Namespace, target: "Target") -> "list[Call]":
     dtype, calls = arguments.dtype or "bfloat16", []
     if arguments.model:
         from warploom.bench import models
@@ -92,9 +81,9 @@ def _calls(arguments: argparse.Namespace, card: "Target") -> "list[Call]":
 
         from warploom.cli.model_kernels import calls_of
 
-        if not (calls := calls_of(checkpoint, card, arguments.batch or [DEFAULT_BATCH], lengths)):
+        if not (calls := calls_of(checkpoint, target, arguments.batch or [DEFAULT_BATCH], lengths)):
             raise Refusal(f"{checkpoint.name} has no linear layer that warploom runs")
-    return calls + [_plain_call(shape, dtype, card) for shape in arguments.shape]
+    return calls + [_plain_call(shape, dtype, target) for shape in arguments.shape]
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
@@ -102,20 +91,20 @@ def run(arguments: argparse.Namespace) -> Outcome:
         raise Refusal("name a MODEL, or give --shape MxNxK")
     if not arguments.model and (arguments.batch or arguments.length):
         raise Refusal("--batch and --length describe a MODEL's input; a --shape gives its rows as M")
-    card = _this_card()
 
-    from warploom.bench import machine, sweep
+    from warploom.bench import autotune, machine
     from warploom.cli.tune_report import report
     from warploom.gemm.tuning import file
 
-    host, path = machine.describe_machine(), _destination(arguments.output, card)
+    target = machine.current_target("tuning")
+    host, path = machine.describe_machine(), _destination(arguments.output, target)
     with warnings.catch_warnings():  # finding the calls plans them, perhaps with a file that this run is about to make
         warnings.filterwarnings("ignore", "warploom ignores the tuning file")
-        calls = _calls(arguments, card)
-    sweeps = sweep.tune(calls, card)
+        calls = _calls(arguments, target)
+    sweeps = autotune.tune(calls, target)
     unsaved = None
     try:
-        file.update(path, card, {each.key: each.winner for each in sweeps if not each.fault})
+        file.update(path, target, {each.key: each.winner for each in sweeps if not each.fault})
     except (file.Unusable, OSError) as error:  # the measurements are still worth showing
         unsaved = one_line(error)
-    return report(sweeps, host, card, path, unsaved)
+    return report(sweeps, host, target, path, unsaved)

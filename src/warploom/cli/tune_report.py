@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.table import Table
 
-from warploom.bench.sweep import Sweep
+from warploom.bench.autotune import Sweep
 from warploom.cli.output import Outcome, facts, table
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tuning import active
@@ -47,7 +47,7 @@ def _row(sweep: Sweep, written: bool) -> list[str]:
 
 
 def _prediction_errors(sweeps: Sequence[Sweep]) -> list[float]:
-    """The cost model predicts the product's kernel alone, so a call that first normalises or packs x is left out."""
+    """The cost model predicts the GEMM alone, so a call that first normalises or packs x is left out."""
     alone = [sweep for sweep in sweeps if sweep.untuned.variant.fused_norm or not sweep.problem.copies_x]
     return [abs(sweep.candidates[sweep.untuned].predicted / sweep.final(sweep.untuned) - 1) for sweep in alone]
 
@@ -57,7 +57,7 @@ def _faults(sweep: Sweep) -> list[str]:
     return lines + [f"{sweep.key}, {Choice.of(t)}: {c.fault}" for t, c in sweep.candidates.items() if c.fault]
 
 
-def report(sweeps: Sequence[Sweep], host: dict[str, str], card: Target, path: Path, unsaved: str | None) -> Outcome:
+def report(sweeps: Sequence[Sweep], host: dict[str, str], target: Target, path: Path, unsaved: str | None) -> Outcome:
     """`unsaved` is why the file could not be written."""
     done = [sweep for sweep in sweeps if not sweep.fault]
     losses, errors = [sweep.loss for sweep in done], _prediction_errors(done)
@@ -85,6 +85,6 @@ def report(sweeps: Sequence[Sweep], host: dict[str, str], card: Target, path: Pa
         parts.append("No tiling beat the cost model's by more than noise, so none was saved.")
     else:
         parts.append(f"Saved {saved} of {len(sweeps)} in {path}")
-        if path != active.path_for(card):
+        if path != active.path_for(target):
             parts.append(f"To use them, run with WARPLOOM_TUNING={path}")
     return Outcome(data, parts, failed=bool(faults or unsaved))

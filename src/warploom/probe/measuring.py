@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,15 +9,10 @@ from torch import Tensor
 from warploom.bench import Refusal, timing
 from warploom.bench.suite import Random
 from warploom.probe.finding import Reading, Readings
-from warploom.runtime.target import Target, describe
 
 ROUNDING_ERROR = 2e-3  # about ten times what one rounding to fp16 leaves in a row
 FEWEST_ROUNDS, MOST_ROUNDS = 2**8, 2**26
 LOOP_NANOSECONDS = 1e6  # far longer than the host takes to queue the next loop
-
-
-def card() -> Target:
-    return describe(torch.cuda.current_device())
 
 
 def random(*shape: int, std: float = 1.0) -> Tensor:
@@ -64,20 +58,6 @@ def loop_clock(launch: Callable[..., None]) -> Callable[[], float]:
     return lambda: extra_nanoseconds(rounds) / rounds
 
 
-def replay_clock(function: timing.Function, sets: timing.InputSets) -> timing.Clock:
-    """`timing.graph_clock`, which keeps alive the tensors that its graph points to."""
-    return partial(lambda clock, *_: clock(), timing.graph_clock(function, sets), function, sets)
-
-
-def sample(
-    clocks: Mapping[str, Callable[[], float]], convert: Callable[[float], float] = float, rounds: int = timing.ROUNDS
-) -> Readings:
-    """`timing.race`, with the spread. `convert` gives each value its unit."""
-    values: dict[str, list[float]] = {label: [] for label in clocks}
-
-    def read(label: str) -> float:
-        values[label].append(convert(clocks[label]()))
-        return values[label][-1]
-
-    timing.race({label: partial(read, label) for label in clocks}, rounds)
-    return {label: Reading.of(each) for label, each in values.items()}
+def sample(clocks: Mapping[str, timing.Clock], convert: Callable[[float], float] = float) -> Readings:
+    """`convert` gives each value its unit."""
+    return {label: Reading.of(map(convert, values)) for label, values in timing.interleave(clocks).items()}

@@ -1,18 +1,15 @@
 """Runs the chosen probes: all their compiling first, so that it disturbs no clock, and then one at a time."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from importlib import import_module
 
 from warploom.bench import Refusal, progress
-from warploom.bench.machine import describe_machine, why_no_kernels
+from warploom.bench.machine import current_target, describe_machine, why_no_kernels
+from warploom.bench.precompile import precompile
 from warploom.probe.finding import Finding, Probe, Survey
-from warploom.probe.measuring import card
 from warploom.probe.worker import Worker
-from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel
 
 SECONDS_EACH = 60
@@ -27,16 +24,8 @@ def _compile(probes: Mapping[str, Probe]) -> None:
     kernels: list[Kernel] = []
     for probe in probes.values():
         with contextlib.suppress(Exception):
-            kernels += probe.kernels(card())
-    longest_first = sorted(set(kernels), key=lambda kernel: -len(kernel.source))
-    progress(f"Compiling what the cache lacks of {len(longest_first)} kernels ...")
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    try:
-        for done, _ in enumerate(as_completed([pool.submit(fetch, kernel) for kernel in longest_first]), 1):
-            if done % 10 == 0:
-                progress(f"[{done}/{len(longest_first)}] kernels ready")
-    finally:
-        pool.shutdown(cancel_futures=True)
+            kernels += probe.kernels(current_target())
+    precompile(kernels, Exception)
 
 
 def examine(probes: Mapping[str, Probe]) -> Iterator[Finding]:

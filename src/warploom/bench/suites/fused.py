@@ -1,4 +1,4 @@
-"""A product with what surrounds it in a model, against eager PyTorch, Inductor and cuBLASLt's own epilogue."""
+"""A GEMM with what surrounds it in a model, against eager PyTorch, Inductor and cuBLASLt's own epilogue."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""An LSTM layer, its input's product included, against cuDNN."""
+"""An LSTM layer, its input's GEMM included, against cuDNN."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""A routed layer of gated experts, against PyTorch's grouped product, eager and under Inductor."""
+"""A routed layer of gated experts, against PyTorch's grouped GEMM, eager and under Inductor."""
 
 import torch
 import torch.nn.functional as F
@@ -23,20 +23,20 @@ def grouped(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tens
     ends = torch.searchsorted(sorted_ids, torch.arange(len(down), device=x.device), right=True, out_int32=True)
     gate, up = torch._grouped_mm(x[pairs // ids.shape[1]], gate_up.mT, ends).chunk(2, -1)
     rows = torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
-    places = torch.empty_like(pairs).index_put_((pairs,), torch.arange(ids.numel(), device=x.device))
-    return (rows[places.view_as(ids)] * weights[..., None]).sum(1).to(x.dtype)
+    inverse = torch.empty_like(pairs).index_put_((pairs,), torch.arange(ids.numel(), device=x.device))
+    return (rows[inverse.view_as(ids)] * weights[..., None]).sum(1).to(x.dtype)
 
 
 def layer(random: Random, tokens: int, experts: int, top_k: int, hidden: int, inner: int) -> Case:
     if top_k > experts:
         raise Refusal(f"a token cannot choose {top_k} of {experts} experts")
     if random.dtype is not torch.bfloat16:
-        raise Refusal("the peers' grouped product can be captured only in bfloat16")
+        raise Refusal("the peers' grouped GEMM can be captured only in bfloat16")
 
     def inputs() -> tuple[Tensor, ...]:
         scores, ids = torch.randn(tokens, experts, device=random.device).topk(top_k)
-        banks = random(experts, 2 * inner, hidden, std=hidden**-0.5), random(experts, hidden, inner, std=inner**-0.5)
-        return random(tokens, hidden), *banks, ids, scores.softmax(-1)
+        stacks = random(experts, 2 * inner, hidden, std=hidden**-0.5), random(experts, hidden, inner, std=inner**-0.5)
+        return random(tokens, hidden), *stacks, ids, scores.softmax(-1)
 
     busy = experts * (1 - (1 - top_k / experts) ** tokens)  # as expected of uniform routing
     return Case(

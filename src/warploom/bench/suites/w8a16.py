@@ -1,4 +1,4 @@
-"""INT8 weights with few rows, where reading the weight is the whole cost, against cuBLAS on the 16-bit weight."""
+"""INT8 weights at small M, where reading the weight is the whole cost, against cuBLAS on the 16-bit weight."""
 
 from collections.abc import Callable, Mapping
 
@@ -20,7 +20,7 @@ def from_parts(kind: str) -> Function:
 
 
 def quantised(scheme: str, peers: Callable[[Random, int, int, int], Mapping[str, Function]]) -> Callable[..., Case]:
-    """Every contender takes 16-bit x and gives a 16-bit result, so quantising x is part of the race."""
+    """Every contender takes 16-bit x and gives a 16-bit result, so quantising x is timed too."""
 
     def build(random: Random, m: int, n: int, k: int) -> Case:
         def inputs() -> tuple[Tensor, ...]:

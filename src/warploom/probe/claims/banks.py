@@ -6,10 +6,11 @@ from functools import partial
 import torch
 
 from warploom.bench import Refusal
+from warploom.bench.machine import current_target
 from warploom.pipeline.registers import LANES, MAX_WARPS
 from warploom.probe.finding import SLACK, Check, Measurement, Probe, Readings
 from warploom.probe.kernels import kernel, sources
-from warploom.probe.measuring import card, loop_clock, sample
+from warploom.probe.measuring import loop_clock, sample
 
 THREADS, COLUMNS = MAX_WARPS * LANES, 16
 BANDWIDTH = "Bandwidth of shared memory, over all SMs"
@@ -30,7 +31,7 @@ _KERNEL = kernel(
 
 
 def _clock(stride: int, swizzled: bool) -> Callable[[], float]:
-    totals = torch.zeros(card().sms, MAX_WARPS, LANES, dtype=torch.int32, device="cuda")
+    totals = torch.zeros(current_target().sms, MAX_WARPS, LANES, dtype=torch.int32, device="cuda")
     launch = partial(_KERNEL, len(totals), totals=totals, stride=stride, swizzled=swizzled)
     launch(rounds=COLUMNS)
     words = [[lane * stride + (column ^ lane * swizzled) for column in range(COLUMNS)] for lane in range(LANES)]
@@ -40,7 +41,7 @@ def _clock(stride: int, swizzled: bool) -> Callable[[], float]:
 
 
 def measure() -> list[Measurement]:
-    nbytes = card().sms * THREADS * torch.int32.itemsize
+    nbytes = current_target().sms * THREADS * torch.int32.itemsize
     clocks = {label: _clock(*pattern) for label, pattern in _PATTERNS.items()}
     return [Measurement(BANDWIDTH, "TB/s", sample(clocks, lambda nanoseconds: nbytes / nanoseconds / 1e3))]
 

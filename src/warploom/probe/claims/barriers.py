@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from warploom import pipeline as pl
+from warploom.bench.machine import current_target
 from warploom.probe.finding import Check, Measurement, Probe, Readings
 from warploom.probe.kernels import kernel, sources
-from warploom.probe.measuring import card, loop_clock, sample
+from warploom.probe.measuring import loop_clock, sample
 
 THREADS, CLUSTER_BLOCKS = 256, 8
 TIME = "Time of a barrier"
@@ -32,7 +33,9 @@ _LEVELS = {
 
 def measure() -> list[Measurement]:
     anchor = torch.empty(1, dtype=torch.int32, device="cuda")
-    launches = {label: partial(run, blocks or card().sms, anchor=anchor) for label, (run, blocks) in _LEVELS.items()}
+    launches = {
+        label: partial(run, blocks or current_target().sms, anchor=anchor) for label, (run, blocks) in _LEVELS.items()
+    }
     readings = sample({label: loop_clock(launch) for label, launch in launches.items()})
     _LEVELS[GRID][0].check()
     return [Measurement(TIME, "ns", readings)]

@@ -1,4 +1,4 @@
-"""A product with a ReLU and a scale, as one kernel and as three."""
+"""A GEMM with a ReLU and a scale, as one kernel and as three."""
 
 from collections.abc import Callable, Mapping
 
@@ -7,10 +7,11 @@ from torch import Tensor
 
 import warploom as wl
 from warploom.bench import Refusal, timing
+from warploom.bench.timing import graph_clock
 from warploom.probe.counters import l2_lookups
-from warploom.probe.depths import meta
 from warploom.probe.finding import Check, Measurement, Probe, Reading, Readings
-from warploom.probe.measuring import checked_errors, random, replay_clock, sample
+from warploom.probe.measuring import checked_errors, random, sample
+from warploom.probe.stage_counts import meta
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import Target
@@ -63,8 +64,8 @@ def measure() -> list[Measurement]:
     x, weight = sets[0]
     exact = (x.float() @ weight.float().T).relu() * SCALE
     for label, way in _WAYS.items():
-        checked_errors(f"the {label} product", way(x, weight), exact)
-    times = sample({label: replay_clock(way, sets) for label, way in _WAYS.items()})
+        checked_errors(f"the {label} GEMM", way(x, weight), exact)
+    times = sample({label: graph_clock(way, sets) for label, way in _WAYS.items()})
     return [Measurement(TIME, "us", times), hit_rates()]
 
 
@@ -75,8 +76,8 @@ def judge(found: Mapping[str, Readings]) -> list[Check]:
     ]
 
 
-def kernels(device: Target) -> set[Kernel]:
-    with dry_run(device, every_size=False) as needed:
+def kernels(target: Target) -> set[Kernel]:
+    with dry_run(target, every_size=False) as needed:
         for way in _WAYS.values():
             way(meta(ROWS, DEPTH), meta(COLUMNS, DEPTH))
     return needed
@@ -84,7 +85,7 @@ def kernels(device: Target) -> set[Kernel]:
 
 PROBE = Probe(
     "Fusing ReLU and scale lifts L2 hits from 68% to 92%.",
-    f"warploom's fp16 product of {ROWS}x{COLUMNS}x{DEPTH}, with the ReLU and the scale in its epilogue, or in two "
+    f"warploom's fp16 GEMM of {ROWS}x{COLUMNS}x{DEPTH}, with the ReLU and the scale in its epilogue, or in two "
     "PyTorch kernels after it. Results are checked, and then timed under graph replay on rotating inputs. A hit rate "
     "is over the sectors that all of a call's kernels read or write, as Nsight Compute counts them with the caches "
     "left warm. It depends on the shape, which the claim does not give.",

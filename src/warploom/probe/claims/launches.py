@@ -9,8 +9,9 @@ import torch
 from cuda.bindings import driver as cu
 
 from warploom.bench import Refusal
+from warploom.bench.machine import current_target
 from warploom.probe.finding import Check, Measurement, Probe, Readings
-from warploom.probe.measuring import card, event, sample
+from warploom.probe.measuring import event, sample
 from warploom.runtime import driver
 from warploom.runtime.compiler import Kernel
 
@@ -69,7 +70,7 @@ def measure() -> list[Measurement]:
     with torch.cuda.stream(stream):
         driver.adopt_thread(stream.device.index)
         _, function = driver.load(_NOTHING, 0, stream.device.index)
-        configs = configurations(card().sms, stream.cuda_stream)
+        configs = configurations(current_target().sms, stream.cuda_stream)
         launches = {label: (cu.cuLaunchKernelEx, config, function, 0, 0) for label, config in configs.items()}
         queues: dict[str, Queue] = {label: partial(_call, LAUNCHES, *launch) for label, launch in launches.items()}
         graphs = {kernels: torch.cuda.CUDAGraph() for kernels in (1, LAUNCHES)}

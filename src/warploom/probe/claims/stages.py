@@ -1,4 +1,4 @@
-"""The library's product and attention, timed at each depth of ring."""
+"""The library's GEMM and attention, timed with each stage count."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -6,19 +6,21 @@ from functools import partial
 from torch import Tensor
 
 from warploom.bench import Refusal, timing
-from warploom.bench.track import open_track
+from warploom.bench.harness import open_harness
+from warploom.bench.machine import current_target
+from warploom.bench.timing import graph_clock
 from warploom.ops.attention.dense import DenseCall
 from warploom.ops.linear.plan import describe_problem, plan_tiling
-from warploom.probe.depths import attention_depths, meta, product_call, product_depths
 from warploom.probe.finding import MARGIN, SLACK, Check, Measurement, Probe, Reading, Readings
-from warploom.probe.measuring import card, checked_errors, poisoned, random, replay_clock, sample
+from warploom.probe.measuring import checked_errors, poisoned, random, sample
+from warploom.probe.stage_counts import attention_by_stages, gemm_by_stages, gemm_call, meta
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import Runner
 from warploom.runtime.target import Target
 
 CLAIMED_DEPTHS, CLAIMED_SAVING = (3, 4), 0.4
 HEADS, KEY_HEADS, INPUT_SETS = 32, 8, 4
-PRODUCTS = {"Product, {}x{}x{}".format(*shape): shape for shape in ((4096, 4096, 4096), (16, 14336, 4096))}
+GEMMS = {"GEMM, {}x{}x{}".format(*shape): shape for shape in ((4096, 4096, 4096), (16, 14336, 4096))}
 # Batch, queries, keys and head size.
 ATTENTIONS = {
     "Prefill, 2 x 2048 tokens, heads of 64": (2, 2048, 2048, 64),
@@ -31,14 +33,14 @@ def label(depth: int) -> str:
     return f"depth {depth}"
 
 
-def _product_times(shape: tuple[int, int, int]) -> Readings:
-    call = product_call(*shape, card())
-    tilings = product_depths(call, card())
-    with open_track(call) as track:
+def _gemm_times(shape: tuple[int, int, int]) -> Readings:
+    call = gemm_call(*shape, current_target())
+    tilings = gemm_by_stages(call, current_target())
+    with open_harness(call) as harness:
         for depth, tiling in tilings.items():
-            if fault := track.enter(tiling):
-                raise Refusal(f"the product at {label(depth)}: {fault}")
-        times = track.race(list(tilings.values()), timing.READING_MICROSECONDS, timing.ROUNDS)
+            if fault := harness.capture(tiling):
+                raise Refusal(f"the GEMM at {label(depth)}: {fault}")
+        times = harness.time(list(tilings.values()), timing.READING_MICROSECONDS, timing.ROUNDS)
     return {label(depth): Reading.of(times[tiling]) for depth, tiling in tilings.items()}
 
 
@@ -54,18 +56,18 @@ def _attend(runner: Runner, out: Tensor, call: DenseCall) -> None:
 def _attention_times(*shape: int) -> Readings:
     calls, clocks = [attention_call(random, *shape) for _ in range(INPUT_SETS)], {}
     exact = calls[0].reference().transpose(1, 2)  # as it is stored
-    for depth, plan in attention_depths(calls[0], card()).items():
+    for depth, plan in attention_by_stages(calls[0], current_target()).items():
         out = poisoned(*exact.shape)
         attend = partial(_attend, Runner(plan, out.device, out.shape, out.dtype), out)
         attend(calls[0])
         checked_errors(f"attention at {label(depth)}", out, exact)
-        clocks[label(depth)] = replay_clock(attend, [(call,) for call in calls])
+        clocks[label(depth)] = graph_clock(attend, [(call,) for call in calls])
     return sample(clocks)
 
 
 def measure() -> list[Measurement]:
-    products = [Measurement(name, "us", _product_times(shape)) for name, shape in PRODUCTS.items()]
-    return products + [Measurement(name, "us", _attention_times(*shape)) for name, shape in ATTENTIONS.items()]
+    gemms = [Measurement(name, "us", _gemm_times(shape)) for name, shape in GEMMS.items()]
+    return gemms + [Measurement(name, "us", _attention_times(*shape)) for name, shape in ATTENTIONS.items()]
 
 
 def judge(found: Mapping[str, Readings]) -> list[Check]:
@@ -81,19 +83,19 @@ def judge(found: Mapping[str, Readings]) -> list[Check]:
     return checks
 
 
-def kernels(device: Target) -> Iterator[Kernel]:
+def kernels(target: Target) -> Iterator[Kernel]:
     plans = [
-        p for shape in ATTENTIONS.values() for p in attention_depths(attention_call(meta, *shape), device).values()
+        p for shape in ATTENTIONS.values() for p in attention_by_stages(attention_call(meta, *shape), target).values()
     ]
-    for shape in PRODUCTS.values():
-        call = product_call(*shape, device)
-        plans += [plan_tiling(describe_problem(call), tiling) for tiling in product_depths(call, device).values()]
+    for shape in GEMMS.values():
+        call = gemm_call(*shape, target)
+        plans += [plan_tiling(describe_problem(call), tiling) for tiling in gemm_by_stages(call, target).values()]
     return (launch.kernel for plan in plans for launch in plan.launches)
 
 
 PROBE = Probe(
     "Three or four stages are best, and prefetch takes 40% off attention.",
-    "warploom's own fp16 kernels, each with the tile that it would choose, at every depth of ring that fits. Results "
+    "warploom's own fp16 kernels, each with the tile that it would choose, with every stage count that fits. Results "
     "are checked, and then timed under graph replay on rotating inputs. At depth 1, attention loads no keys until it "
     "has multiplied the last. That load still overlaps the softmax, and the values keep the two stages that the kernel "
     "needs, so a kernel with no overlap at all would be slower than this one. A depth that ties with the best counts "

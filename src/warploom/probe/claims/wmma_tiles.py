@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from warploom import pipeline as pl
-from warploom.bench.timing import ROTATED_BYTES
+from warploom.bench.timing import ROTATED_BYTES, graph_clock
 from warploom.pipeline.registers import LANES
 from warploom.probe.finding import MARGIN, Check, Measurement, Probe, Reading, Readings
 from warploom.probe.kernels import kernel, sources, wmma_source
-from warploom.probe.measuring import checked_errors, poisoned, random, replay_clock, sample
+from warploom.probe.measuring import checked_errors, poisoned, random, sample
 
 HEADS, QUERIES, DIM, WARPS = 128, 32, 128, 4
 SHORT, LONG = 128, 8192
@@ -47,7 +47,7 @@ def _times(keys: int) -> Readings:
         sets = [(q, k if layout == COLUMN_MAJOR else k.mT.contiguous(), scores) for q, k in inputs]
         _score(run, *sets[0])
         checked_errors(label, scores, exact)
-        clocks[label] = replay_clock(partial(_score, run), sets)
+        clocks[label] = graph_clock(partial(_score, run), sets)
     return sample(clocks)
 
 

@@ -41,8 +41,8 @@ def count_words(values: int, threads: int, dtype: torch.dtype) -> int:
     return values // threads * dtype.itemsize // torch.int32.itemsize
 
 
-def product_source(instruction: str, sum_words: int, operand_words: tuple[int, int] | None = None) -> str:
-    """`add_product(sums, left, right)`, whose operands are so many registers each, or else wgmma's descriptors."""
+def mma_source(instruction: str, sum_words: int, operand_words: tuple[int, int] | None = None) -> str:
+    """`mma(sums, left, right)`, whose operands are so many registers each, or else wgmma's descriptors."""
     bound: list[str] = []
 
     def bind(constraint: str, *values: str) -> str:
@@ -58,7 +58,7 @@ def product_source(instruction: str, sum_words: int, operand_words: tuple[int, i
         operands = f"{vector('r', 'left', left)}, {vector('r', 'right', right)}, {sums}"
     else:  # add to the sums; negate neither operand; transpose neither
         kind, operands = "u64", f"{bind('l', 'left', 'right')}, 1, 1, 1, 0, 0"
-    return f"""INLINE void add_product(u32* sums, {kind} left, {kind} right) {{
+    return f"""INLINE void mma(u32* sums, {kind} left, {kind} right) {{
   asm volatile("{instruction} {sums}, {operands};" : {", ".join(bound[:sum_words])} : {", ".join(bound[sum_words:])});
 }}"""
 
@@ -73,6 +73,6 @@ def wmma_source(rows: int, columns: int, layout: str, space: str, sums: torch.dt
     lines = [
         *(constant(*item) for item in (sizes | {"COLUMN_MAJOR": layout == "col"}).items()),
         *(f'#define {name} ".{text}"' for name, text in texts.items()),
-        product_source(instruction, sum_words, (fragment_words, fragment_words)),
+        mma_source(instruction, sum_words, (fragment_words, fragment_words)),
     ]
     return "\n".join(lines)

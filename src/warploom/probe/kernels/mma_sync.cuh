@@ -1,4 +1,4 @@
-// A warp's square of a product, through ldmatrix and mma.sync. It is called as wmma.cuh's is.
+// A warp's square of a GEMM, through ldmatrix and mma.sync. It is called as wmma.cuh's is.
 #pragma once
 #include "include/internal.cuh"
 #include "probe/kernels/sums.cuh"
@@ -20,7 +20,7 @@ template <int SIDE> class Square {
     load_strips(rights, right, right_pitch);
     UNROLL for (int i = 0; i < STRIPS; i++) UNROLL for (int patch = 0; patch < SIDE / PATCH_COLUMNS; patch++) {
       const u32 columns[] = {rights[patch / 2][patch % 2], rights[patch / 2][patch % 2 + 2]};
-      add_product(sums[i] + patch * PATCH_WORDS, lefts[i], columns);
+      mma(sums[i] + patch * PATCH_WORDS, lefts[i], columns);
     }
   }
 

@@ -1,4 +1,4 @@
-// The product out = x @ weight.T, of matrices that are SIZE square. Each block takes one tile.
+// The GEMM out = x @ weight.T, of matrices that are SIZE square. Each block takes one tile.
 #pragma once
 #include "include/mma.cuh"
 

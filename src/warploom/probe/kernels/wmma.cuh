@@ -1,4 +1,4 @@
-// A warp's square of a product, through WMMA. Operands are addresses in WMMA_SPACE, and pitches count elements.
+// A warp's square of a GEMM, through WMMA. Operands are addresses in WMMA_SPACE, and pitches count elements.
 #pragma once
 #include "probe/kernels/sums.cuh"
 
@@ -34,7 +34,7 @@ template <int SIDE> class Square {
     UNROLL for (int j = 0; j < ACROSS; j++)
       LOAD_FRAGMENT(".b" WMMA_LAYOUT, rights[j], right + j * WMMA_COLUMNS * column_bytes, right_pitch);
     UNROLL for (int i = 0; i < DOWN; i++) UNROLL for (int j = 0; j < ACROSS; j++)
-      add_product(sums[i][j], lefts[i], rights[j]);
+      mma(sums[i][j], lefts[i], rights[j]);
   }
 
   template <class T> INLINE void store(T* corner, int pitch) const {

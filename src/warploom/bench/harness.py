@@ -18,7 +18,7 @@ from warploom.runtime.launch import Runner, signature
 from warploom.runtime.layout import VECTOR_BYTES
 
 DEVICE = "cuda"
-# In units of x's precision. Rounding stays well inside these, and a lost step of K or an unwritten value does not.
+# In units of x's precision. Rounding stays well inside these, and a lost K block or an unwritten value does not.
 RELATIVE_SLACK, ABSOLUTE_SLACK = 4, 8
 LEAD_IN_MICROSECONDS = 1500  # a shorter graph is replayed once before each reading, to keep the queue full
 
@@ -47,8 +47,8 @@ def _random_call(call: Call) -> Call:
     )
 
 
-class Track:
-    """Random inputs for a call that has no `out`, and a CUDA graph for each tiling that has been entered."""
+class Harness:
+    """Random inputs for a call that has no `out`, and a CUDA graph for each tiling that has been captured."""
 
     def __init__(self, call: Call) -> None:
         self.problem, self.numbers = describe_problem(call), call.numbers()
@@ -67,7 +67,7 @@ class Track:
         relative, absolute = RELATIVE_SLACK * self.precision, ABSOLUTE_SLACK * self.precision * self.typical
         return bool(torch.isclose(self.out.float(), self.expected, relative, absolute, equal_nan=True).all())
 
-    def enter(self, tiling: Tiling) -> str | None:
+    def capture(self, tiling: Tiling) -> str | None:
         """Returns why the tiling cannot be timed, or None."""
         runner = Runner(plan_tiling(self.problem, tiling), self.out.device, tuple(self.out.shape), self.out.dtype)
         try:
@@ -87,7 +87,7 @@ class Track:
         return None
 
     def _round(self, repeats: dict[Tiling, int], lead_in: bool) -> dict[Tiling, float]:
-        """The time of one replay of each. The host waits only at the end, so the card never idles and cools."""
+        """The time of one replay of each. The host waits only at the end, so the GPU never idles and cools."""
         marks = {}
         for tiling in self.shuffler.sample(list(repeats), len(repeats)):
             graph = self.graphs[tiling]
@@ -101,7 +101,7 @@ class Track:
         torch.cuda.synchronize()
         return {tiling: start.elapsed_time(end) * 1e3 / repeats[tiling] for tiling, (start, end) in marks.items()}
 
-    def race(self, tilings: Sequence[Tiling], reading: float, rounds: int) -> dict[Tiling, list[float]]:
+    def time(self, tilings: Sequence[Tiling], reading: float, rounds: int) -> dict[Tiling, list[float]]:
         """Microseconds a call, from each of `rounds` interleaved readings that last about `reading` microseconds."""
         first = self._round(dict.fromkeys(tilings, 1), lead_in=True)  # a graph's first replay also uploads it
         repeats = {tiling: max(1, round(reading / first[tiling])) for tiling in tilings}
@@ -111,11 +111,11 @@ class Track:
 
 
 @contextlib.contextmanager
-def open_track(call: Call) -> Iterator[Track]:
-    torch.cuda.empty_cache()  # the last track's pool, which nothing else can reuse
+def open_harness(call: Call) -> Iterator[Harness]:
+    torch.cuda.empty_cache()  # the last harness's pool, which nothing else can reuse
     with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        track = Track(call)
+        harness = Harness(call)
         try:
-            yield track
+            yield harness
         finally:
-            track.graphs.clear()  # now, because freeing a graph during a later capture would spoil that capture
+            harness.graphs.clear()  # now, because freeing a graph during a later capture would spoil that capture

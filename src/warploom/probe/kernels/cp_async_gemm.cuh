@@ -1,4 +1,4 @@
-// The product from a ring that cp.async fills. Each warp takes a Square, which wmma.cuh or mma_sync.cuh has defined.
+// The GEMM from stages that cp.async fills. Each warp takes a Square, which wmma.cuh or mma_sync.cuh has defined.
 #pragma once
 #include "include/threads.cuh"
 #include "probe/kernels/tile.cuh"
@@ -24,7 +24,7 @@ INLINE void fetch(const Arguments& a, int step) {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-INLINE void copied_product(const Arguments& a) {
+INLINE void cp_async_gemm(const Arguments& a) {
   constexpr int ACROSS = TILE_COLUMNS / WARP_SIDE;
   const int row = warp_index() / ACROSS * WARP_SIDE, column = warp_index() % ACROSS * WARP_SIDE;
   Square<WARP_SIDE> square;

@@ -1,4 +1,4 @@
-"""The library's own product and attention, planned at each depth of ring that fits."""
+"""The library's own GEMM and attention, planned with each stage count that fits."""
 
 import copy
 from dataclasses import replace
@@ -20,22 +20,22 @@ from warploom.runtime.plan import Launch, dry_run
 from warploom.runtime.plan import Plan as Launches
 from warploom.runtime.target import Target
 
-FEWEST_VALUE_STAGES = 2  # since the values' product runs a step late
+FEWEST_VALUE_STAGES = 2  # since the PV GEMM runs an iteration late
 
 
 def meta(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float16, device="meta")
 
 
-def product_call(rows: int, columns: int, depth: int, device: Target) -> Call:
-    with dry_run(device, every_size=False), record_calls() as calls:
+def gemm_call(rows: int, columns: int, depth: int, target: Target) -> Call:
+    with dry_run(target, every_size=False), record_calls() as calls:
         wl.linear(meta(rows, depth), meta(columns, depth))
     return calls[0]
 
 
-def product_depths(call: Call, device: Target) -> dict[int, Tiling]:
+def gemm_by_stages(call: Call, target: Target) -> dict[int, Tiling]:
     """The cost model's tiling, by its stages."""
-    tiling = cost.choose(describe_problem(call), device)
+    tiling = cost.choose(describe_problem(call), target)
     depths = range(menu.FEWEST_STAGES, menu.stages_of(tiling.variant) + 1)
     return {depth: tiling._replace(variant=menu.with_stages(tiling.variant, depth)) for depth in depths}
 
@@ -48,8 +48,8 @@ def _with_stages(item: Any, stages: dict[str, int], made: dict[str, Any]) -> Any
     return replace(item, buffers=tuple(buffers))
 
 
-def _shallower(launch: Launch, plan: Plan, depth: int) -> Launch:
-    """The kernel knows its rings only through the plan's types, so it runs unchanged on others."""
+def _with_key_stages(launch: Launch, plan: Plan, depth: int) -> Launch:
+    """The kernel knows its buffers only through the plan's types, so it runs unchanged on others."""
     pipeline, stages = copy.copy(plan.pipeline), {"Keys": depth, "Values": max(depth, FEWEST_VALUE_STAGES)}
     made: dict[str, Any] = {}
     pipeline._phases = tuple(_with_stages(phase, stages, made) for phase in pipeline._phases)
@@ -59,11 +59,11 @@ def _shallower(launch: Launch, plan: Plan, depth: int) -> Launch:
     return launch._replace(kernel=kernel, shared_bytes=other.shared_bytes, pipeline=other)
 
 
-def attention_depths(call: DenseCall, device: Target) -> dict[int, Launches]:
+def attention_by_stages(call: DenseCall, target: Target) -> dict[int, Launches]:
     """The call's plan, by the stages of its keys."""
-    whole = call.plan([t if t is None else Layout.of(t, slot) for slot, t in enumerate(call.tensors())], device)
+    whole = call.plan([t if t is None else Layout.of(t, slot) for slot, t in enumerate(call.tensors())], target)
     (launch,) = whole.launches
     plan = launch.pipeline
     assert isinstance(plan, Plan)
     deepest = next(plan.stages_of(buffer) for buffer in plan._flow.ring_of if buffer.name == "Keys")
-    return {depth: whole._replace(launches=(_shallower(launch, plan, depth),)) for depth in range(1, deepest + 1)}
+    return {depth: whole._replace(launches=(_with_key_stages(launch, plan, depth),)) for depth in range(1, deepest + 1)}

@@ -1,4 +1,4 @@
-// The product from a ring that TMA fills. Each warpgroup takes 64 rows of the tile.
+// The GEMM from stages that TMA fills. Each warpgroup takes 64 rows of the tile.
 #pragma once
 #include "probe/kernels/sums.cuh"
 #include "probe/kernels/tile.cuh"
@@ -26,7 +26,7 @@ INLINE void multiply_tiles(const Arguments& a, const Pipe& pipe) {
     const u64 right = slab_descriptor(slot.offset<Weight>());
     mma_begin();
     UNROLL for (int at = 0; at < LINE_BYTES; at += MMA_DEPTH_BYTES<false>)
-      add_product(sums, advance(left, at), advance(right, at));
+      mma(sums, advance(left, at), advance(right, at));
     mma_commit();
     mma_wait<1>();
     if (step) ring.release_after_mma(behind);
@@ -39,7 +39,7 @@ INLINE void multiply_tiles(const Arguments& a, const Pipe& pipe) {
   store_patches<TILE_COLUMNS>(a.out + (tile_row() + warp * WARP_ROWS) * SIZE + tile_column(), SIZE, sums);
 }
 
-INLINE void wgmma_product(const Arguments& a) {
+INLINE void wgmma_gemm(const Arguments& a) {
   const Pipe pipe = start_pipeline();
   if (Math::is_mine()) Math::run([&] { multiply_tiles(a, pipe); });
   else Loader::run([&] { if (Loader::elect()) load_tiles(a, pipe); });
