@@ -12,7 +12,7 @@ from ranks import Ranks
 import warploom as wl
 from warploom.bench import Refusal, collectives, collectives_report
 from warploom.bench.collectives_case import Case
-from warploom.bench.collectives_report import PLACEMENTS, PROGRAMS, Reading, Request, Row, Location, Sweep
+from warploom.bench.collectives_report import PLACEMENTS, PROGRAMS, Location, Reading, Request, Row, Sweep
 from warploom.bench.machine import why_no_kernels
 from warploom.cli import main
 from warploom.planner.logs import read_logs
