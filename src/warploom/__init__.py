@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from warploom.ops.attention.dense import attention
     from warploom.ops.attention.paged import append_kv, paged_attention
     from warploom.ops.attention.rope import Rope
-    from warploom.ops.conv.dispatch import conv2d
+    from warploom.ops.conv.api import conv2d
     from warploom.ops.linear.dispatch import linear
     from warploom.ops.lstm.module import LSTM
     from warploom.ops.moe.dispatch import grouped_linear, moe
     from warploom.ops.moe.route import route
-    from warploom.ops.norm.dispatch import Norm
-    from warploom.ops.voxels.dispatch import sparse_conv3d
+    from warploom.ops.norm.api import Norm
+    from warploom.ops.voxels.api import sparse_conv3d
     from warploom.ops.voxels.map import VoxelMap, voxel_map
     from warploom.patching.api import compare, optimize, restore
     from warploom.runtime.counters import FallbackError, FallbackWarning, stats

@@ -8,7 +8,7 @@ from linear.oracle import ACTIVATIONS
 from traps import PRODUCT_DEVICE, assert_accurate, fenced, poisoned, surrounded
 
 import warploom as wl
-import warploom.ops.conv.dispatch  # registers the operator
+import warploom.ops.conv.api  # registers the operator
 
 HALF, BF = torch.float16, torch.bfloat16
 ORDERS = {"nhwc": (0, 2, 3, 1), "nchw": (0, 1, 2, 3), "whcn": (3, 2, 1, 0)}

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from traps import WITH_JIT_TRACE
 
 import warploom as wl
-from warploom.ops import routing
+from warploom.ops import fallback
 from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
@@ -115,11 +115,11 @@ def test_vmap_runs_the_reference():
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_a_traced_call_falls_back_and_reads_its_next_input(lenient, monkeypatch):
     """A trace would hold no launch. The host's tensors pass for a Hopper card's here."""
-    has_kernel, on_card = routing.has_kernel, SimpleNamespace(device=torch.device("cuda"), dtype=HALF)
+    has_kernel, on_card = fallback.has_kernel, SimpleNamespace(device=torch.device("cuda"), dtype=HALF)
     first, second, weight = whole("cpu", 2, 8, 5, 5), whole("cpu", 2, 8, 5, 5), whole("cpu", 4, 8, 3, 3)
     expected = wl.conv2d(second, weight)
-    monkeypatch.setattr(routing, "unsupported", lambda device: None)
-    monkeypatch.setattr(routing, "has_kernel", lambda op, x, plain, **rest: has_kernel(op, on_card, plain, **rest))
+    monkeypatch.setattr(fallback, "unsupported", lambda device: None)
+    monkeypatch.setattr(fallback, "has_kernel", lambda op, x, plain, **rest: has_kernel(op, on_card, plain, **rest))
     with pytest.warns(wl.FallbackWarning, match="torch.jit.trace cannot record a kernel"):
         traced = torch.jit.trace(lambda x: wl.conv2d(x, weight), first, check_trace=False)
     assert torch.equal(traced(second), expected)

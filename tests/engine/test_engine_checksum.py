@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from warploom.ops.checksum.dispatch import checksum
+from warploom.ops.checksum.api import checksum
 from warploom.ops.checksum.plan import plan_checksum
 from warploom.runtime.compiler import compile_kernel
 

@@ -8,8 +8,8 @@ import torch
 from engine_helpers import DEVICES
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from warploom.ops.sample.api import sample
 from warploom.ops.sample.choice import CHOICE, WORDS
-from warploom.ops.sample.dispatch import sample
 from warploom.ops.splitmix import splitmix
 
 

@@ -9,9 +9,9 @@ from traps import ON_GPU, assert_repeat_together, captured, late_writer, on_new_
 
 import warploom as wl
 from warploom.ops import call
-from warploom.ops.lstm import dispatch
+from warploom.ops.lstm import api
 from warploom.runtime import driver
-from warploom.runtime.launch import Remembered
+from warploom.runtime.launch import RunnerCache
 
 EVERY = pytest.mark.parametrize("name", CASES)
 
@@ -23,8 +23,8 @@ def only(*operators):
 @pytest.fixture
 def case(device, name, monkeypatch):
     if name == "lstm, step by step":
-        monkeypatch.setattr(call, "_remembered", Remembered())
-        monkeypatch.setattr(dispatch, "choose", lambda sizes, device: None)
+        monkeypatch.setattr(call, "_remembered", RunnerCache())
+        monkeypatch.setattr(api, "choose", lambda sizes, device: None)
     before = wl.stats()
     yield CASES[name](device)
     assert wl.stats().fallbacks == before.fallbacks and (wl.stats().launches > before.launches) == (device != "cpu")

@@ -6,7 +6,7 @@ import torch
 from fuzz_bounds import STEP
 from fuzz_case import SPECIALS
 
-from warploom.ops.sample import dispatch
+from warploom.ops.sample import api
 from warploom.ops.sample.choice import CHOICE, WORDS, unpack
 from warploom.ops.sample.reference import penalised, rounded_down
 from warploom.ops.splitmix import splitmix
@@ -91,7 +91,7 @@ def sample(case):
     seen = case.shared("seen", before, ("dense",), written=True)
     out = torch.full((case.calls, rows, 2), -1, dtype=torch.int32)
     out = case.place("out", out, ("dense", "misaligned"), written=True)
-    case.run("sample", lambda i: dispatch.sample(logits[i], choices[i], seen, out[i]))
+    case.run("sample", lambda i: api.sample(logits[i], choices[i], seen, out[i]))
 
     chosen = unpack(choices.flatten(0, 1))
     values = penalised(logits.flatten(0, 1), chosen, before)

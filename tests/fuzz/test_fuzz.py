@@ -21,7 +21,7 @@ from fuzz_run import KINDS, family, recipes_of, run_case
 from fuzz_sampling import candidates
 
 import warploom as wl
-from warploom.ops.sample import dispatch as sampling
+from warploom.ops.sample import api as sampling
 from warploom.ops.sample.choice import CHOICE, WORDS, unpack
 from warploom.ops.sample.reference import choose
 from warploom.runtime import counters

@@ -8,7 +8,7 @@ from traps import fenced
 
 import warploom as wl
 from warploom.cudagraphs.probe import Probe
-from warploom.ops import call, routing
+from warploom.ops import call, fallback
 from warploom.ops.linear import dispatch
 from warploom.runtime import alarm, launch
 from warploom.runtime.target import H100
@@ -18,12 +18,12 @@ from warploom.runtime.target import H100
 def planned(device, captures, monkeypatch):
     """On the CPU, calls are planned as for a GPU."""
     if device == "cpu":
-        has_kernel, on_gpu = routing.has_kernel, SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
-        monkeypatch.setattr(routing, "unsupported", lambda _: None)
-        monkeypatch.setattr(routing, "has_kernel", lambda op, x, *rest, **more: has_kernel(op, on_gpu, *rest, **more))
+        has_kernel, on_gpu = fallback.has_kernel, SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
+        monkeypatch.setattr(fallback, "unsupported", lambda _: None)
+        monkeypatch.setattr(fallback, "has_kernel", lambda op, x, *rest, **more: has_kernel(op, on_gpu, *rest, **more))
         for module in call, dispatch:
             monkeypatch.setattr(module, "describe", lambda _: H100)
-            monkeypatch.setattr(module, "_remembered", launch.Remembered())
+            monkeypatch.setattr(module, "_remembered", launch.RunnerCache())
 
 
 @pytest.mark.parametrize("operator", ["append_kv", "linear"])

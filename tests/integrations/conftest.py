@@ -3,7 +3,7 @@ import torch
 from torch._inductor import compile_fx
 
 import warploom as wl
-from warploom.ops import routing
+from warploom.ops import fallback
 
 
 @pytest.fixture(autouse=True)
@@ -49,14 +49,14 @@ def lowered(monkeypatch):
 @pytest.fixture
 def served(monkeypatch):
     """For each call of wl.attention on a CPU, or the first of each kind on a GPU: None, or why it falls back."""
-    seen, has_kernel = [], routing.has_kernel
+    seen, has_kernel = [], fallback.has_kernel
 
     def record(operator, x, plain, **options):
         if operator == "attention":
             seen.append(options.get("fallback_reason"))
         return has_kernel(operator, x, plain, **options)
 
-    monkeypatch.setattr(routing, "has_kernel", record)
+    monkeypatch.setattr(fallback, "has_kernel", record)
     return seen
 
 

@@ -101,7 +101,7 @@ def norm():
 
 
 def sample():
-    from warploom.ops.sample.dispatch import sample
+    from warploom.ops.sample.api import sample
 
     for dtype, width in product(FLOATS, (50257, 128256)):
         logits = empty(4, width, dtype=dtype)

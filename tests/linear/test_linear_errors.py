@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import warploom as wl
-from warploom.ops import routing
+from warploom.ops import fallback
 from warploom.ops.linear.call import MAX_BLOCKS, MAX_OPERANDS
 from warploom.runtime.checks import MAX_EXTENT
 
@@ -324,7 +324,7 @@ def test_vmap_runs_the_reference(t):
 
 
 def test_a_fallback_warning_points_at_the_callers_line(lenient, monkeypatch):
-    monkeypatch.setattr(routing, "has_kernel", lambda operator, *_, **__: bool(routing.fall_back(operator, "a test")))
+    monkeypatch.setattr(fallback, "has_kernel", lambda operator, *_, **__: bool(fallback.fall_back(operator, "a test")))
     with pytest.warns(wl.FallbackWarning) as caught:
         wl.linear(torch.ones(K), torch.ones(N, K))
         wl.Norm.rms(None, 1e-5)(torch.ones(K))

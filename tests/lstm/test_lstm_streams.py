@@ -7,9 +7,9 @@ from traps import assert_repeat_together, captured, on_new_thread, on_side_strea
 
 import warploom as wl
 from warploom.ops import call
-from warploom.ops.lstm import dispatch
+from warploom.ops.lstm import api
 from warploom.pipeline import StuckError
-from warploom.runtime.launch import Remembered
+from warploom.runtime.launch import RunnerCache
 
 pytestmark = pytest.mark.gpu
 
@@ -38,10 +38,10 @@ def test_streams_that_each_want_every_sm_beside_one_that_is_busy():
 
 @pytest.mark.parametrize("resident", [True, False])
 def test_graphs_replay_together_even_if_capture_made_the_first_call(monkeypatch, resident):
-    monkeypatch.setattr(dispatch._GAVE_UP, "_words", {})
-    monkeypatch.setattr(call, "_remembered", Remembered())
+    monkeypatch.setattr(api._GAVE_UP, "_words", {})
+    monkeypatch.setattr(call, "_remembered", RunnerCache())
     if not resident:
-        monkeypatch.setattr(dispatch, "choose", lambda sizes, device: None)
+        monkeypatch.setattr(api, "choose", lambda sizes, device: None)
     stock, ours = pair("cuda", 64, 64, num_layers=2, bidirectional=True)
     inputs = normal(stock, 9, 5, 64), packed(stock, [4, 9, 1])
     graphs = [captured(ours, x) for x in inputs]
@@ -68,7 +68,7 @@ def test_a_wait_that_runs_out_spoils_the_result_and_is_reported(monkeypatch):
     _, ours, x = filling_the_card()
     expected = ours(x)
     with monkeypatch.context() as patch:
-        patch.setattr(call, "_remembered", Remembered())
+        patch.setattr(call, "_remembered", RunnerCache())
         patch.setattr("warploom.ops.lstm.plan.PATIENCE", -1)
         y, h, c = flat(ours(x))
     assert torch.equal(y[0], expected[0][0]) and all(part.isnan().all() for part in (y[1:], h, c))

@@ -9,9 +9,9 @@ from traps import fenced
 
 import warploom as wl
 from warploom.ops import call
-from warploom.ops.lstm import dispatch
+from warploom.ops.lstm import api
 from warploom.ops.lstm.tiling import Tiling
-from warploom.runtime.launch import Remembered
+from warploom.runtime.launch import RunnerCache
 
 
 @pytest.fixture
@@ -19,8 +19,8 @@ def force(monkeypatch):
     """So many sequences to a team, or with None a cell kernel at each step."""
 
     def force(columns):
-        monkeypatch.setattr(call, "_remembered", Remembered())
-        monkeypatch.setattr(dispatch, "choose", lambda sizes, device: columns and Tiling(sizes, columns))
+        monkeypatch.setattr(call, "_remembered", RunnerCache())
+        monkeypatch.setattr(api, "choose", lambda sizes, device: columns and Tiling(sizes, columns))
 
     return force
 

@@ -13,7 +13,7 @@ from traps import assert_accurate
 
 import warploom as wl
 import warploom.integrations.transformers
-from warploom.ops import routing
+from warploom.ops import fallback
 
 SIZES = {"vocab_size": 99, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 64,
          "num_key_value_heads": 2, "intermediate_size": 128, "num_experts_per_tok": 2}  # fmt: skip
@@ -32,13 +32,13 @@ def build(family, implementation="warploom", **changes):
 @pytest.fixture
 def reasons(monkeypatch):
     """For each call on a CPU, or the first of each kind on a GPU: None, or why it falls back."""
-    seen, has_kernel = [], routing.has_kernel
+    seen, has_kernel = [], fallback.has_kernel
 
     def record(operator, x, plain, **options):
         seen.extend([options.get("fallback_reason")] * (operator == "moe"))
         return has_kernel(operator, x, plain, **options)
 
-    monkeypatch.setattr(routing, "has_kernel", record)
+    monkeypatch.setattr(fallback, "has_kernel", record)
     monkeypatch.setattr("warploom.ops.call._remembered.runners", {})
     monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
     monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", 0)  # undone for later tests

@@ -19,7 +19,7 @@ from warploom.comm import local
 from warploom.gemm import cost
 from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
-from warploom.ops import routing
+from warploom.ops import fallback
 from warploom.ops.linear.plan import describe_problem, record_calls
 from warploom.runtime import driver, groups, launch
 from warploom.runtime import target as device
@@ -163,7 +163,7 @@ def fits(planned, sms):
 def test_a_call_is_planned_for_its_streams_group_and_remembered_apart(monkeypatch):
     """From 8 SMs to 128, and then again, with the whole card's stream between."""
     current, calls = [0], layers("cpu")
-    monkeypatch.setattr(routing, "has_kernel", lambda *_, **__: True)
+    monkeypatch.setattr(fallback, "has_kernel", lambda *_, **__: True)
     monkeypatch.setattr(launch.Runner, "__call__", lambda runner, *_: runner)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: current[0], raising=False)

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import warploom as wl
 from warploom.ops.call import dispatch
-from warploom.ops.checksum.dispatch import checksum
+from warploom.ops.checksum.api import checksum
 from warploom.ops.conv.call import ConvCall
+from warploom.ops.sample.api import sample
 from warploom.ops.sample.choice import CHOICE
-from warploom.ops.sample.dispatch import sample
 
 BF = torch.bfloat16
 

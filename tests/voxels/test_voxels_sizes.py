@@ -5,7 +5,7 @@ import torch
 from voxels_oracle import check_conv, check_map, cloud, layer
 
 import warploom as wl
-from warploom.ops.voxels import dispatch
+from warploom.ops.voxels import api
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
 
@@ -25,13 +25,13 @@ def test_padded_maps_give_each_cloud_its_own_rows(device, stride, channels):
 
 def test_clouds_of_about_one_size_share_a_plan():
     coordinates, (features, *rest) = cloud("cpu", 1216, GRID), layer("meta", 1216)
-    dispatch._plan.cache_clear()
+    api._plan.cache_clear()
     with dry_run(H100, every_size=False):
         for count in range(1153, 1217, 7):
             voxels = wl.voxel_map(coordinates[:count], 3)
             voxels._table = voxels._table.to("meta")
             assert wl.sparse_conv3d(features[:count], voxels, *rest).shape == (count, 64)
-    assert dispatch._plan.cache_info().misses == 1
+    assert api._plan.cache_info().misses == 1
 
 
 def test_compiled_code_cuts_the_padding_off(device):

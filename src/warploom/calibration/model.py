@@ -16,7 +16,7 @@ from warploom.calibration.network import HOME
 from warploom.calibration.original import Original, same_but_for_rounding
 from warploom.calibration.outline import Step, difference
 from warploom.calibration.report import Report
-from warploom.ops import routing
+from warploom.ops import gradients
 from warploom.runtime.tracing import refuse_tangents
 
 _VERSION = 2  # of the state dict
@@ -38,10 +38,10 @@ class Calibrated(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._signature.tensors(self._signature.leaves(Arguments(args, kwargs)))
         refuse_tangents(tensors)  # integers would drop these, and gradients, in silence
-        wanting = routing.wanting_gradients(tensors)
+        wanting = gradients.wanting_gradients(tensors)
         results = self._network(self._like, *(tensor.detach() if wanting else tensor for tensor in tensors))
         if wanting:
-            results = [routing.guard(each, wanting) if isinstance(each, Tensor) else each for each in results]
+            results = [gradients.guard(each, wanting) if isinstance(each, Tensor) else each for each in results]
         return tree_unflatten(list(results), self._signature.results)
 
     def __repr__(self) -> str:

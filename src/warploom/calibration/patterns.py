@@ -16,7 +16,7 @@ from torch.fx.operator_schemas import normalize_function
 
 from warploom.calibration.trace import module_of
 from warploom.compiler.fusion.nodes import argument, aten, fixed, hint, is_tensor, name_of, value
-from warploom.ops.conv.dispatch import named_padding
+from warploom.ops.conv.api import named_padding
 
 _OTHERS = ("conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution")
 _NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")

@@ -17,10 +17,10 @@ from warploom.comm.kernels.workspace import DEFAULT_BYTES, FEWEST_BYTES, MOST_BY
 from warploom.comm.link import Link
 from warploom.comm.reference import ThroughGroup
 from warploom.formats.quantized import QuantizedWeight
-from warploom.ops import routing
+from warploom.ops import gradients
 from warploom.ops.moe.bank import bank_of
 from warploom.ops.moe.dispatch import MoeCall
-from warploom.ops.norm.dispatch import Norm
+from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_shape, whole
 from warploom.runtime.counters import counters, fall_back
 from warploom.runtime.target import hopper_gpu
@@ -288,7 +288,7 @@ class Communicator:
         if tensor.device != self.device and not (tensor.is_cpu and self.stream is None):
             raise ValueError(f"{name} is on {tensor.device}, but the communicator is on {self.device}")
         if tensor.requires_grad and torch.is_grad_enabled():
-            routing.check_writable(tensor, name)
+            gradients.check_writable(tensor, name)
 
     def _check_pair(self, output: Any, input: Any, dtypes: Any) -> None:
         self._check_result("output", output, dtypes)
@@ -310,11 +310,11 @@ class Communicator:
             result = self._group.run(call, nbytes, operands, device)
         if output is None:
             return result
-        routing.announce_writes(output)
-        if wanting := routing.wanting_gradients(read):
+        gradients.announce_writes(output)
+        if wanting := gradients.wanting_gradients(read):
             if result and result.normed is not None:
-                result.normed = routing.guard(result.normed, wanting)
-            routing.guard_in_place(output, wanting)  # the output too, or a gradient of it alone would vanish
+                result.normed = gradients.guard(result.normed, wanting)
+            gradients.guard_in_place(output, wanting)  # the output too, or a gradient of it alone would vanish
         return result
 
 

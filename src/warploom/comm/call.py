@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.ops.norm.dispatch import Norm
+from warploom.ops.norm.api import Norm
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier")
 OPS = ("sum", "avg", "max", "min")

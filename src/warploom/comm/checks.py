@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 from warploom.comm.call import DTYPES, OPS
 from warploom.comm.kernels.strides import MOST_AXES, Strides
 from warploom.ops.aliasing import check_distinct_elements, overlap
-from warploom.ops.norm.dispatch import Norm
+from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_extent, check_shape, check_tensor, whole
 from warploom.runtime.launch import PLAIN_TYPES
 

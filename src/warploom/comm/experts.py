@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from warploom.ops import routing
+from warploom.ops import gradients
 from warploom.ops.call import run
 from warploom.ops.moe.dispatch import MoeCall
 from warploom.ops.moe.reference import unknown_ids
@@ -102,11 +102,11 @@ def spread_moe(call: MoeCall, comm: Rank, capacity: int | None) -> Tensor:
         raise ValueError(f"capacity is {capacity}, but x has {count} tokens")
     check_extent("capacity", comm.size * capacity * max(1, call.ids.shape[-1]), "ids over all the ranks")
     refuse_tracers("comm.moe", call.tensors())
-    wanting = routing.wanting_gradients(call.tensors())
+    wanting = gradients.wanting_gradients(call.tensors())
     with torch.no_grad():
         if comm.stream is not None and not torch.cuda.is_current_stream_capturing():
             _load_kernels(call, comm, capacity)
         result = _there_and_back(call, comm, capacity, comm.all_to_all)
     if call.x.is_cpu:  # only now, so that raising leaves no peer waiting
         unknown_ids(call.ids, call.weights, comm.size * len(call.down.data))
-    return routing.guard(result, wanting) if wanting else result
+    return gradients.guard(result, wanting) if wanting else result

@@ -17,7 +17,7 @@ from warploom.comm.kernels import plan
 from warploom.comm.kernels.plan import Form, Site
 from warploom.comm.kernels.strides import CONTIGUOUS, Strides
 from warploom.runtime.cache import CacheMiss
-from warploom.runtime.launch import MAX_REMEMBERED, allocate
+from warploom.runtime.launch import MAX_CACHED_RUNNERS, allocate
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.plan import Launch
 from warploom.runtime.settings import settings
@@ -69,7 +69,7 @@ class Link:
         self._offsets: dict[int, Sequence[int]] = {}
         self._launchers: dict[Hashable, list[Any]] = {}
         self._lock = threading.Lock()
-        self._count_blocks = functools.lru_cache(MAX_REMEMBERED)(functools.partial(plan.count_blocks, site=site))
+        self._count_blocks = functools.lru_cache(MAX_CACHED_RUNNERS)(functools.partial(plan.count_blocks, site=site))
         self._caller: tuple[threading.Thread, int, bool] | None = None  # not its ident, which the next thread may get
         self._last_stream: torch.cuda.Stream | None = None
         self._last_eager_stream: torch.cuda.Stream | None = None
@@ -141,7 +141,7 @@ class Link:
     def _bind(self, key: Any, words: list[int]) -> list[Any]:
         from warploom.runtime import driver
 
-        if len(self._launchers) == MAX_REMEMBERED:
+        if len(self._launchers) == MAX_CACHED_RUNNERS:
             self._launchers.clear()
         launches = plan.launches(key[0], key[1], Form(*key[2:]), self.site)
         return self._launchers.setdefault(key, [driver.Launcher(launch, self.index, words) for launch in launches])

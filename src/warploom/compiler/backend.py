@@ -75,7 +75,7 @@ def _compile(
             outcomes.extend(rewrite_all(module))
         with (
             inductor_config.patch({"max_fusion_size": 1} if _may_misorder_writes(module) else {}),
-            # For any other library's operator after a chain of ours, as in routing.define.
+            # For any other library's operator after a chain of ours, as in library.define.
             mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target))),
         ):
             return inductor.compile_fx_inner(module, *args, **kwargs)

@@ -11,8 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from warploom.compiler import mask_records
-from warploom.ops import routing
-from warploom.ops.attention.dense import DenseCall, attention
+from warploom.ops import fallback, library
+from warploom.ops.attention.dense import AttentionCall, attention
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.tracing import capturing
 
@@ -70,7 +70,7 @@ def attend_masked(
     if whole:
         return attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks, key_range=ranges)
     operator = torch.ops.warploom.masked_attention
-    out = routing.in_graph(operator, (q, k, v, sinks, mask), q, k, v, scale, softcap, sinks, mask, ranges, counted)
+    out = library.in_graph(operator, (q, k, v, sinks, mask), q, k, v, scale, softcap, sinks, mask, ranges, counted)
     if is_dynamo_compiling():  # for the next layer, since these uses of the mask only read it
         mask_records.remember(mask, (ranges, False))
     return out
@@ -119,7 +119,7 @@ def count_fallback(q: Tensor, reason: str, operator: str = "attention") -> Tenso
     """Returns q. In a graph it then depends on the count, which is thus made on every call."""
     if is_dynamo_compiling():
         return q + torch.ops.warploom.count_fallback(q.detach(), reason, operator)
-    routing.has_kernel(operator, q, True, name="q", fallback_reason=reason)
+    fallback.has_kernel(operator, q, True, name="q", fallback_reason=reason)
     return q
 
 
@@ -137,7 +137,7 @@ def _masked_attention(
     """An operator, so that a compiled graph makes this choice each time it runs."""
     if reason := getattr(ranges, "fallback_reason", _UNREAD):
         out, _ = attend_exactly(count_fallback(q, reason) if counted else q, k, v, mask, scale, softcap, sinks)
-        return DenseCall(q, k, v).empty().copy_(out)
+        return AttentionCall(q, k, v).empty().copy_(out)
     return attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks, key_range=ranges)
 
 
@@ -147,18 +147,18 @@ def _fake_attention(
     return torch.ops.warploom.attention(q, k, v, False, scale, None, softcap, sinks, ranges)
 
 
-routing.define(
+library.define(
     "key_ranges(Tensor mask) -> Tensor",
     _key_ranges,
     lambda mask: mask.new_empty((mask.shape[0], mask.shape[2], 2), dtype=torch.int32),
 )
-routing.define(
+library.define(
     """masked_attention(Tensor q, Tensor k, Tensor v, float? scale, float? softcap, Tensor? sinks, Tensor mask,
     Tensor ranges, bool counted) -> Tensor""",
     _masked_attention,
     _fake_attention,
 )
-routing.define(
+library.define(
     'count_fallback(Tensor q, str reason, str operator="attention") -> Tensor',
     lambda q, *why: count_fallback(q, *why).new_zeros(()),
     lambda q, *why: q.new_empty(()),

@@ -18,7 +18,7 @@ from warploom.cudagraphs.arguments import Sizes, Template, corner, describe, mea
 from warploom.cudagraphs.kind import Captured, Kind
 from warploom.cudagraphs.lane import Lane, inside_capture, open_lane
 from warploom.cudagraphs.state import Modules, Unwatchable
-from warploom.ops.routing import GradientGuard
+from warploom.ops.gradients import GradientGuard
 from warploom.runtime import capture
 from warploom.runtime.checks import whole
 from warploom.runtime.target import current_group, group_streams
@@ -26,7 +26,7 @@ from warploom.runtime.tracing import compiling_here
 
 MAX_KINDS = 16
 MAX_EXACT = 64  # graphs of one kind, for sizes whose padding shows
-MAX_REMEMBERED = 4096
+MAX_CACHED_RUNNERS = 4096
 RESTLESS = 8  # calls in a row that found their graph stale
 _preparing: set[int] = set()  # the thread that captures, in which a graphed function inside another runs plainly
 
@@ -167,7 +167,7 @@ class Graphed:
             with torch.inference_mode(False):
                 return [corner(t, given.sizes.fill(pattern)) for t, pattern in zip(tensors, patterns, strict=True)]
 
-        if len(self._calls) == MAX_REMEMBERED:
+        if len(self._calls) == MAX_CACHED_RUNNERS:
             del self._calls[next(iter(self._calls))]
         inputs = cut(captured.inputs, kind.template.patterns)
         outputs = cut(results.tensors, padding.patterns) if padding else results.tensors

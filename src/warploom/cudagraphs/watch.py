@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from warploom.ops import routing
+from warploom.ops import gradients
 from warploom.runtime.compiler import PACKAGE
 
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, f"{PACKAGE}{os.sep}"
@@ -94,11 +94,11 @@ class Watch(TorchDispatchMode):
             with _disable_current_modes():
                 self._save(targets, "a kernel")
 
-        routing.write_listeners[threading.get_ident()] = overhear
+        gradients.write_listeners[threading.get_ident()] = overhear
         try:
             yield
         finally:
-            del routing.write_listeners[threading.get_ident()]
+            del gradients.write_listeners[threading.get_ident()]
 
     def _save(self, targets: Any, writer: str) -> None:
         for storage in (tensor.untyped_storage() for tensor in dense_in(targets)):

@@ -14,8 +14,8 @@ from warploom.engine.queues import SLOTS, Programs, Queue
 from warploom.engine.repeats import SeenTokens
 from warploom.engine.scheduler import Step
 from warploom.models.decoder import Batch, Decoder
+from warploom.ops.sample.api import sample
 from warploom.ops.sample.choice import WORDS
-from warploom.ops.sample.dispatch import sample
 
 DECODE, MIXED, PICK = "decode", "mixed", "pick"
 ROW_GRAIN, TOKEN_GRAIN, FEWEST_TOKENS = 8, 128, 16

@@ -17,7 +17,7 @@ from warploom.models.checkpoint import Checkpoint, dtype_for
 from warploom.models.decoder import context_of, page_bytes
 from warploom.models.shard import shard, share_of
 from warploom.models.weights import Weight
-from warploom.ops.checksum.dispatch import checksum
+from warploom.ops.checksum.api import checksum
 from warploom.runtime.checks import MAX_EXTENT, whole
 from warploom.runtime.target import free_bytes
 

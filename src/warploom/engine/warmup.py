@@ -10,7 +10,7 @@ from warploom.engine.team import Team
 from warploom.models.decoder import Decoder
 from warploom.models.parallel import ShardedDecoder
 from warploom.models.weights import meta_model
-from warploom.ops.routing import KERNEL_DTYPES
+from warploom.ops.fallback import KERNEL_DTYPES
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.counters import counters

@@ -11,7 +11,7 @@ from warploom.ops.attention.rope import Rope
 from warploom.ops.linear.dispatch import linear
 from warploom.ops.moe.dispatch import moe
 from warploom.ops.moe.route import route
-from warploom.ops.norm.dispatch import Norm
+from warploom.ops.norm.api import Norm
 from warploom.runtime.precision import exact_dtype
 
 PAGE_TOKENS = 16

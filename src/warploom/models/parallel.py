@@ -9,7 +9,7 @@ from torch import Tensor
 from warploom.comm.api import Communicator
 from warploom.models.decoder import Batch, Decoder, Mixture
 from warploom.models.shard import share_of, words_each
-from warploom.ops.norm.dispatch import Norm
+from warploom.ops.norm.api import Norm
 
 
 class ShardedDecoder(Decoder):

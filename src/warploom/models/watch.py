@@ -4,7 +4,7 @@ from itertools import repeat
 from typing import Any
 
 from warploom.models.loading import is_hooked
-from warploom.ops.checksum.dispatch import checksum
+from warploom.ops.checksum.api import checksum
 
 
 def _changed(what: str) -> RuntimeError:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from warploom.ops import routing
+from warploom.ops import fallback, gradients, library
 from warploom.ops.aliasing import check_distinct_elements, overlap, span
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.launch import Remembered, Runner, signature
+from warploom.runtime.launch import Runner, RunnerCache, signature
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan, dry_runs
 from warploom.runtime.precision import without_autocast
@@ -19,7 +19,7 @@ from warploom.runtime.target import Target, describe
 from warploom.runtime.tracing import being_traced, intercepted
 
 LONG = 1 << 18  # tokens, past which no other kernel is chosen
-_remembered = Remembered()
+_remembered = RunnerCache()
 
 
 class Call:
@@ -27,7 +27,7 @@ class Call:
 
     operator: ClassVar[str]  # as `wl.configure` and the fallback's warning name it
     names: ClassVar[tuple[str, ...]]  # what the caller calls each of `tensors()`
-    kernel_dtypes: ClassVar[tuple[torch.dtype, ...]] = routing.KERNEL_DTYPES  # of the first of them
+    kernel_dtypes: ClassVar[tuple[torch.dtype, ...]] = fallback.KERNEL_DTYPES  # of the first of them
 
     def tensors(self) -> tuple[Any, ...]:
         """In the order of the plan's address slots. The first decides the device and dtype."""
@@ -118,13 +118,15 @@ def dispatch(call: Call) -> Any:
     tensors = call.tensors()
     if is_dynamo_compiling() or intercepted(tensors):
         return _in_graph(call)
-    if not (torch.is_grad_enabled() and routing.all_plain(tensors) and (wanting := routing.wanting_gradients(tensors))):
+    if not (
+        torch.is_grad_enabled() and fallback.all_plain(tensors) and (wanting := gradients.wanting_gradients(tensors))
+    ):
         return run(call)
     for slot in call.written():
-        routing.check_writable(tensors[slot], call.names[slot])
+        gradients.check_writable(tensors[slot], call.names[slot])
     with torch.no_grad():
         result = run(call)
-    return routing.guard(result, wanting)
+    return gradients.guard(result, wanting)
 
 
 def run(call: Call) -> Any:
@@ -144,7 +146,7 @@ def run(call: Call) -> Any:
         if call.written() and addresses and not first.is_meta:
             aliasing = _Aliasing(call)
             aliasing.check(call, addresses)
-        if not routing.has_kernel(
+        if not fallback.has_kernel(
             call.operator,
             first,
             bool(addresses),
@@ -159,7 +161,7 @@ def run(call: Call) -> Any:
     assert addresses
     if runner.aliasing:
         runner.aliasing.check(call, addresses)
-        routing.announce_writes([tensors[slot] for slot in call.written()])
+        gradients.announce_writes([tensors[slot] for slot in call.written()])
     return call.launch(runner, addresses)
 
 
@@ -179,7 +181,7 @@ def _collect_kernels(call: Call) -> None:
 def _in_graph(call: Call) -> Any:
     call.check()
     operator, arguments = call.node()
-    return routing.in_graph(operator, call.tensors(), *arguments)
+    return library.in_graph(operator, call.tensors(), *arguments)
 
 
 def define(schema: str, make: Callable[..., Call]) -> None:
@@ -192,4 +194,4 @@ def define(schema: str, make: Callable[..., Call]) -> None:
             _collect_kernels(call)
         return call.empty()
 
-    routing.define(schema, lambda *arguments: run(make(*arguments)), fake)
+    library.define(schema, lambda *arguments: run(make(*arguments)), fake)

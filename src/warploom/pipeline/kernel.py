@@ -15,7 +15,7 @@ from warploom.pipeline.watch import StuckError, check_timeout
 from warploom.runtime import arguments, compiler
 from warploom.runtime.alarm import WORD, Alarm
 from warploom.runtime.arguments import C_TYPES, Address, Integer, Long, Number, Packed, Record, declare
-from warploom.runtime.launch import PLAIN_TYPES, Remembered, Runner, signature
+from warploom.runtime.launch import PLAIN_TYPES, Runner, RunnerCache, signature
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
 from warploom.runtime.target import unsupported
@@ -87,7 +87,7 @@ class Kernel:
             if cluster not in sizes:
                 raise ValueError(f"cluster is {cluster}, but the pipeline's peers make clusters of {sizes}")
         self._kernel = compiler.Kernel(name, self._complete(source))
-        self._remembered = Remembered()
+        self._remembered = RunnerCache()
         self._timed_out = Alarm(
             StuckError,
             f"a grid barrier of {name} timed out after {self._timeout:g} s, since not every block reached it, so that "

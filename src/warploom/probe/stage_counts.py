@@ -10,7 +10,7 @@ from torch import Tensor
 import warploom as wl
 from warploom.gemm import cost, menu
 from warploom.gemm.tiles import Tiling
-from warploom.ops.attention.dense import DenseCall
+from warploom.ops.attention.dense import AttentionCall
 from warploom.ops.linear.call import Call
 from warploom.ops.linear.plan import describe_problem, record_calls
 from warploom.pipeline import Plan
@@ -59,7 +59,7 @@ def _with_key_stages(launch: Launch, plan: Plan, depth: int) -> Launch:
     return launch._replace(kernel=kernel, shared_bytes=other.shared_bytes, pipeline=other)
 
 
-def attention_by_stages(call: DenseCall, target: Target) -> dict[int, Launches]:
+def attention_by_stages(call: AttentionCall, target: Target) -> dict[int, Launches]:
     """The call's plan, by the stages of its keys."""
     whole = call.plan([t if t is None else Layout.of(t, slot) for slot, t in enumerate(call.tensors())], target)
     (launch,) = whole.launches

@@ -10,7 +10,7 @@ from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
 from warploom.runtime.target import current_group, group_streams
 
-MAX_REMEMBERED = 8192
+MAX_CACHED_RUNNERS = 8192
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 # What Inductor's own code allocates with, on the current device. It takes a third of torch.empty's time.
 allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -62,14 +62,14 @@ class Runner:
         return [driver.Launcher(launch, self.index, addresses) for launch in self.plan.launches]
 
 
-class Remembered(threading.local):
+class RunnerCache(threading.local):
     """Runners by signature. Each thread has its own, so a warm call takes no lock and finds its context current."""
 
     def __init__(self) -> None:
         self.runners: dict[Hashable, Runner] = {}
 
     def add(self, key: Hashable, runner: Runner) -> Runner:
-        if len(self.runners) == MAX_REMEMBERED:
+        if len(self.runners) == MAX_CACHED_RUNNERS:
             del self.runners[next(iter(self.runners))]
         self.runners[key] = runner
         return runner

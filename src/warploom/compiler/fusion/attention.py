@@ -14,8 +14,8 @@ from warploom.compiler.fusion.fast_paths import WRITTEN_OUT
 from warploom.compiler.fusion.nodes import same, same_shape
 from warploom.compiler.fusion.outcome import Outcome, fallback_reason
 from warploom.compiler.fusion.prepare import MASKED, SDPA, hides_nothing
-from warploom.ops.attention.dense import DenseCall, attention
-from warploom.ops.routing import wanting_gradients
+from warploom.ops.attention.dense import AttentionCall, attention
+from warploom.ops.gradients import wanting_gradients
 
 _ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 _ANY_LAYOUT = "transpose", "permute", "reshape", "flatten", "contiguous"
@@ -33,7 +33,7 @@ def attention_fallback_reason(q: Tensor, k: Tensor, v: Tensor) -> str | None:
         return "q, k and v are broadcast against each other"
     if wanting_gradients((q, k, v)):
         return "gradients are enabled, and the kernels have none"
-    return fallback_reason("attention", q) or DenseCall(q, k, v).fallback_reason()
+    return fallback_reason("attention", q) or AttentionCall(q, k, v).fallback_reason()
 
 
 def attend_top_left(q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
@@ -106,7 +106,7 @@ def _replace(node: Node) -> str | None:
         and _example(narrow_k).shape[1] == _example(narrow_v).shape[1]
     ):
         k, v = narrow_k, narrow_v
-    fits = _takes_layout(node, DenseCall(result, result, result).empty())
+    fits = _takes_layout(node, AttentionCall(result, result, result).empty())
     order = None if fits else list(_axes_by_stride(result))
     node.target, node.args, node.kwargs = _attend, (q, k, v, bool(causal), scale, result.dtype, order), {}
     return None

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-import warploom.ops.conv.dispatch  # noqa: F401  (defines the operator)
+import warploom.ops.conv.api  # noqa: F401  (defines the operator)
 from warploom.compiler.fusion.nodes import (
     RESHAPES,
     Builder,

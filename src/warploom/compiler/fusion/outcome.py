@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.ops.routing import KERNEL_DTYPES
+from warploom.ops.fallback import KERNEL_DTYPES
 from warploom.runtime.settings import settings
 from warploom.runtime.target import unsupported
 

@@ -21,7 +21,7 @@ from torch.distributed.distributed_c10d import _abort_process_group, _world
 from warploom.comm.api import Communicator
 from warploom.comm.call import SUMMED
 from warploom.integrations.distributed.streams import Lane, Tensors
-from warploom.ops.routing import announce_writes
+from warploom.ops.gradients import announce_writes
 from warploom.runtime.counters import fall_back
 
 BACKEND = "warploom"

@@ -12,7 +12,7 @@ from warploom.compiler import masks
 from warploom.compiler.fusion.attention import attend_top_left, attention_fallback_reason
 from warploom.integrations.transformers import experts
 from warploom.ops.attention.dense import attention
-from warploom.ops.routing import wanting_gradients
+from warploom.ops.gradients import wanting_gradients
 from warploom.runtime.versions import require
 
 __all__: list[str] = []

@@ -14,9 +14,9 @@ from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.compiler.masks import count_fallback
 from warploom.gemm.problem import SCALE_BLOCK
 from warploom.ops.call import dispatch
+from warploom.ops.gradients import wanting_gradients
 from warploom.ops.moe.bank import Bank
 from warploom.ops.moe.dispatch import MoeCall
-from warploom.ops.routing import wanting_gradients
 
 _ACTIVATIONS: dict[Any, str] = {nn.SiLU: "silu", nn.ReLU: "relu"} | {
     ACT2CLS[theirs]: ours

@@ -52,11 +52,11 @@ def attention(
     if window is not None and not causal:
         raise ValueError("window needs causal=True; key_range can express a window on both sides")
     scale, window, softcap = checked_scoring(scale, window, softcap)
-    return dispatch(DenseCall(q, k, v, causal, scale, window, softcap, sinks, key_range, return_lse))
+    return dispatch(AttentionCall(q, k, v, causal, scale, window, softcap, sinks, key_range, return_lse))
 
 
 @dataclass
-class DenseCall(Scored, Call):
+class AttentionCall(Scored, Call):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -148,5 +148,5 @@ class DenseCall(Scored, Call):
 
 _ARGUMENTS = """Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, int? window=None,
     float? softcap=None, Tensor? sinks=None, Tensor? key_range=None"""
-define(f"attention({_ARGUMENTS}) -> Tensor", DenseCall)
-define(f"attention_with_lse({_ARGUMENTS}) -> (Tensor, Tensor)", partial(DenseCall, return_lse=True))
+define(f"attention({_ARGUMENTS}) -> Tensor", AttentionCall)
+define(f"attention_with_lse({_ARGUMENTS}) -> (Tensor, Tensor)", partial(AttentionCall, return_lse=True))

@@ -14,7 +14,7 @@ from warploom.ops.attention.reference import Packing, append, attend_pages, rota
 from warploom.ops.attention.rope import Rope, check_tables
 from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_fallback_reason
 from warploom.ops.call import LONG, Call, define, dispatch
-from warploom.ops.norm.dispatch import Norm
+from warploom.ops.norm.api import Norm
 from warploom.ops.norm.reference import normalise
 from warploom.runtime.alarm import WORD, Alarm
 from warploom.runtime.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor

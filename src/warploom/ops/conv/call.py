@@ -12,7 +12,7 @@ from warploom.gemm.problem import Channels
 from warploom.ops.call import Call
 from warploom.ops.conv import reference
 from warploom.ops.conv.plan import fits_when_padded, plan_conv2d
-from warploom.ops.routing import KERNEL_DTYPES
+from warploom.ops.fallback import KERNEL_DTYPES
 from warploom.runtime import checks
 from warploom.runtime.checks import FLOATS, MAX_EXTENT, check_extent, check_tensor
 from warploom.runtime.compiler import Kernel

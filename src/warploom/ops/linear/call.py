@@ -10,7 +10,7 @@ from warploom.formats.stored import QUANTISED, Stored
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.program import Program
 from warploom.ops.aliasing import check_distinct_elements, overlap, same_elements
-from warploom.ops.norm.dispatch import Norm, check_norm
+from warploom.ops.norm.api import Norm, check_norm
 from warploom.runtime import checks
 from warploom.runtime.arguments import C_TYPES
 from warploom.runtime.checks import FLOATS, check_broadcasts, check_extent, check_shape, check_tensor

@@ -12,21 +12,21 @@ from warploom.formats.stored import QUANTISED, Stored, addressable
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.program import loads
 from warploom.gemm.tracer import trace_function
-from warploom.ops import routing
+from warploom.ops import fallback, gradients, library
 from warploom.ops.linear.call import Call, check_aliasing, check_call, check_limits, refuse_mixture
 from warploom.ops.linear.plan import every_kernel, plan_linear
 from warploom.ops.linear.reference import reference
-from warploom.ops.norm.dispatch import Norm
+from warploom.ops.norm.api import Norm
 from warploom.runtime.arguments import C_TYPES
 from warploom.runtime.checks import check_flag, check_tensor
-from warploom.runtime.launch import PLAIN_TYPES, Remembered, Runner, signature
+from warploom.runtime.launch import PLAIN_TYPES, Runner, RunnerCache, signature
 from warploom.runtime.plan import dry_runs
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.settings import settings
 from warploom.runtime.target import describe
 from warploom.runtime.tracing import being_traced, intercepted
 
-_remembered = Remembered()
+_remembered = RunnerCache()
 _SEQUENCES = (tuple, list)
 _FAST = Form("fp8", promote=False)
 
@@ -34,7 +34,7 @@ _FAST = Form("fp8", promote=False)
 def _forget_plans() -> None:
     """In every thread, and at no cost to a warm call. The table is forgotten first: its module is imported above."""
     global _remembered
-    _remembered = Remembered()
+    _remembered = RunnerCache()
 
 
 settings.on_retune.append(_forget_plans)
@@ -99,12 +99,12 @@ def linear(
     tensors = call.tensors()
     if intercepted(tensors):
         return _traced(call)
-    if torch.is_grad_enabled() and routing.all_plain(tensors) and (wanting := routing.wanting_gradients(tensors)):
+    if torch.is_grad_enabled() and fallback.all_plain(tensors) and (wanting := gradients.wanting_gradients(tensors)):
         if out is not None:
-            routing.check_writable(out)
+            gradients.check_writable(out)
         with torch.no_grad():
             result = _run(call, tensors)
-        return routing.GradientGuard.apply(result, *wanting) if out is None else routing.guard_in_place(out, wanting)
+        return gradients.guard(result, wanting) if out is None else gradients.guard_in_place(out, wanting)
     return _run(call, tensors)
 
 
@@ -157,14 +157,14 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
     if out is not None and addresses and not out.is_meta:
         check_aliasing(call, out)
     if runner is None:
-        if not routing.has_kernel("linear", call.x, plain=bool(addresses)):
+        if not fallback.has_kernel("linear", call.x, plain=bool(addresses)):
             _collect_kernels(call)
             return reference(call)
         remembered = _remembered  # if the table changes meanwhile, this plan is forgotten with the rest
         plan = plan_linear(call, describe(call.x.get_device()))
         runner = remembered.add(tuple(key), Runner(plan, call.x.device, call.result_shape, call.result_dtype))
     if out is not None:
-        routing.announce_writes(out)
+        gradients.announce_writes(out)
     assert addresses
     return runner(addresses, call.numbers(), out)
 
@@ -186,7 +186,7 @@ def _beside(x: Tensor, operand: Tensor) -> Tensor:
 
 
 def _collect_kernels(call: Call) -> None:
-    if dry_runs and call.x.dtype in routing.KERNEL_DTYPES:
+    if dry_runs and call.x.dtype in fallback.KERNEL_DTYPES:
         device, every_size, kernels = dry_runs[-1]
         kernels.update(plan_linear(call, device).kernels)
         if every_size:
@@ -197,7 +197,7 @@ def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequ
     """The call as graph nodes. A function is left to the compiler's tracer, and warploom's backend fuses it again."""
     check_call(call._replace(operands=call.operands or tuple(item for item in operands if isinstance(item, Tensor))))
     exact, norm = exact_dtype(call.x.dtype), call.norm
-    h = routing.in_graph(
+    h = library.in_graph(
         torch.ops.warploom.linear,
         call.tensors(),
         call.x,
@@ -265,4 +265,4 @@ def _fake(*arguments: Any) -> Tensor:
     return call.x.new_empty(call.result_shape, dtype=call.result_dtype)
 
 
-routing.define(_SCHEMA, _operator, _fake)
+library.define(_SCHEMA, _operator, _fake)

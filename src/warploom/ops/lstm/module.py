@@ -8,7 +8,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
 from warploom.ops.linear.dispatch import linear
-from warploom.ops.lstm.dispatch import checked_counts, recur
+from warploom.ops.lstm.api import checked_counts, recur
 from warploom.runtime import checks
 from warploom.runtime.tracing import being_traced
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from warploom.formats.quantized import QuantizedWeight, scales_shape
 from warploom.formats.stored import QUANTISED, addressable
 from warploom.gemm.problem import Form
+from warploom.ops.fallback import all_plain
 from warploom.ops.moe.kernels import experts_fallback_reason
-from warploom.ops.routing import all_plain
 from warploom.runtime import checks
 
 

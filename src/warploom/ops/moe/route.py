@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from warploom.ops.call import Call, define, dispatch
+from warploom.ops.fallback import KERNEL_DTYPES
 from warploom.ops.moe import kernels, reference
-from warploom.ops.routing import KERNEL_DTYPES
 from warploom.runtime import checks
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout

@@ -8,13 +8,13 @@ from torch import Tensor
 from warploom.ops.voxels.plan import COUNT, FAULT, STATUS, Operands, plan_map
 from warploom.ops.voxels.sites import check_sites, scan_order
 from warploom.ops.voxels.window import Window
-from warploom.runtime.launch import Remembered, Runner
+from warploom.runtime.launch import Runner, RunnerCache
 from warploom.runtime.target import describe
 
 SLOTS_A_SITE = 4  # most lookups miss, and a miss reads on to the first empty slot
 SLOTS_A_CLAIM = 2  # and most claims repeat another, or are void
 MOST_SITES = 2**31 // SLOTS_A_SITE
-_remembered = Remembered()
+_remembered = RunnerCache()
 
 
 def _run(stage: int, operands: Operands, window: Window, out: Tensor) -> None:

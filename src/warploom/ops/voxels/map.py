@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warploom.ops import routing
+from warploom.ops import fallback
 from warploom.ops.voxels import build, reference
 from warploom.ops.voxels.plan import plan_map
 from warploom.ops.voxels.window import Triple, Window, window_of
@@ -74,7 +74,7 @@ def voxel_map(
     _check(coordinates, window)
     if not len(coordinates):
         outputs, neighbours = coordinates.new_empty(0, 4), coordinates.new_empty(window.taps, 0, dtype=torch.int32)
-    elif routing.has_kernel("voxel_map", coordinates, bool(signature([coordinates], [])), dtypes=checks.INDICES):
+    elif fallback.has_kernel("voxel_map", coordinates, bool(signature([coordinates], [])), dtypes=checks.INDICES):
         outputs, neighbours = build.voxel_map(coordinates, window)
     else:
         _collect_kernels(coordinates.dtype, window)

@@ -9,7 +9,7 @@ from warploom.bench import Refusal, timing
 from warploom.bench.harness import open_harness
 from warploom.bench.machine import current_target
 from warploom.bench.timing import graph_clock
-from warploom.ops.attention.dense import DenseCall
+from warploom.ops.attention.dense import AttentionCall
 from warploom.ops.linear.plan import describe_problem, plan_tiling
 from warploom.probe.finding import MARGIN, SLACK, Check, Measurement, Probe, Reading, Readings
 from warploom.probe.measuring import checked_errors, poisoned, random, sample
@@ -44,12 +44,12 @@ def _gemm_times(shape: tuple[int, int, int]) -> Readings:
     return {label(depth): Reading.of(times[tiling]) for depth, tiling in tilings.items()}
 
 
-def attention_call(make: Callable[..., Tensor], batch: int, queries: int, keys: int, dim: int) -> DenseCall:
+def attention_call(make: Callable[..., Tensor], batch: int, queries: int, keys: int, dim: int) -> AttentionCall:
     k, v = (make(batch, KEY_HEADS, keys, dim) for _ in "kv")
-    return DenseCall(make(batch, HEADS, queries, dim), k, v)
+    return AttentionCall(make(batch, HEADS, queries, dim), k, v)
 
 
-def _attend(runner: Runner, out: Tensor, call: DenseCall) -> None:
+def _attend(runner: Runner, out: Tensor, call: AttentionCall) -> None:
     runner([0 if tensor is None else tensor.data_ptr() for tensor in call.tensors()], (call.factor(), 0.0), out)
 
 

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from warploom.ops import routing
+from warploom.ops import fallback
 from warploom.ops.sample.plan import LOGITS, plan_sample
 from warploom.ops.sample.reference import choose
-from warploom.runtime.launch import Remembered, Runner, signature
+from warploom.runtime.launch import Runner, RunnerCache, signature
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import dry_runs
 
-_remembered = Remembered()
+_remembered = RunnerCache()
 
 
 def sample(logits: Tensor, choices: Tensor, seen: Tensor, out: Tensor) -> None:
@@ -26,8 +26,8 @@ def sample(logits: Tensor, choices: Tensor, seen: Tensor, out: Tensor) -> None:
     addresses = signature((logits, choices, seen), key)
     runner = _remembered.runners.get(tuple(key))
     if runner is None:
-        if not routing.has_kernel("sample", logits, plain=bool(addresses)):
-            if dry_runs and logits.dtype in routing.KERNEL_DTYPES:
+        if not fallback.has_kernel("sample", logits, plain=bool(addresses)):
+            if dry_runs and logits.dtype in fallback.KERNEL_DTYPES:
                 dry_runs[-1].kernels.update(plan_sample(Layout.of(logits, LOGITS)).kernels)
             if not logits.is_meta:
                 out.copy_(choose(logits, choices, seen))

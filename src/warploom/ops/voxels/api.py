@@ -17,14 +17,14 @@ from warploom.runtime import checks
 from warploom.runtime.arguments import TensorMap
 from warploom.runtime.checks import FLOATS, check_axes, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.launch import Remembered, Runner
+from warploom.runtime.launch import Runner, RunnerCache
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 from warploom.runtime.target import Target
 
 _NUMBERS = 0.0, 1.0, 1.0  # the dense convolution's eps and scales, none of which applies
 _plan = lru_cache(maxsize=1024)(plan_gathered)
-_bound = Remembered()  # each plan's first runner, which keeps it alive and has its arguments packed
+_bound = RunnerCache()  # each plan's first runner, which keeps it alive and has its arguments packed
 
 
 def sparse_conv3d(features: Tensor, voxels: VoxelMap, weight: Tensor, bias: Tensor | None = None) -> Tensor:

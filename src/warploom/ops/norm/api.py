@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from warploom.gemm.problem import NormLayout
-from warploom.ops import routing
+from warploom.ops import fallback, gradients, library
 from warploom.ops.norm.plan import plan_norm
 from warploom.ops.norm.reference import normalise
 from warploom.runtime.checks import FLOATS, check_eps, check_matrix_extents, check_number, check_shape, check_tensor
-from warploom.runtime.launch import Remembered, Runner, signature
+from warploom.runtime.launch import Runner, RunnerCache, signature
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan, dry_runs
 from warploom.runtime.settings import settings
 from warploom.runtime.tracing import being_traced, intercepted
 
-_remembered = Remembered()
+_remembered = RunnerCache()
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +48,17 @@ class Norm:
         """The normalised x: contiguous, and of x's dtype."""
         tensors = x, self.weight, self.bias
         traced = torch.compiler.is_dynamo_compiling() or intercepted(tensors)
-        if traced or not routing.all_plain(tensors):
+        if traced or not fallback.all_plain(tensors):
             check_norm(x, self.weight, self.bias)
             traced = traced or being_traced(tensors)
         arguments = x, self._centre, self.weight, self.bias, self.eps, self.offset
         if traced:
-            return routing.in_graph(torch.ops.warploom.norm, tensors, *arguments)
-        if not (wanting := routing.wanting_gradients(tensors)):
+            return library.in_graph(torch.ops.warploom.norm, tensors, *arguments)
+        if not (wanting := gradients.wanting_gradients(tensors)):
             return _run(*arguments)
         with torch.no_grad():
             result = _run(*arguments)
-        return routing.GradientGuard.apply(result, *wanting)
+        return gradients.GradientGuard.apply(result, *wanting)
 
 
 def check_norm(x: Any, weight: Any, bias: Any) -> None:
@@ -86,7 +86,7 @@ def _run(
     if runner is None:
         check_norm(x, weight, bias)
         check_matrix_extents("x", x)
-        if not routing.has_kernel("norm", x, plain=bool(addresses)):
+        if not fallback.has_kernel("norm", x, plain=bool(addresses)):
             _collect_kernels(x, centre, weight, bias)
             return normalise(x, centre, weight, bias, eps, offset)
         runner = _remembered.add(tuple(key), Runner(_plan(x, centre, weight, bias), x.device, tuple(x.shape), x.dtype))
@@ -95,7 +95,7 @@ def _run(
 
 
 def _collect_kernels(x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None) -> None:
-    if dry_runs and x.dtype in routing.KERNEL_DTYPES:
+    if dry_runs and x.dtype in fallback.KERNEL_DTYPES:
         dry_runs[-1].kernels.update(_plan(x, centre, weight, bias).kernels)
 
 
@@ -105,6 +105,6 @@ def _fake(x: torch.Tensor, centre: bool, weight: Any, bias: Any, eps: float, off
     return x.new_empty(x.shape)
 
 
-routing.define(
+library.define(
     "norm(Tensor x, bool centre, Tensor? weight, Tensor? bias, float eps, float offset) -> Tensor", _run, _fake
 )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from warploom.ops import routing
+from warploom.ops import fallback
 from warploom.ops.checksum.plan import plan_checksum
 from warploom.ops.checksum.reference import add_words
 from warploom.runtime.integers import round_up
@@ -29,7 +29,7 @@ def _in_vectors(tensor: Tensor) -> Tensor:
 def checksum(tensors: Sequence[Tensor]) -> Tensor:
     """An int64 scalar that depends on the tensors' values and their order, but not on their layouts or their device."""
     total, first, runner = tensors[0].new_zeros((), dtype=torch.int64), 0, None
-    if routing.has_kernel("checksum", total, plain=True, dtypes=(total.dtype,)):
+    if fallback.has_kernel("checksum", total, plain=True, dtypes=(total.dtype,)):
         runner = Runner(plan_checksum(describe(total.device.index).sms), total.device, (), total.dtype)
     for tensor in map(_in_vectors, filter(Tensor.numel, tensors)):
         count = tensor.nbytes // _WORD_BYTES
