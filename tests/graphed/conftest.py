@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from warploom.cudagraphs import api, lane
+from warploom.cudagraphs import api, pool
 
 
 class Tape(TorchDispatchMode):
@@ -58,7 +58,7 @@ def block(device):
 @pytest.fixture
 def captures(device, monkeypatch):
     """The shapes of each graph's first input. On the CPU a tape stands in for the graph."""
-    made, kind = [], TapeLane if device == "cpu" else lane.Lane
+    made, kind = [], TapeLane if device == "cpu" else pool.Lane
     capture = kind.capture
 
     def counted(self, program, buffers, reads):

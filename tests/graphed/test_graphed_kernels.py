@@ -7,7 +7,7 @@ import torch
 from traps import fenced
 
 import warploom as wl
-from warploom.cudagraphs.probe import Probe
+from warploom.cudagraphs.trial_modes import Probe
 from warploom.ops import call, fallback
 from warploom.ops.linear import dispatch
 from warploom.runtime import alarm, launch

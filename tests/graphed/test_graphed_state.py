@@ -17,8 +17,8 @@ from torch.testing import assert_close
 
 import warploom as wl
 from warploom.cudagraphs.api import RESTLESS
-from warploom.cudagraphs.stance import own_stance
 from warploom.cudagraphs.state import Guards
+from warploom.torch_private.dynamo import own_stance
 
 pytestmark = [pytest.mark.usefixtures("captures"), pytest.mark.filterwarnings("error:graphed")]
 close = partial(assert_close, rtol=1e-4, atol=1e-4)

@@ -9,9 +9,9 @@ from model_zoo import build, example
 from torch import nn
 
 import warploom as wl
+from warploom.attributes import temporarily
 from warploom.patching.accuracy import float_tensors, largest_error, run_apart
 from warploom.patching.padding import padded_positions, without_padding
-from warploom.runtime.attributes import temporarily
 
 pytestmark = pytest.mark.usefixtures("graphs")
 

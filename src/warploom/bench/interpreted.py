@@ -7,7 +7,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx
 from torch.fx import GraphModule, Interpreter
 
-from warploom.runtime.attributes import temporarily
+from warploom.attributes import temporarily
 
 
 def interpreted(interpreter: type[Interpreter] = Interpreter) -> AbstractContextManager[None]:

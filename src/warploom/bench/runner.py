@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 import warploom as wl
+from warploom.attributes import temporarily
 from warploom.bench import Refusal, one_line, progress, timing
 from warploom.bench.machine import current_target, describe_machine, why_no_kernels
 from warploom.bench.record import OURS, Result, Run
 from warploom.bench.suite import Case, Entry, Random
-from warploom.runtime.attributes import temporarily
 from warploom.runtime.compiler import Kernel, compile_kernel
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import Target

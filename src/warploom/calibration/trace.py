@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from warploom.calibration.arguments import ANY, SEVERAL, Arguments, Signature, Size
 from warploom.calibration.batches import Batch
-from warploom.calibration.questions import Questions
 from warploom.compiler.fusion.nodes import argument, aten, fixed, hint, is_tensor, name_of, reads_storage, value
+from warploom.runtime.checks import MAX_EXTENT
+from warploom.torch_private.shape_env import Questions
 
 ROOT = "model"  # starts the name of every module and weight in the graph
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
@@ -136,9 +137,9 @@ def _sizes(program: ExportedProgram, questions: Questions) -> list[list[Size]]:
     shapes = [value(node).shape for node in program.graph.find_nodes(op="placeholder") if node.name in names]
 
     def allowed(size: Any) -> Size:
-        if fixed(size) is not None or questions.depend_on(size, 2):
+        if fixed(size) is not None or questions.depend_on(size, 2, MAX_EXTENT):
             return hint(size)
-        return SEVERAL if questions.depend_on(size, 1) else ANY
+        return SEVERAL if questions.depend_on(size, 1, MAX_EXTENT) else ANY
 
     return [[allowed(size) for size in shape] for shape in shapes]
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import warploom as wl
+from warploom.attributes import temporarily
 from warploom.models.weights import meta_twin
 from warploom.patching import quantized
-from warploom.runtime.attributes import temporarily
 
 
 def plan_only(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

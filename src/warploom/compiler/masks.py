@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from warploom.compiler import mask_records
 from warploom.ops import fallback, library
 from warploom.ops.attention.dense import AttentionCall, attention
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.tracing import capturing
+from warploom.torch_private import dynamo_records
 
 _STEP_ELEMENTS = 2**24  # of a mask at a time
 _HOLES = "the mask has holes or biases, and so is not one range of keys for each query"
@@ -53,10 +53,10 @@ def annotate(mask: Tensor, whole: bool) -> None:
     """
     if is_dynamo_compiling():
         if whole:
-            mask_records.remember(mask, (spans(mask), True))
-    elif mask.numel() and mask_records.is_real(mask):
+            dynamo_records.remember(mask, (spans(mask), True))
+    elif mask.numel() and dynamo_records.is_real(mask):
         ranges = _key_ranges(mask, whole)
-        mask_records.remember(mask, (ranges, getattr(ranges, "fallback_reason", _UNREAD) is None))
+        dynamo_records.remember(mask, (ranges, getattr(ranges, "fallback_reason", _UNREAD) is None))
 
 
 def attend_masked(
@@ -66,13 +66,13 @@ def attend_masked(
 
     counted: whether a mask that the kernel cannot take is a fallback.
     """
-    ranges, whole = mask_records.recall(mask) or (torch.ops.warploom.key_ranges(mask.detach()), False)
+    ranges, whole = dynamo_records.recall(mask) or (torch.ops.warploom.key_ranges(mask.detach()), False)
     if whole:
         return attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks, key_range=ranges)
     operator = torch.ops.warploom.masked_attention
     out = library.in_graph(operator, (q, k, v, sinks, mask), q, k, v, scale, softcap, sinks, mask, ranges, counted)
     if is_dynamo_compiling():  # for the next layer, since these uses of the mask only read it
-        mask_records.remember(mask, (ranges, False))
+        dynamo_records.remember(mask, (ranges, False))
     return out
 
 

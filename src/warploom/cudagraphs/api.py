@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 
 from warploom.cudagraphs.arguments import Sizes, Template, corner, describe, measure
-from warploom.cudagraphs.kind import Captured, Kind
-from warploom.cudagraphs.lane import Lane, inside_capture, open_lane
+from warploom.cudagraphs.pool import Lane, inside_capture, open_lane
+from warploom.cudagraphs.signature import Captured, Kind
 from warploom.cudagraphs.state import Modules, Unwatchable
 from warploom.ops.gradients import GradientGuard
 from warploom.runtime import capture

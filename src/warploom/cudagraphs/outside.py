@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from warploom.cudagraphs.watch import dense_in, has_memory
+from warploom.cudagraphs.inspection import dense_in, has_memory
 from warploom.ops.aliasing import span
 
 _GAINS = 0.25, 0.75  # positive, as a variance must be, and neither 0 nor 1, which close a gate

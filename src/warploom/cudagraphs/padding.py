@@ -12,8 +12,8 @@ from torch import Tensor
 
 from warploom.cudagraphs.arguments import LENGTH, ROWS, Pattern, Sizes, Template, corner
 from warploom.cudagraphs.outside import Reads, StandIns
-from warploom.cudagraphs.probe import Probe
 from warploom.cudagraphs.results import Results
+from warploom.cudagraphs.trial_modes import Probe
 
 _LOUD = 8  # the second padding's floats, as a multiple of the made-up arguments'
 

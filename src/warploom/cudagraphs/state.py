@@ -18,12 +18,12 @@ from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
 from torch.nn.modules import module as module_globals
 from torch.utils._pytree import tree_leaves
 
+from warploom.attributes import temporarily
 from warploom.cudagraphs.arguments import CONSTANTS
-from warploom.cudagraphs.stance import own_stance
-from warploom.cudagraphs.unguarded import Unguarded, guarding_misses
-from warploom.cudagraphs.watch import has_memory, users_line
-from warploom.runtime.attributes import temporarily
+from warploom.cudagraphs.inspection import has_memory, users_line
 from warploom.runtime.settings import settings
+from warploom.torch_private.dynamo import own_stance
+from warploom.torch_private.dynamo_guards import Unguarded, guarding_misses
 
 _LOGGING = {getattr(logging.Logger, name) for name in ("debug", "info", "warning", "error", "critical", "log")}
 _TRACING = {  # Dynamo's settings. A version that lacks one behaves as wanted without it.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from warploom.runtime.attributes import temporarily
+from warploom.attributes import temporarily
 
 _precision_lock = threading.RLock()  # the settings are global, so each run must put them back before the next begins
 

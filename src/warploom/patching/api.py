@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
+from warploom.attributes import temporarily
 from warploom.formats.quantized import check_scheme
 from warploom.patching import quantized
 from warploom.patching.accuracy import Comparison, largest_error, run_apart
 from warploom.patching.padding import padded_positions, without_padding
 from warploom.patching.patches import Decoding, Forward, Session
 from warploom.patching.report import Report
-from warploom.runtime.attributes import temporarily
 from warploom.runtime.versions import require
 
 _SESSION = "_warploom_session"

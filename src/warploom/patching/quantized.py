@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from warploom.attributes import temporarily
 from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.formats.pieces import check_finite
 from warploom.formats.quantized import QuantizedWeight, quantize
 from warploom.ops.linear.dispatch import linear
 from warploom.ops.moe.dispatch import moe
-from warploom.runtime.attributes import temporarily
 from warploom.runtime.tracing import compiling_here
 
 _FIXED = "wl.optimize has quantised this weight, and only load_state_dict can change it; merge any adapter beforehand"

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from warploom.attributes import temporarily
 from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.integrations.transformers import _IN_PLACE_OF, _NAME, experts
 from warploom.ops.attention.scoring import head_fallback_reason
 from warploom.patching.quantized import is_experts
-from warploom.runtime.attributes import temporarily
 
 _CHOICE, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 

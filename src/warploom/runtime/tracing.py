@@ -14,9 +14,10 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._pytree import tree_leaves
 
 from warploom.runtime.launch import signature
+from warploom.torch_private.cuda import capturing
+from warploom.torch_private.pytree import tensors_in
 
 _PRE_DISPATCH = torch.DispatchKey.PreDispatch  # whose modes have a stack of their own
 
@@ -26,10 +27,6 @@ def compiling_here() -> bool:
     return is_dynamo_compiling() or (
         torch.compiler.is_compiling() and torch._guards.TracingContext.try_get() is not None
     )
-
-
-def tensors_in(arguments: Any) -> list[torch.Tensor]:
-    return [item for item in tree_leaves(arguments) if isinstance(item, torch.Tensor)]
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
@@ -82,10 +79,6 @@ def refuse_tracers(name: str, arguments: Any) -> None:
 
 def being_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.compiler.is_dynamo_compiling() or any(is_fake(tensor) for tensor in tensors)
-
-
-def capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def readable(tensor: torch.Tensor) -> bool:

@@ -13,3 +13,8 @@ is_capturing: Callable[[], bool] = _C.get("_cuda_isCurrentStreamCapturing")
 # (shape, strides, dtype), on the current device. Inductor's own code allocates so, in a third of torch.empty's time.
 empty_strided: Callable[..., torch.Tensor] = _C["_dynamo"].guards._empty_strided_cuda
 spin: Callable[[int], None] = torch.cuda._sleep  # keeps the current stream busy for so many clock cycles
+
+
+def capturing(tensor: torch.Tensor) -> bool:
+    """Whether work on it would go into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

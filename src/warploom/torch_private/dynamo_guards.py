@@ -9,7 +9,7 @@ from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
-from warploom.runtime.attributes import temporarily
+from warploom.attributes import temporarily
 
 
 @contextlib.contextmanager

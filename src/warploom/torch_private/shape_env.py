@@ -18,8 +18,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from warploom.runtime.checks import MAX_EXTENT
-
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _CUTS = ("split", "slice_forward", "_compute_slice_index")  # PyTorch's functions that count pieces or clamp a slice
 _SQUEEZES = torch.squeeze, Tensor.squeeze, Tensor.squeeze_
@@ -63,11 +61,11 @@ class Questions(TorchFunctionMode):
             self._asked |= self._squeezed
         return func(*args, **kwargs or {})
 
-    def depend_on(self, size: SymInt, least: int) -> bool:
-        """Whether an answer could change with this size, if none is below `least`."""
+    def depend_on(self, size: SymInt, least: int, most: int) -> bool:
+        """Whether an answer could change with this size, if all lie from `least` to `most`."""
         env = size.node.shape_env  # which may since have put one symbol in place of another that equals it
         return any(
-            not bound_sympy(asked, dict.fromkeys(asked.free_symbols, ValueRanges(least, MAX_EXTENT))).is_singleton()
+            not bound_sympy(asked, dict.fromkeys(asked.free_symbols, ValueRanges(least, most))).is_singleton()
             for asked in self._asked
             if any(env.replace(symbol).free_symbols & size.node.expr.free_symbols for symbol in asked.free_symbols)
         )

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from warploom.cudagraphs.arguments import Sizes, Template
-from warploom.cudagraphs.lane import Lane
+from warploom.cudagraphs.inspection import Watch
 from warploom.cudagraphs.padding import Padding, Trials
+from warploom.cudagraphs.pool import Lane
 from warploom.cudagraphs.results import Results
-from warploom.cudagraphs.stance import own_stance
 from warploom.cudagraphs.state import Guards, Modules, Unwatchable
-from warploom.cudagraphs.watch import Watch
 from warploom.runtime.capture import Graph
+from warploom.torch_private.dynamo import own_stance
 
 _ATTEMPTS = 2  # a function's first run at a size may fill a cache
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from warploom.cudagraphs.watch import by_name, dense_in
+from warploom.cudagraphs.inspection import by_name, dense_in
 from warploom.runtime.launch import on_references
 
 # These would end the CUDA context over a value that they dislike.

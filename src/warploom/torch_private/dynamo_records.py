@@ -16,7 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from warploom.runtime.tracing import being_traced, capturing
+from warploom.torch_private.cuda import capturing
+from warploom.torch_private.tensors import is_fake
 
 Known = tuple[Tensor, bool]  # each query's range of keys, and whether the mask is certain to be no more than that
 _PROPERTY = "_warploom_known"
@@ -34,7 +35,7 @@ _records = WeakIdKeyDictionary()
 
 def is_real(mask: Tensor) -> bool:
     """Tracers other than Dynamo have no guards, and would keep this mask's record for every later one."""
-    return not (mask.is_meta or being_traced([mask]) or torch.jit.is_tracing())
+    return not (mask.is_meta or is_dynamo_compiling() or is_fake(mask) or torch.jit.is_tracing())
 
 
 def remember(mask: Tensor, known: Known) -> None:
