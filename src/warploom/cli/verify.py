@@ -19,8 +19,8 @@ from rich.table import Table
 from warploom.bench import Refusal, one_line, progress
 from warploom.cli.output import Outcome, table
 from warploom.pipeline import Pipeline, Plan, Protocol, Verdict, check
+from warploom.pipeline.check.describe import counted
 from warploom.pipeline.check.mutants import WHY_HARMLESS, try_mutants
-from warploom.pipeline.check.words import counted
 
 Subject = Pipeline | Plan | Protocol
 Finding = tuple[dict[str, Any], list[Verdict]]  # an entry of the JSON, and its verdicts

@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from warploom.pipeline.api import Plan
 from warploom.pipeline.check import Verdict, check
 from warploom.pipeline.declare import Buffer, Peers, Pipeline, Role, Steps, Tiles
-from warploom.pipeline.plan import Plan
 from warploom.pipeline.protocol import Protocol
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from warploom.pipeline.plan import Plan
+    from warploom.pipeline.api import Plan
 
 GROUP_WARPS = 4
 MAX_CLUSTER = 8
@@ -203,6 +203,6 @@ class Pipeline:
 
     def plan(self) -> "Plan":
         """Raises ValueError, with the numbers, if the pipeline does not fit on an SM."""
-        from warploom.pipeline.plan import Plan
+        from warploom.pipeline.api import Plan
 
         return Plan(self)

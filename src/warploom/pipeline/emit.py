@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from warploom.pipeline.dataflow import Ring
 from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, WRITES, Role
-from warploom.pipeline.flow import Ring
 from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN
 from warploom.pipeline.registers import LANES, even_share
 
 if TYPE_CHECKING:
-    from warploom.pipeline.plan import Plan
+    from warploom.pipeline.api import Plan
 
 
 def _barriers(plan: "Plan", owner: Ring | Role, kind: str) -> str:

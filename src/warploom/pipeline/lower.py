@@ -8,6 +8,7 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from warploom.pipeline import protocol
+from warploom.pipeline.dataflow import Ring, walk
 from warploom.pipeline.declare import (
     GROUP_WARPS,
     KEEPS,
@@ -23,12 +24,11 @@ from warploom.pipeline.declare import (
     Tiles,
     Use,
 )
-from warploom.pipeline.flow import Ring, walk
 from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN
 from warploom.pipeline.protocol import Action, Protocol, Slot
 
 if TYPE_CHECKING:
-    from warploom.pipeline.plan import Plan
+    from warploom.pipeline.api import Plan
 
 Item = Use | Loop
 Data = tuple[tuple[Slot, int], ...]  # buffer slots, each with its step

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from warploom.pipeline.dataflow import Flow, Ring
 from warploom.pipeline.declare import GROUP_WARPS, LOADS, SENDS, WRITES, Buffer, Peers, Role
-from warploom.pipeline.flow import Flow, Ring
 from warploom.runtime.integers import round_up
 
 BARRIER_BYTES = 8

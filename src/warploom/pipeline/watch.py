@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import torch
 
+from warploom.pipeline.api import Plan
 from warploom.pipeline.declare import check_count
 from warploom.pipeline.lower import warp_name
 from warploom.pipeline.memory import BARRIER_BYTES
-from warploom.pipeline.plan import Plan
 from warploom.pipeline.registers import LANES
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.files import write_file

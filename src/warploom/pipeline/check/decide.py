@@ -1,12 +1,12 @@
 """Chooses between the proof and the search, and puts the verdict together."""
 
+from warploom.pipeline.check.describe import Words, counted
 from warploom.pipeline.check.diagnosis import MENDS, Examiner, diagnose_unmade
 from warploom.pipeline.check.machine import Failure, Machine
 from warploom.pipeline.check.program import Program
 from warploom.pipeline.check.proof import suspect_schedules
 from warploom.pipeline.check.search import Search, search
 from warploom.pipeline.check.verdict import Verdict
-from warploom.pipeline.check.words import Words, counted
 from warploom.pipeline.protocol import Protocol
 
 LIMIT = 200_000  # keeps the states of the largest cluster under a GiB

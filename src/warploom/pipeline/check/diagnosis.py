@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from warploom.pipeline.check.describe import Words, counted, lacks, listed, role_name
 from warploom.pipeline.check.machine import Failure, Machine
 from warploom.pipeline.check.program import WRITES, unmade_barriers
-from warploom.pipeline.check.words import Words, counted, lacks, listed, role_name
 from warploom.pipeline.protocol import MOST_BYTES, Protocol
 
 _SIGNALS = ("arrive", "expect", "land")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from math import prod
 
+from warploom.pipeline.dataflow import Flow, Ring
 from warploom.pipeline.declare import (
     KEEPS,
     LOADS,
@@ -17,7 +18,6 @@ from warploom.pipeline.declare import (
     Role,
     check_count,
 )
-from warploom.pipeline.flow import Flow, Ring
 from warploom.pipeline.memory import EMPTY, FULL, TILE_ALIGNMENT, Memory
 from warploom.pipeline.protocol import MOST_BYTES, Protocol
 from warploom.pipeline.registers import LANES, seat_roles
