@@ -44,7 +44,7 @@ def _structure(plan: Plan) -> object:
     """Plans that agree in this differ only in sizes and addresses, so one protocol stands for them all."""
     barriers = tuple(made._replace(offset=0) for made in plan._memory.barriers.values())
     uses = tuple((p.use.role.warps, p.use.kind, p.use.in_flight, len(p.use.buffers), p.phase) for p in plan._flow.uses)
-    reuse = tuple(old.name for earlier in plan._memory.follows.values() for old in earlier)
+    reuse = tuple(old.name for earlier in plan._memory.reuses.values() for old in earlier)
     return barriers, uses, reuse
 
 

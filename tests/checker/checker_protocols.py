@@ -1,4 +1,4 @@
-"""Protocols for the checker's tests: the usual ring with its usual mistakes, a full-size GEMM, and random ones."""
+"""Protocols for the checker's tests: a multistage buffer with its usual mistakes, a full-size GEMM, and random ones."""
 
 import random
 from dataclasses import replace
@@ -6,12 +6,12 @@ from dataclasses import replace
 from warploom.pipeline.protocol import Protocol
 
 
-def ring(
+def multistage(
     *, slots=2, steps=5, made=None, first_parity=1, swapped=(), lag=0, early=False, readers=1, blocks=1, drain=True
 ):
     """A producer that multicasts its share of each tile, and consumers that multiply. `swapped` names the sides that
     wait on the wrong barrier."""
-    p = Protocol("ring", blocks, bounds=f"{steps} steps")
+    p = Protocol("multistage", blocks, bounds=f"{steps} steps")
     everyone = range(blocks)
     full, empty = p.barrier("full", 1, made or slots), p.barrier("empty", readers * blocks, made or slots)
     shares = [p.buffer(f"tile{block or ''}", slots) for block in everyone]
@@ -108,14 +108,14 @@ def grown(rng: random.Random):
     return p
 
 
-def small_ring(rng: random.Random):
+def small_multistage(rng: random.Random):
     if rng.random() < 0.2:
         tiles = [rng.randint(0, 2) for _ in range(3)]
         return ping_pong(slots=rng.randint(1, 2), tiles=tiles, warps=1, blocks=1, turns=rng.random() < 0.7)
     blocks = rng.choice((1, 1, 1, 2))
     slots, readers = rng.randint(1, 2), rng.randint(1, 3 - blocks)
     steps = rng.randint(0, 5 if blocks == 1 else 2)
-    return ring(slots=slots, steps=steps, lag=rng.randrange(slots), readers=readers, blocks=blocks)
+    return multistage(slots=slots, steps=steps, lag=rng.randrange(slots), readers=readers, blocks=blocks)
 
 
 def damage(rng: random.Random, protocol):

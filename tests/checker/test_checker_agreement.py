@@ -3,14 +3,14 @@
 import random
 from collections import Counter
 
-from checker_protocols import damage, grown, ping_pong, ring, small_ring
+from checker_protocols import damage, grown, multistage, ping_pong, small_multistage
 
-from warploom.pipeline.check import check
-from warploom.pipeline.check.machine import Machine
-from warploom.pipeline.check.mutants import mutate, mutations
-from warploom.pipeline.check.program import Program
-from warploom.pipeline.check.proof import suspect_schedules
-from warploom.pipeline.check.search import search
+from warploom.pipeline import check
+from warploom.pipeline.checker.machine import Machine
+from warploom.pipeline.checker.mutants import mutate, mutations
+from warploom.pipeline.checker.program import Program
+from warploom.pipeline.checker.proof import suspect_schedules
+from warploom.pipeline.checker.search import search
 from warploom.pipeline.protocol import Protocol
 
 RULES = {"stuck", "stale", "race", "missed", "unseen", "underflow", "bytes", "exited", "unfinished"}
@@ -35,7 +35,7 @@ def test_on_random_protocols():
     rules = Counter()
     for seed in range(5000):
         rng = random.Random(seed)
-        protocol = (grown if seed % 4 else small_ring)(rng)
+        protocol = (grown if seed % 4 else small_multistage)(rng)
         for _ in range(rng.choice((0, 1, 1, 2))):
             damage(rng, protocol)
         rules[agreed_rule(protocol, f"seed {seed}")] += 1
@@ -44,7 +44,7 @@ def test_on_random_protocols():
 
 
 def test_on_mutants():
-    originals = [ring(lag=1), ring(readers=2), ring(blocks=2, slots=1, steps=2)]
+    originals = [multistage(lag=1), multistage(readers=2), multistage(blocks=2, slots=1, steps=2)]
     originals.append(ping_pong(slots=1, tiles=(2, 0, 1, 2), warps=1, blocks=1))
     mutants = [mutant for each in originals for mutation in mutations(each) if (mutant := mutate(each, mutation))]
     assert sum(agreed_rule(mutant, mutant.name) is not None for mutant in mutants) > 60

@@ -11,7 +11,7 @@ import pytest
 from warploom import catalog
 from warploom.cli import main
 from warploom.comm.protocols import Collective, kernels
-from warploom.pipeline.check.mutants import KINDS, mutations
+from warploom.pipeline.checker.mutants import KINDS, mutations
 
 MANUAL = (Path(__file__).parents[2] / "docs/checker.md").read_text()
 EXAMPLE, REPORT = (re.search(rf"```{kind}\n(.*?)```", MANUAL, re.DOTALL)[1] for kind in ("python", "text"))
@@ -32,8 +32,8 @@ def test_every_shipped_protocol_passes_and_every_harmful_mutant_is_caught(capsys
     checked, pipelines = json.loads(capsys.readouterr().out)["checked"], catalog.pipelines()
     assert [entry["name"] for entry in checked] == [each.name for each in (*pipelines, *catalog._collectives())]
     assert {tuple(entry) for entry in checked} == {("name", "ok", "actions", "protocols", "mutants")}
-    rings, collectives = checked[: len(pipelines)], checked[len(pipelines) :]
-    assert all(protocol["ok"] and "steps" in protocol["bounds"] for each in rings for protocol in each["protocols"])
+    declared, collectives = checked[: len(pipelines)], checked[len(pipelines) :]
+    assert all(protocol["ok"] and "steps" in protocol["bounds"] for each in declared for protocol in each["protocols"])
     for entry in collectives:
         assert {protocol["bounds"][:7] for protocol in entry["protocols"] if protocol["ok"]} == {"2 ranks", "3 ranks"}
         assert entry["mutants"]["caught"] >= 2
@@ -43,7 +43,7 @@ def test_every_shipped_protocol_passes_and_every_harmful_mutant_is_caught(capsys
     early = "early release: Math's arrive on Jobs empty"
     appending = {(each.name, early) for each in pipelines if each.name.endswith("with the append")}
     assert survivors == {("attention 128x128x64", swap), ("attention 128x128x64, gathered", swap), *appending}
-    assert min(entry["mutants"]["caught"] for entry in rings) >= 10
+    assert min(entry["mutants"]["caught"] for entry in declared) >= 10
     assert {mutation.kind for mutation in mutations(pipelines[0].plan().protocols()[0])} == set(KINDS)
 
 

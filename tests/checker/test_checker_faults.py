@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from checker_protocols import ping_pong, ring
+from checker_protocols import multistage, ping_pong
 
-from warploom.pipeline.check import check
-from warploom.pipeline.check.diagnosis import MENDS
-from warploom.pipeline.protocol import MOST_BYTES, Protocol
+from warploom.pipeline import check
+from warploom.pipeline.checker.diagnosis import FIXES
+from warploom.pipeline.protocol import MAX_BYTES, Protocol
 
 
 def fault(protocol):
@@ -27,7 +27,7 @@ def pair(arrivals=1, blocks=1):
     "options", [{}, {"steps": 0}, {"slots": 1}, {"lag": 1}, {"readers": 2}, {"blocks": 2, "steps": 2, "slots": 1}]
 )
 def test_correct_rings_pass(options):
-    assert fault(ring(**options)) is None
+    assert fault(multistage(**options)) is None
 
 
 @pytest.mark.parametrize(
@@ -42,18 +42,18 @@ def test_correct_rings_pass(options):
     ],
 )
 def test_each_tutorial_fault_alone_has_its_own_diagnosis(options, kind, words):
-    verdict = check(ring(**options))
+    verdict = check(multistage(**options))
     assert verdict.fault == kind
     assert words in str(verdict)
-    assert f"To mend: {MENDS[kind]}" in str(verdict)
+    assert f"To mend: {FIXES[kind]}" in str(verdict)
 
 
 def test_the_tutorial_is_mended_one_diagnosis_at_a_time():
     mistakes = {"made": 1, "swapped": ["producer", "consumer"], "first_parity": 0}
     for kind, mistake in [("unmade-barrier", "made"), ("self-wait", "swapped"), ("fresh-parity", "first_parity")]:
-        assert check(ring(**mistakes)).fault == kind
+        assert check(multistage(**mistakes)).fault == kind
         del mistakes[mistake]
-    assert check(ring(**mistakes)).ok
+    assert check(multistage(**mistakes)).ok
 
 
 def test_a_barrier_of_another_protocol_was_never_made():
@@ -63,7 +63,7 @@ def test_a_barrier_of_another_protocol_was_never_made():
 
 
 def test_other_deadlocks_are_not_blamed_on_the_tutorial_faults():
-    assert fault(ring(slots=1, lag=1)) == "deadlock"
+    assert fault(multistage(slots=1, lag=1)) == "deadlock"
     p, full, _, a, b = pair(arrivals=2)
     a.arrive(full)
     b.wait(full, 0)
@@ -108,8 +108,8 @@ def test_each_operand_of_an_mma_has_its_own_step(steps, kind):
 
 
 def test_a_release_under_an_unfinished_group_is_an_overwrite():
-    assert fault(ring(early=True)) == "overwrite"
-    verdict = check(ring(early=True))
+    assert fault(multistage(early=True)) == "overwrite"
+    verdict = check(multistage(early=True))
     assert verdict.shortest
     assert verdict.trace[-1] == "Producer starts a copy of step 2 into tile[0]"
     assert not any("lands in tile[1]" in line for line in verdict.trace)
@@ -162,8 +162,8 @@ def test_counts_stay_in_the_hardware_range():
     assert fault(p) == "extra-arrival"
     p, full, tile, a, b = pair(arrivals=2)
     for role, buffer in ((a, tile), (b, p.buffer("other")[0])):
-        role.expect(full, MOST_BYTES)
-        role.copy(buffer, full, MOST_BYTES, step=0)
+        role.expect(full, MAX_BYTES)
+        role.copy(buffer, full, MAX_BYTES, step=0)
         role.wait(full, 0)
     assert fault(p) == "byte-range"
 
@@ -196,7 +196,7 @@ def test_a_block_must_outlive_its_own_copies_and_groups():
 
 
 def test_a_long_trace_is_folded_and_not_called_the_shortest():
-    verdict = check(ring(blocks=4, readers=4, steps=9, slots=4, drain=False), limit=1000)
+    verdict = check(multistage(blocks=4, readers=4, steps=9, slots=4, drain=False), limit=1000)
     assert (verdict.fault, verdict.shortest) == ("early-exit", False)
     assert len(verdict.trace) > 100 > 25 > len(str(verdict).splitlines())
     assert "folded" in str(verdict) and "The shortest" not in str(verdict)
@@ -204,15 +204,15 @@ def test_a_long_trace_is_folded_and_not_called_the_shortest():
 
 
 def test_a_search_that_is_cut_off_is_no_success():
-    verdict = check(ring(), exhaustive=True, limit=10)
+    verdict = check(multistage(), exhaustive=True, limit=10)
     assert (verdict.ok, bool(verdict), verdict.fault) == (False, False, "cut-off")
 
 
 def test_a_full_size_protocol_needs_no_search_and_states_its_bounds():
     assert check(ping_pong(slots=16, tiles=(33, 0, 5, 1), blocks=8), limit=1).ok
-    assert "Bounds: 5 steps (1 block, 2 roles, 35 actions)." in str(check(ring()))
+    assert "Bounds: 5 steps (1 block, 2 roles, 35 actions)." in str(check(multistage()))
 
 
 def test_the_checker_needs_no_torch():
-    code = "import sys, warploom.pipeline.check.mutants; print('torch' in sys.modules)"
+    code = "import sys, warploom.pipeline.checker.mutants; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from warploom.pipeline.check import check
+from warploom.pipeline import check
 from warploom.pipeline.protocol import Action, Protocol, Slot
 
 

@@ -40,7 +40,7 @@ def assert_follows_model(launch, first_block, steps, peers=None):
     assert traced == {who: events for who, events in modelled.items() if events}
 
 
-# Everything at once: a ring for each tile and two for each step, multicast, ping-pong, a second consumer, a ring that
+# Everything at once: a buffer for each tile and two for each step, multicast, ping-pong, a second consumer, one that
 # consumers write, uneven registers, and a last buffer that fits only where the others were.
 BASE, PART, EXTRA = pl.Buffer("Base", 512), pl.Buffer("Part", 32 * KIB), pl.Buffer("Extra", 512, stages=2)
 RESULT, LAST = pl.Buffer("Result", 512), pl.Buffer("Last", 200 * KIB)

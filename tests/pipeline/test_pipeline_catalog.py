@@ -1,4 +1,4 @@
-"""`warploom verify` checks each shipped ring at its least and greatest depth. A tuning file may name any between."""
+"""`warploom verify` checks each shipped pipeline at its fewest and most stages. A tuning file may name any between."""
 
 from warploom import catalog
 from warploom import pipeline as pl
@@ -16,7 +16,7 @@ def test_every_depth_that_a_tuning_file_can_name_is_sound():
     plans = [plan for structure, plan in between.items() if structure not in verified]
     assert plans
     for plan in plans:
-        # The smallest cluster in which every set of peers that can has some, on tiles that wrap the ring twice.
+        # The smallest cluster in which every set of peers that can has some, on tiles that use all stages twice.
         shape = max(plan._cluster_shapes(), key=lambda sizes: sum(size == 2 for size in sizes.values()))
         verdict = pl.check(plan.protocol([plan.stages + 1, 0, plan.stages], shape))
         assert verdict.ok, f"{plan}\n{verdict}"

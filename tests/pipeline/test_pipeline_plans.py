@@ -64,7 +64,7 @@ def test_memory_is_reused_only_where_that_gains_a_stage():
     assert plan(max_stages=16, reserve=4 * KIB).stages == 13
 
 
-def test_protocols_wrap_every_ring_twice_and_include_empty_tiles():
+def test_protocols_cycle_through_all_stages_twice_and_include_empty_tiles():
     protocols = EVERYTHING.plan().protocols()
     assert "[8, 0, 1, 7, 1]" in protocols[0].bounds
     waits = [
@@ -126,18 +126,18 @@ def test_random_declarations_give_sound_layouts_and_protocols():
             assert "bytes of shared memory" in str(error) or "has teams, cannot fill any" in str(error), seed
             continue
         memory = plan._memory
-        planned, reusing = planned + 1, reusing + any(memory.follows.values())
+        planned, reusing = planned + 1, reusing + any(memory.reuses.values())
         assert plan.shared_bytes <= 227 * KIB
-        for buffer, ring in plan._flow.ring_of.items():
+        for buffer, channel in plan._flow.channel_of.items():
             alignment = 1024 if buffer.nbytes >= 1024 else 128
             assert (
-                (memory.spans[ring].start + memory.in_slot[buffer]) % alignment
-                == memory.slot_bytes[ring] % alignment
+                (memory.spans[channel].start + memory.offset_in_stage[buffer]) % alignment
+                == memory.stage_bytes[channel] % alignment
                 == 0
             )
-        for a, b in combinations(plan._flow.rings, 2):
+        for a, b in combinations(plan._flow.channels, 2):
             if memory.spans[a].start < memory.spans[b].stop and memory.spans[b].start < memory.spans[a].stop:
-                assert a in memory.follows[b] or b in memory.follows[a], seed
+                assert a in memory.reuses[b] or b in memory.reuses[a], seed
         assert min((made.offset for made in memory.barriers.values()), default=plan.shared_bytes) >= max(
             s.stop for s in memory.spans.values()
         )

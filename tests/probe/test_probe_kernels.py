@@ -63,7 +63,7 @@ def test_attention_has_them_too_and_is_sound_at_each(shape):
     assert {1, 2} <= plans.keys()
     for depth, ((launch,), _) in plans.items():
         plan = launch.pipeline
-        found = {buffer.name: plan.stages_of(buffer) for buffer in plan._flow.ring_of}
+        found = {buffer.name: plan.stages_of(buffer) for buffer in plan._flow.channel_of}
         assert (found["Keys"], found["Values"]) == (depth, max(depth, 2))
         assert plan.source() in launch.kernel.source and plan.shared_bytes == launch.shared_bytes
         assert all(pl.check(protocol).ok for protocol in plan.protocols())

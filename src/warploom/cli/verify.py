@@ -19,8 +19,8 @@ from rich.table import Table
 from warploom.bench import Refusal, one_line, progress
 from warploom.cli.output import Outcome, table
 from warploom.pipeline import Pipeline, Plan, Protocol, Verdict, check
-from warploom.pipeline.check.describe import counted
-from warploom.pipeline.check.mutants import WHY_HARMLESS, try_mutants
+from warploom.pipeline.checker.describe import counted
+from warploom.pipeline.checker.mutants import WHY_HARMLESS, try_mutants
 
 Subject = Pipeline | Plan | Protocol
 Finding = tuple[dict[str, Any], list[Verdict]]  # an entry of the JSON, and its verdicts
@@ -29,8 +29,8 @@ _MOST_WORKERS = 4  # which together stay under 1 GiB
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000  # protocols are many small objects, and few cycles
 _jobs: list[Callable[[], Finding]] = []
 _SHIPPED_BOUNDS = (
-    "\nBounds: each cluster shape, on uneven tiles that wrap every ring twice; each collective at 2 and 3 ranks, over "
-    "consecutive calls. --json lists them all."
+    "\nBounds: each cluster shape, on uneven tiles that cycle through all stages twice; each collective at 2 and 3 "
+    "ranks, over consecutive calls. --json lists them all."
 )
 
 

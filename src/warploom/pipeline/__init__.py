@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from warploom.pipeline.api import Plan
-from warploom.pipeline.check import Verdict, check
-from warploom.pipeline.declare import Buffer, Peers, Pipeline, Role, Steps, Tiles
+from warploom.pipeline.api import Pipeline, Plan
+from warploom.pipeline.checker.decide import check
+from warploom.pipeline.checker.verdict import Verdict
+from warploom.pipeline.declare import Buffer, Peers, Role, Steps, Tiles
 from warploom.pipeline.protocol import Protocol
 
 if TYPE_CHECKING:

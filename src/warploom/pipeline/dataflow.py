@@ -1,15 +1,17 @@
-"""The dependencies in a declaration: which buffers travel together, from whom, to whom, and how often."""
+"""The dependencies in a declaration: which buffers share stages, their producers and consumers, and in which loop."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, Buffer, Loop, Peers, Pipeline, Role, Steps, Tiles, Use
+from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, Buffer, Loop, Peers, Role, Steps, Tiles, Use
 
 T = TypeVar("T")
 
 
 class Placed(NamedTuple):
+    """A use, and where it stands in the pipeline."""
+
     use: Use
     phase: int
     loops: tuple[Loop, ...]  # around it, outermost first
@@ -28,15 +30,15 @@ def walk(item: Use | Loop, phase: int = 0, loops: tuple[Loop, ...] = ()) -> Iter
 
 
 @dataclass(eq=False)
-class Ring:
-    """Buffers that are filled in one loop and read by the same uses, and so can share slots and barriers.
+class Channel:
+    """A multistage buffer: Buffers that are filled in one loop and read by the same uses share stages and barriers.
 
-    A buffer that a role keeps is a ring of one slot with no reader.
+    A buffer that a role keeps is a channel of one stage with no consumer.
     """
 
     buffers: list[Buffer]
-    writers: list[Placed]
-    readers: list[Placed]
+    producers: list[Placed]
+    consumers: list[Placed]
 
     @property
     def name(self) -> str:
@@ -44,74 +46,76 @@ class Ring:
 
     @property
     def loops(self) -> tuple[Loop, ...]:
-        return self.writers[0].loops if self.readers else ()
+        return self.producers[0].loops if self.consumers else ()
 
     @property
     def every_step(self) -> bool:
         return bool(self.loops) and isinstance(self.loops[-1], Steps)
 
     @property
-    def life(self) -> range:
-        phases = [placed.phase for placed in self.writers + self.readers]
+    def lifetime(self) -> range:
+        phases = [placed.phase for placed in self.producers + self.consumers]
         return range(min(phases), max(phases) + 1)
 
     @property
     def peers(self) -> Peers | None:
-        return next((placed.use.peers for placed in self.writers if placed.use.peers), None)
+        return next((placed.use.peers for placed in self.producers if placed.use.peers), None)
 
     @property
     def sent(self) -> bool:
-        return self.writers[0].use.kind == SENDS
+        return self.producers[0].use.kind == SENDS
 
     @property
     def fixed_stages(self) -> int | None:
         return next((buffer.stages for buffer in self.buffers if buffer.stages), None)
 
     @property
-    def fewest_stages(self) -> int:
-        """A reader holds a slot for each unfinished group or late read, and needs one more to go on."""
-        held = [placed.use.in_flight + placed.use.late for placed in self.readers if placed.loops == self.loops]
-        return 1 + max(held, default=0)
+    def min_stages(self) -> int:
+        """A consumer holds a stage for each unfinished group or late read, and needs one more to go on."""
+        return 1 + max((p.use.in_flight + p.use.late for p in self.consumers if p.loops == self.loops), default=0)
 
     @property
     def last_users(self) -> list[Role]:
-        """Once these roles have finished with the ring, nothing touches its memory."""
-        return unique(placed.use.role for placed in self.readers or self.writers)
+        """Once these roles have finished with the channel, nothing touches its memory."""
+        return unique(placed.use.role for placed in self.consumers or self.producers)
 
     def roles(self, *kinds: str) -> list[Role]:
-        return unique(placed.use.role for placed in self.writers + self.readers if placed.use.kind in kinds)
+        return unique(placed.use.role for placed in self.producers + self.consumers if placed.use.kind in kinds)
+
+    def fills(self, buffer: Buffer) -> list[Use]:
+        return [placed.use for placed in self.producers if buffer in placed.use.buffers]
 
     def loaded_bytes(self, role: Role) -> int:
-        loads = [placed.use for placed in self.writers if placed.use.kind == LOADS and placed.use.role == role]
-        return sum(buffer.nbytes for use in loads for buffer in use.buffers if buffer in self.buffers)
+        return sum(b.nbytes for b in self.buffers for use in self.fills(b) if (use.kind, use.role) == (LOADS, role))
 
 
-def _check_buffer(buffer: Buffer, writers: list[Placed], readers: list[Placed], order: list[Placed]) -> None:
-    name, kinds = buffer.name, {placed.use.kind for placed in writers}
-    if not writers:
-        raise ValueError(f"{readers[0].use.role.name} reads {name}, but nothing fills it")
+def _check_buffer(buffer: Buffer, producers: list[Placed], consumers: list[Placed], order: list[Placed]) -> None:
+    name, kinds = buffer.name, {placed.use.kind for placed in producers}
+    if not producers:
+        raise ValueError(f"{consumers[0].use.role.name} reads {name}, but nothing fills it")
     if KEEPS in kinds:
-        if readers or len(kinds) > 1 or len(unique(placed.use.role for placed in writers)) > 1:
+        if consumers or len(kinds) > 1 or len(unique(placed.use.role for placed in producers)) > 1:
             raise ValueError(f"{name} is kept by a role, so nothing else may use it")
         if (buffer.stages or 1) > 1:
             raise ValueError(f"{name} is kept by a role, so it cannot have {buffer.stages} stages; make it larger")
         return
-    if not readers:
-        raise ValueError(f"nothing reads {name}; if only {writers[0].use.role.name} uses it, say that it keeps it")
-    if len(writers) > 1 and (kinds & {LOADS, SENDS} or len(unique(p.use.role for p in writers)) < len(writers)):
+    if not consumers:
+        raise ValueError(f"nothing reads {name}; if only {producers[0].use.role.name} uses it, say that it keeps it")
+    if len(producers) > 1 and (kinds & {LOADS, SENDS} or len(unique(p.use.role for p in producers)) < len(producers)):
         raise ValueError(f"{name} is filled twice; only different roles' `writes` may share a buffer")
-    loops = writers[0].loops
-    if any(placed.loops != loops for placed in writers):
+    loops = producers[0].loops
+    if any(placed.loops != loops for placed in producers):
         raise ValueError(f"{name} is filled in two different loops")
     if SENDS in kinds and loops:
         raise ValueError(f"{name} is sent inside a loop, but a buffer can be sent only once in a kernel")
     if not loops and (buffer.stages or 1) > 1:
         raise ValueError(f"{name} is filled once, so it cannot have {buffer.stages} stages")
-    for reader in readers:
-        if order.index(reader) < order.index(writers[-1]):
-            raise ValueError(f"{reader.use.role.name} reads {name} before {writers[-1].use.role.name} has filled it")
-        if reader.loops[: len(loops)] != loops:
-            raise ValueError(f"{reader.use.role.name} reads {name} outside the loop that fills it")
+    for consumer in consumers:
+        reads = f"{consumer.use.role.name} reads {name}"
+        if order.index(consumer) < order.index(producers[-1]):
+            raise ValueError(f"{reads} before {producers[-1].use.role.name} has filled it")
+        if consumer.loops[: len(loops)] != loops:
+            raise ValueError(f"{reads} outside the loop that fills it")
 
 
 def _check_teams(role: Role, uses: list[Placed]) -> None:
@@ -125,7 +129,7 @@ def _check_teams(role: Role, uses: list[Placed]) -> None:
         raise ValueError(f"{role.name} has teams, and so cannot load buffers that peers share")
 
 
-def _check_lateness(role: Role, uses: list[Placed]) -> None:
+def _check_late_reads(role: Role, uses: list[Placed]) -> None:
     """The one order of events that lower.py models."""
     reads = [placed for placed in uses if placed.use.role == role and placed.use.kind == READS]
     if not any(placed.use.late for placed in reads):
@@ -146,9 +150,10 @@ def _check_lateness(role: Role, uses: list[Placed]) -> None:
             )
 
 
-class Flow:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.uses = [placed for phase, item in enumerate(pipeline._phases) for placed in walk(item, phase)]
+class Dataflow:
+    def __init__(self, phases: tuple[Use | Loop, ...]) -> None:
+        self.phases = phases
+        self.uses = [placed for phase, item in enumerate(phases) for placed in walk(item, phase)]
         self.roles = unique(placed.use.role for placed in self.uses)
         self.peers = unique(placed.use.peers for placed in self.uses if placed.use.peers)
         self.buffers = unique(buffer for placed in self.uses for buffer in placed.use.buffers)
@@ -161,34 +166,35 @@ class Flow:
         for role in self.roles:
             if role.teams > 1:
                 _check_teams(role, self.uses)
-            _check_lateness(role, self.uses)
+            _check_late_reads(role, self.uses)
             if role.beside and (role.beside not in self.roles or role.registers > role.beside.registers):
                 raise ValueError(
                     f"{role.name} is beside {role.beside.name}, which must be in the pipeline, with as many registers"
                 )
-        self.rings = self._group()
-        self.ring_of = {buffer: ring for ring in self.rings for buffer in ring.buffers}
+        self.channels = self._group()
+        self.channel_of = {buffer: channel for channel in self.channels for buffer in channel.buffers}
 
-    def _group(self) -> list[Ring]:
-        rings: dict[object, Ring] = {}
+    def _group(self) -> list[Channel]:
+        channels: dict[object, Channel] = {}
         for buffer in self.buffers:
             users = [placed for placed in self.uses if buffer in placed.use.buffers]
-            writers = [placed for placed in users if placed.use.kind != READS]
-            readers = [placed for placed in users if placed.use.kind == READS]
-            _check_buffer(buffer, writers, readers, self.uses)
-            alone = not readers or writers[0].use.kind == SENDS
-            ring = rings.setdefault(buffer if alone else (writers[0].loops, *readers), Ring([], [], readers))
-            ring.buffers.append(buffer)
-            ring.writers = sorted({*ring.writers, *writers}, key=self.uses.index)
-        for ring in rings.values():
-            if len({placed.use.peers for placed in ring.writers} - {None}) > 1:
-                raise ValueError(f"{ring.name} are read together, so the same peers must share them")
-            # A waiting team could be lapped by readers in a block whose own team has already filled the slot.
-            if ring.peers and (teams := [placed.use.role for placed in ring.writers if placed.use.role.teams > 1]):
+            producers = [placed for placed in users if placed.use.kind != READS]
+            consumers = [placed for placed in users if placed.use.kind == READS]
+            _check_buffer(buffer, producers, consumers, self.uses)
+            alone = not consumers or producers[0].use.kind == SENDS
+            key = buffer if alone else (producers[0].loops, *consumers)
+            channel = channels.setdefault(key, Channel([], [], consumers))
+            channel.buffers.append(buffer)
+            channel.producers = sorted({*channel.producers, *producers}, key=self.uses.index)
+        for channel in channels.values():
+            if len({placed.use.peers for placed in channel.producers} - {None}) > 1:
+                raise ValueError(f"{channel.name} are read together, so the same peers must share them")
+            # A waiting team could be overtaken by consumers in a block whose own team has already filled the stage.
+            if channel.peers and (teams := [p.use.role for p in channel.producers if p.use.role.teams > 1]):
                 raise ValueError(
-                    f"{ring.name} are read together and {ring.peers.name} share some of them, "
+                    f"{channel.name} are read together and {channel.peers.name} share some of them, "
                     f"so {teams[0].name}, which has teams, cannot fill any"
                 )
-            if len({buffer.stages for buffer in ring.buffers} - {None}) > 1:
-                raise ValueError(f"{ring.name} are read together, so they must have the same number of stages")
-        return list(rings.values())
+            if len({buffer.stages for buffer in channel.buffers} - {None}) > 1:
+                raise ValueError(f"{channel.name} are read together, so they must have the same number of stages")
+        return list(channels.values())

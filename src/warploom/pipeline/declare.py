@@ -3,10 +3,6 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from warploom.pipeline.api import Plan
 
 GROUP_WARPS = 4
 MAX_CLUSTER = 8
@@ -41,7 +37,11 @@ def check_count(what: str, value: object, least: int = 1, most: int | None = Non
 
 @dataclass(frozen=True)
 class Buffer:
-    """Shared memory, `nbytes` of it for each stage. `stages` fixes how many there are."""
+    """Shared memory, which becomes the C++ type `name`.
+
+    nbytes: of each stage.
+    stages: fixes how many there are. By default, the plan decides.
+    """
 
     name: str
     nbytes: int
@@ -56,7 +56,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Peers:
-    """Blocks of a cluster that work together. `sizes` is how many there are, or lists the counts a launch may have."""
+    """Blocks of a cluster that work together.
+
+    sizes: how many there are, or the counts that a launch may have.
+    """
 
     name: str
     sizes: int | Iterable[int]
@@ -103,11 +106,11 @@ class Use:
 
 @dataclass(frozen=True)
 class Role:
-    """Warps with one job.
+    """So many specialised `warps`, such as a producer or a consumer, which become the C++ type `name`.
 
     teams: equal groups of the warps that take tiles in turn (ping-pong).
-    registers: the fewest that each thread needs. Where an even share is too few, the roles get different numbers.
-    relay: its warpgroups issue each step's products one after another, in a fixed rotation.
+    registers: the fewest that each thread needs. Where an even split is too few, `setmaxnreg` moves them between roles.
+    relay: an order barrier makes its warpgroups issue each step's wgmmas one after another, in a fixed rotation.
     beside: a role whose warpgroup and registers this one shares.
     """
 
@@ -151,12 +154,12 @@ class Role:
     def reads(self, *buffers: Buffer, in_flight: int = 0, late: bool = False) -> Use:
         """Every warp reads the buffers. With wgmma or TMA stores, it goes on with `in_flight` groups unfinished.
 
-        late: the read is put off until the role's next step, even if that is in the next tile.
+        late: the read is deferred to the role's next step, even if that is in the next tile.
         """
         return Use(self, READS, buffers, in_flight=in_flight, late=bool(late))
 
     def keeps(self, *buffers: Buffer) -> Use:
-        """The role has the buffers to itself, so they need a place and no barrier."""
+        """The role has the buffers to itself, so they need memory and no barrier."""
         return Use(self, KEEPS, buffers)
 
 
@@ -173,36 +176,8 @@ class Loop:
 
 
 class Steps(Loop):
-    """An inner loop. Its length may differ from tile to tile, and may be zero."""
+    """A mainloop over `body`. Its length may differ from tile to tile, and may be zero."""
 
 
 class Tiles(Loop):
-    """A block's loop over its tiles."""
-
-
-class Pipeline:
-    """A kernel's use of shared memory, as phases in order: loops, or single things that a role does.
-
-    max_stages: the most that a buffer filled in Steps may have.
-    blocks_per_sm: how many blocks must fit on an SM together.
-    reserve: bytes of shared memory to leave for the kernel's own `__shared__` variables.
-    """
-
-    def __init__(
-        self, name: str, *phases: Use | Loop, max_stages: int = 8, blocks_per_sm: int = 1, reserve: int = 0
-    ) -> None:
-        if not isinstance(name, str) or not name:
-            raise TypeError(f"a pipeline's first argument is its name, not {name!r}")
-        if not phases or not all(isinstance(phase, Use | Loop) for phase in phases):
-            raise TypeError(f"phases must be one or more Tiles, Steps or things that roles do, not {phases!r}")
-        check_count("max_stages", max_stages, most=MAX_STAGES)
-        check_count("blocks_per_sm", blocks_per_sm, most=32)
-        check_count("reserve", reserve, least=0)
-        self.name, self._phases = name, phases
-        self._max_stages, self._blocks_per_sm, self._reserve = max_stages, blocks_per_sm, reserve
-
-    def plan(self) -> "Plan":
-        """Raises ValueError, with the numbers, if the pipeline does not fit on an SM."""
-        from warploom.pipeline.api import Plan
-
-        return Plan(self)
+    """A persistent block's loop over its tiles. `body` is what roles do for each, and `Steps`."""

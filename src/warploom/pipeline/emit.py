@@ -1,88 +1,69 @@
 """A plan as C++ types, built from those of include/pipeline.cuh."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from warploom.pipeline.dataflow import Ring
+from warploom.pipeline.dataflow import Channel, Dataflow
 from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, WRITES, Role
-from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN
-from warploom.pipeline.registers import LANES, even_share
-
-if TYPE_CHECKING:
-    from warploom.pipeline.api import Plan
+from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN, Memory
+from warploom.pipeline.registers import Warps
 
 
-def _barriers(plan: "Plan", owner: Ring | Role, kind: str) -> str:
-    found = plan._memory.barriers.get((owner, kind))
+def _barriers(memory: Memory, owner: Channel | Role, kind: str) -> str:
+    found = memory.barriers.get((owner, kind))
     return f"detail::Barriers<{found.offset}, {found.slots}, {found.arrivals}>" if found else "void"
 
 
-def _role(plan: "Plan", index: int, role: Role) -> str:
-    seat, start = plan._seats[role], even_share(plan.threads // LANES, plan.pipeline._blocks_per_sm)
+def _role(role: Role, roles: list[Role], warps: Warps, memory: Memory) -> str:
+    (first, count, registers), at_launch = warps.of[role], warps.registers_at_launch
     numbers = (
-        index,
-        seat.first_warp,
+        roles.index(role),
+        first,
         role.warps,
-        seat.warps,
+        count,
         role.teams,
-        start,
-        start if role.beside else seat.registers,
+        at_launch,
+        at_launch if role.beside else registers,
     )
-    hosts = any(other.beside == role for other in plan._flow.roles)
-    return (
-        f"using {role.name} = detail::Role<{', '.join(map(str, numbers))}, {hosts:d}, {_barriers(plan, role, TURN)}>;"
-    )
+    hosts, order = any(other.beside == role for other in roles), _barriers(memory, role, TURN)
+    return f"using {role.name} = detail::Role<{', '.join(map(str, numbers))}, {hosts:d}, {order}>;"
 
 
-def _ring(plan: "Plan", name: str, ring: Ring) -> Iterator[str]:
-    memory, roles = plan._memory, plan._flow.roles
+def _channel(name: str, channel: Channel, roles: list[Role], memory: Memory) -> Iterator[str]:
     yield f"struct {name} {{"
-    yield f"  static constexpr u32 OFFSET = {memory.spans[ring].start}, STAGE_BYTES = {memory.slot_bytes[ring]};"
-    yield f"  static constexpr u32 STAGES = {memory.stages[ring]};"
-    yield f"  static constexpr bool SHARED = {int(bool(ring.peers))}, SENT = {int(ring.sent)};"
+    yield f"  static constexpr u32 OFFSET = {memory.spans[channel].start}, STAGE_BYTES = {memory.stage_bytes[channel]};"
+    yield f"  static constexpr u32 STAGES = {memory.stages[channel]};"
+    yield f"  static constexpr bool SHARED = {bool(channel.peers):d}, SENT = {channel.sent:d};"
     for kind in LOADS, WRITES, SENDS, READS, KEEPS:
-        yield f"  static constexpr u32 {kind.upper()} = {sum(1 << roles.index(role) for role in ring.roles(kind))};"
-    loaded = "".join(f"role == {roles.index(role)} ? {ring.loaded_bytes(role)} : " for role in ring.roles(LOADS))
+        yield f"  static constexpr u32 {kind.upper()} = {sum(1 << roles.index(role) for role in channel.roles(kind))};"
+    loaded = "".join(f"role == {roles.index(role)} ? {channel.loaded_bytes(role)} : " for role in channel.roles(LOADS))
     yield f"  static constexpr u32 loaded_bytes(int role) {{ return {loaded}0; }}"
     for kind in FULL, EMPTY, FREE:
-        yield f"  using {kind.title()} = {_barriers(plan, ring, kind)};"
-    peers = f"pipe.{ring.peers.name}" if ring.peers else "{}"
+        yield f"  using {kind.title()} = {_barriers(memory, channel, kind)};"
+    peers = f"pipe.{channel.peers.name}" if channel.peers else "{}"
     yield f"  static INLINE Peers peers(const Pipe& pipe) {{ return {peers}; }}"
     yield "  static INLINE void release_memory(const Pipe& pipe);"
     yield "};"
 
 
-def emit(plan: "Plan") -> str:
-    flow, memory = plan._flow, plan._memory
-    names = {ring: f"Channel{index}" for index, ring in enumerate(flow.rings)}
-    lines = [
-        '#include "include/pipeline.cuh"',
-        f"constexpr int THREADS = {plan.threads}, BLOCKS_PER_SM = {plan.pipeline._blocks_per_sm};",
-        f"struct Pipe {{ {' '.join(f'Peers {peers.name};' for peers in flow.peers)} }};",
-        *(_role(plan, index, role) for index, role in enumerate(flow.roles)),
-        "namespace detail {",
-        *(line for ring in flow.rings for line in _ring(plan, names[ring], ring)),
-    ]
-    for ring in flow.rings:
-        heirs = " ".join(f"release_memory_to<{names[h]}>(pipe);" for h in flow.rings if ring in memory.follows[h])
-        lines.append(f"INLINE void {names[ring]}::release_memory(const Pipe& pipe) {{ {heirs} }}")
-    lines.append("}")
-    for buffer, ring in flow.ring_of.items():
-        lines.append(
-            f"using {buffer.name} = detail::Buffer<detail::{names[ring]}, {memory.in_slot[buffer]}, {buffer.nbytes}>;"
-        )
-    inits = [
-        f"    {_barriers(plan, *key)}::init({f'pipe.{barriers.peers.name}.count' if barriers.peers else 1});"
-        for key, barriers in memory.barriers.items()
-    ]
-    defaults = " = {whole_cluster()}" if len(flow.peers) == 1 else "" if flow.peers else " = {}"
+def emit(flow: Dataflow, warps: Warps, memory: Memory) -> Iterator[str]:
+    names = {channel: f"Channel{index}" for index, channel in enumerate(flow.channels)}
+    yield '#include "include/pipeline.cuh"'
+    yield f"constexpr int THREADS = {warps.threads}, BLOCKS_PER_SM = {warps.blocks_per_sm};"
+    yield f"struct Pipe {{ {' '.join(f'Peers {peers.name};' for peers in flow.peers)} }};"
+    yield from (_role(role, flow.roles, warps, memory) for role in flow.roles)
+    yield "namespace detail {"
+    for channel, name in names.items():
+        yield from _channel(name, channel, flow.roles, memory)
+    for channel, name in names.items():
+        releases = " ".join(f"release_memory_to<{names[new]}>(pipe);" for new in names if channel in memory.reuses[new])
+        yield f"INLINE void {name}::release_memory(const Pipe& pipe) {{ {releases} }}"
+    yield "}"
+    for buffer, channel in flow.channel_of.items():
+        offset = memory.offset_in_stage[buffer]
+        yield f"using {buffer.name} = detail::Buffer<detail::{names[channel]}, {offset}, {buffer.nbytes}>;"
+    default = " = {whole_cluster()}" if len(flow.peers) == 1 else "" if flow.peers else " = {}"
     clustered = " || ".join(f"pipe.{peers.name}.count > 1" for peers in flow.peers) or "false"
-    lines += [
-        f"INLINE Pipe start_pipeline(const Pipe& pipe{defaults}) {{",
-        f"  detail::start({clustered}, [&] {{",
-        *inits,
-        "  });",
-        "  return pipe;",
-        "}",
-    ]
-    return "\n".join(lines)
+    yield f"INLINE Pipe start_pipeline(const Pipe& pipe{default}) {{\n  detail::start({clustered}, [&] {{"
+    for key, made in memory.barriers.items():
+        yield f"    {_barriers(memory, *key)}::init({f'pipe.{made.peers.name}.count' if made.peers else 1});"
+    yield "  });\n  return pipe;\n}"

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from warploom.pipeline.declare import MAX_CLUSTER, Pipeline, check_count, check_name
+from warploom.pipeline.api import Pipeline
+from warploom.pipeline.declare import MAX_CLUSTER, check_count, check_name
 from warploom.pipeline.registers import LANES, MAX_WARPS
 from warploom.pipeline.watch import StuckError, check_timeout
 from warploom.runtime import arguments, compiler
@@ -22,7 +23,7 @@ from warploom.runtime.target import unsupported
 from warploom.runtime.tracing import refuse_tracers
 
 _HEADERS = ("groups", "mma", "pipeline")
-_GRID_SCRATCH = 2 * LANES * 4  # bytes a block: see GridLaunch
+_GRID_SCRATCH = 2 * LANES * 4  # bytes for each block: see GridLaunch
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,13 @@ class TensorMap:
 
 
 class Kernel:
-    """`source` defines `void run(const Arguments& a)`, which every thread runs.
+    """A CUDA kernel called `name`, compiled by NVRTC on first use. `kernel(blocks, **parameters)` launches it.
 
+    source: defines `void run(const Arguments& a)`, which every thread runs once the previous kernel has ended.
     parameters: the fields of Arguments. A dtype takes a tensor and gives a pointer; `int` gives an i64, `float` a
         float, and a TensorMap a TMA descriptor.
     pipeline: gives the source its role and buffer types, and the block its size. Without one, give `threads`.
-    cluster: blocks to a cluster.
+    cluster: blocks in each cluster.
     cooperative: all the blocks run at once, so that ThisGrid works; `timeout` bounds its waits, in seconds.
     """
 
@@ -99,13 +101,12 @@ class Kernel:
         fields: dict[str, Any] = {}
         for slot, (name, kind) in enumerate(self._parameters.items()):
             if isinstance(kind, TensorMap):
-                fields[name] = arguments.TensorMap(
-                    layouts.get(name, Layout(slot, (), (), kind.dtype)), kind.rows, kind.columns
-                )
+                matrix = layouts.get(name, Layout(slot, (), (), kind.dtype))
+                fields[name] = arguments.TensorMap(matrix, kind.rows, kind.columns)
+            elif isinstance(kind, torch.dtype):
+                fields[name] = Address(kind, slot)
             else:
-                fields[name] = (
-                    Address(kind, slot) if isinstance(kind, torch.dtype) else (Integer if kind is int else Number)(slot)
-                )
+                fields[name] = Integer(slot) if kind is int else Number(slot)
         if self._cooperative:
             flag, scratch = len(self._parameters), len(self._parameters) + 2
             pointers = {"by_block": Address(torch.float32, scratch), "timeouts": Address(WORD, flag)}
@@ -140,16 +141,15 @@ class Kernel:
         )
 
     def resident_blocks(self, device: torch.device | str | int = "cuda") -> int:
-        """How many blocks the card, or the current stream's compute group, holds at once.
+        """How many blocks the GPU, or the current stream's green context, holds at once.
 
         That is the size of a persistent grid, and the limit of a cooperative one.
         """
         with torch.cuda.device(_hopper(torch.device(device))):
             from warploom.runtime import driver
 
-            return self._cluster * driver.resident_clusters(
-                self._launch(self._cluster, {}), torch.cuda.current_device()
-            )
+            launch = self._launch(self._cluster, {})
+            return self._cluster * driver.resident_clusters(launch, torch.cuda.current_device())
 
     def __call__(self, blocks: int, /, **values: Any) -> None:
         """Launch on the current stream of the tensors' device."""
@@ -175,14 +175,10 @@ class Kernel:
         runner(slots, tuple(ordered), None)
 
     def _bind(self, blocks: int, tensors: list[torch.Tensor | None]) -> Runner:
-        named = {
-            name: (slot, t)
-            for slot, (name, t) in enumerate(zip(self._parameters, tensors, strict=True))
-            if t is not None
-        }
-        first, (_, like) = next(iter(named.items()))
-        layouts = {name: Layout.of(tensor, slot) for name, (slot, tensor) in named.items()}
-        for name, (_, tensor) in named.items():
+        named = {name: t for name, t in zip(self._parameters, tensors, strict=True) if t is not None}
+        first, like = next(iter(named.items()))
+        layouts = {name: Layout.of(named[name], slot) for slot, name in enumerate(self._parameters) if name in named}
+        for name, tensor in named.items():
             if tensor.device != like.device:
                 raise ValueError(f"{name} is on {tensor.device}, but {first} is on {like.device}")
             if isinstance(self._parameters[name], TensorMap):

@@ -1,14 +1,13 @@
-"""Unrolls a plan into the protocol that its warps follow. It mirrors include/pipeline.cuh, and GPU traces hold the
-two to each other."""
+"""Unrolls a plan into the protocol that its warps follow, as a model of include/pipeline.cuh that GPU traces test."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from warploom.pipeline import protocol
-from warploom.pipeline.dataflow import Ring, walk
+from warploom.pipeline.dataflow import Channel, Dataflow, unique, walk
 from warploom.pipeline.declare import (
     GROUP_WARPS,
     KEEPS,
@@ -24,14 +23,12 @@ from warploom.pipeline.declare import (
     Tiles,
     Use,
 )
-from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN
+from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN, Memory
 from warploom.pipeline.protocol import Action, Protocol, Slot
-
-if TYPE_CHECKING:
-    from warploom.pipeline.api import Plan
+from warploom.pipeline.registers import Warps
 
 Item = Use | Loop
-Data = tuple[tuple[Slot, int], ...]  # buffer slots, each with its step
+Data = tuple[tuple[Slot, int], ...]  # buffers' stages, each with its step
 
 
 def warp_name(role: Role, warp: int) -> str:
@@ -41,24 +38,25 @@ def warp_name(role: Role, warp: int) -> str:
 class _Cluster:
     """The barriers and buffers. Ranks count through the first set of peers fastest."""
 
-    def __init__(self, plan: "Plan", steps: tuple[int, ...], sizes: dict[str, int]) -> None:
-        self.flow, self.memory, self.steps, self.sizes = plan._flow, plan._memory, steps, sizes
-        shape = "".join(f", {name} {size}" for name, size in sizes.items())
-        self.protocol = Protocol(plan.pipeline.name, prod(sizes.values()), f"tiles of {list(steps)} steps{shape}")
+    def __init__(
+        self, name: str, flow: Dataflow, memory: Memory, steps: tuple[int, ...], sizes: dict[str, int]
+    ) -> None:
+        self.flow, self.memory, self.steps, self.sizes = flow, memory, steps, sizes
+        shape = "".join(f", {peers} {size}" for peers, size in sizes.items())
+        self.protocol = Protocol(name, prod(sizes.values()), f"tiles of {list(steps)} steps{shape}")
         self.barriers = {
             key: self.protocol.barrier(made.name, made.arrivals * self.count(made.peers), made.slots)
             for key, made in self.memory.barriers.items()
         }
         # Each warp or peer that fills some of a buffer has a part of its own.
         self.parts: dict[Buffer, dict[tuple[Role, int], protocol.Buffer]] = {}
-        for buffer, ring in self.flow.ring_of.items():
-            uses = [placed.use for placed in ring.writers if buffer in placed.use.buffers]
-            keys = dict.fromkeys((use.role, part) for use in uses for part in range(self.part_count(use)))
+        for buffer, channel in self.flow.channel_of.items():
+            keys = unique((use.role, part) for use in channel.fills(buffer) for part in range(self.part_count(use)))
             names = [buffer.name] if len(keys) == 1 else [f"{buffer.name} part {part}" for part in range(len(keys))]
-            made = [self.protocol.buffer(name, self.memory.stages[ring]) for name in names]
+            made = [self.protocol.buffer(name, self.memory.stages[channel]) for name in names]
             self.parts[buffer] = dict(zip(keys, made, strict=True))
-        for ring, earlier in self.memory.follows.items():
-            for new in self.parts_of(ring.buffers):
+        for channel, earlier in self.memory.reuses.items():
+            for new in self.parts_of(channel.buffers):
                 for old in self.parts_of([buffer for other in earlier for buffer in other.buffers]):
                     self.protocol.overlap(new, old)
         # Warps mostly do the same as others, and a copy for each would take much of `warploom verify`'s time.
@@ -80,7 +78,7 @@ class _Cluster:
             self.known_data[use, steps] = tuple(
                 (part[step % len(part)], step)
                 for buffer, step in zip(use.buffers, steps, strict=True)
-                if not self.unused(self.flow.ring_of[buffer])
+                if not self.unused(self.flow.channel_of[buffer])
                 for part in self.parts[buffer].values()
             )
         return self.known_data[use, steps]
@@ -92,12 +90,12 @@ class _Cluster:
         first = block - block // stride % self.count(peers) * stride
         return [first + index * stride for index in range(self.count(peers))]
 
-    def unused(self, ring: Ring) -> bool:
+    def unused(self, channel: Channel) -> bool:
         """A block with no peers has nothing to send."""
-        return ring.sent and self.count(ring.peers) == 1
+        return channel.sent and self.count(channel.peers) == 1
 
 
-class _Line(NamedTuple):
+class _Statement(NamedTuple):
     item: Item
     before: list[Callable[[], None]]
     after: list[Callable[[], None]]
@@ -116,20 +114,20 @@ class _Warp:
         self.cluster, self.block, self.role, self.index = cluster, block, role, index
         self.team, self.in_team = divmod(index, role._team_warps)
         self.actor = cluster.protocol.role(warp_name(role, index), block, group=role.name)
-        rings = cluster.flow.rings
-        fillers = (WRITES, SENDS, KEEPS) if self.in_team else (WRITES, SENDS, KEEPS, LOADS)
-        # How many slots of each ring have gone by, for this warp as its writer and as its reader.
-        self.filled = {ring: 0 for ring in rings if role in ring.roles(*fillers) and not cluster.unused(ring)}
-        self.taken = {ring: 0 for ring in rings if role in ring.roles(READS)}
-        self.read_in_flight = {r for r in self.taken for p in r.readers if p.use.in_flight and p.use.role == role}
+        channels = cluster.flow.channels
+        producing = (WRITES, SENDS, KEEPS) if self.in_team else (WRITES, SENDS, KEEPS, LOADS)
+        # How many stages of each channel have gone by, for this warp as its producer and as its consumer.
+        self.produced = {c: 0 for c in channels if role in c.roles(*producing) and not cluster.unused(c)}
+        self.consumed = {c: 0 for c in channels if role in c.roles(READS)}
+        self.read_in_flight = {c for c in self.consumed for p in c.consumers if p.use.in_flight and p.use.role == role}
         self.groups: deque[list[Callable[[], None]]] = deque()  # unfinished, each with the releases that await it
-        self.loose_ends: list[Callable[[], None]] | None = None  # once a loop with groups has ended
+        self.after_loop: list[Callable[[], None]] | None = None  # releases, once a loop with groups has ended
         self.overlaps = any(placed.use.late for placed in cluster.flow.uses if placed.use.role == role)
-        self.late: list[_Late] = []  # the step's read that has been put off, and then any from outside the step
-        self.relays = 0
-        self.scripts: dict[tuple[Loop, ...], list[_Line]] = {}
+        self.late: list[_Late] = []  # the step's deferred read, and then any from outside the step
+        self.ordered_steps = 0
+        self.scripts: dict[tuple[Loop, ...], list[_Statement]] = {}
 
-    def share(self, act: Callable[..., None], *arguments: object) -> None:
+    def memoised(self, act: Callable[..., None], *arguments: object) -> None:
         """`act(self, *arguments)`, which must only add actions, and the same ones for any warp of a block."""
         key, actions = (act, self.block, arguments), self.actor.actions
         if (known := self.cluster.known_actions.get(key)) is None:
@@ -139,38 +137,42 @@ class _Warp:
         else:
             actions += known
 
-    def slot(self, ring: Ring, kind: str, step: int) -> tuple[Slot, int]:
-        lap, slot = divmod(step, self.cluster.memory.stages[ring])
-        return self.cluster.barriers[ring, kind][slot], lap % 2
+    def barrier(self, channel: Channel, kind: str, step: int) -> tuple[Slot, int]:
+        """That of the step's stage, and its parity."""
+        phase, stage = divmod(step, self.cluster.memory.stages[channel])
+        return self.cluster.barriers[channel, kind][stage], phase % 2
 
-    def script(self, body: Sequence[Item], loops: tuple[Loop, ...]) -> list[_Line]:
-        """The body's items that concern this role. A ring turns once with the body in which it is filled."""
+    def script(self, body: Sequence[Item], loops: tuple[Loop, ...]) -> list[_Statement]:
+        """The body's items that concern this role. A channel advances once with the body that fills it."""
         uses = [{placed.use for placed in walk(item) if placed.use.role == self.role} for item in body]
-        lines = [_Line(item, [], []) for item in body]
-        for reading, rings in (False, self.filled), (True, self.taken):
-            for ring in rings:
-                own = {placed.use for placed in (ring.readers if reading else ring.writers)}
-                users = [line for line, inside in zip(lines, uses, strict=True) if inside & own]
-                if users and not loops and not reading:
-                    users[0].before.insert(0, partial(self.take_over, ring))
-                if users and ring.loops == loops and ring.readers and not self.cluster.unused(ring):
-                    users[0].before.append(partial(self.wait if reading else self.acquire, ring))
-                    late = isinstance(users[-1].item, Use) and users[-1].item.late
-                    users[-1].after.append(
-                        partial(self.release, ring, late) if reading else partial(self.publish, ring)
-                    )
-                if users and not loops:
-                    users[-1].after.append(partial(self.hand_over if reading or not ring.readers else self.drain, ring))
-        if self.role.teams > 1 and len(loops) == 1:  # what a team does last in its own buffers is outside its turn
-            last = max(index for index, inside in enumerate(uses) if any(use.kind != KEEPS for use in inside))
-            lines[last].after.append(self.pass_turn)
-        return [line for line, inside in zip(lines, uses, strict=True) if inside]
+        statements = [_Statement(item, [], []) for item in body]
+        for reading, channels in (False, self.produced), (True, self.consumed):
+            for channel in channels:
+                own = {placed.use for placed in (channel.consumers if reading else channel.producers)}
+                users = [each for each, inside in zip(statements, uses, strict=True) if inside & own]
+                if not users:
+                    continue
+                first, last = users[0], users[-1]
+                if not loops and not reading:
+                    first.before.insert(0, partial(self.acquire_memory, channel))
+                if channel.loops == loops and channel.consumers and not self.cluster.unused(channel):
+                    first.before.append(partial(self.wait if reading else self.acquire, channel))
+                    late = isinstance(last.item, Use) and last.item.late
+                    advance = partial(self.release, late=late) if reading else self.publish
+                    last.after.append(partial(advance, channel))
+                if not loops:
+                    finish = self.release_memory if reading or not channel.consumers else self.drain
+                    last.after.append(partial(finish, channel))
+        if self.role.teams > 1 and len(loops) == 1:  # an epilogue in a team's own buffers is outside its turn
+            end = max(index for index, inside in enumerate(uses) if any(use.kind != KEEPS for use in inside))
+            statements[end].after.append(self.pass_turn)
+        return [each for each, inside in zip(statements, uses, strict=True) if inside]
 
     def run(self, body: Sequence[Item], loops: tuple[Loop, ...], steps: int) -> None:
         if loops not in self.scripts:
             self.scripts[loops] = self.script(body, loops)
         for item, before, after in self.scripts[loops]:
-            self.tie_up()
+            self.finish_groups()
             for action in before:
                 action()
             if isinstance(item, Use):
@@ -188,36 +190,36 @@ class _Warp:
             for count in self.cluster.steps:
                 self.run(loop._body, loops, count)
         else:
-            self.take_turns(loop)
+            self.ping_pong(loop)
         if len(loops) == 1 or not steps:
             self.issue_late()
             self.finish_late()
         if any(placed.use.in_flight for placed in walk(loop) if placed.use.role == self.role):
-            self.loose_ends = self.loose_ends or []
+            self.after_loop = self.after_loop or []
 
-    def take_turns(self, loop: Tiles) -> None:
+    def ping_pong(self, loop: Tiles) -> None:
         turns, teams = self.cluster.barriers[self.role, TURN], self.role.teams
         for tile, count in enumerate(self.cluster.steps):
             if tile % teams == self.team:
                 self.actor.wait(turns[self.team], (tile // teams + (self.team == 0)) % 2)
                 self.run(loop._body, (loop,), count)
-                self.tie_up(always=True)
+                self.finish_groups(always=True)
                 continue
-            for cursors in self.filled, self.taken:
-                for ring in cursors:
-                    cursors[ring] += count if ring.every_step else bool(ring.loops)
+            for cursors in self.produced, self.consumed:
+                for channel in cursors:
+                    cursors[channel] += count if channel.every_step else bool(channel.loops)
 
     def pass_turn(self) -> None:
         self.actor.arrive(self.cluster.barriers[self.role, TURN][(self.team + 1) % self.role.teams])
 
-    def tie_up(self, always: bool = False) -> None:
+    def finish_groups(self, always: bool = False) -> None:
         """After a loop, its last groups finish before the role does anything else but pass its turn."""
-        if always or self.loose_ends is not None:
+        if always or self.after_loop is not None:
             if self.groups:
                 self.retire(0, site="end")
-            for release in self.loose_ends or ():
+            for release in self.after_loop or ():
                 release()
-            self.loose_ends = None
+            self.after_loop = None
 
     def retire(self, pending: int, site: str = "") -> None:
         self.actor.mma_wait(pending, site=site)
@@ -226,13 +228,13 @@ class _Warp:
                 release()
 
     def perform(self, use: Use, stepping: bool) -> None:
-        rings = [self.cluster.flow.ring_of[buffer] for buffer in use.buffers]
+        channels = [self.cluster.flow.channel_of[buffer] for buffer in use.buffers]
         if use.kind != READS:
-            for buffer, ring in zip(use.buffers, rings, strict=True):
-                if ring in self.filled and (use.kind != LOADS or not self.in_team):
-                    self.fill(use, buffer, ring)
+            for buffer, channel in zip(use.buffers, channels, strict=True):
+                if channel in self.produced and (use.kind != LOADS or not self.in_team):
+                    self.fill(use, buffer, channel)
             return
-        data = self.cluster.data(use, tuple(self.taken[ring] for ring in rings))
+        data = self.cluster.data(use, tuple(self.consumed[channel] for channel in channels))
         if use.late:
             if stepping:
                 self.finish_late()
@@ -244,15 +246,15 @@ class _Warp:
         relay = self.cluster.barriers[self.role, TURN] if stepping and self.role.relay else None
         group, overlaps = self.index // GROUP_WARPS, stepping and self.overlaps
         if relay:
-            self.actor.wait(relay[group], (self.relays + (group == 0)) % 2)
+            self.actor.wait(relay[group], (self.ordered_steps + (group == 0)) % 2)
         if use.in_flight or overlaps:
-            self.multiply(data)
+            self.issue_mma(data)
         else:
-            self.share(_Warp.load, data)
+            self.memoised(_Warp.load, data)
         pending = self.issue_late() if overlaps else use.in_flight
         if relay:
             self.actor.arrive(relay[(group + 1) % len(relay)])
-            self.relays += 1
+            self.ordered_steps += 1
         if use.in_flight or overlaps:
             self.retire(pending)
 
@@ -263,112 +265,114 @@ class _Warp:
     def commit(self, data: Data) -> None:
         self.actor.mma(*(slot for slot, _ in data), steps=[step for _, step in data])
 
-    def multiply(self, data: Data) -> None:
-        self.share(_Warp.commit, data)
+    def issue_mma(self, data: Data) -> None:
+        self.memoised(_Warp.commit, data)
         self.groups.append([])
 
     def issue_late(self) -> int:
-        products = [late.data for late in self.late if late.by_mma]
-        for data in products:
-            self.multiply(data)
-        return len(products)
+        mmas = [late.data for late in self.late if late.by_mma]
+        for data in mmas:
+            self.issue_mma(data)
+        return len(mmas)
 
     def finish_late(self) -> None:
         for data, by_mma, releases in self.late:
             if by_mma:
                 self.retire(0, site="late")
             else:
-                self.share(_Warp.load, data)
+                self.memoised(_Warp.load, data)
             for release in releases:
                 release()
         self.late = []
 
-    def fill(self, use: Use, buffer: Buffer, ring: Ring) -> None:
-        ranks, step = self.cluster.ranks(use.peers, self.block), self.filled[ring]
+    def fill(self, use: Use, buffer: Buffer, channel: Channel) -> None:
+        ranks, step = self.cluster.ranks(use.peers, self.block), self.produced[channel]
         place = ranks.index(self.block)
         index = {LOADS: place, KEEPS: self.index}.get(use.kind, place * self.role._team_warps + self.in_team)
         part, parts = self.cluster.parts[buffer][self.role, index], self.cluster.part_count(use)
         if use.kind in (WRITES, KEEPS):
             self.actor.write(part[step % len(part)], step=step)
             return
-        nbytes = self.sent_bytes(buffer, parts) if ring.sent else len(range(index, buffer.nbytes, parts))
-        self.actor.copy(part[step % len(part)], self.slot(ring, FULL, step)[0], nbytes, step=step, blocks=ranks)
+        nbytes = self.sent_bytes(buffer, parts) if channel.sent else len(range(index, buffer.nbytes, parts))
+        self.actor.copy(part[step % len(part)], self.barrier(channel, FULL, step)[0], nbytes, step=step, blocks=ranks)
 
     @staticmethod
     def sent_bytes(buffer: Buffer, parts: int) -> int:
         """The kernel decides how much each warp sends to each peer. Equal parts stand for that."""
         return max(1, buffer.nbytes // parts)
 
-    def acquire(self, ring: Ring) -> None:
-        step = self.filled[ring]
-        if ring.loops:
-            empty, lap = self.slot(ring, EMPTY, step)
-            self.actor.wait(empty, lap ^ 1)
-        if ring.sent:
-            each = self.sent_bytes(ring.buffers[0], self.cluster.part_count(ring.writers[0].use))
-            self.actor.expect(self.slot(ring, FULL, step)[0], each * self.cluster.count(ring.peers))
-        elif not self.in_team and (nbytes := ring.loaded_bytes(self.role)):
-            self.actor.expect(self.slot(ring, FULL, step)[0], nbytes)
+    def await_empty(self, channel: Channel, step: int, site: str = "") -> None:
+        empty, phase = self.barrier(channel, EMPTY, step)
+        self.actor.wait(empty, phase ^ 1, site=site)
 
-    def publish(self, ring: Ring) -> None:
-        if self.role in ring.roles(WRITES):
-            self.actor.arrive(self.slot(ring, FULL, self.filled[ring])[0])
-        self.filled[ring] += 1
+    def acquire(self, channel: Channel) -> None:
+        step = self.produced[channel]
+        if channel.loops:
+            self.await_empty(channel, step)
+        if channel.sent:
+            each = self.sent_bytes(channel.buffers[0], self.cluster.part_count(channel.producers[0].use))
+            self.actor.expect(self.barrier(channel, FULL, step)[0], each * self.cluster.count(channel.peers))
+        elif not self.in_team and (nbytes := channel.loaded_bytes(self.role)):
+            self.actor.expect(self.barrier(channel, FULL, step)[0], nbytes)
 
-    def wait(self, ring: Ring) -> None:
-        self.share(_Warp.await_full, ring, self.taken[ring])
+    def publish(self, channel: Channel) -> None:
+        if self.role in channel.roles(WRITES):
+            self.actor.arrive(self.barrier(channel, FULL, self.produced[channel])[0])
+        self.produced[channel] += 1
 
-    def await_full(self, ring: Ring, step: int) -> None:
-        self.actor.wait(*self.slot(ring, FULL, step))
+    def wait(self, channel: Channel) -> None:
+        self.memoised(_Warp.await_full, channel, self.consumed[channel])
 
-    def release(self, ring: Ring, late: bool) -> None:
-        step = self.taken[ring]
-        self.taken[ring] += 1
-        if not ring.loops:
+    def await_full(self, channel: Channel, step: int) -> None:
+        self.actor.wait(*self.barrier(channel, FULL, step))
+
+    def release(self, channel: Channel, late: bool) -> None:
+        step = self.consumed[channel]
+        self.consumed[channel] += 1
+        if not channel.loops:
             return
-        signal = partial(self.share, _Warp.signal_empty, ring, step)
+        signal = partial(self.memoised, _Warp.signal_empty, channel, step)
         if late:
             self.late[-1].releases.append(signal)
-        elif ring not in self.read_in_flight:
-            signal()
-        elif self.loose_ends is not None:
-            self.loose_ends.append(signal)
-        elif self.groups:
+        elif channel in self.read_in_flight and self.after_loop is not None:
+            self.after_loop.append(signal)
+        elif channel in self.read_in_flight and self.groups:
             self.groups[-1].append(signal)
         else:
             signal()
 
-    def signal_empty(self, ring: Ring, step: int) -> None:
-        self.signal(self.slot(ring, EMPTY, step)[0], ring.peers)
+    def signal_empty(self, channel: Channel, step: int) -> None:
+        self.signal(self.barrier(channel, EMPTY, step)[0], channel.peers)
 
     def signal(self, barrier: Slot, peers: Peers | None) -> None:
         for rank in self.cluster.ranks(peers, self.block):
             self.actor.arrive(barrier, block=rank)
 
-    def take_over(self, ring: Ring) -> None:
-        if self.cluster.memory.follows[ring]:
-            self.actor.wait(self.cluster.barriers[ring, FREE][0], 0)
+    def acquire_memory(self, channel: Channel) -> None:
+        if self.cluster.memory.reuses[channel]:
+            self.actor.wait(self.cluster.barriers[channel, FREE][0], 0)
 
-    def hand_over(self, ring: Ring) -> None:
-        self.tie_up(always=True)
-        for heir, earlier in self.cluster.memory.follows.items():
-            if ring in earlier and not self.cluster.unused(heir):
-                self.signal(self.cluster.barriers[heir, FREE][0], heir.peers)
+    def release_memory(self, channel: Channel) -> None:
+        self.finish_groups(always=True)
+        for successor, earlier in self.cluster.memory.reuses.items():
+            if channel in earlier and not self.cluster.unused(successor):
+                self.signal(self.cluster.barriers[successor, FREE][0], successor.peers)
 
-    def drain(self, ring: Ring) -> None:
-        self.tie_up(always=True)
-        if ring.loops and self.cluster.count(ring.peers) > 1:
-            for step in range(self.filled[ring], self.filled[ring] + self.cluster.memory.stages[ring]):
-                empty, lap = self.slot(ring, EMPTY, step)
-                self.actor.wait(empty, lap ^ 1, site="drain")
+    def drain(self, channel: Channel) -> None:
+        self.finish_groups(always=True)
+        if channel.loops and self.cluster.count(channel.peers) > 1:
+            for step in range(self.produced[channel], self.produced[channel] + self.cluster.memory.stages[channel]):
+                self.await_empty(channel, step, site="drain")
 
 
-def lower(plan: "Plan", steps: tuple[int, ...], sizes: dict[str, int]) -> Protocol:
-    cluster = _Cluster(plan, steps, sizes)
+def lower(
+    name: str, flow: Dataflow, warps: Warps, memory: Memory, steps: tuple[int, ...], sizes: dict[str, int]
+) -> Protocol:
+    cluster = _Cluster(name, flow, memory, steps, sizes)
     for block in range(cluster.protocol.blocks):
-        for role in plan._seats:
+        for role in warps.of:
             for index in range(role.warps):
                 warp = _Warp(cluster, block, role, index)
-                warp.run(plan.pipeline._phases, (), sum(steps))
-                warp.tie_up(always=True)
+                warp.run(flow.phases, (), sum(steps))
+                warp.finish_groups(always=True)
     return cluster.protocol

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-MOST_ARRIVALS = MOST_BYTES = 2**20 - 1  # an mbarrier's counts have 20 bits, and ptxas does not check them
-MOST_BLOCKS = 16
+MAX_ARRIVALS = MAX_BYTES = 2**20 - 1  # an mbarrier's counts have 20 bits, and ptxas does not check them
+MAX_BLOCKS = 16
 
 
 class Slot(NamedTuple):
@@ -112,12 +112,12 @@ class Role:
 
     def arrive(self, barrier: Slot, count: int = 1, block: int | None = None, *, site: str = "") -> None:
         """Arrives `count` times at once, in the role's own block or in the peer `block`."""
-        count = _whole("count", count, 1, MOST_ARRIVALS)
+        count = _whole("count", count, 1, MAX_ARRIVALS)
         self.actions.append(Action("arrive", self._barrier(barrier), count, self._block(block), (), site))
 
     def expect(self, barrier: Slot, nbytes: int, *, site: str = "") -> None:
         """arrive.expect_tx: one arrival, and the phase also waits for `nbytes` of copies."""
-        nbytes = _whole("nbytes", nbytes, 0, MOST_BYTES)
+        nbytes = _whole("nbytes", nbytes, 0, MAX_BYTES)
         self.actions.append(Action("expect", self._barrier(barrier), nbytes, self._own, (), site))
 
     def copy(
@@ -132,7 +132,7 @@ class Role:
     ) -> None:
         """Starts a TMA load or an st.async. It lands at any later time, separately in each of `blocks` (by default
         the role's own), and then counts `nbytes` on that block's barrier. Only a receiver must outlive it."""
-        nbytes, receivers = _whole("nbytes", nbytes, 1, MOST_BYTES), self._receivers(blocks)
+        nbytes, receivers = _whole("nbytes", nbytes, 1, MAX_BYTES), self._receivers(blocks)
         self.actions.append(
             Action("copy", self._barrier(barrier), nbytes, receivers, (self._data(buffer, step),), site)
         )
@@ -197,7 +197,7 @@ class Protocol:
 
     def __init__(self, name: str, blocks: int = 1, bounds: str = "") -> None:
         self.name = _text("name", name)
-        self.blocks = _whole("blocks", blocks, 1, MOST_BLOCKS)
+        self.blocks = _whole("blocks", blocks, 1, MAX_BLOCKS)
         self.bounds = bounds
         self.barriers: dict[str, Barrier] = {}
         self.buffers: dict[str, Buffer] = {}
@@ -209,7 +209,7 @@ class Protocol:
 
     def barrier(self, name: str, arrivals: int = 1, slots: int = 1) -> Barrier:
         """A phase ends after `arrivals` arrivals, once as many bytes have landed as were expected."""
-        arrivals = _whole(f"arrivals of {name}", arrivals, 1, MOST_ARRIVALS)
+        arrivals = _whole(f"arrivals of {name}", arrivals, 1, MAX_ARRIVALS)
         made = self.barriers[name] = Barrier(self._unused(name), _whole("slots", slots, 1), arrivals)
         return made
 

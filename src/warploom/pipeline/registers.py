@@ -8,51 +8,56 @@ from warploom.runtime.integers import round_up
 LANES = 32
 MAX_WARPS, SM_WARPS = 32, 64
 SM_REGISTERS = 64 * 1024
-STEP, FEWEST, MOST = 8, 24, 256  # setmaxnreg's
+SETMAXNREG_STEP, SETMAXNREG_MIN, SETMAXNREG_MAX = 8, 24, 256
 
 
-class Seat(NamedTuple):
-    first_warp: int
-    warps: int  # with the roles beside it and, where registers are divided unevenly, the rest of a warpgroup
+class WarpRange(NamedTuple):
+    first: int
+    count: int  # with the roles beside it and, where registers are divided unevenly, the rest of a warpgroup
     registers: int  # a thread's
 
 
-def even_share(warps: int, blocks_per_sm: int) -> int:
-    """What every thread starts with. Each quarter of an SM has its own registers, so warps count in fours."""
-    return min(MOST, SM_REGISTERS // (LANES * round_up(warps * blocks_per_sm, GROUP_WARPS)) // STEP * STEP)
+def _round_down(registers: int) -> int:
+    return min(SETMAXNREG_MAX, registers // SETMAXNREG_STEP * SETMAXNREG_STEP)
 
 
-def _divide(roles: list[Role], warps: dict[Role, int], each: int) -> dict[Role, int]:
-    """Roles that need no more than `each` get what they need, and the others share out the rest."""
-    registers = {role: max(FEWEST, round_up(role.registers, STEP)) for role in roles}
-    spare = sum(warps[role] * (each - registers[role]) for role in roles)
+def _reallocate(warps: dict[Role, int], at_launch: int) -> dict[Role, int]:
+    """Roles that need no more than they have at launch get what they need, and the others split the rest."""
+    registers = {role: max(SETMAXNREG_MIN, round_up(role.registers, SETMAXNREG_STEP)) for role in warps}
+    spare = sum(warps[role] * (at_launch - registers[role]) for role in warps)
     if spare < 0:
-        needs = ", ".join(f"{role.name} {warps[role] * LANES} threads x {registers[role]}" for role in roles)
-        total = sum(warps.values()) * each * LANES
+        needs = ", ".join(f"{role.name} {warps[role] * LANES} threads x {registers[role]}" for role in warps)
+        total = sum(warps.values()) * at_launch * LANES
         raise ValueError(f"the roles need {total - spare * LANES} registers ({needs}), but a block has {total}")
-    hungry = [role for role in roles if registers[role] > each]
-    extra = spare // sum(warps[role] for role in hungry) // STEP * STEP
-    return registers | {role: min(MOST, registers[role] + extra) for role in hungry}
+    heavy = [role for role in warps if registers[role] > at_launch]
+    return registers | {
+        role: _round_down(registers[role] + spare // sum(map(warps.__getitem__, heavy))) for role in heavy
+    }
 
 
-def seat_roles(roles: list[Role], blocks_per_sm: int) -> dict[Role, Seat]:
+class Warps:
     """Roles of whole warpgroups come first, since wgmma needs them aligned."""
-    guests = {host: [role for role in roles if role.beside == host] for host in roles if not host.beside}
-    warps = {host: host.warps + sum(guest.warps for guest in others) for host, others in guests.items()}
-    roles = sorted(guests, key=lambda role: role.warps % GROUP_WARPS != 0 or warps[role] % GROUP_WARPS != 0)
-    uneven = max(role.registers for role in roles) > even_share(sum(warps.values()), blocks_per_sm)
-    if uneven:
-        warps = {role: round_up(warps[role], GROUP_WARPS) for role in roles}
-    total, most = sum(warps.values()), min(MAX_WARPS, SM_WARPS // blocks_per_sm)
-    if total > most:
-        raise ValueError(f"the roles take {total} warps, but with {blocks_per_sm} to an SM a block holds {most}")
-    each = even_share(total, blocks_per_sm)
-    registers = _divide(roles, warps, each) if uneven else dict.fromkeys(roles, each)
-    seats = {}
-    for index, host in enumerate(roles):
-        first = sum(map(warps.__getitem__, roles[:index]))
-        seats[host] = Seat(first, warps[host], registers[host])
-        for before, guest in enumerate(guests[host]):
-            taken = sum(role.warps for role in (host, *guests[host][:before]))
-            seats[guest] = Seat(first + taken, guest.warps, registers[host])
-    return seats
+
+    def __init__(self, roles: list[Role], blocks_per_sm: int) -> None:
+        self.blocks_per_sm = blocks_per_sm
+        guests = {host: [role for role in roles if role.beside == host] for host in roles if not host.beside}
+        needed = {host: host.warps + sum(guest.warps for guest in others) for host, others in guests.items()}
+        hosts = sorted(guests, key=lambda role: role.warps % GROUP_WARPS != 0 or needed[role] % GROUP_WARPS != 0)
+        uneven = max(role.registers for role in hosts) > self._even_split(sum(needed.values()))
+        warps = {host: round_up(needed[host], GROUP_WARPS if uneven else 1) for host in hosts}
+        total, most = sum(warps.values()), min(MAX_WARPS, SM_WARPS // blocks_per_sm)
+        if total > most:
+            raise ValueError(f"the roles take {total} warps, but with {blocks_per_sm} to an SM a block holds {most}")
+        self.threads, self.registers_at_launch = total * LANES, self._even_split(total)
+        registers = _reallocate(warps, self.registers_at_launch) if uneven else {}
+        self.of: dict[Role, WarpRange] = {}
+        for index, host in enumerate(hosts):
+            first = sum(warps[earlier] for earlier in hosts[:index])
+            for role in host, *guests[host]:
+                count = warps.get(role, role.warps)
+                self.of[role] = WarpRange(first, count, registers.get(host, self.registers_at_launch))
+                first += role.warps
+
+    def _even_split(self, warps: int) -> int:
+        """Each quarter of an SM has its own registers, so warps count in fours."""
+        return _round_down(SM_REGISTERS // (LANES * round_up(warps * self.blocks_per_sm, GROUP_WARPS)))

@@ -1,4 +1,4 @@
-"""Trace and debug modes: run kernels from a second build that reports their barriers. See include/watch.cuh."""
+"""Trace and debug modes: run kernels from an instrumented build that reports their barriers. See include/watch.cuh."""
 
 import contextlib
 import json
@@ -32,7 +32,7 @@ _one_at_a_time = threading.Lock()  # a watched kernel finds its buffers in a glo
 
 
 class StuckError(RuntimeError):
-    """A kernel waited on a barrier for longer than its timeout, or released a slot twice, and was stopped."""
+    """A kernel waited on a barrier for longer than its timeout, or released a stage twice, and was stopped."""
 
 
 class Event(NamedTuple):
@@ -42,7 +42,7 @@ class Event(NamedTuple):
     barrier: str
     slot: int
     value: int  # the parity waited for, the cluster rank signalled, or the bytes expected
-    step: int  # how many slots of that ring had gone by; for a turn, the block's tile
+    step: int  # how many stages of that buffer had gone by; for an order barrier, the block's tile
     start: int  # nanoseconds
     end: int
 
@@ -68,23 +68,13 @@ class Trace:
             for event in launch.events:
                 process = f"{launch.kernel}, block {event.block}"
                 ids = {"pid": processes.setdefault(process, len(processes) + 1), "tid": len(tracks) + 1}
-                entries.append(
-                    {
-                        "name": f"{event.kind} {event.barrier}",
-                        "ts": (event.start - origin) / 1e3,
-                        **(
-                            {"ph": "X", "dur": (event.end - event.start) / 1e3} if event.kind == "wait" else {"ph": "i"}
-                        ),
-                        **tracks.setdefault((process, event.role), ids),
-                        "args": {"slot": event.slot, "step": event.step, "value": event.value},
-                    }
-                )
-        names = [
-            {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}} for name, pid in processes.items()
-        ]
-        names += [
-            {"ph": "M", "name": "thread_name", **ids, "args": {"name": role}} for (_, role), ids in tracks.items()
-        ]
+                entry = {"name": f"{event.kind} {event.barrier}", "ts": (event.start - origin) / 1e3}
+                entry |= {"ph": "X", "dur": (event.end - event.start) / 1e3} if event.kind == "wait" else {"ph": "i"}
+                args = {"slot": event.slot, "step": event.step, "value": event.value}
+                entries.append({**entry, **tracks.setdefault((process, event.role), ids), "args": args})
+        labels = [("process_name", {"pid": pid}, name) for name, pid in processes.items()]
+        labels += [("thread_name", ids, role) for (_, role), ids in tracks.items()]
+        names = [{"ph": "M", "name": kind, **ids, "args": {"name": label}} for kind, ids, label in labels]
         write_file(path, json.dumps({"traceEvents": names + entries, "displayTimeUnit": "ns"}))
 
 
@@ -94,21 +84,18 @@ def watched(kernel: Kernel) -> Kernel:
 
 def _events(plan: Plan | None, warps: int, records: torch.Tensor) -> Iterator[Event]:
     """`records` is [the grid's warps, records, bytes], with zeros where nothing was written."""
-    seats, declared = (plan._seats.items(), plan._memory.barriers.values()) if plan else ((), ())
-    roles = {seat.first_warp + i: warp_name(role, i) for role, seat in seats for i in range(role.warps)}
-    barriers = {
-        made.offset + slot * BARRIER_BYTES: (made.name, slot) for made in declared for slot in range(made.slots)
-    }
+    ranges, declared = (plan._warps.of.items(), plan._memory.barriers.values()) if plan else ((), ())
+    roles = {own.first + i: warp_name(role, i) for role, own in ranges for i in range(role.warps)}
+    barriers = {made.offset + i * BARRIER_BYTES: (made.name, i) for made in declared for i in range(made.slots)}
     written = records.any(-1).bool()
-    for (warp, _), fields in zip(
-        written.nonzero().tolist(), _RECORD.iter_unpack(records[written].numpy().tobytes()), strict=True
-    ):
-        (block, seat), (start, end, kind, offset, value, step) = divmod(warp, warps), fields
+    unpacked = _RECORD.iter_unpack(records[written].numpy().tobytes())
+    for (grid_warp, _), fields in zip(written.nonzero().tolist(), unpacked, strict=True):
+        (block, warp), (start, end, kind, offset, value, step) = divmod(grid_warp, warps), fields
         name, slot = barriers.get(offset, ("ThisBlock", 0))
-        yield Event(block, roles.get(seat, f"warp {seat}"), _KINDS[kind], name, slot, value, step, start, end)
+        yield Event(block, roles.get(warp, f"warp {warp}"), _KINDS[kind], name, slot, value, step, start, end)
 
 
-def _plight(event: Event) -> str:
+def _blocked_on(event: Event) -> str:
     if event.kind == "stuck at sync":
         return f"waiting on named barrier {event.value}"
     if event.kind == "released again":
@@ -120,10 +107,10 @@ def _describe(kernel: str, stuck: list[Event], seconds: float) -> str:
     culprits = [event for event in stuck if event.kind == "released again"]
     first = min(culprits or stuck, key=lambda event: event.start).block
     lines = []
-    for plight, events in groupby((event for event in stuck if event.block == first), _plight):
+    for cause, events in groupby((event for event in stuck if event.block == first), _blocked_on):
         who = [event.role for event in events]
         roles = who[0] if len(who) == 1 else f"{who[0]} to {who[-1]}"
-        lines.append(f"  {roles}: {plight}")
+        lines.append(f"  {roles}: {cause}")
     blocks = len({event.block for event in stuck})
     fate = "was stopped" if culprits else f"was stuck for {seconds:g} s"
     return "\n".join([f"{kernel} {fate} in {blocks} of its blocks. In block {first}:", *lines])
@@ -143,9 +130,7 @@ class _Watcher:
 
         plan = launch.pipeline if isinstance(launch.pipeline, Plan) else None
         if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "trace and debug modes wait for each kernel, so they cannot run while a graph is captured"
-            )
+            raise RuntimeError("trace and debug modes wait for each kernel, so no graph can be captured in them")
         driver.adopt_thread(device)
         if not plan and _HEADER not in launch.kernel.source:
             return driver.Launcher(launch, device, addresses)(addresses, numbers, stream)
@@ -155,20 +140,18 @@ class _Watcher:
         records = torch.zeros(traced, self.capacity, _RECORD.size, dtype=torch.uint8, device=device)
         counts = torch.zeros(traced, dtype=torch.int32, device=device)
         stuck = torch.zeros(blocks * warps, 1, _RECORD.size, dtype=torch.uint8, device="cpu", pin_memory=True)
-        meetings = torch.zeros(blocks, _NAMED_BARRIERS, dtype=torch.int32, device=device)
-        pointers = records.data_ptr(), counts.data_ptr(), stuck.data_ptr(), meetings.data_ptr()
+        arrivals = torch.zeros(blocks, _NAMED_BARRIERS, dtype=torch.int32, device=device)
+        pointers = records.data_ptr(), counts.data_ptr(), stuck.data_ptr(), arrivals.data_ptr()
+        watch = _WATCH.pack(*pointers, traced, self.capacity, int(self.seconds * 1e9))
         try:
             with _one_at_a_time:
-                launcher.set_global(
-                    "warploom_watch", _WATCH.pack(*pointers, traced, self.capacity, int(self.seconds * 1e9))
-                )
+                launcher.set_global("warploom_watch", watch)
                 launcher(addresses, numbers, stream)
                 torch.cuda.current_stream(device).synchronize()
             if self.trace is not None and plan:
                 dropped = int((counts - self.capacity).clamp(min=0).sum())
-                self.trace.launches.append(
-                    TracedLaunch(launch.kernel.name, plan, list(_events(plan, warps, records.cpu())), dropped)
-                )
+                events = list(_events(plan, warps, records.cpu()))
+                self.trace.launches.append(TracedLaunch(launch.kernel.name, plan, events, dropped))
         finally:  # even if stopping the kernel made it fault
             if stuck.any():
                 raise StuckError(_describe(launch.kernel.name, list(_events(plan, warps, stuck)), self.seconds))
@@ -196,7 +179,10 @@ def debug(timeout: float = 2.0) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def trace(*, blocks: int = 8, events: int = 4096, timeout: float = 2.0) -> Iterator[Trace]:
-    """Record the first `events` waits and arrivals of every warp in each kernel's first `blocks` blocks."""
+    """Record the first `events` waits and arrivals of every warp in each kernel's first `blocks` blocks.
+
+    timeout: as in `debug`, whose checks also apply.
+    """
     check_count("blocks", blocks)
     check_count("events", events)
     recorded = Trace()

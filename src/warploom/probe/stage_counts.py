@@ -65,5 +65,5 @@ def attention_by_stages(call: AttentionCall, target: Target) -> dict[int, Launch
     (launch,) = whole.launches
     plan = launch.pipeline
     assert isinstance(plan, Plan)
-    deepest = next(plan.stages_of(buffer) for buffer in plan._flow.ring_of if buffer.name == "Keys")
+    deepest = next(plan.stages_of(buffer) for buffer in plan._flow.channel_of if buffer.name == "Keys")
     return {depth: whole._replace(launches=(_with_key_stages(launch, plan, depth),)) for depth in range(1, deepest + 1)}

@@ -12,7 +12,7 @@ from warploom.comm.protocols.mutants import MUTANTS, planted
 from warploom.comm.protocols.run import Run, Scenario
 from warploom.comm.protocols.scenarios import FAMILIES, WORLDS
 from warploom.pipeline import Verdict
-from warploom.pipeline.check.describe import counted
+from warploom.pipeline.checker.describe import counted
 
 _SHOWN_STEPS = 16
 _MENDS = {

@@ -15,7 +15,7 @@ from warploom.comm.protocols import kernels
 from warploom.comm.protocols.kernels import LOOK, TIMEOUT, Meeting
 from warploom.comm.protocols.memory import VACANT, Actor, Cell, Fault, Flag, History, Steps, cells
 from warploom.comm.protocols.world import Call, Rank, result, spelled
-from warploom.pipeline.check.describe import listed
+from warploom.pipeline.checker.describe import listed
 
 
 class Scenario(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from warploom.pipeline.api import SM_SHARED_BYTES, SYSTEM_BYTES
+from warploom.pipeline.memory import SM_SHARED_BYTES, SYSTEM_BYTES
 from warploom.runtime.integers import ceil_div, round_up
 from warploom.runtime.target import Target
 

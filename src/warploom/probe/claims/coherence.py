@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from warploom.bench import Refusal
-from warploom.pipeline.api import SM_SHARED_BYTES
+from warploom.pipeline.memory import SM_SHARED_BYTES
 from warploom.probe.finding import Check, Measurement, Probe, Readings
 from warploom.probe.kernels import kernel, room, sources
 from warploom.probe.measuring import loop_clock, sample

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from warploom.pipeline.check.program import ACCESSES, WRITES, Program
-from warploom.pipeline.protocol import MOST_BYTES
+from warploom.pipeline.checker.program import ACCESSES, WRITES, Program
+from warploom.pipeline.protocol import MAX_BYTES
 
 _Item = TypeVar("_Item")
 
@@ -17,13 +17,13 @@ class Phase(NamedTuple):
 
 
 class State(NamedTuple):
-    places: tuple[int, ...]  # each role's next event
-    flying: frozenset[int]  # landings still to come
+    pcs: tuple[int, ...]  # program counters: each role's next event
+    in_flight: frozenset[int]  # copies that have yet to land
     phases: tuple[Phase, ...]
     writers: tuple[int | None, ...]  # the last write or copy that began on each cell's bytes
 
 
-class Breach(Exception):
+class Violation(Exception):
     """Event `at` breaks a rule, perhaps together with `other`, on `cell`."""
 
     def __init__(self, rule: str, at: int = -1, other: int | None = None, cell: int = -1) -> None:
@@ -31,7 +31,7 @@ class Breach(Exception):
 
 
 class Failure(NamedTuple):
-    breach: Breach
+    violation: Violation
     state: State  # just before it
     schedule: list[int]  # with the event that breaks the rule
 
@@ -51,31 +51,31 @@ class Machine:
         ]
 
     def next_actions(self, state: State) -> list[int]:
-        return [at for at, end in zip(state.places, self.program.ends, strict=True) if at < end]
+        return [at for at, end in zip(state.pcs, self.program.ends, strict=True) if at < end]
 
     def can_run(self, state: State, at: int) -> bool:
         event = self.events[at]
         if event.kind == "land":
-            return at in state.flying
-        return state.places[event.role] == at and (
+            return at in state.in_flight
+        return state.pcs[event.role] == at and (
             event.kind != "wait" or state.phases[event.barrier].parity != event.value
         )
 
     def choices(self, state: State) -> list[int]:
-        return [at for at in self.next_actions(state) if self.can_run(state, at)] + sorted(state.flying)
+        return [at for at in self.next_actions(state) if self.can_run(state, at)] + sorted(state.in_flight)
 
     def is_stuck(self, state: State) -> bool:
         waiting = self.next_actions(state)
-        return bool(waiting) and not state.flying and not any(self.can_run(state, at) for at in waiting)
+        return bool(waiting) and not state.in_flight and not any(self.can_run(state, at) for at in waiting)
 
     def has_exited(self, state: State, block: int) -> bool:
-        return all(state.places[role] == self.program.ends[role] for role in self._members[block])
+        return all(state.pcs[role] == self.program.ends[role] for role in self._members[block])
 
     def step(self, state: State, at: int) -> State:
         event = self.events[at]
-        places, flying, phases, writers = state
+        pcs, in_flight, phases, writers = state
         if event.kind != "copy" and self.has_exited(state, event.block):
-            raise Breach("exited", at)
+            raise Violation("exited", at)
         if event.kind == "wait":
             phases = _with(phases, event.barrier, phases[event.barrier]._replace(seen=True))
         elif event.kind in ("arrive", "expect", "land"):
@@ -84,12 +84,12 @@ class Machine:
             writers = self._access(state, at)
 
         if event.kind == "land":
-            return State(places, flying - {at}, phases, writers)
+            return State(pcs, in_flight - {at}, phases, writers)
         if event.kind == "copy":
-            flying = flying.union(self.program.landings[at])
+            in_flight = in_flight.union(self.program.landings[at])
         if at + 1 == self.program.ends[event.role] and self.program.unfinished[at]:
-            raise Breach("unfinished", at, self.program.unfinished[at][0])
-        return State(_with(places, event.role, at + 1), flying, phases, writers)
+            raise Violation("unfinished", at, self.program.unfinished[at][0])
+        return State(_with(pcs, event.role, at + 1), in_flight, phases, writers)
 
     def replay(self, schedule: Iterable[int]) -> Failure | None:
         """The first fault on this schedule. None if it has no fault, or cannot run."""
@@ -100,15 +100,15 @@ class Machine:
             done.append(at)
             try:
                 state = self.step(state, at)
-            except Breach as breach:
-                return Failure(breach, state, done)
-        return Failure(Breach("stuck"), state, done) if self.is_stuck(state) else None
+            except Violation as violation:
+                return Failure(violation, state, done)
+        return Failure(Violation("stuck"), state, done) if self.is_stuck(state) else None
 
     def _signal(self, state: State, at: int) -> Phase:
         event = self.events[at]
         parity, pending, nbytes, seen = state.phases[event.barrier]
         if not seen:
-            raise Breach("unseen", at)
+            raise Violation("unseen", at)
         if event.kind == "arrive":
             pending -= event.value
         elif event.kind == "expect":
@@ -116,15 +116,15 @@ class Machine:
         else:
             nbytes -= event.value
         if pending < 0:
-            raise Breach("underflow", at)
-        if abs(nbytes) > MOST_BYTES:
-            raise Breach("bytes", at)
+            raise Violation("underflow", at)
+        if abs(nbytes) > MAX_BYTES:
+            raise Violation("bytes", at)
         if pending or nbytes:
             return Phase(parity, pending, nbytes)
         for other in self.next_actions(state):
             waiter = self.events[other]
             if waiter.kind == "wait" and waiter.barrier == event.barrier and waiter.value != parity:
-                raise Breach("missed", at, other)
+                raise Violation("missed", at, other)
         return Phase(parity ^ 1, self.program.arrivals[event.barrier], seen=False)
 
     def _access(self, state: State, at: int) -> tuple[int | None, ...]:
@@ -134,12 +134,12 @@ class Machine:
             for cell, step in event.data:
                 writer = writers[cell]
                 if writer is None or (cell, step) not in self.events[writer].data:
-                    raise Breach("stale", at, writer, cell)
+                    raise Violation("stale", at, writer, cell)
         for other in self._accesses_under_way(state, at):
             if writes or self.events[other].kind in WRITES:
                 for cell, _ in event.data:
                     if any(share_bytes(cell, theirs) for theirs, _ in self.events[other].data):
-                        raise Breach("race", at, other, cell)
+                        raise Violation("race", at, other, cell)
         for cell, _ in event.data if writes else ():
             if self.program.overlapping[self.program.region[cell]]:
                 writers = tuple(at if share_bytes(cell, each) else old for each, old in enumerate(writers))
@@ -149,8 +149,8 @@ class Machine:
 
     def _accesses_under_way(self, state: State, at: int) -> Iterator[int]:
         """An access that another role could make at this same moment counts: nothing orders the two."""
-        yield from sorted(state.flying)
-        for place, start in zip(state.places, self.program.starts, strict=True):
-            if place > start:
-                yield from self.program.unfinished[place - 1]
+        yield from sorted(state.in_flight)
+        for pc, start in zip(state.pcs, self.program.starts, strict=True):
+            if pc > start:
+                yield from self.program.unfinished[pc - 1]
         yield from (other for other in self.next_actions(state) if other != at and self.events[other].data)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from warploom.pipeline.check.decide import has_fault
+from warploom.pipeline.checker.decide import has_fault
 from warploom.pipeline.declare import COPY_UNIT
-from warploom.pipeline.protocol import MOST_ARRIVALS, MOST_BYTES, Action, Protocol
+from warploom.pipeline.protocol import MAX_ARRIVALS, MAX_BYTES, Action, Protocol
 
 PARITY, COUNT, DROPPED, EARLY, BYTES = KINDS = (
     "flipped parity",
@@ -87,7 +87,7 @@ def _changed(action: Action, mutation: Mutation) -> list[Action]:
     value = action.value ^ 1 if mutation.kind == PARITY else action.value + mutation.change
     if mutation.kind == DROPPED or (action.kind == "arrive" and not value):
         return []
-    possible = (action.kind == "copy") <= value <= MOST_BYTES
+    possible = (action.kind == "copy") <= value <= MAX_BYTES
     return [replace(action, value=value) if possible else action]
 
 
@@ -97,7 +97,7 @@ def mutate(protocol: Protocol, mutation: Mutation) -> Protocol | None:
     mutant.barriers, mutant.buffers, mutant.overlaps = dict(protocol.barriers), protocol.buffers, protocol.overlaps
     changed = False
     if mutation.action == "init" and (barrier := protocol.barriers.get(mutation.barrier)):
-        changed = 1 <= barrier.arrivals + mutation.change <= MOST_ARRIVALS
+        changed = 1 <= barrier.arrivals + mutation.change <= MAX_ARRIVALS
         mutant.barriers[barrier.name] = replace(barrier, arrivals=barrier.arrivals + mutation.change)
     for role in protocol.roles:
         actions = role.actions

@@ -16,18 +16,18 @@ then, by induction on the first event to differ, all schedules have the same cau
 Where a condition fails, running the pasts of the events concerned breaks a rule. The exception is a phase that a
 surplus of bytes keeps from ending, since fewer landings may end it; the caller then searches.
 
-A set of events is an int with a bit for each turn of the run. That is a vector clock in unary, joined by one `|`.
+A set of events is an int with a bit for each tick of the run. That is a vector clock in unary, joined by one `|`.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from warploom.pipeline.check.program import Event, Program
-from warploom.pipeline.protocol import MOST_BYTES
+from warploom.pipeline.checker.program import Event, Program
+from warploom.pipeline.protocol import MAX_BYTES
 
 
-class _Doubt(Exception):
+class _Suspicion(Exception):
     """Running the causal past of each of `first`, and then of `last`, should show a fault."""
 
     def __init__(self, first: list[int], last: list[int]) -> None:
@@ -44,31 +44,31 @@ class _Phase:
     signals: list[int] = field(default_factory=list)
     past: int = 0  # of its signals, and so of its end
     waits: int = 0  # that passed while it ran
-    sleepers: list[int] = field(default_factory=list)
+    blocked: list[int] = field(default_factory=list)
 
 
 class _Run:
     def __init__(self, program: Program) -> None:
         self.program, self.events = program, program.events
-        self.order: list[int] = []  # the event of each turn
+        self.order: list[int] = []  # the event of each tick
         self.saw: dict[int, list[int]] = {}  # for each wait, the signals of the phase that it saw end
-        self.places = list(program.starts)
+        self.pcs = list(program.starts)
         self.pasts = [0] * len(program.roles)
         self.ready = deque(range(len(program.roles)))
-        self.groups: list[deque[int]] = [deque() for _ in program.roles]  # turns of unfinished wgmma groups
+        self.groups: list[deque[int]] = [deque() for _ in program.roles]  # ticks of unfinished wgmma groups
         self.phases = [_Phase(arrivals) for arrivals in program.arrivals]
         self.visits = [0] * program.protocol.blocks  # by peers and by copies
         # An access is recorded at the event that ends it: a landing for a copy, an mma_wait for a group.
-        self.written = [-1] * len(program.cells)  # the turn of the last write
+        self.written = [-1] * len(program.cells)  # the tick of the last write
         self.reads = [0] * len(program.cells)  # since then
         self.region_accesses = [0] * len(program.overlapping)
-        self.clobbered = [-1] * len(program.overlapping)  # the turn of the last write to an overlapping region
+        self.clobbered = [-1] * len(program.overlapping)  # the tick of the last write to an overlapping region
 
     def run(self) -> None:
         while self.ready:
             self._advance(self.ready.popleft())
-        if self.places != self.program.ends:
-            raise _Doubt([], self.order)
+        if self.pcs != self.program.ends:
+            raise _Suspicion([], self.order)
         for block, visits in enumerate(self.visits):
             last, past = [], 0
             for index, role in enumerate(self.program.roles):
@@ -76,16 +76,16 @@ class _Run:
                     last.append(self.program.ends[index] - 1)
                     past |= self.pasts[index]
             if late := visits & ~past:
-                raise _Doubt(last, [self._earliest(late)])
+                raise _Suspicion(last, [self._earliest(late)])
 
     def _advance(self, role: int) -> None:
-        at, end, past = self.places[role], self.program.ends[role], self.pasts[role]
+        at, end, past = self.pcs[role], self.program.ends[role], self.pasts[role]
         events, order, home = self.events, self.order, self.program.roles[role].block
         while at < end:
             event = events[at]
             kind = event.kind
             if kind == "wait" and (phase := self.phases[event.barrier]).number & 1 == event.value:
-                phase.sleepers.append(role)
+                phase.blocked.append(role)
                 break
             bit = 1 << len(order)
             order.append(at)
@@ -105,9 +105,9 @@ class _Run:
             if event.block != home and kind != "copy":
                 self.visits[event.block] |= bit
             at += 1
-        self.places[role], self.pasts[role] = at, past
+        self.pcs[role], self.pasts[role] = at, past
         if at == end and self.groups[role]:
-            raise _Doubt([], [end - 1])
+            raise _Suspicion([], [end - 1])
 
     def _wait(self, at: int, event: Event, bit: int, past: int) -> int:
         phase = self.phases[event.barrier]
@@ -116,13 +116,13 @@ class _Run:
             return past
         self.saw[at] = ended.signals
         if (older := ended.previous) and older.past & past != older.past:
-            raise _Doubt(self.program.before(at), older.signals)
+            raise _Suspicion(self.program.before(at), older.signals)
         return past | ended.past
 
     def _signal(self, at: int, event: Event, past: int) -> None:
         phase = self.phases[event.barrier]
         if phase.previous and not phase.waits & past:
-            raise _Doubt(phase.previous.signals, [at])
+            raise _Suspicion(phase.previous.signals, [at])
         phase.signals.append(at)
         phase.past |= past
         if event.kind == "arrive":
@@ -132,18 +132,18 @@ class _Run:
         else:
             phase.pending -= 1
             phase.expected += event.value
-            if phase.expected > MOST_BYTES:  # too many if no copy lands meanwhile
-                raise _Doubt([], [each for each in phase.signals if self.events[each].kind == "expect"])
-        if phase.pending < 0 or phase.landed - phase.expected > MOST_BYTES:
-            raise _Doubt([], phase.signals)
+            if phase.expected > MAX_BYTES:  # too many if no copy lands meanwhile
+                raise _Suspicion([], [each for each in phase.signals if self.events[each].kind == "expect"])
+        if phase.pending < 0 or phase.landed - phase.expected > MAX_BYTES:
+            raise _Suspicion([], phase.signals)
         if phase.pending or phase.landed != phase.expected:
             return
         if late := phase.waits & ~phase.past:
-            raise _Doubt(self.program.before(self._earliest(late)), phase.signals)
+            raise _Suspicion(self.program.before(self._earliest(late)), phase.signals)
         if phase.previous:
-            phase.previous.previous = None  # one lap of history is enough, and pasts are large
+            phase.previous.previous = None  # one phase of history is enough, and pasts are large
         self.phases[event.barrier] = _Phase(self.program.arrivals[event.barrier], phase.number + 1, phase)
-        self.ready.extend(phase.sleepers)
+        self.ready.extend(phase.blocked)
 
     def _copy(self, at: int, past: int) -> None:
         """It lands at once in this run, but outside its role's past, which is what lets it land at any later time."""
@@ -155,26 +155,26 @@ class _Run:
             self._signal(landing, event, past | bit)
 
     def _write(self, at: int, cell: int, bit: int, past: int) -> None:
-        earlier, region, turn = self.reads[cell], self.program.region[cell], len(self.order) - 1
+        earlier, region, tick = self.reads[cell], self.program.region[cell], len(self.order) - 1
         if self.written[cell] >= 0:
             earlier |= 1 << self.written[cell]
         for other in self.program.overlapping[region]:
-            self.clobbered[other] = turn
+            self.clobbered[other] = tick
             if accesses := self.region_accesses[other]:
                 earlier |= accesses
         if earlier & past != earlier:
-            raise _Doubt(self.program.before(self._earliest(earlier & ~past)), [at])
-        self.written[cell], self.reads[cell] = turn, 0
+            raise _Suspicion(self.program.before(self._earliest(earlier & ~past)), [at])
+        self.written[cell], self.reads[cell] = tick, 0
         if self.program.overlapping[region]:
             self.region_accesses[region] |= bit
 
     def _read(self, at: int, event: Event, bit: int, past: int) -> None:
         for cell, step in event.data:
-            turn = self._last_write(cell)
-            if turn < 0:
-                raise _Doubt([], [at])
-            if not past >> turn & 1 or (cell, step) not in self.events[self.order[turn]].data:
-                raise _Doubt(self.program.before(self.order[turn]), [at])
+            tick = self._last_write(cell)
+            if tick < 0:
+                raise _Suspicion([], [at])
+            if not past >> tick & 1 or (cell, step) not in self.events[self.order[tick]].data:
+                raise _Suspicion(self.program.before(self.order[tick]), [at])
         if event.kind == "mma":
             self.groups[event.role].append(len(self.order) - 1)
         else:
@@ -186,9 +186,9 @@ class _Run:
             began = groups.popleft()
             group = self.events[self.order[began]]
             for cell, _ in group.data:
-                if (turn := self._last_write(cell)) > began:
-                    write = self.order[turn]
-                    raise _Doubt([self.order[began]], [self.program.copy_of.get(write, write)])
+                if (tick := self._last_write(cell)) > began:
+                    write = self.order[tick]
+                    raise _Suspicion([self.order[began]], [self.program.copy_of.get(write, write)])
             self._record_reads(group, bit)
 
     def _record_reads(self, event: Event, bit: int) -> None:
@@ -204,7 +204,7 @@ class _Run:
         return self.order[(events & -events).bit_length() - 1]
 
     def schedule(self, *stages: list[int]) -> Iterator[int]:
-        """The causal past of each stage in turn, and nothing else."""
+        """The causal past of each stage in tick, and nothing else."""
         done: set[int] = set()
         for stage in stages:
             needed, unvisited = set(), list(stage)
@@ -221,6 +221,6 @@ def suspect_schedules(program: Program) -> list[Iterator[int]]:
     run = _Run(program)
     try:
         run.run()
-    except _Doubt as doubt:
-        return [run.schedule(doubt.last), run.schedule(doubt.first, doubt.last)]
+    except _Suspicion as suspicion:
+        return [run.schedule(suspicion.last), run.schedule(suspicion.first, suspicion.last)]
     return []

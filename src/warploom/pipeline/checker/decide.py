@@ -1,16 +1,16 @@
 """Chooses between the proof and the search, and puts the verdict together."""
 
-from warploom.pipeline.check.describe import Words, counted
-from warploom.pipeline.check.diagnosis import MENDS, Examiner, diagnose_unmade
-from warploom.pipeline.check.machine import Failure, Machine
-from warploom.pipeline.check.program import Program
-from warploom.pipeline.check.proof import suspect_schedules
-from warploom.pipeline.check.search import Search, search
-from warploom.pipeline.check.verdict import Verdict
+from warploom.pipeline.checker.describe import Describer, counted
+from warploom.pipeline.checker.diagnosis import FIXES, Diagnoser, diagnose_unmade
+from warploom.pipeline.checker.machine import Failure, Machine
+from warploom.pipeline.checker.program import Program
+from warploom.pipeline.checker.proof import suspect_schedules
+from warploom.pipeline.checker.search import Search, search
+from warploom.pipeline.checker.verdict import Verdict
 from warploom.pipeline.protocol import Protocol
 
 LIMIT = 200_000  # keeps the states of the largest cluster under a GiB
-# A shorter trace is a courtesy, worth about a second. A step costs in proportion to the state's size.
+# A shorter counterexample is worth about a second. A step costs in proportion to the state's size.
 _SHORTENING_STEPS, _SHORTENING_WORK = 50_000, 4_000_000
 
 
@@ -27,7 +27,7 @@ def _prove(program: Program, limit: int) -> Search:
     for schedule in suspects:
         if failure := machine.replay(schedule):
             return Search(failure, 0)
-    return search(machine, limit)  # a doubt that the exact rules do not confirm decides nothing
+    return search(machine, limit)  # a suspicion that the exact rules do not confirm decides nothing
 
 
 def _shorten(machine: Machine, failure: Failure, limit: int) -> tuple[Failure, bool]:
@@ -52,21 +52,21 @@ def check(protocol: Protocol, *, limit: int = LIMIT, exhaustive: bool = False) -
         raise ValueError(f"protocol {protocol.name!r} has no roles, so there is nothing to check")
     name, bounds = protocol.name, _bounds(protocol)
     if unmade := diagnose_unmade(protocol):
-        return Verdict(name, bounds, unmade.kind, unmade.cause, MENDS[unmade.kind])
+        return Verdict(name, bounds, unmade.kind, unmade.cause, FIXES[unmade.kind])
 
     program = Program(protocol)
     found = search(Machine(program), limit) if exhaustive else _prove(program, limit)
     if found.cut_off:
         cause = f"The search stopped at its limit of {counted(limit, 'step')}, in {counted(found.states, 'state')}."
-        return Verdict(name, bounds, "cut-off", f"{cause} Nothing is proved.", MENDS["cut-off"])
+        return Verdict(name, bounds, "cut-off", f"{cause} Nothing is proved.", FIXES["cut-off"])
     if not found.failure:
         return Verdict(name, bounds)
 
-    machine, words = Machine(program), Words(program)
+    machine, describe = Machine(program), Describer(program)
     failure, shortest = (found.failure, True) if exhaustive else _shorten(machine, found.failure, limit)
-    kind, cause = Examiner(machine, failure).diagnose()
-    trace = words.trace(machine, failure.schedule)
-    return Verdict(name, bounds, kind, cause, MENDS[kind], trace, shortest, words.folded(failure.schedule, trace))
+    kind, cause = Diagnoser(machine, failure).diagnose()
+    trace = describe.trace(machine, failure.schedule)
+    return Verdict(name, bounds, kind, cause, FIXES[kind], trace, shortest, describe.folded(failure.schedule, trace))
 
 
 def has_fault(protocol: Protocol) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from warploom.pipeline.check.machine import Breach, Failure, Machine, State
+from warploom.pipeline.checker.machine import Failure, Machine, State, Violation
 
 
 class Search(NamedTuple):
@@ -26,7 +26,7 @@ def search(machine: Machine, limit: int, longest: int | None = None) -> Search:
     while level:
         for state in level:
             if machine.is_stuck(state):
-                return Search(Failure(Breach("stuck"), state, path(state)), len(parents))
+                return Search(Failure(Violation("stuck"), state, path(state)), len(parents))
         if depth == longest:
             break
         following = []
@@ -36,8 +36,8 @@ def search(machine: Machine, limit: int, longest: int | None = None) -> Search:
                     return Search(None, len(parents), cut_off=True)
                 try:
                     reached = machine.step(state, at)
-                except Breach as breach:
-                    return Search(Failure(breach, state, [*path(state), at]), len(parents))
+                except Violation as violation:
+                    return Search(Failure(violation, state, [*path(state), at]), len(parents))
                 link = (state, at)
                 if parents.setdefault(reached, link) is link:
                     following.append(reached)

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
-from warploom.pipeline.check.machine import Breach, Machine, Phase, State
-from warploom.pipeline.check.program import Program
+from warploom.pipeline.checker.machine import Machine, Phase, State, Violation
+from warploom.pipeline.checker.program import Program
 from warploom.pipeline.protocol import Role
 
-_MOST_STEPS, _LAST_STEPS = 30, 16  # of a trace that is shown whole, and that are shown of a longer one
+_MAX_SHOWN_STEPS, _LAST_STEPS = 30, 16  # of a trace that is shown whole, and that are shown of a longer one
 
 
 def counted(number: int, noun: str) -> str:
@@ -33,7 +33,7 @@ def lacks(phase: Phase) -> str:
     return " and ".join(parts + [f"has {counted(-phase.nbytes, 'byte')} more than expected"] * (phase.nbytes < 0))
 
 
-class Words:
+class Describer:
     def __init__(self, program: Program) -> None:
         self.program, self.events, self.blocks = program, program.events, program.protocol.blocks
 
@@ -83,7 +83,7 @@ class Words:
             try:
                 before, state = state, machine.step(state, at)
                 line += self._effects(machine, before, state, at)
-            except Breach:
+            except Violation:
                 pass  # the last step, whose effect the diagnosis tells
             lines.append(line)
         return tuple(lines)
@@ -99,7 +99,7 @@ class Words:
 
     def folded(self, schedule: Sequence[int], trace: Sequence[str]) -> tuple[str, ...]:
         """Numbered lines. The start of a long trace becomes one line, which says how far each group has come."""
-        skipped = len(trace) - _LAST_STEPS if len(trace) > _MOST_STEPS else 0
+        skipped = len(trace) - _LAST_STEPS if len(trace) > _MAX_SHOWN_STEPS else 0
         width = len(str(len(trace)))
         lines = [f"{number:>{width}}. {line}" for number, line in enumerate(trace[skipped:], skipped + 1)]
         if skipped:

@@ -1,0 +1,1 @@
+"""The model checker. `machine` holds the rules, `proof` covers all interleavings at once, `search` one by one."""
