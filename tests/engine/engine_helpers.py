@@ -11,6 +11,8 @@ import torch
 import transformers
 
 import warploom as wl
+from warploom.engine.cache import KVCache
+from warploom.engine.pages import pages_for
 from warploom.engine.queues import Queue
 from warploom.models.decoder import page_bytes
 
@@ -84,6 +86,13 @@ def stock_tokens(model, prompt, new, **options):
     given = torch.tensor([prompt], device=model.device)
     out = model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=new, do_sample=False, **options)
     return out[0, len(prompt) :].tolist()
+
+
+def whole_prompt(decoder, tokens):
+    """The batch of one prefill, in a cache of its own."""
+    pages, starts = pages_for(len(tokens)), torch.tensor([0, len(tokens)])
+    cache = KVCache(decoder.kv_shapes, pages, decoder.embedding)
+    return cache.fence(tokens, torch.arange(len(tokens)), torch.arange(pages)[None], starts[1:], starts)
 
 
 def pages_held(engine):

@@ -33,9 +33,9 @@ def model_of(name):
 def generate(model, graphed=True, **options):
     with engine_for(model, **options) as engine:
         assert bool(engine._worker.runner.graphs) == (graphed and model.device.type == "cuda")
-        for layer in engine._worker.runner.decoder.layers:
-            with torch.inference_mode():
-                layer.k_pages.fill_(torch.nan), layer.v_pages.fill_(torch.nan)
+        with torch.inference_mode():
+            for keys, values in engine._worker.runner.cache.layers:
+                keys.fill_(torch.nan), values.fill_(torch.nan)
         jobs = watch_jobs(engine)
         return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), jobs
 

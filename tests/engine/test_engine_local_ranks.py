@@ -166,7 +166,7 @@ def test_a_shards_kernels_are_all_found_ahead():
     part, sizes = shard(model_of("qwen2").bfloat16(), 1, 3), Sizes(8, 128, 2, 32)
     team = SimpleNamespace(rank=1, size=3)
     with dry_run(H100, every_size=False) as launched:
-        for program in Runner(ShardedDecoder(part, 8, 128, 1, 3), sizes, Queue()).programs().values():
+        for program in Runner(ShardedDecoder(part, 128, 1, 3), sizes, Queue()).programs().values():
             program()
     assert launched and kernels_for(part, sizes, H100, team) == launched
 

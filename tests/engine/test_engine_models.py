@@ -134,7 +134,7 @@ def test_no_global_precision_setting_changes_the_rope_tables():
     try:
         torch.set_float32_matmul_precision("medium"), torch.set_default_dtype(torch.bfloat16)
         with torch.autocast("cpu"):
-            rope = Decoder(model, 1, 4096).layers[0].rope
+            rope = Decoder(model, 4096).layers[0].rope
     finally:
         torch.set_float32_matmul_precision("highest"), torch.set_default_dtype(torch.float32)
     assert rope.cos.equal(cos[0, :, :32]) and rope.sin.equal(sin[0, :, :32])

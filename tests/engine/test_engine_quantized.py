@@ -280,7 +280,7 @@ def test_the_kernels_are_all_found_ahead(scheme, ranks):
     model = tiny("qwen3_moe", **QWEN | {"mlp_only_layers": [1]}, num_hidden_layers=3).bfloat16()
     part, sizes = shard(model, ranks - 1, ranks, torch.device("cpu"), scheme), Sizes(8, 128, 2, 32)
     team = SimpleNamespace(rank=ranks - 1, size=ranks) if ranks > 1 else None
-    decoder = ShardedDecoder(part, 8, 128, team.rank, ranks) if team else Decoder(part, 8, 128)
+    decoder = ShardedDecoder(part, 128, team.rank, ranks) if team else Decoder(part, 128)
     with dry_run(H100, every_size=False) as launched:
         for program in Runner(decoder, sizes, Queue()).programs().values():
             program()

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from warploom.engine.cache import KVCache
 from warploom.engine.pages import pages_for
 from warploom.engine.queues import SLOTS, Programs, Queue
 from warploom.engine.repeats import SeenTokens
 from warploom.engine.scheduler import Step
-from warploom.models.decoder import Batch, Decoder
+from warploom.models.decoder import Decoder
 from warploom.ops.sample.api import sample
 from warploom.ops.sample.choice import WORDS
 
@@ -69,6 +70,7 @@ class Runner:
             sampled, page_columns = fields.sampled.reshape(rows, -1), fields.page_columns.reshape(-1, rows)
             return fields._replace(sampled=sampled, page_columns=page_columns)
 
+        self.cache = KVCache(decoder.kv_shapes, sizes.pages, decoder.embedding)
         self.buffer = decoder.embedding.new_zeros(words, dtype=torch.int32)
         self.hidden = decoder.embedding.new_zeros(tokens, decoder.embedding.shape[1])
         self.device = split(self.buffer)
@@ -94,8 +96,8 @@ class Runner:
             hidden = self.hidden.index_select(0, fields.last_tokens[:size])
         else:
             rows, query_starts = (size, None) if kind == DECODE else (self.max_batch, fields.query_starts)
-            batch = Batch(fields.page_columns[:width, :rows].T, fields.lengths[:rows], query_starts)
-            self.decoder(self.buffer.index_select(0, fields.sources[:size]), batch, hidden)
+            sequences = fields.page_columns[:width, :rows].T, fields.lengths[:rows], query_starts
+            self.decoder(self.cache.fence(self.buffer, fields.sources[:size], *sequences), hidden)
         if kind != MIXED:
             choices = fields.choices[: size * WORDS].view(size, WORDS)
             sample(self.decoder.logits(hidden), choices, self.seen.bitmaps, fields.sampled[:size])

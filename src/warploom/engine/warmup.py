@@ -20,7 +20,7 @@ from warploom.runtime.target import Target, describe, unsupported
 
 
 def _decoder(model: Any, sizes: Sizes, team: Team | None) -> Decoder:
-    shape = model, sizes.pages, sizes.context
+    shape = model, sizes.context
     return ShardedDecoder(*shape, team.rank, team.size) if team else Decoder(*shape)
 
 
@@ -58,7 +58,7 @@ def make_runner(model: Any, sizes: Sizes) -> Runner:
 
 def make_sharded_runner(part: Any, sizes: Sizes, team: Team) -> Runner:
     """Runs no collective, so it never waits for a peer, and leaves nothing to load while a peer waits for it."""
-    comm, decoder = team.connect(part.device), ShardedDecoder(part, sizes.pages, sizes.context, team.rank, team.size)
+    comm, decoder = team.connect(part.device), ShardedDecoder(part, sizes.context, team.rank, team.size)
     if part.device.type == "cpu":
         decoder.comm = comm
         return Runner(decoder, sizes, Queue())

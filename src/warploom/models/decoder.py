@@ -1,12 +1,11 @@
 """The Llama family and its mixtures of experts on warploom's operators, reading a Transformers model's own weights."""
 
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from warploom.models.weights import Weight, form_of, named_weights, widened
-from warploom.ops.attention.paged import paged_attention
 from warploom.ops.attention.rope import Rope
 from warploom.ops.linear.dispatch import linear
 from warploom.ops.moe.dispatch import moe
@@ -28,10 +27,14 @@ ONE_WINDOW = "mistral", "mixtral", "qwen3_moe"  # whose layers all slide, or non
 MIXTURES = {"mixtral": "num_local_experts", "qwen3_moe": "num_experts"}  # what each calls its number of experts
 
 
-class Batch(NamedTuple):
-    page_table: Tensor
-    lengths: Tensor
-    query_starts: Tensor | None  # None when each sequence has one token
+class Batch(Protocol):
+    """The tokens of one forward pass, and the KV cache of their sequences."""
+
+    @property
+    def tokens(self) -> Tensor: ...
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Append k and v to that layer's cache, and attend to it with these options of `wl.paged_attention`."""
 
 
 def _detached(weight: Weight) -> Weight:
@@ -124,7 +127,7 @@ class Mixture:
 
 
 class Layer:
-    def __init__(self, layer: Any, index: int, config: Any, rope: Rope, pages: Tensor) -> None:
+    def __init__(self, layer: Any, index: int, config: Any, rope: Rope) -> None:
         attention, kind = layer.self_attn, Mixture if hasattr(layer.mlp, "experts") else Mlp
         self.qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj, norm=_rms(layer.input_layernorm))
         self.output = Projection(attention.o_proj)
@@ -134,26 +137,12 @@ class Layer:
         # Layers of one kind launch the same kernels.
         self.kind = self.window, *((path, form_of(weight)) for path, weight in named_weights(layer))
         self.heads = [weight.shape[0] // attention.head_dim for weight in self.qkv.weights]
-        self.rope, self.scale, (self.k_pages, self.v_pages) = rope, attention.scaling, pages.unbind()
+        self.index, self.rope, self.scale = index, rope, attention.scaling
 
     def attend(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.qkv(x).view(len(x), sum(self.heads), -1).split(self.heads, 1)
-        attended = paged_attention(
-            q,
-            self.k_pages,
-            self.v_pages,
-            batch.page_table,
-            batch.lengths,
-            query_starts=batch.query_starts,
-            k=k,
-            v=v,
-            qk_norm=self.qk_norm,
-            rope=self.rope,
-            scale=self.scale,
-            window=self.window,
-            constant_cache=True,  # a step starts with PyTorch's index_select, which waits for all earlier writes
-        )
-        return attended.flatten(1)
+        options = {"qk_norm": self.qk_norm, "rope": self.rope, "scale": self.scale, "window": self.window}
+        return batch.attend(self.index, q, k, v, **options).flatten(1)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> None:
         self.output(self.attend(hidden, batch), residual=hidden, out=hidden)
@@ -180,18 +169,16 @@ def step_bytes(model: Any, rows: float) -> float:
 
 
 class Decoder:
-    """A model and its cache."""
-
-    def __init__(self, model: Any, pages: int, positions: int) -> None:
+    def __init__(self, model: Any, positions: int) -> None:
         layers, rope = model.model.layers, _rope(model, positions)
         self.embedding, self.vocabulary = model.model.embed_tokens.weight.detach(), model.config.vocab_size
-        cache = self.embedding.new_empty(len(layers), 2, pages, *_page_shape(model))
-        self.layers = [Layer(layer, index, model.config, rope, cache[index]) for index, layer in enumerate(layers)]
+        self.kv_shapes = [_page_shape(model)[1:]] * len(layers)
+        self.layers = [Layer(layer, index, model.config, rope) for index, layer in enumerate(layers)]
         self.head = Projection(model.lm_head, norm=_rms(model.model.norm))
 
-    def __call__(self, tokens: Tensor, batch: Batch, hidden: Tensor) -> None:
+    def __call__(self, batch: Batch, hidden: Tensor) -> None:
         """Leaves the last layer's result in `hidden` [tokens, width], for the head."""
-        torch.index_select(self.embedding, 0, tokens, out=hidden)
+        torch.index_select(self.embedding, 0, batch.tokens, out=hidden)
         for layer in self.layers:
             layer(hidden, batch)
 

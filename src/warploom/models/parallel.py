@@ -15,8 +15,8 @@ from warploom.ops.norm.api import Norm
 class ShardedDecoder(Decoder):
     """Until it is given a communicator it meets no peer: it launches all its own kernels, for meaningless results."""
 
-    def __init__(self, part: Any, pages: int, positions: int, rank: int, ranks: int) -> None:
-        super().__init__(part, pages, positions)
+    def __init__(self, part: Any, positions: int, rank: int, ranks: int) -> None:
+        super().__init__(part, positions)
         self.comm: Communicator | None = None
         self.ranks = ranks
         # An all-reduce applies the norm that follows it. The first layer and the head keep their own.
@@ -32,8 +32,8 @@ class ShardedDecoder(Decoder):
         """Leaves the sum and the residual in `partial`, and returns the norm of that."""
         return self.comm.all_reduce(partial, residual=residual, norm=norm).normed if self.comm else partial
 
-    def __call__(self, tokens: Tensor, batch: Batch, hidden: Tensor) -> None:
-        x, middle = torch.index_select(self.embedding, 0, tokens, out=hidden), torch.empty_like(hidden)
+    def __call__(self, batch: Batch, hidden: Tensor) -> None:
+        x, middle = torch.index_select(self.embedding, 0, batch.tokens, out=hidden), torch.empty_like(hidden)
         for layer in self.layers:
             x = self._sum(layer.output(layer.attend(x, batch), out=middle), hidden, self.mlp_norms[layer])
             x = self._sum(layer.mlp(x, hidden), middle, self.next_norms.get(layer))
