@@ -13,7 +13,7 @@ from warploom.cli import main
 from warploom.comm.protocols import Collective, kernels
 from warploom.pipeline.checker.mutants import KINDS, mutations
 
-MANUAL = (Path(__file__).parents[2] / "docs/checker.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/kernels.md").read_text().partition("## The checker")[2]
 EXAMPLE, REPORT = (re.search(rf"```{kind}\n(.*?)```", MANUAL, re.DOTALL)[1] for kind in ("python", "text"))
 BROKEN = EXAMPLE.replace("    consumer.wait(full[slot], lap)\n", "")
 

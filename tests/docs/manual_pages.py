@@ -13,7 +13,7 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 
 class Block(NamedTuple):
     page: str
-    section: str  # such as "engine#local-ranks"
+    section: str  # such as "serving#on-one-gpu"
     line: int
     source: str
 

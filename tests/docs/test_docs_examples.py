@@ -1,4 +1,4 @@
-"""Runs every Python block of the manual. Those of one page share their names, and run in order."""
+"""Runs every Python block of the manual. Those of one page share their names, run in order, and are given nothing."""
 
 import contextlib
 import gc
@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from manual_models import save_models
 from manual_pages import PAGES, blocks
-from manual_preambles import IMPORTS, PREAMBLES, save_models
 from ranks import Ranks
 
 import warploom as wl
@@ -19,19 +19,20 @@ from warploom.bench.interpreted import interpreted
 
 # These have no CPU form. All the other blocks run on the CPU, with ON_CPU's changes.
 NEED_A_GPU = {
-    "collectives#one-gpu-as-a-cluster",
-    "engine#local-ranks",
-    "pipelines#trace-and-debug-modes",
-    "runtime#compute-groups",
+    "commands#green-contexts",
+    "kernels#debugging-and-tracing",
+    "multi-gpu#several-ranks-on-one-gpu",
+    "serving#on-one-gpu",
 }
-ALSO_ON_A_GPU = {"README#use", "operators#the-operators", "pipelines#compiling-and-launching"}
-# These want a GPU for each rank, so they run only in their CPU form, as two processes over Gloo.
-UNDER_TORCHRUN = {
-    "collectives#collectives",
-    "distributed#the-torchdistributed-backend",
-    "engine#several-ranks",
-    "moe#expert-parallelism",
+ALSO_ON_A_GPU = {"README#use", "kernels#compiling-and-launching", "operators#operators"}
+# These programs want a GPU for each rank, so they run only in their CPU form, as two processes over Gloo.
+# Each has its sections, and the names that must end up equal on both ranks.
+TORCHRUN_PROGRAMS = {
+    "backend": ({"multi-gpu#the-torchdistributed-backend"}, ["x"]),
+    "communicator": ({"multi-gpu#wlcommunicator", "multi-gpu#expert-parallelism"}, ["normed", "out"]),
+    "engine": ({"serving#tensor-parallelism"}, ["result"]),
 }
+UNDER_TORCHRUN = {section for sections, _ in TORCHRUN_PROGRAMS.values() for section in sections}
 ON_CPU = {'"cuda"': '"cpu"', ".cuda()": ".cpu()", '("nccl")': '("gloo")', "torch.cuda.set_device(": "("}
 
 EXAMPLES = [block for page in PAGES for block in blocks(page, "python")]
@@ -43,12 +44,8 @@ def by_page(sections, *marks):
 
 
 def run(examples, device):
-    names = IMPORTS.copy()
-    if preamble := PREAMBLES.get(examples[0].page):
-        names |= preamble(device)
+    names = {}
     for block in examples:
-        if preamble := PREAMBLES.get(block.section):
-            names |= preamble(device)
         source = "\n" * block.line + block.source  # so that a traceback shows the page's own line
         for old, new in ON_CPU.items() if device == "cpu" else ():
             source = source.replace(old, new)
@@ -73,8 +70,7 @@ def in_folder(folder, monkeypatch):
 
 
 def test_the_listed_sections_have_examples():
-    listed = NEED_A_GPU | ALSO_ON_A_GPU | UNDER_TORCHRUN | PREAMBLES.keys()
-    assert listed <= {name for block in EXAMPLES for name in (block.page, block.section)}
+    assert {block.section for block in EXAMPLES} >= NEED_A_GPU | ALSO_ON_A_GPU | UNDER_TORCHRUN
 
 
 @pytest.mark.parametrize("examples", by_page({block.section for block in EXAMPLES} - NEED_A_GPU - UNDER_TORCHRUN))
@@ -84,10 +80,10 @@ def test_on_the_cpu(examples, capsys):
     with interpreted():
         run(examples, "cpu")
     printed = capsys.readouterr().out
-    if examples[0].page == "planner":
+    if examples[0].page == "planning":
         assert printed == re.search(r"\)  # (.*\n)", examples[0].source)[1]
-    if examples[0].page == "pipelines":
-        assert printed == blocks("pipelines", "text")[0].source
+    if examples[0].page == "kernels":
+        assert printed.startswith(blocks("kernels", "text")[0].source)
 
 
 @pytest.mark.parametrize("examples", by_page(NEED_A_GPU | ALSO_ON_A_GPU, pytest.mark.gpu))
@@ -98,16 +94,17 @@ def test_on_a_gpu(examples):
     assert wl.stats().launches > before.launches and wl.stats().fallbacks == before.fallbacks
 
 
-def as_a_rank(examples, folder):
-    store, rank = folder / f"{examples[0].page}.store", int(os.environ["RANK"])
+def as_a_rank(program, folder):
+    sections, compared = TORCHRUN_PROGRAMS[program]
+    store, rank = folder / f"{program}.store", int(os.environ["RANK"])
     join = partial(dist.init_process_group, init_method=f"file://{store}", rank=rank, world_size=2)
     with contextlib.chdir(folder), mock.patch.object(dist, "init_process_group", join):
         torch.manual_seed(0)
-        names = run(examples, "cpu")
+        names = run([block for block in EXAMPLES if block.section in sections], "cpu")
     if dist.is_initialized():
         dist.destroy_process_group()
-    (result,) = [names[name] for name in ("result", "out", "normed", "x") if name in names][:1]
-    return result.tolist() if isinstance(result, torch.Tensor) else result.token_ids
+    results = [names[name] for name in compared]
+    return [result.tolist() if isinstance(result, torch.Tensor) else result.token_ids for result in results]
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +113,7 @@ def ranks():
         yield started
 
 
-@pytest.mark.parametrize("examples", by_page(UNDER_TORCHRUN))
-def test_on_two_ranks(examples, ranks, folder):
-    first, second = ranks.run(as_a_rank, examples, folder)
-    assert first and first == second
+@pytest.mark.parametrize("program", TORCHRUN_PROGRAMS)
+def test_on_two_ranks(program, ranks, folder):
+    first, second = ranks.run(as_a_rank, program, folder)
+    assert all(first) and first == second

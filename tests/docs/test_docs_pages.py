@@ -52,7 +52,7 @@ def test_the_public_names_are_all_described_and_no_others():
     [
         ("commands", "| [`warploom {}`]", cli.COMMANDS),
         ("commands", "`{}`", suites.NAMES),
-        ("runtime", '`"{}"`', OPERATORS),
+        ("commands", '`"{}"`', OPERATORS),
     ],
     ids=["commands", "suites", "disable"],
 )

@@ -140,7 +140,7 @@ def test_bad_arguments_are_refused_before_any_work(capsys, tmp_path):
 
 
 def test_the_manual_lists_every_probe():
-    manual = (Path(__file__).parents[2] / "docs/probe.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/commands.md").read_text().partition("## warploom probe")[2]
     assert tuple(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)[: len(NAMES)]) == NAMES
 
 

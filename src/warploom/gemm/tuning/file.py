@@ -1,4 +1,4 @@
-"""Reading and writing the tuning file. docs/tuning.md describes the format."""
+"""Reading and writing the tuning file. docs/commands.md describes the format."""
 
 import json
 import re
