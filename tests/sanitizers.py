@@ -27,4 +27,6 @@ def barriers_for(tool, header):
 
 def adapt_to(tool):
     read = compiler._header
-    compiler._header = lambda name: barriers_for(tool, read(name)) if name == "include/barrier.cuh" else read(name)
+    compiler._header = lambda name: (
+        barriers_for(tool, read(name)) if name == "include/sync/mbarrier.cuh" else read(name)
+    )

@@ -54,7 +54,7 @@ def test_examples_run(name, on_gpu):
 
 def test_kernels_reach_barriers_only_through_the_generated_types():
     package = Path(wl.__file__).parent
-    kernels = [path for path in package.rglob("*.cuh") if path.parent.name != "include"]
+    kernels = [path for path in package.rglob("*.cuh") if not path.is_relative_to(package / "include")]
     assert len(kernels) > 5
     assert not [path for path in kernels if re.search(r"mbarrier\.|detail::|\bBarriers?\b[<{ ]", path.read_text())]
 

@@ -2,7 +2,7 @@
 // half as many where it takes half the bytes. A gated weight's slab has its parts in turn.
 #pragma once
 #include "gemm/taps.cuh"
-#include "include/tma.cuh"
+#include "include/copy/tma.cuh"
 #include "include/view.cuh"
 
 constexpr int STEP_DEPTH = SLABS * X_LINE, STEP_PIECES = SLABS * SLAB_PIECES;

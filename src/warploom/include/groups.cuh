@@ -1,7 +1,7 @@
 // Barriers and reductions for some lanes of a warp, a block, a cluster and a grid. Every member makes every call.
 // Values combine in a fixed order, so the same inputs send the same bits. Blocks and grids have one dimension.
 #pragma once
-#include "include/barrier.cuh"
+#include "include/sync/mbarrier.cuh"
 
 struct Sum {
   static INLINE float identity() { return 0; }

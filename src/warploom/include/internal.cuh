@@ -1,6 +1,8 @@
 // Instructions and helpers that users' kernels do not include, and whose names they are thus free to use.
 #pragma once
-#include "include/mma.cuh"
+#include "include/copy/cp_async.cuh"
+#include "include/copy/tma_nd.cuh"
+#include "include/mma/wgmma.cuh"
 #include "include/threads.cuh"
 
 // As in warp_index: by a whole warp, for a value that is the same in all its lanes.
@@ -44,31 +46,3 @@ INLINE void copy_bytes_async(u32 to, const void* from, int bytes) {
 }
 
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-template <int N> INLINE void pin(int (&values)[N]) {
-  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(values[i])::"memory");
-}
-
-// A TMA box of one matrix in a stack of them.
-struct Box3 {
-  const TensorMap& map;
-  int column, row, matrix;
-
-  INLINE void load(u32 to, u32 barrier, u64 policy) const {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "l"(policy) : "memory");
-  }
-};
-
-// A TMA box of a tensor with four axes, innermost first.
-struct Box4 {
-  const TensorMap& map;
-  int x, y, z, w;
-
-  INLINE void load(u32 to, u32 barrier, u64 policy) const {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(policy) : "memory");
-  }
-};

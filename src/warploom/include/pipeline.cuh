@@ -2,8 +2,8 @@
 // the role and buffer types that pipeline/emit.py generates. A Channel is one multistage buffer with its barriers, as a
 // Pipeline is in CUTLASS. pipeline/lower.py is the checker's model of this file.
 #pragma once
-#include "include/barrier.cuh"
-#include "include/tma.cuh"
+#include "include/sync/mbarrier.cuh"
+#include "include/copy/tma.cuh"
 
 struct Pipe;
 

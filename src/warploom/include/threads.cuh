@@ -1,6 +1,6 @@
-// Where a thread is, and how warps, blocks and kernels wait for one another without an mbarrier.
+// Where a thread is, and how warps and kernels wait for one another without an mbarrier.
 #pragma once
-#include "include/types.cuh"
+#include "include/sync/pdl.cuh"
 
 INLINE int lane_index() { return threadIdx.x % LANES; }
 
@@ -17,18 +17,6 @@ INLINE bool elect_lane() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 #endif
-}
-
-INLINE int cluster_rank() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-INLINE int cluster_blocks() {
-  int blocks;
-  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
-  return blocks;
 }
 
 INLINE u64 nanoseconds() {
@@ -55,13 +43,3 @@ template <int WARPS> INLINE void sync_warps(int id) {
   detail::watch_sync(id, WARPS);
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(WARPS * LANES) : "memory");
 }
-
-// Orders no memory, and so costs no GPU-wide fence.
-INLINE void sync_cluster_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
-
-INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-
-// Until this returns, the previous kernel may still be reading or writing any global memory.
-INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

@@ -22,7 +22,7 @@ from warploom.runtime.plan import Launch, Plan
 from warploom.runtime.target import unsupported
 from warploom.runtime.tracing import refuse_tracers
 
-_HEADERS = ("groups", "mma", "pipeline")
+_HEADERS = ("copy/cp_async", "groups", "mma/wgmma", "pipeline")
 _GRID_SCRATCH = 2 * LANES * 4  # bytes for each block: see GridLaunch
 
 

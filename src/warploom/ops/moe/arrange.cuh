@@ -1,6 +1,7 @@
 // One cluster sorts the (token, id) pairs by expert, by counting. Atomics decide the order within an expert, which no
 // result depends on. A single SM would take as long over a prompt's pairs as the rest of the card over x.
 #include "include/shared.cuh"
+#include "include/sync/cluster.cuh"
 #include "include/view.cuh"
 #include "ops/moe/tiles.cuh"
 

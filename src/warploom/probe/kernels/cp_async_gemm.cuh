@@ -1,5 +1,6 @@
 // The GEMM from stages that cp.async fills. Each warp takes a Square, which wmma.cuh or mma_sync.cuh has defined.
 #pragma once
+#include "include/copy/cp_async.cuh"
 #include "include/threads.cuh"
 #include "probe/kernels/tile.cuh"
 

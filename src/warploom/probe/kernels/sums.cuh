@@ -1,6 +1,6 @@
 // Sums are kept as words: one fp32 value in each, or two fp16 values.
 #pragma once
-#include "include/mma.cuh"
+#include "include/mma/wgmma.cuh"
 
 constexpr int PAIR_WORDS = 2 * sizeof(Accumulator) / sizeof(u32), PATCH_WORDS = PATCH_VALUES / 2 * PAIR_WORDS;
 

@@ -1,6 +1,6 @@
 // The GEMM out = x @ weight.T, of matrices that are SIZE square. Each block takes one tile.
 #pragma once
-#include "include/mma.cuh"
+#include "include/mma/wgmma.cuh"
 
 constexpr int STEPS = SIZE / SLAB;
 

@@ -1,6 +1,7 @@
 // mbarriers. Kernels reach them only through the types of pipeline.cuh and groups.cuh.
 #pragma once
 #include "include/shared.cuh"
+#include "include/sync/cluster.cuh"
 #include "include/threads.cuh"
 #include "include/watch.cuh"
 

@@ -1,5 +1,6 @@
-// Warpgroup matrix products from shared memory. The instruction itself is generated, since its text depends on N.
+// Warpgroup MMAs from shared memory. The instruction itself is generated, since its text depends on N.
 #pragma once
+#include "include/mma/fragments.cuh"
 #include "include/shared.cuh"
 
 constexpr int MMA_ROWS = 64, MMA_DEPTH = 16;
@@ -36,16 +37,3 @@ INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "
 template <int PENDING> INLINE void mma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
-
-// Keeps the compiler from moving work on these registers to before a wait.
-template <int N> INLINE void pin(float (&values)[N]) {
-  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
-}
-template <int N> INLINE void pin(u32 (&words)[N]) {
-  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(words[i])::"memory");
-}
-
-// Of each 16 x 8 patch of accumulators, a thread holds values 0 and 1 side by side, and 2 and 3 eight rows down.
-constexpr int PATCH_COLUMNS = 8, PATCH_VALUES = 4, PATCH_HALF = 8;
-INLINE int patch_row() { return threadIdx.x % LANES / 4; }
-INLINE int patch_column() { return threadIdx.x % 4 * 2; }
