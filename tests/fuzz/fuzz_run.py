@@ -68,7 +68,10 @@ def run_case(run, recipe, index, device):
     kernels, fetch = set(), driver.fetch
     case = Case(run, recipe, index, device, kernels if device == "cpu" else None)
     try:
-        with torch.no_grad(), mock.patch.object(driver, "fetch", lambda kernel: kernels.add(kernel) or fetch(kernel)):
+        with (
+            torch.no_grad(),
+            mock.patch.object(driver, "fetch", lambda kernel, arch: kernels.add(kernel) or fetch(kernel, arch)),
+        ):
             KINDS[recipe % len(KINDS)](case)
             problems = case.verdict()
     except Exception as error:

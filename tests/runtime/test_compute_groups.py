@@ -157,7 +157,7 @@ def layers(where):
 
 def fits(planned, sms):
     blocks_per_sm = planned.pipeline.pipeline._blocks_per_sm
-    return 1 <= planned.clusters <= part(sms).clusters_in_group(planned.cluster_blocks, blocks_per_sm)
+    return 1 <= planned.clusters <= part(sms).resident_clusters(planned.cluster_blocks, blocks_per_sm)
 
 
 def test_a_call_is_planned_for_its_streams_group_and_remembered_apart(monkeypatch):

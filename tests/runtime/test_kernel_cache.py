@@ -10,6 +10,7 @@ import pytest
 
 import warploom as wl
 from warploom.runtime import cache, compiler
+from warploom.runtime.arch import SM90
 from warploom.runtime.cache import CacheMiss, entry_path, fetch, read_entry
 from warploom.runtime.compiler import CompilerError, Kernel, compile_kernel, fingerprint
 
@@ -157,9 +158,9 @@ def test_the_key_covers_source_nested_headers_flags_and_compiler(monkeypatch):
     for name in "outer.cuh", "inner.cuh":
         headers[name] += " "
         keys.append(fingerprint(kernel))
-    for flags in (*compiler.OPTIONS, "-lineinfo"), ("-arch=sm_90", *compiler.OPTIONS[1:]):
-        monkeypatch.setattr(compiler, "OPTIONS", flags)
-        keys.append(fingerprint(kernel))
+    keys.append(fingerprint(kernel, SM90._replace(name="sm_90")))
+    monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, "-lineinfo"))
+    keys.append(fingerprint(kernel))
     for version in (98, 0), (98, 1), (99, 1):
         monkeypatch.setattr(compiler, "nvrtc_version", lambda version=version: version)
         keys.append(fingerprint(kernel))
@@ -169,7 +170,7 @@ def test_the_key_covers_source_nested_headers_flags_and_compiler(monkeypatch):
 @pytest.mark.parametrize(("version", "passed"), [((12, 6), False), ((12, 8), False), ((12, 9), True), ((13, 0), True)])
 def test_nvrtcs_own_cache_is_turned_off_where_it_has_one(monkeypatch, version, passed):
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: version)
-    assert ("--no-cache" in compiler.options()) == passed
+    assert ("--no-cache" in compiler.options(SM90)) == passed
 
 
 def test_a_second_compile_still_has_ptxas_report():

@@ -116,10 +116,10 @@ class Sweep:
         self.noise = max(LEAST_GAIN, 2.3 * (high - low) / math.sqrt(len(ratios)))
 
 
-def _run_step(sweeps: Sequence[Sweep], label: str, step: Callable[[Sweep, Harness], None]) -> None:
+def _run_step(sweeps: Sequence[Sweep], target: Target, label: str, step: Callable[[Sweep, Harness], None]) -> None:
     """All the problems take each step together, so that its kernels compile side by side."""
     plans = (plan_tiling(sweep.problem, tiling) for sweep in sweeps for tiling in sweep.pending)
-    precompile((kernel for plan in plans for kernel in plan.kernels), CompilerError)
+    precompile((kernel for plan in plans for kernel in plan.kernels), target, CompilerError)
     for index, sweep in enumerate(sweeps, 1):
         progress(f"[{index}/{len(sweeps)}] {label} of {sweep.key}: {len(sweep.pending)} candidates")
         try:
@@ -133,6 +133,6 @@ def tune(calls: Iterable[Call], target: Target) -> list[Sweep]:
     """One sweep for each key among the calls, whose tensors give only layouts and may be on the meta device."""
     distinct = {Key.of(describe_problem(call)): call for call in calls}
     sweeps = [Sweep(call, target) for call in distinct.values()]
-    _run_step(sweeps, "tiles", Sweep.survey)
-    _run_step([sweep for sweep in sweeps if not sweep.fault], "stages", Sweep.decide)
+    _run_step(sweeps, target, "tiles", Sweep.survey)
+    _run_step([sweep for sweep in sweeps if not sweep.fault], target, "stages", Sweep.decide)
     return sweeps

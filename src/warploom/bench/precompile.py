@@ -8,14 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from warploom.bench import progress
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel
+from warploom.runtime.target import Target
 
 
-def precompile(kernels: Iterable[Kernel], *ignored: type[Exception]) -> None:
+def precompile(kernels: Iterable[Kernel], target: Target, *ignored: type[Exception]) -> None:
     """Fill the cache. Ignore errors only where the kernel's user will meet them again, and report them."""
 
     def compile_one(kernel: Kernel) -> None:
         with contextlib.suppress(*ignored):
-            fetch(kernel, on_miss="compile")
+            fetch(kernel, target.arch, on_miss="compile")
 
     longest_first = sorted(set(kernels), key=lambda kernel: -len(kernel.source))
     progress(f"Compiling what the cache lacks of {len(longest_first)} kernels ...")

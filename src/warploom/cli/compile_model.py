@@ -48,15 +48,15 @@ def _writable_cache(chosen: Path | None) -> Path:
     return folder
 
 
-def _fill(kernels: "set[Kernel]") -> int:
+def _fill(kernels: "set[Kernel]", target: "Target") -> int:
     """Returns how many the cache lacked."""
     from warploom.bench.precompile import precompile
     from warploom.runtime.cache import entry_path, read_entry
 
     def absent() -> "list[Kernel]":
-        return [kernel for kernel in kernels if not ((path := entry_path(kernel)) and read_entry(path))]
+        return [kernel for kernel in kernels if not ((path := entry_path(kernel, target.arch)) and read_entry(path))]
 
-    precompile(missing := absent())
+    precompile(missing := absent(), target)
     if lost := absent():
         raise Refusal(f"{len(lost)} of {len(kernels)} kernels could not be written to the cache; is its disk full?")
     return len(missing)
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from warploom.cli.model_kernels import kernels_for
 
     kernels = kernels_for(checkpoint, target, arguments.quantize)
-    compiled = _fill(kernels)
+    compiled = _fill(kernels, card)
     data = {
         "model": checkpoint.name,
         "dtype": dtype,

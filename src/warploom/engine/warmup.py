@@ -38,8 +38,9 @@ def kernels_for(model: Any, sizes: Sizes, card: Target, team: Team | None = None
 def _runs_on_kernels(runner: Runner, model: Any, sizes: Sizes, team: Team | None) -> bool:
     """In a graph, a reference would pay for the whole width of the page table at every step."""
     if settings.cache and not unsupported(model.device) and model.dtype in KERNEL_DTYPES:
+        target = describe(model.device.index)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # running them would compile one at a time
-            list(pool.map(fetch, kernels_for(model, sizes, describe(model.device.index), team)))
+            list(pool.map(lambda kernel: fetch(kernel, target.arch), kernels_for(model, sizes, target, team)))
     fallbacks = counters.fallbacks
     runner.programs()[DECODE, 1]()
     return counters.fallbacks == fallbacks and not settings.disable

@@ -131,7 +131,7 @@ def with_stages(variant: Variant, most: int) -> Variant:
 
 def resident_clusters(shape: Shape, cluster_blocks: int, device: Target) -> int:
     if device.grain:
-        return device.clusters_in_group(cluster_blocks, shape.blocks_per_sm)
+        return device.resident_clusters(cluster_blocks, shape.blocks_per_sm)
     return int(device.sms * REACHABLE_SMS[cluster_blocks]) * shape.blocks_per_sm // cluster_blocks
 
 

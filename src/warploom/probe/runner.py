@@ -25,7 +25,7 @@ def _compile(probes: Mapping[str, Probe]) -> None:
     for probe in probes.values():
         with contextlib.suppress(Exception):
             kernels += probe.kernels(current_target())
-    precompile(kernels, Exception)
+    precompile(kernels, current_target(), Exception)
 
 
 def examine(probes: Mapping[str, Probe]) -> Iterator[Finding]:

@@ -96,12 +96,16 @@ class TensorMap(NamedTuple):
 
 
 class Record:
-    """A struct. Fields named in capitals are compile-time constants of its type, and take no bytes."""
+    """A struct. Fields named in capitals are compile-time constants of its type, and take no bytes.
+
+    Nor do those that are None or an empty list, which have the type Absent.
+    """
 
     def __init__(self, type_name: str, /, **fields: Any) -> None:
         self.type_name = type_name
         self.constants = {name: value for name, value in fields.items() if name.isupper()}
-        self.fields = {name: value for name, value in fields.items() if not name.isupper() and value not in (None, [])}
+        self.absent = [name for name, value in fields.items() if value in (None, [])]
+        self.fields = {name: value for name, value in fields.items() if not name.isupper() and name not in self.absent}
 
 
 _SCALARS = {
@@ -130,6 +134,7 @@ def _c_type(value: Any) -> str:
 
 def _declarations(record: Record, known: Container[str]) -> Iterator[str]:
     members = [constant(name, value, "static ") for name, value in record.constants.items()]
+    members += [f"[[maybe_unused]] static constexpr Absent {name}{{}};" for name in record.absent]
     for name, value in record.fields.items():
         while isinstance(value, list):
             name, value = f"{name}[{len(value)}]", value[0]

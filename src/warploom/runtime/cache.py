@@ -9,6 +9,7 @@ import os
 import warnings
 from pathlib import Path
 
+from warploom.runtime.arch import SM90, Arch
 from warploom.runtime.compiler import Kernel, compile_kernel, fingerprint
 from warploom.runtime.counters import counters
 from warploom.runtime.files import write_file
@@ -53,13 +54,13 @@ def _write_entry(path: Path, cubin: bytes) -> None:
             )
 
 
-def entry_path(kernel: Kernel) -> Path | None:
-    return settings.cache and settings.cache / f"{fingerprint(kernel)}{SUFFIX}"
+def entry_path(kernel: Kernel, arch: Arch = SM90) -> Path | None:
+    return settings.cache and settings.cache / f"{fingerprint(kernel, arch)}{SUFFIX}"
 
 
-def fetch(kernel: Kernel, *, on_miss: str | None = None) -> bytes:
+def fetch(kernel: Kernel, arch: Arch = SM90, *, on_miss: str | None = None) -> bytes:
     """The kernel's cubin, from the disk or else compiled and stored."""
-    path = entry_path(kernel)
+    path = entry_path(kernel, arch)
     if path and (cubin := read_entry(path)):
         return cubin
     if (on_miss or settings.on_miss) == "raise":
@@ -67,7 +68,7 @@ def fetch(kernel: Kernel, *, on_miss: str | None = None) -> bytes:
             f"this call needs a {kernel.name} kernel that is not in the cache ({settings.cache}), and on_miss is "
             "'raise': fill the cache with `warploom compile` under the same NVRTC, or set on_miss='compile'"
         )
-    cubin = compile_kernel(kernel).cubin
+    cubin = compile_kernel(kernel, arch).cubin
     counters.compiles += 1
     if path:
         _write_entry(path, cubin)

@@ -1,4 +1,4 @@
-"""CUDA source to an sm_90a cubin, through NVRTC. Needs no GPU, driver or toolkit."""
+"""CUDA source to a cubin, through NVRTC. Needs no GPU, driver or toolkit."""
 
 import hashlib
 import re
@@ -6,10 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from warploom.runtime.arch import SM90, Arch
 from warploom.runtime.versions import OLDEST_NVRTC, dotted
 
 PACKAGE = Path(__file__).parents[1]
-OPTIONS = ("-arch=sm_90a", "-std=c++20", "-default-device", "--ptxas-options=-v")
+OPTIONS = ("-std=c++20", "-default-device", "--ptxas-options=-v")
 # From this release NVRTC keeps a disk cache of its own wherever a driver is present, and a hit has no ptxas report.
 _SELF_CACHING = (12, 9)
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
@@ -54,8 +55,8 @@ def nvrtc_version() -> tuple[int, int]:
     return _nvrtc()[1]
 
 
-def options() -> tuple[str, ...]:
-    return (*OPTIONS, "--no-cache") if nvrtc_version() >= _SELF_CACHING else OPTIONS
+def options(arch: Arch) -> list[str]:
+    return [f"-arch={arch.name}", *OPTIONS, *["--no-cache"] * (nvrtc_version() >= _SELF_CACHING)]
 
 
 @cache
@@ -71,13 +72,13 @@ def _headers(source: str, found: dict[str, str]) -> dict[str, str]:
     return found
 
 
-def fingerprint(kernel: Kernel) -> str:
+def fingerprint(kernel: Kernel, arch: Arch = SM90) -> str:
     """Covers all that decides the binary, and nothing about where or when the package was installed."""
-    parts = (kernel, sorted(_headers(kernel.source, {}).items()), options(), nvrtc_version())
+    parts = (kernel, sorted(_headers(kernel.source, {}).items()), options(arch), nvrtc_version())
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
-def compile_kernel(kernel: Kernel) -> Compiled:
+def compile_kernel(kernel: Kernel, arch: Arch = SM90) -> Compiled:
     nvrtc, _ = _nvrtc()
     headers = _headers(kernel.source, {})
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
@@ -85,7 +86,7 @@ def compile_kernel(kernel: Kernel) -> Compiled:
         kernel.source.encode(), f"{kernel.name}.cu".encode(), len(names), texts, names
     )
     try:
-        flags = [option.encode() for option in options()]
+        flags = [option.encode() for option in options(arch)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)

@@ -65,7 +65,7 @@ def adopt_thread(device: int) -> None:
 def load(kernel: Kernel, shared_bytes: int, device: int) -> tuple[Any, Any]:
     """The module and its function. Modules are never unloaded: a captured graph may use one at any later time."""
     _primary_context(device)
-    module = checked(f"load {kernel.name}", cu.cuModuleLoadData(fetch(kernel)))
+    module = checked(f"load {kernel.name}", cu.cuModuleLoadData(fetch(kernel, describe(device).arch)))
     function = checked(f"find {kernel.name}", cu.cuModuleGetFunction(module, kernel.name.encode()))
     limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(f"give {kernel.name} its shared memory", cu.cuFuncSetAttribute(function, limit, shared_bytes))
@@ -128,7 +128,7 @@ def resident_clusters(launch: Launch, device: int) -> int:
         return checked("size the grid", cu.cuOccupancyMaxActiveClusters(function, config))
     each = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, launch.threads, launch.shared_bytes)
     each = checked("size the grid", each)
-    return where.clusters_in_group(launch.cluster_blocks, each) if where.grain else each * where.sms
+    return where.resident_clusters(launch.cluster_blocks, each) if where.grain else each * where.sms
 
 
 def split_sms(device: int, count: int, sms: int) -> list[Any]:

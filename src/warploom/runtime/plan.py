@@ -18,7 +18,7 @@ Constants = dict[str, bool | int | torch.dtype]
 
 
 class Launch(NamedTuple):
-    """Unless cooperative, a kernel starts as a dependent: it must wait_for_previous_kernel before touching memory."""
+    """Unless cooperative, a kernel is launched with PDL: it must wait_for_previous_kernel before touching memory."""
 
     kernel: Kernel
     arguments: Packed
@@ -26,7 +26,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster_blocks: int = 1
-    persistent: bool = False  # the blocks loop over the work, so the grid may shrink to what the card holds at once
+    persistent: bool = False  # the blocks loop over the work, so the grid may shrink to what the GPU holds at once
     cooperative: bool = False
     pipeline: object = None  # the plan of its barriers, which trace and debug modes name them by
 
@@ -60,7 +60,7 @@ def assemble(name: str, header: str, constants: Constants, arguments: Record, *g
     """The kernel in `header`, behind the constants, argument struct and generated code that it is written against."""
     packed = Packed(arguments)
     lines = [
-        '#include "include/types.cuh"',
+        '#include "include/absent.cuh"',
         *(constant(*item) for item in constants.items()),
         declare(arguments),
         f"static_assert(sizeof({arguments.type_name}) == {len(packed.data)});",

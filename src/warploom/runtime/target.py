@@ -1,29 +1,41 @@
-"""What a plan needs to know about a card, as plain data, so that planning works without one."""
+"""What a plan needs to know about a GPU, as plain data, so that planning works without one."""
 
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-HOPPER = (9, 0)
+from warploom.runtime.arch import ARCHS, SM90, Arch
+
+# A cluster must fit in one GPC, so larger ones cannot reach every SM. By a cluster's blocks, the share that it can.
+_H100_CLUSTER_REACH = (1, 1), (2, 1), (3, 0.89), (4, 0.91), (6, 0.78), (8, 0.91)
 
 
 class Target(NamedTuple):
+    """A GPU, or a green context on one. The defaults are an H100 SXM's, which stand in where nothing was measured."""
+
     name: str
     sms: int
     read_bandwidth: float  # bytes a second
-    grain: int = 0  # for a compute group: its SMs come in sets of this many, each of which lies in one GPC
+    grain: int = 0  # for a green context: its SMs come in sets of this many, each of which lies in one GPC
+    arch: Arch = SM90
+    gpcs: int = 8
+    l2_bytes: int = 50 << 20
+    tensor_rate: float = 1.0  # of an SM, beside an H100's
+    cluster_reach: tuple[tuple[int, float], ...] = _H100_CLUSTER_REACH
 
-    def clusters_in_group(self, cluster_blocks: int, blocks_per_sm: int) -> int:
-        """How many a compute group is sure to hold at once. Its sets may all lie in different GPCs."""
-        return self.sms // self.grain * (self.grain * blocks_per_sm // cluster_blocks)
+    def resident_clusters(self, cluster_blocks: int, blocks_per_sm: int) -> int:
+        """How many it is sure to hold at once: none of a size that it lacks."""
+        if self.grain:  # its sets may all lie in different GPCs
+            return self.sms // self.grain * (self.grain * blocks_per_sm // cluster_blocks)
+        return int(self.sms * dict(self.cluster_reach).get(cluster_blocks, 0)) * blocks_per_sm // cluster_blocks
 
 
 H100 = Target("h100-sxm", 132, 3.05e12)
 # For planning ahead. Only the H100 SXM's bandwidth is measured; the others scale it by the data sheets' figures.
 CARDS = {
-    card.name: card
-    for card in (
+    target.name: target
+    for target in (
         H100,
         Target("h100-pcie", 114, 1.82e12),
         Target("h100-nvl", 132, 3.55e12),
@@ -32,25 +44,26 @@ CARDS = {
     )
 }
 _ACHIEVED_SHARE = 0.91  # of the memory's nominal rate, on the H100 SXM
-# By raw stream, the compute group that it belongs to. Empty in a process that made none, which then pays for none.
+# By raw stream, the green context that it belongs to. Empty in a process that made none, which then pays for none.
 group_streams: dict[int, Target] = {}
 
 
 def current_group(index: int) -> Target | None:
-    """The compute group of the device's current stream. The CPU's index is -1."""
+    """The green context of the device's current stream. The CPU's index is -1."""
     return group_streams.get(torch._C._cuda_getCurrentRawStream(index)) if group_streams and index >= 0 else None
 
 
 def describe(index: int) -> Target:
-    """What a launch on the device's current stream has to run on: a compute group, or else the whole card."""
+    """What a launch on the device's current stream has to run on: a green context, or else the whole GPU."""
     return current_group(index) or describe_card(index)
 
 
 @cache
 def describe_card(index: int) -> Target:
-    card = torch.cuda.get_device_properties(index)
-    nominal = 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
-    return Target(card.name, card.multi_processor_count, nominal * _ACHIEVED_SHARE)
+    gpu = torch.cuda.get_device_properties(index)
+    nominal = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
+    arch = ARCHS.get((gpu.major, gpu.minor), SM90)  # any serves for a GPU that is `unsupported`
+    return Target(gpu.name, gpu.multi_processor_count, nominal * _ACHIEVED_SHARE, arch=arch)
 
 
 @cache
@@ -58,7 +71,7 @@ def unsupported(device: torch.device) -> str | None:
     """Why the kernels cannot run on this device, or None if they can."""
     if device.type != "cuda" or torch.version.cuda is None:
         return f"the tensors are on {device}, not on an NVIDIA GPU"
-    if torch.cuda.get_device_capability(device) != HOPPER:
+    if torch.cuda.get_device_capability(device) not in ARCHS:
         return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU (compute capability 9.0)"
     return None
 

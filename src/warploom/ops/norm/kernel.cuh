@@ -37,7 +37,7 @@ INLINE void write_vector(Element* row, int column, int pitch, const Pack<Element
 
 // Gives `use` the start and the index of each row of `out` that a row of x goes to.
 template <class A, class Use> INLINE void each_copy(const A& a, int row, Use use) {
-  if constexpr (requires { a.places; }) {
+  if constexpr (PRESENT<decltype(a.places)>) {
     ROLLED for (int copy = 0; copy < a.copies; copy++)
       if (const int place = a.places[row * a.copies + copy]; place >= 0) use(a.out + i64{place} * a.pitch, place);
   } else {

@@ -51,7 +51,7 @@ INLINE int window_start(const Arguments& a, int position) { return max(position 
 template <class A> INLINE Range keys_seen(const A& a, const Sequence& sequence, int token) {
   const int position = sequence.first_position + token;
   Range range{window_start(a, position), a.causal ? min(position + 1, sequence.keys) : sequence.keys};
-  if constexpr (requires { a.key_range; }) {
+  if constexpr (PRESENT<decltype(a.key_range)>) {
     range.first = max(range.first, read_index(a.key_range, sequence.index, token, 0));
     range.end = min(range.end, read_index(a.key_range, sequence.index, token, 1));
   }

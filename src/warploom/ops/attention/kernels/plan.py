@@ -89,7 +89,7 @@ def _prepare(fresh: Record, q: Layout | None, new_keys: Layout | None, /, **fiel
     arguments = Record(
         "Arguments",
         fresh=fresh,
-        **fields,
+        **dict.fromkeys(("k", "v", "batch", "slots", "positions")) | fields,
         tokens_of_q=q and view("QTokens", first_heads, general=True),
         tokens=first_heads.rows,
         heads=counts[0],

@@ -20,10 +20,10 @@ template <class Batch> INLINE Sequence sequence_of(const Batch& batch, int token
 }
 
 template <class A> INLINE Destination find_destination(const A& a, int token) {
-  if constexpr (requires { a.positions; }) {
+  if constexpr (PRESENT<decltype(a.positions)>) {
     const i64 position = *row_start(a.positions, token);
     return {position < 0 || position > MOST_INDEX ? -1 : static_cast<int>(position), NOWHERE};
-  } else if constexpr (requires { a.slots; }) {
+  } else if constexpr (PRESENT<decltype(a.slots)>) {
     const int slot = read_index(a.slots, token);
     if (slot >= a.capacity) *a.alarm = 1;
     return {0, slot >= 0 && slot < a.capacity ? Spot{slot / a.page_size, slot % a.page_size} : NOWHERE};
@@ -40,19 +40,19 @@ template <class A> INLINE void prepare(const A& a) {
   const int set = warp % sets;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if constexpr (requires { a.batch; })
+  if constexpr (PRESENT<decltype(a.batch)>)
     if (!__syncthreads_and(starts_ascend<THREADS, 1>(a.batch, threadIdx.x))) return;  // attend.cuh then gives NaN
   if (token >= a.tokens) return;
   const Destination destination = find_destination(a, token);
   const Angles angles(a.fresh.rope, destination.position);
-  if constexpr (requires { a.fresh.q; }) {
+  if constexpr (PRESENT<decltype(a.fresh.q)>) {
     const int head = set * HEADS_A_WARP;
     const auto load = load_from(a.fresh.q, row_start(a.tokens_of_q, token) + head * a.fresh.q.head_stride);
     if (set < query_sets)
       HeadSet<HEADS_A_WARP>(a.heads - head, angles, load)
           .template write<true>(a.fresh.q_norm, angles, store_to(a.fresh.q_out, {0, int(token)}, head));
   }
-  if constexpr (requires { a.fresh.k; }) {
+  if constexpr (PRESENT<decltype(a.fresh.k)>) {
     const int head = (set - query_sets) * HEADS_A_WARP;
     if (set >= query_sets)
       append_keys<HEADS_A_WARP>(a, token, head, a.key_heads - head, destination.spot, angles, [](auto...) {});

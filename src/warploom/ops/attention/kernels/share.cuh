@@ -15,7 +15,7 @@ struct Portion {
 
 template <class A> INLINE Range keys_of_sequence(const A& a, const Sequence& sequence) {
   Range all = EMPTY_UNION;
-  if constexpr (requires { a.key_range; }) {
+  if constexpr (PRESENT<decltype(a.key_range)>) {
     for (int token = 0; token < sequence.tokens; token++) all = unite(all, keys_seen(a, sequence, token));
   } else {
     all = {window_start(a, sequence.first_position), sequence.keys};

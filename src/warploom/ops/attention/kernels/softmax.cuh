@@ -137,12 +137,12 @@ INLINE float close_row(const A& a, const Task& task, int row, Range seen, Total 
   const Query query = task.query(row);
   total.shift = Scaling(a).true_shift(total.shift);
   float shrink = 1;
-  if constexpr (requires { a.sinks; }) {  // whose product must be rounded, as a shift is
+  if constexpr (PRESENT<decltype(a.sinks)>) {  // whose product must be rounded, as a shift is
     const float sink = __fmul_rn(widen(a.sinks.data[query.head * a.sinks.column_stride]), LOG2_E);
     shrink = total.raise(sink);
     total.sum += power_of_two(sink - total.shift);
   }
-  if constexpr (requires { a.lse; })
+  if constexpr (PRESENT<decltype(a.lse)>)
     if (reports && row < task.rows)
       a.lse[(i64{task.sequence} * a.heads + query.head) * a.batch.tokens + query.token] =
           (total.shift + __log2f(total.sum)) * LN_2;
