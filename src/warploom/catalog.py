@@ -5,7 +5,7 @@ from itertools import chain, product
 
 from warploom.comm.protocols import Collective
 from warploom.comm.protocols.world import KERNELS
-from warploom.gemm import menu
+from warploom.gemm import candidates
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.shapes import CONVOLUTION, FEW_ROWS, FEW_ROWS_GATED, GATHERED, GROUPED, TUNABLE
 from warploom.gemm.tiles import Variant, pipeline_of
@@ -19,16 +19,16 @@ def _variants() -> Iterator[Variant]:
     shapes = [(shape, False) for shape in TUNABLE] + [(shape, True) for shape in gathered]
     for (shape, gather), parts, out_bytes, fused, many in product(shapes, (1, 2), (2, 4), (False, True), (False, True)):
         if shape.columns // parts % (16 * parts) == 0 and (
-            not fused or (shape.few_rows and shape.rows <= menu.SCALED_ROWS)
+            not fused or (shape.few_rows and shape.rows <= candidates.SCALED_ROWS)
         ):
             variant = Variant(shape, parts, out_bytes, gather, fused, many)
-            yield from (variant, menu.with_stages(variant, menu.FEWEST_STAGES))
+            yield from (variant, candidates.with_stages(variant, candidates.FEWEST_STAGES))
 
 
 def _packed_variants() -> Iterator[Variant]:
     forms = (DENSE, Form("w8a16"), Form("2:4"), Form("blocks"), Form("w8a8", promote=False), Form("fp8"))
     for form, parts, out_bytes, fused, many in product(forms, (1, 2), (2, 4), (False, True), (False, True)):
-        for shape in GROUPED if form == DENSE else menu.packed_shapes(form, parts):
+        for shape in GROUPED if form == DENSE else candidates.packed_shapes(form, parts):
             if shape.columns // parts % 32 == 0 and (not fused or (form.halved and shape.few_rows)):
                 yield Variant(shape, parts, out_bytes, False, fused, many, form)
 

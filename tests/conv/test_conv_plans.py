@@ -12,8 +12,8 @@ from gemm.launch_twin import arguments
 from test_kernels_compile import assert_clean, empty
 
 import warploom as wl
-from warploom.gemm import menu
-from warploom.gemm.taps import Route, tap_pitch
+from warploom.gemm import candidates
+from warploom.gemm.im2col import Route, tap_pitch
 from warploom.ops.conv import plan as planning
 from warploom.ops.conv.call import ConvCall
 from warploom.runtime.arguments import TensorMap
@@ -125,7 +125,7 @@ def assert_encodable(spec):
 def test_launches_keep_within_the_hardwares_limits():
     for seed in SEEDS:
         _, plan, _, problem = case(seed)
-        tilings = menu.tilings(problem, DEVICES[seed % len(DEVICES)])
+        tilings = candidates.tilings(problem, DEVICES[seed % len(DEVICES)])
         for launch in *plan.launches, planning.build(problem, random.Random(seed).choice(tilings)):
             assert launch.threads in range(32, 1025, 32) and launch.shared_bytes <= 227 * 1024
             assert launch.clusters >= 1 and 1 <= launch.cluster_blocks <= 8
@@ -164,7 +164,7 @@ def test_one_dry_run_covers_every_batch(channels, size, filters, window, stride)
     with dry_run(H100, every_size=False) as needed:
         for batch in 1, 2, 3, 256, *random.Random(size).sample(range(4, 256), 24):
             convolve(batch)
-    assert needed and needed <= known and len(known) <= menu.MAX_KERNELS
+    assert needed and needed <= known and len(known) <= candidates.MAX_KERNELS
 
 
 @pytest.mark.parametrize(("channels", "size", "filters", "window", "stride"), RESNET)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from conv_oracle import assert_same, layer, operator, run, sums, whole
 
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.ops import call
 
 
@@ -56,7 +56,7 @@ def test_every_tiling(monkeypatch, case, batch, size, filters):
     choices, failures = [], []
 
     def list_them(problem, device):
-        choices.extend(menu.tilings(problem, device))
+        choices.extend(candidates.tilings(problem, device))
         return choices[0]
 
     monkeypatch.setattr(cost, "choose", list_them)

@@ -12,7 +12,7 @@ from launch_twin import Block, arguments, constants
 import warploom as wl
 from warploom import catalog
 from warploom.formats.stored import QUANTISED
-from warploom.gemm import grouped, menu
+from warploom.gemm import candidates, grouped
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.row_tiles import most_row_tiles
 from warploom.gemm.tiles import pipeline_of
@@ -66,7 +66,7 @@ def test_every_stored_step_is_taken_once_for_every_tile_of_rows(seed):
     rows, k = rng.choice((rng.randint(1, 32), rng.randint(33, 3000))), 4 * rng.randint(1, 400)
     weights = [weight_of(form, rng.randint(1, 2000), k, seed) for _ in range(rng.choice((1, 3)))]
     problem, _ = planned(rows, weights, device)
-    for tiling in some_tilings(menu.tilings(problem, device), rng):
+    for tiling in some_tilings(candidates.tilings(problem, device), rng):
         assert problem.form.kind != "blocks" or tiling.cluster_columns == 1
         for c, a, blocks in blocks_of(plan_tiling(problem, tiling).launches[-1]):
             covered, wanted = defaultdict(list), {}
@@ -90,7 +90,7 @@ def test_every_stored_step_is_taken_once_for_every_tile_of_rows(seed):
 def test_uneven_block_rows_are_dealt_evenly():
     weight = weight_of("blocks", 8192, 4096)
     problem, _ = planned(4096, [weight], H100)
-    tiling = next(t for t in menu.tilings(problem, H100) if t.cluster_blocks == 1)
+    tiling = next(t for t in candidates.tilings(problem, H100) if t.cluster_blocks == 1)
     launch = plan_tiling(problem, tiling).launches[-1]
     blocks = max((blocks for *_, blocks in blocks_of(launch)), key=len)
     loads = [sum(len(steps) for *_, steps in block.sparse_tiles([weight._sides[0].tolist()])) for block in blocks]
@@ -104,7 +104,9 @@ def test_every_tile_of_every_group_is_taken_once_however_the_rows_fall(seed):
     x, out = Layout.dense(0, (rows, 512), torch.bfloat16), Layout.dense(2, (rows, n), torch.bfloat16)
     problem = grouped.grouped_problem(x, None, grouped.Experts(DENSE, Layout.dense(1, (experts, n, 512), x.dtype)), out)
     counts = Counter(rng.choices(range(experts), [rng.random() ** 8 for _ in range(experts)], k=rows))
-    offered = [tiling for variant in menu.variants(problem) for tiling in menu.tilings_of(problem, variant, device)]
+    offered = [
+        tiling for variant in candidates.variants(problem) for tiling in candidates.tilings_of(problem, variant, device)
+    ]
     for tiling in some_tilings(offered, rng):
         height, table = tiling.variant.shape.rows, []
         for expert, count in sorted(counts.items()):
@@ -132,16 +134,16 @@ def test_one_dry_run_covers_every_row_count_and_verify_covers_its_pipelines(form
     for rows in 1, 8, 16, 17, 33, 128, 700, 9000:
         problem, needed = planned(rows, [weight], H100, **options)
         assert needed <= collected
-    assert {catalog._structure(pipeline_of(variant)[0]) for variant in menu.variants(problem)} <= verified()
+    assert {catalog._structure(pipeline_of(variant)[0]) for variant in candidates.variants(problem)} <= verified()
 
 
 def test_integer_sums_are_promoted_before_they_could_wrap():
     def promoted(k):
         problem, _ = planned(1, [weight_of("w8a8", 8, k)], H100)
-        return {variant.promoted for variant in menu.variants(problem)}
+        return {variant.promoted for variant in candidates.variants(problem)}
 
-    assert menu.LONGEST_EXACT * 128 * 128 < 2**31
-    assert (promoted(menu.LONGEST_EXACT), promoted(menu.LONGEST_EXACT + 1)) == ({False}, {True})
+    assert candidates.LONGEST_EXACT * 128 * 128 < 2**31
+    assert (promoted(candidates.LONGEST_EXACT), promoted(candidates.LONGEST_EXACT + 1)) == ({False}, {True})
 
 
 @pytest.mark.parametrize("device", [H100, H100._replace(sms=8, grain=8), H100._replace(sms=24, grain=8)])
@@ -163,4 +165,8 @@ def test_any_two_kinds_of_experts_share_a_height_in_clusters_that_fit(device):
         tilings = grouped.choose_together([problem(first, rows, True), problem(second, rows, False)], device)
         assert len({tiling.variant.shape.rows for tiling in tilings}) == 1
         for tiling in tilings:
-            assert 1 <= tiling.clusters <= menu.resident_clusters(tiling.variant.shape, tiling.cluster_blocks, device)
+            assert (
+                1
+                <= tiling.clusters
+                <= candidates.resident_clusters(tiling.variant.shape, tiling.cluster_blocks, device)
+            )

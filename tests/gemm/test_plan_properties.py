@@ -10,7 +10,8 @@ import torch
 from launch_twin import Block, arguments, constants, quotient
 
 import warploom as wl
-from warploom.gemm import cost, menu, records
+from warploom.gemm import candidates, cost
+from warploom.gemm.im2col import divisor
 from warploom.ops.linear.call import FIRST_WEIGHT, Call, check_call
 from warploom.ops.linear.plan import describe_problem, plan_linear, plan_tiling
 from warploom.runtime.arguments import TensorMap
@@ -89,7 +90,7 @@ def case(seed):
     """A call, its card, and its plans: the chosen one, then some that another cost model could choose."""
     call, device = random_call(seed), DEVICES[seed % len(DEVICES)]
     problem = describe_problem(call)
-    tilings = menu.tilings(problem, device)
+    tilings = candidates.tilings(problem, device)
     others = random.Random(seed).sample(tilings, min(3, len(tilings)))
     return call, device, [plan_linear(call, device), *(plan_tiling(problem, tiling) for tiling in others)]
 
@@ -148,11 +149,11 @@ def test_the_magic_divisors_are_exact_below_two_to_the_31():
     rng, top = random.Random(0), 2**31 - 1
     near_powers = [2**power + step for power in range(2, 31) for step in (-1, 0, 1)]
     for value in *range(1, 600), *near_powers, *(rng.randint(1, top) for _ in range(500)), top:
-        divisor = type("Divisor", (), records.divisor(value).fields)
+        magic = type("Divisor", (), divisor(value).fields)
         # The error grows with n, and shows first just below a multiple.
         last = top // value * value
         for n in 0, value - 1, value, last - 1, last, top, rng.randint(0, top):
-            assert quotient(n, divisor) == n // value
+            assert quotient(n, magic) == n // value
 
 
 def assert_addressable(spec):
@@ -253,7 +254,7 @@ def test_the_cases_reach_every_kind_of_launch():
     for flag in "GATHER", "TRANSPOSED", "FEW_ROWS", "RESIDENT_X", "SCALED_X", "TMA_STORE":
         assert {getattr(c, flag) for _, c, _ in launches} == {0, 1}, flag
     schedules = [a.schedule for _, _, a in launches]
-    assert {(s.cluster_rows.value, s.cluster_columns.value) for s in schedules} == set(menu.CLUSTERS)
+    assert {(s.cluster_rows.value, s.cluster_columns.value) for s in schedules} == set(candidates.CLUSTERS)
     assert any(s.splits.value > 1 and s.sharers.value > 1 for s in schedules)
     assert any(s.heights[0].value != s.heights[1].value for s in schedules)
 

@@ -6,7 +6,7 @@ from oracle import check_linear
 from traps import fenced
 
 import warploom as wl
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.ops.linear import dispatch
 
 pytestmark = pytest.mark.gpu
@@ -57,7 +57,7 @@ def test_every_tiling(monkeypatch, case, m, n, k):
     choices = []
 
     def list_them(problem, device):
-        choices.extend(menu.tilings(problem, device))
+        choices.extend(candidates.tilings(problem, device))
         return choices[0]
 
     monkeypatch.setattr(cost, "choose", list_them)

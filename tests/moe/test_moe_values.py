@@ -9,7 +9,7 @@ from moe_oracle import FP8, SCHEMES, check_grouped, check_moe, experts, layer
 from traps import ON_GPU, WITH_JIT_TRACE, poisoned
 
 import warploom as wl
-from warploom.gemm import menu
+from warploom.gemm import candidates
 from warploom.ops import call as calls
 from warploom.ops.moe import plan
 
@@ -238,13 +238,15 @@ def test_every_tiling(device, monkeypatch, scheme, share):
     with pytest.raises(ZeroDivisionError):
         wl.moe(**call)
     (gated, plain), card = asked
-    monkeypatch.setattr(menu, "LIKELY_FULL", len(middle))  # few-row tiles too
-    partners = {variant.shape.rows: next(menu.tilings_of(plain, variant, card)) for variant in menu.variants(plain)}
-    offered = [(problem, variant) for problem in (gated, plain) for variant in menu.variants(problem)]
+    monkeypatch.setattr(candidates, "LIKELY_FULL", len(middle))  # few-row tiles too
+    partners = {
+        variant.shape.rows: next(candidates.tilings_of(plain, variant, card)) for variant in candidates.variants(plain)
+    }
+    offered = [(problem, variant) for problem in (gated, plain) for variant in candidates.variants(problem)]
     usable = [(problem, variant) for problem, variant in offered if variant.shape.rows in partners]
     assert len(usable) >= SHARES
     for problem, variant in usable[share::SHARES]:
-        for tiling in menu.tilings_of(problem, variant, card):
+        for tiling in candidates.tilings_of(problem, variant, card):
             chosen = [tiling, partners[tiling.variant.shape.rows]] if problem is gated else [tiling]
             monkeypatch.setattr(plan, "choose_together", lambda *_, chosen=chosen: chosen)
             calls._remembered.runners.clear()

@@ -2,7 +2,7 @@
 
 from warploom import catalog
 from warploom import pipeline as pl
-from warploom.gemm import menu
+from warploom.gemm import candidates
 from warploom.gemm.tiles import pipeline_of
 
 
@@ -10,8 +10,8 @@ def test_every_depth_that_a_tuning_file_can_name_is_sound():
     verified = {catalog._structure(pipeline.plan()) for pipeline in catalog.pipelines()}
     between = {}
     for variant in set(catalog._variants()):
-        for depth in range(menu.FEWEST_STAGES, menu.stages_of(variant)):
-            plan = pipeline_of(menu.with_stages(variant, depth))[0]
+        for depth in range(candidates.FEWEST_STAGES, candidates.stages_of(variant)):
+            plan = pipeline_of(candidates.with_stages(variant, depth))[0]
             between.setdefault(catalog._structure(plan), plan)
     plans = [plan for structure, plan in between.items() if structure not in verified]
     assert plans

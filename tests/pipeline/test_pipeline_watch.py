@@ -10,7 +10,7 @@ from ranks import Ranks
 
 import warploom as wl
 from warploom import pipeline as pl
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.ops.linear import dispatch
 from warploom.pipeline.watch import Event, Trace, TracedLaunch, watched
 from warploom.runtime.compiler import compile_kernel
@@ -64,7 +64,7 @@ def test_every_gemm_tiling_does_what_its_model_does(monkeypatch, m, n, k, kind):
         dispatch._remembered.runners.clear()
         return wl.linear(x, weight, **options)
 
-    run(lambda problem, device: choices.extend(menu.tilings(problem, device)) or choices[0])
+    run(lambda problem, device: choices.extend(candidates.tilings(problem, device)) or choices[0])
     for tiling in choices:
         with pl.trace(blocks=tiling.cluster_blocks) as trace:
             traced = run(lambda *_, tiling=tiling: tiling)

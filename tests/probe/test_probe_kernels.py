@@ -11,7 +11,7 @@ import torch
 
 from warploom import pipeline as pl
 from warploom.bench import Refusal
-from warploom.gemm import menu
+from warploom.gemm import candidates
 from warploom.probe import NAMES, stage_counts
 from warploom.probe.claims import launches, stages
 from warploom.probe.measuring import checked_errors
@@ -53,7 +53,7 @@ def test_every_kernel_compiles_and_keeps_its_work(name, tmp_path):
 @pytest.mark.parametrize("shape", stages.GEMMS.values())
 def test_a_gemm_has_the_stages_that_its_label_says(shape):
     tilings = stage_counts.gemm_by_stages(stage_counts.gemm_call(*shape, H100), H100)
-    assert [menu.stages_of(tiling.variant) for tiling in tilings.values()] == list(tilings)
+    assert [candidates.stages_of(tiling.variant) for tiling in tilings.values()] == list(tilings)
     assert {2, 3, 4} <= tilings.keys()
 
 

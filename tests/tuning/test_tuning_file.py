@@ -12,7 +12,7 @@ from tuning_helpers import CARD, LAYERS, call_of, empty, own_settings, problem_o
 
 import warploom as wl
 from warploom.cli import checkup
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
 from warploom.ops.linear import dispatch
@@ -187,9 +187,9 @@ def test_an_update_keeps_the_keys_that_it_does_not_know(path):
 @pytest.mark.parametrize("m", [1, 7, 40, 700])
 def test_whatever_tune_may_save_loads_as_the_same_tiling(layer, m):
     problem = problem_of(layer, m, 520, 1096)
-    variants = [menu.with_stages(v, most) for v in menu.tunable_variants(problem) for most in (2, 16)]
-    tilings = [tiling for variant in variants for tiling in menu.tilings_of(problem, variant, CARD)]
-    assert set(menu.tilings(problem, CARD)) < set(tilings)
+    variants = [candidates.with_stages(v, most) for v in candidates.tunable_variants(problem) for most in (2, 16)]
+    tilings = [tiling for variant in variants for tiling in candidates.tilings_of(problem, variant, CARD)]
+    assert set(candidates.tilings(problem, CARD)) < set(tilings)
     for tiling in tilings:
         entry = {"problem": Key.of(problem)._asdict(), "tiling": Choice.of(tiling)._asdict()}
         table = file._parse(json.loads(changed(linear=[entry])), CARD)

@@ -8,7 +8,7 @@ import torch
 from tuning_helpers import CARD, call_of, problem_of
 
 from warploom.bench.harness import open_harness
-from warploom.gemm import menu, shapes
+from warploom.gemm import candidates, shapes
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tuning.entry import Choice
 from warploom.ops.linear.plan import describe_problem, plan_tiling
@@ -18,13 +18,13 @@ from warploom.runtime.target import describe
 
 
 def test_a_plain_problem_may_take_every_shape():
-    assert [v.shape for v in menu.tunable_variants(problem_of("plain", 300, 512, 768))] == list(shapes.TUNABLE)
+    assert [v.shape for v in candidates.tunable_variants(problem_of("plain", 300, 512, 768))] == list(shapes.TUNABLE)
 
 
 @pytest.mark.parametrize("shape", shapes.TUNABLE, ids=lambda shape: "-".join(str(int(field)) for field in shape))
 def test_each_shape_compiles_without_spills(shape):
     problem = problem_of("plain", 7, 512, 768)
-    (variant,) = (variant for variant in menu.tunable_variants(problem) if variant.shape == shape)
+    (variant,) = (variant for variant in candidates.tunable_variants(problem) if variant.shape == shape)
     (launch,) = plan_tiling(problem, Tiling(variant)).launches
     compiled = compile_kernel(launch.kernel)
     assert "registers" in compiled.log and "warning" not in compiled.log and not compiled.defects
@@ -33,7 +33,7 @@ def test_each_shape_compiles_without_spills(shape):
 def test_a_few_row_kernel_is_offered_only_rows_that_it_holds():
     for m in (8, 9, 17, 64, 65):
         problem = problem_of("swiglu", m, 512, 768)
-        offered = [v for v in menu.tunable_variants(problem) if any(menu.tilings_of(problem, v, CARD))]
+        offered = [v for v in candidates.tunable_variants(problem) if any(candidates.tilings_of(problem, v, CARD))]
         assert {v.shape.rows for v in offered if v.shape.few_rows} == {rows for rows in (8, 16, 32, 64) if rows >= m}
         assert any(v.fused_norm for v in offered) == (m <= 32)
 
@@ -43,8 +43,12 @@ def test_a_few_row_kernel_is_offered_only_rows_that_it_holds():
 def test_each_shape_is_right_on_a_ragged_problem_with_the_most_and_the_fewest_stages(sizes):
     call, card = call_of("plain", *sizes), describe(torch.cuda.current_device())
     problem = describe_problem(call)
-    variants = {menu.with_stages(v, most) for v in menu.tunable_variants(problem) for most in (menu.FEWEST_STAGES, 16)}
-    tilings = [tiling for variant in variants for tiling in menu.tilings_of(problem, variant, card)]
+    variants = {
+        candidates.with_stages(v, most)
+        for v in candidates.tunable_variants(problem)
+        for most in (candidates.FEWEST_STAGES, 16)
+    }
+    tilings = [tiling for variant in variants for tiling in candidates.tilings_of(problem, variant, card)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(fetch, {plan_tiling(problem, tiling).launches[0].kernel for tiling in tilings}))
     with open_harness(call) as harness:

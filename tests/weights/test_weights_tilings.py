@@ -3,7 +3,7 @@
 import pytest
 from weights_oracle import FORMS, plain, swiglu
 
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.ops.linear import dispatch
 
 pytestmark = pytest.mark.gpu
@@ -28,8 +28,8 @@ def test_every_tiling(monkeypatch, form, case, share):
 
     def next_tiling(problem, device):
         """A call may be two products, of which one runs out of tilings first."""
-        mine = menu.variants(problem)[share::SHARES]
-        left = [tiling for tiling in menu.tilings(problem, device) if tiling.variant in mine][turn:]
+        mine = candidates.variants(problem)[share::SHARES]
+        left = [tiling for tiling in candidates.tilings(problem, device) if tiling.variant in mine][turn:]
         forced.extend(left[:1])
         return left[0] if left else choose(problem, device)
 

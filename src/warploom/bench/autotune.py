@@ -9,7 +9,7 @@ from typing import NamedTuple
 from warploom.bench import Refusal, one_line, progress
 from warploom.bench.harness import Harness, open_harness
 from warploom.bench.precompile import precompile
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.gemm.problem import Problem
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tuning.entry import Choice, Key
@@ -42,7 +42,9 @@ class Candidate:
 
 def shortlist(problem: Problem, target: Target) -> list[Tiling]:
     """The cost model's choice, each tile's most promising tiling, and then the most promising of the rest."""
-    every = [t for variant in menu.tunable_variants(problem) for t in menu.tilings_of(problem, variant, target)]
+    every = [
+        t for variant in candidates.tunable_variants(problem) for t in candidates.tilings_of(problem, variant, target)
+    ]
     predicted = {tiling: cost.predict(problem, tiling, target) for tiling in every}
     least = min(predicted.values())
     ranked = sorted(every, key=predicted.__getitem__)

@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from warploom.cli.model_kernels import kernels_for
 
     kernels = kernels_for(checkpoint, target, arguments.quantize)
-    compiled = _fill(kernels, card)
+    compiled = _fill(kernels, target)
     data = {
         "model": checkpoint.name,
         "dtype": dtype,

@@ -4,11 +4,11 @@ from functools import lru_cache
 
 import torch
 
-from warploom.gemm.generate import epilogue_source, mma_source
+from warploom.gemm.arguments import arguments_of, element_of, line_of, operand_views, stores_by_tma
+from warploom.gemm.im2col import LINE_BYTES, Route, piece_of
 from warploom.gemm.problem import SCALE_BLOCK, Problem
-from warploom.gemm.records import arguments_of, element_of, line_of, operand_views, stores_by_tma
-from warploom.gemm.taps import LINE_BYTES, Route, piece_of
 from warploom.gemm.tiles import MATH_REGISTERS, PLACES_BYTES, Shape, Tiling, Variant, math_role, pipeline_of
+from warploom.gemm.wgmma import epilogue_source, mma_source
 from warploom.runtime.arguments import Record
 from warploom.runtime.plan import Constants, Launch, assemble
 

@@ -8,7 +8,7 @@ about 1,200.
 
 from functools import lru_cache
 
-from warploom.gemm.menu import resident_clusters, tilings
+from warploom.gemm.candidates import resident_clusters, tilings
 from warploom.gemm.problem import DENSE, Problem
 from warploom.gemm.row_tiles import likely_row_tiles
 from warploom.gemm.tiles import Tiling, Variant

@@ -2,7 +2,7 @@
 
 Which rows each expert has is known only on the device. An earlier kernel lists the tiles there, in an int32 table
 [1 + most_row_tiles, 4]: first (number of tiles, 0, 0, 0), and then for each (expert, first row, one past the last row,
-its place in a band: see bands.cuh).
+its place in a band: see raster.cuh).
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
 from warploom.gemm.problem import SCALE_BLOCK, Form, Problem, Segment
 from warploom.gemm.program import PRODUCT, Program, Step
@@ -52,7 +52,9 @@ def grouped_problem(
 @lru_cache(maxsize=4096)
 def _best_by_rows(problem: Problem, device: Target) -> dict[int, tuple[float, Tiling]]:
     """The quickest tiling, with its time, for each height of tile."""
-    offered = [tiling for variant in menu.variants(problem) for tiling in menu.tilings_of(problem, variant, device)]
+    offered = [
+        tiling for variant in candidates.variants(problem) for tiling in candidates.tilings_of(problem, variant, device)
+    ]
     timed = sorted(((cost.predict(problem, tiling, device), tiling) for tiling in offered), key=lambda each: -each[0])
     return {tiling.variant.shape.rows: (time, tiling) for time, tiling in timed}
 
@@ -68,7 +70,7 @@ def choose_together(problems: Sequence[Problem], device: Target) -> list[Tiling]
 
 def every_grouped_tiling(problem: Problem) -> list[Tiling]:
     """One for each kernel that the problem could need with any number of rows. They serve only to compile."""
-    return [Tiling(variant) for variant in menu.variants(problem)]
+    return [Tiling(variant) for variant in candidates.variants(problem)]
 
 
 def build_grouped(problem: Problem, tiling: Tiling, table: Layout) -> Launch:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from warploom.gemm.im2col import Neighbours, Route, Window
 from warploom.gemm.program import Program
-from warploom.gemm.taps import Neighbours, Route, Window
 from warploom.runtime.arguments import Number, Record, TensorMap, view
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR_BYTES, Layout

@@ -3,7 +3,7 @@
 // A cluster is cluster_rows x cluster_columns neighbouring tiles (a unit), times `splits` shares of K. Blocks in a
 // column of the unit share their weight tile by multicast, and blocks in a row their x tile.
 #pragma once
-#include "gemm/bands.cuh"
+#include "gemm/raster.cuh"
 #include "include/threads.cuh"
 
 // Exact below 2^31. The division instruction would take hundreds of cycles between one tile and the next.

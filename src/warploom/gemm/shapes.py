@@ -1,6 +1,6 @@
 """The tile shapes that each kind of product may use."""
 
-from warploom.gemm.taps import Route
+from warploom.gemm.im2col import Route
 from warploom.gemm.tiles import Shape
 
 FEW_ROWS = Shape(16, 64, slabs=2, blocks_per_sm=2, few_rows=True)

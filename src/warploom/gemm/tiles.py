@@ -5,17 +5,14 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from warploom.gemm.im2col import Route
 from warploom.gemm.problem import DENSE, Form
-from warploom.gemm.taps import LINE_BYTES as LINE_BYTES
-from warploom.gemm.taps import Route
+from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
 from warploom.pipeline import Buffer, Peers, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.declare import Loop, Use
 from warploom.pipeline.registers import GROUP_WARPS, LANES
 from warploom.runtime.integers import round_up
 
-MMA_ROWS = 64
-WARP_ROWS = 16
-SLAB = 64  # 16-bit elements of K in a line
 PLACES_BYTES = 16  # that say where the values of a 2:4 weight's line belong
 TERM_BYTES = 8  # a channel's factor and shift
 MAX_STAGES = 16

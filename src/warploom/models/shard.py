@@ -9,7 +9,7 @@ from torch import Tensor
 from warploom.formats.pieces import check_finite
 from warploom.formats.quantized import quantize
 from warploom.gemm.problem import SCALE_BLOCK, VECTOR
-from warploom.gemm.tiles import SLAB
+from warploom.gemm.wgmma import SLAB
 from warploom.models.decoder import MIXTURES
 from warploom.models.loading import is_fp8
 from warploom.models.weights import Weight, part_of, put, skeleton

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import warploom as wl
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.gemm.tiles import Tiling
 from warploom.ops.attention.dense import AttentionCall
 from warploom.ops.linear.call import Call
@@ -36,8 +36,8 @@ def gemm_call(rows: int, columns: int, depth: int, target: Target) -> Call:
 def gemm_by_stages(call: Call, target: Target) -> dict[int, Tiling]:
     """The cost model's tiling, by its stages."""
     tiling = cost.choose(describe_problem(call), target)
-    depths = range(menu.FEWEST_STAGES, menu.stages_of(tiling.variant) + 1)
-    return {depth: tiling._replace(variant=menu.with_stages(tiling.variant, depth)) for depth in depths}
+    depths = range(candidates.FEWEST_STAGES, candidates.stages_of(tiling.variant) + 1)
+    return {depth: tiling._replace(variant=candidates.with_stages(tiling.variant, depth)) for depth in depths}
 
 
 def _with_stages(item: Any, stages: dict[str, int], made: dict[str, Any]) -> Any:

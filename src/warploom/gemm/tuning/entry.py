@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.gemm import menu
+from warploom.gemm import candidates
 from warploom.gemm.problem import VECTOR, NormLayout, Problem, Segment
 from warploom.gemm.program import LEAVES, PRODUCT, Program
 from warploom.gemm.tiles import Shape, Tiling, Variant
@@ -109,7 +109,7 @@ class Choice(NamedTuple):
         variant, shape = tiling.variant, tiling.variant.shape
         tile = shape.rows, shape.columns, shape.groups, shape.teams, shape.slabs, shape.blocks_per_sm, shape.few_rows
         cluster = tiling.cluster_rows, tiling.cluster_columns, tiling.splits
-        return cls(*tile, menu.stages_of(variant), variant.fused_norm, *cluster)
+        return cls(*tile, candidates.stages_of(variant), variant.fused_norm, *cluster)
 
     def __str__(self) -> str:
         words = [
@@ -128,13 +128,16 @@ class Choice(NamedTuple):
     def variant(self, problem: Problem) -> Variant | None:
         """None unless the menu offers it for such a problem, with some number of rows."""
         shape = Shape(self.rows, self.columns, self.groups, self.teams, self.slabs, self.blocks_per_sm, self.few_rows)
-        for variant in menu.tunable_variants(problem):
-            if (variant.shape, variant.fused_norm) == (shape, self.fused_norm) and self.stages >= menu.FEWEST_STAGES:
-                return menu.with_stages(variant, self.stages)
+        for variant in candidates.tunable_variants(problem):
+            if (variant.shape, variant.fused_norm) == (
+                shape,
+                self.fused_norm,
+            ) and self.stages >= candidates.FEWEST_STAGES:
+                return candidates.with_stages(variant, self.stages)
         return None
 
     def tiling(self, problem: Problem, device: Target) -> Tiling | None:
         """Picked from the menu and never built from these numbers, so that no file can make a kernel hang."""
         variant, cluster = self.variant(problem), (self.cluster_rows, self.cluster_columns, self.splits)
-        offered = menu.tilings_of(problem, variant, device) if variant else ()
+        offered = candidates.tilings_of(problem, variant, device) if variant else ()
         return next((t for t in offered if (t.cluster_rows, t.cluster_columns, t.splits) == cluster), None)

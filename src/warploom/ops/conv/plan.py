@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
+from warploom.gemm.im2col import Neighbours, Pair, Window, tap_pitch
 from warploom.gemm.problem import DENSE, OUT_SCALE, RESIDUAL_SCALE, Channels, Form, Problem, Segment
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
-from warploom.gemm.taps import LINE_BYTES, Neighbours, Pair, Window, tap_pitch
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace
+from warploom.gemm.wgmma import LINE_BYTES
 from warploom.ops.conv.pack import plan_pack
 from warploom.runtime.arguments import TensorMap
 from warploom.runtime.checks import MAX_EXTENT
@@ -92,7 +93,7 @@ class _Planner:
         return runs, matrix, Window((height, 1), (down, 1), (top, 0), (dilation, 1), places, folded=True)
 
     def finish(self, problem: Problem, device: Target, every_size: bool) -> Plan:
-        tilings = map(Tiling, menu.variants(problem)) if every_size else [cost.choose(problem, device)]
+        tilings = map(Tiling, candidates.variants(problem)) if every_size else [cost.choose(problem, device)]
         return Plan((*self.launches, *(build(problem, tiling) for tiling in tilings)), self.scratch.nbytes)
 
 

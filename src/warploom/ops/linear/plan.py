@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.gemm import cost, menu
+from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
 from warploom.gemm.problem import DENSE, SCALE_BLOCK, VECTOR, Form, NormLayout, Problem, Segment
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
@@ -220,5 +220,8 @@ def every_kernel(call: Call, device: Target) -> Iterator[Kernel]:
         problem = describe_problem(call)
         scratch = Scratch(problem.out.slot + 1)
         for stage in _stages(problem, scratch):
-            for variant in (*menu.variants(stage), *(tuned_variants(stage, device) if problem.form == DENSE else ())):
+            for variant in (
+                *candidates.variants(stage),
+                *(tuned_variants(stage, device) if problem.form == DENSE else ()),
+            ):
                 yield from (launch.kernel for launch in _launches(stage, Tiling(variant), scratch))

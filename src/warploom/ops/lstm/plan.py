@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from warploom.gemm.generate import mma_source
 from warploom.gemm.problem import VECTOR
+from warploom.gemm.wgmma import mma_source
 from warploom.ops.lstm.tiling import SUMS_PITCH, THREADS, Sizes, Tiling
 from warploom.runtime.arguments import Address, Integer, Long, Record
 from warploom.runtime.integers import ceil_div

@@ -1,6 +1,6 @@
 // From each expert's rows to the table of tiles that a grouped product reads. In every block, thread e has expert e.
 #pragma once
-#include "gemm/bands.cuh"
+#include "gemm/raster.cuh"
 #include "include/threads.cuh"
 
 struct Scanned { int through, total; };  // over the threads up to and including this one, and over all

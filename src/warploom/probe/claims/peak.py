@@ -11,7 +11,7 @@ import warploom as wl
 from warploom import pipeline as pl
 from warploom.bench.machine import current_target
 from warploom.bench.timing import Function, graph_clock
-from warploom.gemm.tiles import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
+from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
 from warploom.pipeline.registers import GROUP_WARPS, LANES
 from warploom.probe.finding import SLACK, Check, Measurement, Probe, Reading, Readings
 from warploom.probe.kernels import PTX_TYPES, count_words, kernel, mma_source, room, sources, wmma_source

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from warploom.gemm.generate import mma_source
-from warploom.gemm.tiles import MMA_ROWS, SLAB
+from warploom.gemm.wgmma import MMA_ROWS, SLAB, mma_source
 from warploom.ops.attention.kernels import records
 from warploom.ops.attention.kernels.shapes import Shape, pipeline_of
 from warploom.ops.attention.problem import SCALE, SOFTCAP, Dense, Paged, Settled

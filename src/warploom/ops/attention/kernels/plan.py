@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from warploom.gemm.tiles import MMA_ROWS
+from warploom.gemm.wgmma import MMA_ROWS
 from warploom.ops.attention.kernels import records, shapes
 from warploom.ops.attention.kernels.build import MOST_SPLIT_ROWS, build, count_tiles, head_ratio, tma_can_load
 from warploom.ops.attention.problem import Append, Dense, Paged, Rotate

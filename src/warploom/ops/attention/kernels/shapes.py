@@ -5,7 +5,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from warploom.gemm.tiles import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
+from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
 from warploom.ops.attention.problem import LARGEST_HEAD
 from warploom.pipeline import Buffer, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.registers import GROUP_WARPS

@@ -7,6 +7,8 @@ import torch
 from warploom.gemm.program import NUMBER, OPERAND, PRIMITIVES, PRODUCT, Step
 from warploom.runtime.arguments import C_TYPES
 
+MMA_ROWS, WARP_ROWS = 64, 16
+SLAB, LINE_BYTES = 64, 128  # a line of the widest swizzle, in 16-bit elements and in bytes
 # By the operands' dtype: the instruction's types, and what follows its predicate. Only 16 bits can be transposed.
 _EIGHT_BIT = {
     torch.int8: ("s32.s8.s8", ""),

@@ -2,9 +2,9 @@
 
 import torch
 
+from warploom.gemm.im2col import Neighbours, Route, Window, divisor, piece_of, tap_pitch
 from warploom.gemm.problem import EPS, OUT_SCALE, RESIDUAL_SCALE, VECTOR, Channels, Problem, Segment
 from warploom.gemm.program import NUMBER
-from warploom.gemm.taps import Neighbours, Route, Window, divisor, piece_of, tap_pitch
 from warploom.gemm.tiles import LINE_BYTES, PLACES_BYTES, SLAB, WARP_ROWS, Shape, Tiling
 from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
 from warploom.runtime.integers import ceil_div

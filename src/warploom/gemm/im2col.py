@@ -4,12 +4,12 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+from warploom.gemm.wgmma import LINE_BYTES
 from warploom.runtime.arguments import Address, Long, Record, Traversal
 from warploom.runtime.integers import ceil_div, round_up
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 
 Pair = tuple[int, int]  # down, across
-LINE_BYTES = 128
 
 
 class Route(Enum):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from warploom.gemm.im2col import Route
 from warploom.gemm.norms import SCALED_ROWS as SCALED_ROWS
 from warploom.gemm.norms import can_scale, fuses_norm, stays_resident
 from warploom.gemm.problem import DENSE, SCALE_BLOCK, Form, Problem
@@ -20,7 +21,6 @@ from warploom.gemm.shapes import (
     TUNABLE,
     WIDE_PING_PONG,
 )
-from warploom.gemm.taps import Route
 from warploom.gemm.tiles import LINE_BYTES, MMA_ROWS, SLAB, SPLITS, Shape, Tiling, Variant, pipeline_of
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.target import Target
