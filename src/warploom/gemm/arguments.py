@@ -75,11 +75,13 @@ def _taps_record(taps: Window | Neighbours, source: Layout) -> Record:
 
 def _channels_record(problem: Problem, channels: Channels) -> Record:
     """They take the scale of an integer result, unless the program applies it."""
-    given = {name: vector for name, vector in channels._asdict().items() if vector}
     scales = not problem.out.dtype.is_floating_point and (NUMBER, OUT_SCALE) not in problem.program.steps
     return Record(
         "ChannelVectors",
-        **{name: view(f"{name.title()}Vector", vector, general=True) for name, vector in given.items()},
+        **{
+            name: each and view(f"{name.title()}Vector", each, general=True)
+            for name, each in channels._asdict().items()
+        },
         eps=Number(EPS),
         residual_scale=Number(RESIDUAL_SCALE),
         out_scale=Number(OUT_SCALE) if scales else None,

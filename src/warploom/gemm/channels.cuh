@@ -12,20 +12,20 @@ template <class View> INLINE float channel_value(const View& view, int column) {
 }
 
 template <class C> INLINE float out_scale(const C& c) {
-  if constexpr (requires { c.out_scale; }) return c.out_scale;
+  if constexpr (PRESENT<decltype(c.out_scale)>) return c.out_scale;
   else return 1;
 }
 
 // The sums' scale, the bias and a batch norm, as one multiply-add.
 template <class C> INLINE float2 fold_channel(const C& c, int column) {
   float factor = 1, shift = 0;
-  if constexpr (requires { c.scale; }) factor = channel_value(c.scale, column);
-  if constexpr (requires { c.bias; }) shift = channel_value(c.bias, column);
-  if constexpr (requires { c.mean; }) {
+  if constexpr (PRESENT<decltype(c.scale)>) factor = channel_value(c.scale, column);
+  if constexpr (PRESENT<decltype(c.bias)>) shift = channel_value(c.bias, column);
+  if constexpr (PRESENT<decltype(c.mean)>) {
     float gain = rsqrtf(channel_value(c.var, column) + c.eps);
-    if constexpr (requires { c.gain; }) gain *= channel_value(c.gain, column);
+    if constexpr (PRESENT<decltype(c.gain)>) gain *= channel_value(c.gain, column);
     factor *= gain, shift = (shift - channel_value(c.mean, column)) * gain;
-    if constexpr (requires { c.shift; }) shift += channel_value(c.shift, column);
+    if constexpr (PRESENT<decltype(c.shift)>) shift += channel_value(c.shift, column);
   }
   return {factor * out_scale(c), shift * out_scale(c)};
 }

@@ -60,7 +60,7 @@ template <class A> struct Copier {
     const int x_omitted = RESIDENT_X || GATHER_X || DIRECT_X ? 0 : overhang(tile.row, TILE_ROWS, x_end);
     const int weight_omitted =
         GATHER || BLOCK_SPARSE ? 0 : overhang(tile.column, TILE_COLUMNS, width) & (TRANSPOSED ? -SLAB : ~0);
-    constexpr int GAIN_OMITTED = SCALED_X && !requires { a.gain_map; };
+    constexpr int GAIN_OMITTED = SCALED_X && !PRESENT<decltype(a.gain_map)>;
     constexpr int WEIGHT_LINE_BYTES = PARTS * WEIGHT_SLABS * (LINE_BYTES + TWO_FOUR * PLACES_BYTES);
     omitted_bytes = (x_omitted + GAIN_OMITTED) * SLABS * LINE_BYTES + weight_omitted * WEIGHT_LINE_BYTES;
   }
@@ -129,23 +129,23 @@ template <class A> struct Copier {
   }
 
   INLINE void copy_x(const Filling& slot, int depth, Reach reach) const {
-    if constexpr (requires { a.x_maps; }) {
+    if constexpr (PRESENT<decltype(a.x_maps)>) {
       UNROLL for (int piece = 0; piece < STEP_PIECES; piece++) {
         const auto box = x_box(a.x_maps[static_cast<int>(x_edge)], depth * STEP_PIECES + piece);
         const u32 to = (piece * TILE_ROWS + x_line) * PIECE_BYTES;
         if (reach == Reach::OWN) slot.load<X>(box, to);
         if (reach == Reach::PEERS) slot.multicast<X>(block.x_receivers(), box, to);
 #if SCALED_X
-        if constexpr (requires { a.gain_map; }) slot.load<Gains>(Box{a.gain_map, box.column, 0}, piece * LINE_BYTES);
+        if constexpr (PRESENT<decltype(a.gain_map)>) slot.load<Gains>(Box{a.gain_map, box.column, 0}, piece * LINE_BYTES);
 #endif
       }
     }
   }
 
   INLINE void prefetch_maps() const {
-    if constexpr (requires { a.x_maps; })
+    if constexpr (PRESENT<decltype(a.x_maps)>)
       if (x_edge != Edge::OUTSIDE) prefetch_map(a.x_maps[static_cast<int>(x_edge)]);
-    if constexpr (requires { a.gain_map; }) prefetch_map(a.gain_map);
+    if constexpr (PRESENT<decltype(a.gain_map)>) prefetch_map(a.gain_map);
     if (weight_edge != Edge::OUTSIDE) each_weight_box(0, [](const auto& box, u32) { prefetch_map(box.map); });
   }
 };
