@@ -13,7 +13,7 @@ import transformers
 import warploom as wl
 from warploom.bench.record import Result, Run
 from warploom.cli import main, plan
-from warploom.models import loading
+from warploom.models.loader import open_source
 from warploom.runtime.cache import CacheMiss
 
 RUN = Run({"card": "é\ud800"}, [Result("gemm", "plain", [8, 8, 8], "bfloat16", "graph", {"warploom": 1, "peer": 2})])
@@ -168,4 +168,4 @@ def test_a_config_that_the_engine_cannot_build(tmp_path):
     config = tmp_path / "model/config.json"
     config.write_text(config.read_text().replace('"rope_theta": 10000.0', '"rope_theta": null'))
     with pytest.raises(ValueError, match=r"cannot build model from its config\.json"):
-        loading.read("model", loading.read_config("model"), torch.float32)
+        open_source("model")

@@ -11,10 +11,12 @@ import torch
 import transformers
 
 import warploom as wl
-from warploom.engine.cache import KVCache
+from warploom.engine import cache as kv_cache
 from warploom.engine.pages import pages_for
 from warploom.engine.queues import Queue
-from warploom.models.decoder import page_bytes
+from warploom.models.families import describe
+from warploom.models.loader import load, open_source
+from warploom.models.shard import Shard
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -73,6 +75,14 @@ def prompts_of(*lengths, seed=0):
     return [[generator.randrange(VOCABULARY) for _ in range(length)] for length in lengths]
 
 
+def loaded(model_or_name, rank=0, ranks=1, scheme=None):
+    return load(open_source(model_or_name, torch.device("cpu")), Shard(rank, ranks), scheme)
+
+
+def page_bytes(model):
+    return kv_cache.page_bytes(describe(model.config).state_specs(Shard()), model.dtype)
+
+
 def engine_for(model, pages=64, **options):
     options = {"max_batch": 4, "max_step_tokens": 64} | options
     return wl.Engine(model, kv_cache_bytes=pages * page_bytes(model), **options)
@@ -91,7 +101,7 @@ def stock_tokens(model, prompt, new, **options):
 def whole_prompt(decoder, tokens):
     """The batch of one prefill, in a cache of its own."""
     pages, starts = pages_for(len(tokens)), torch.tensor([0, len(tokens)])
-    cache = KVCache(decoder.kv_shapes, pages, decoder.embedding)
+    cache = kv_cache.KVCache(decoder.kv_shapes, pages, decoder.embedding)
     return cache.fence(tokens, torch.arange(len(tokens)), torch.arange(pages)[None], starts[1:], starts)
 
 

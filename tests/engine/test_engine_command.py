@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from engine_helpers import stock_tokens, tiny
+from engine_helpers import loaded, page_bytes, stock_tokens, tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from warploom.cli import REFUSED, main
@@ -18,7 +18,6 @@ from warploom.cli.generate import _limit
 from warploom.cli.prompts import read_prompts
 from warploom.engine import metrics
 from warploom.engine.api import Engine
-from warploom.models.decoder import page_bytes
 from warploom.runtime import target as device
 
 TEMPLATE = "<s>{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}{{ 'bot:' if add_generation_prompt }}"
@@ -240,10 +239,11 @@ def test_bad_options_are_refused_before_the_weights_load(words, generate):
 
 def test_the_limit_counts_the_weights_once_a_step_and_each_tokens_keys(monkeypatch):
     model = tiny()
-    monkeypatch.setattr(type(model), "device", torch.device("cuda", 0))
+    whole = loaded(model)
+    monkeypatch.setattr(type(whole), "device", torch.device("cuda", 0))
     monkeypatch.setattr(device, "describe", lambda index: device.H100)
     weights = sum(weight.nbytes for name, weight in model.named_parameters() if "layers" in name or "head" in name)
     results = [{"prompt_tokens": 10, "token_ids": [0] * 3}, {"prompt_tokens": 20, "token_ids": [0] * 2}]
     for batch, steps in (2, 2), (1, 3):
         read = steps * weights + (11 + 12 + 21) * page_bytes(model) / 16
-        assert _limit(model, results, batch) == pytest.approx(3 * device.H100.read_bandwidth / read)
+        assert _limit(whole, results, batch) == pytest.approx(3 * device.H100.read_bandwidth / read)

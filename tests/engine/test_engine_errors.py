@@ -9,7 +9,7 @@ from engine_helpers import CONTEXT, VOCABULARY, engine_for, real_tokenizer, stoc
 from safetensors.torch import load_file, save_file
 
 import warploom as wl
-from warploom.models import loading
+from warploom.models.live import LiveModule
 
 BAD_REQUESTS = [
     ({"prompts": [[1], []]}, ValueError, r"prompts\[1\] is empty"),
@@ -148,7 +148,7 @@ def test_a_model_that_is_changed_later_never_gives_its_old_answer(message):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_frequencies_that_a_cast_has_rounded_are_taken(dtype):
-    loading.check_model(tiny(rope_parameters={"rope_type": "default", "rope_theta": 1e8}).to(dtype))
+    LiveModule(tiny(rope_parameters={"rope_type": "default", "rope_theta": 1e8}).to(dtype))
 
 
 def test_a_model_that_has_recorded_outputs_or_been_optimised_is_taken():

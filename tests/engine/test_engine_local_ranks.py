@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from engine_helpers import PATIENCE, engine_for, ids, only_replays, tiny, watch_jobs
+from engine_helpers import PATIENCE, engine_for, ids, loaded, only_replays, tiny, watch_jobs
 from engine_logits import NEW, PROMPTS, SEEDS, assert_within_contract, model_of
 from traps import sms_of
 
@@ -18,8 +18,7 @@ from warploom.engine.links import ProcessLink
 from warploom.engine.queues import Queue
 from warploom.engine.runner import Runner, Sizes
 from warploom.engine.warmup import kernels_for
-from warploom.models.parallel import ShardedDecoder
-from warploom.models.shard import shard
+from warploom.models.decoder import ShardedDecoder
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
 
@@ -163,10 +162,10 @@ def test_no_token_is_handed_out_from_a_step_whose_collective_failed():
 
 
 def test_a_shards_kernels_are_all_found_ahead():
-    part, sizes = shard(model_of("qwen2").bfloat16(), 1, 3), Sizes(8, 128, 2, 32)
+    part, sizes = loaded(model_of("qwen2").bfloat16(), 1, 3), Sizes(8, 128, 2, 32)
     team = SimpleNamespace(rank=1, size=3)
     with dry_run(H100, every_size=False) as launched:
-        for program in Runner(ShardedDecoder(part, 128, 1, 3), sizes, Queue()).programs().values():
+        for program in Runner(ShardedDecoder(part, 128), sizes, Queue()).programs().values():
             program()
     assert launched and kernels_for(part, sizes, H100, team) == launched
 

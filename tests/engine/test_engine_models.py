@@ -11,6 +11,7 @@ from engine_helpers import (
     LateQueue,
     engine_for,
     ids,
+    loaded,
     only_replays,
     pages_held,
     prompts_of,
@@ -33,8 +34,8 @@ from engine_logits import (
 import warploom as wl
 from warploom.engine import runner
 from warploom.engine.warmup import kernels_for
-from warploom.models.checkpoint import dtype_for
-from warploom.models.decoder import Decoder
+from warploom.models.checkpoint import Checkpoint
+from warploom.models.families import describe
 from warploom.runtime.compiler import compile_kernel
 from warploom.runtime.target import H100
 
@@ -134,7 +135,7 @@ def test_no_global_precision_setting_changes_the_rope_tables():
     try:
         torch.set_float32_matmul_precision("medium"), torch.set_default_dtype(torch.bfloat16)
         with torch.autocast("cpu"):
-            rope = Decoder(model, 4096).layers[0].rope
+            rope = describe(model.config).layers[0].rope.tables(4096, model.device)
     finally:
         torch.set_float32_matmul_precision("highest"), torch.set_default_dtype(torch.float32)
     assert rope.cos.equal(cos[0, :, :32]) and rope.sin.equal(sin[0, :, :32])
@@ -153,8 +154,9 @@ def test_no_global_precision_setting_changes_the_rope_tables():
 def test_only_an_fp16_checkpoint_loads_in_fp16(stored, named, wanted, tmp_path):
     (model := tiny().to(stored)).save_pretrained(tmp_path)
     model.config.dtype = stored if named else None
-    assert dtype_for(str(tmp_path), model.config, torch.device("cuda")) == wanted
-    assert dtype_for(str(tmp_path), model.config, torch.device("cpu")) == torch.float32
+    model.config.save_pretrained(tmp_path)
+    assert Checkpoint(str(tmp_path), torch.device("cuda")).dtype == wanted
+    assert Checkpoint(str(tmp_path), torch.device("cpu")).dtype == torch.float32
 
 
 def test_a_window_that_is_set_after_loading():
@@ -187,7 +189,8 @@ def test_a_folder_of_safetensors(tmp_path):
 def test_the_sampler_is_among_the_kernels_found_ahead_and_compiles_cleanly():
     sizes, found = runner.Sizes(pages=8, context=128, max_batch=1, max_step_tokens=1), []
     for dtype, vocabulary in (torch.bfloat16, 512), (torch.float16, 509):
-        found += [k for k in kernels_for(tiny(vocab_size=vocabulary).to(dtype), sizes, H100) if k.name == "sample_rows"]
+        model = loaded(tiny(vocab_size=vocabulary).to(dtype))
+        found += [k for k in kernels_for(model, sizes, H100) if k.name == "sample_rows"]
     assert len(found) == 2
     with ThreadPoolExecutor(2) as pool:
         for compiled in pool.map(compile_kernel, found):

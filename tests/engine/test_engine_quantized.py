@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from engine_helpers import engine_for, ids, tiny
+from engine_helpers import engine_for, ids, loaded, page_bytes, tiny
 from engine_logits import NEW, PROMPTS, SEEDS, generate_with_logits, model_of, stock_logits
 from safetensors.torch import load_file, save_file
 from test_engine_local_ranks import local_ranks, results_of
@@ -20,11 +20,8 @@ import warploom as wl
 from warploom.engine.queues import Queue
 from warploom.engine.runner import Runner, Sizes
 from warploom.engine.warmup import kernels_for
-from warploom.models import checkpoint, loading
-from warploom.models.decoder import Decoder, page_bytes, step_bytes
-from warploom.models.parallel import ShardedDecoder
-from warploom.models.shard import shard
-from warploom.models.weights import named_weights
+from warploom.models.checkpoint import Checkpoint, Named
+from warploom.models.decoder import Decoder, ShardedDecoder
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
 
@@ -82,7 +79,7 @@ def assert_near(logits, tokens, exact, dtype, scheme):
 def by_name(folder):
     def run(model, **options):
         sizes = {"max_batch": 4, "max_step_tokens": 64, "kv_cache_bytes": 64 * page_bytes(model)}
-        with wl.Engine(loading.Named(str(folder), model.dtype), **sizes | options) as engine:
+        with wl.Engine(Named(str(folder), model.dtype), **sizes | options) as engine:
             return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), engine._model
 
     return run
@@ -118,7 +115,7 @@ def test_bf16_is_as_near_as_stock(name, scheme, device, monkeypatch):
 
 def test_a_quantised_engine_is_a_snapshot_that_lets_the_model_go():
     model = model_of("llama").bfloat16()
-    state, dense = copy.deepcopy(model.state_dict()), step_bytes(model, 1)
+    state, dense = copy.deepcopy(model.state_dict()), loaded(model).step_bytes(1)
     with engine_for(model, quantize="w8a16") as engine:
         torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
         before, weights = ids(engine.generate(PROMPTS[2:3], 4)), list(map(weakref.ref, model.parameters()))
@@ -127,13 +124,13 @@ def test_a_quantised_engine_is_a_snapshot_that_lets_the_model_go():
         gc.collect()
         assert not any(weight() is not None for weight in weights)
         assert ids(engine.generate(PROMPTS[2:3], 4)) == before
-        assert 0.5 * dense < step_bytes(engine._model, 1) < 0.52 * dense
+        assert 0.5 * dense < engine._model.step_bytes(1) < 0.52 * dense
 
 
 def test_a_step_reads_only_the_experts_that_are_chosen():
     model = made("mixtral")
     experts = sum(weight.nbytes for name, weight in model.named_parameters() if "experts" in name)
-    assert step_bytes(model, 1000) - step_bytes(model, 1) == pytest.approx(experts * (1 - 2 / 4))
+    assert loaded(model).step_bytes(1000) - loaded(model).step_bytes(1) == pytest.approx(experts * (1 - 2 / 4))
 
 
 def test_a_weight_that_is_not_finite_is_named():
@@ -152,39 +149,28 @@ def test_other_names_that_transformers_loads(old, new, tmp_path, on_the_cpu):
     model, path = tiny(num_hidden_layers=1, tie_word_embeddings=True), tmp_path / "model.safetensors"
     model.save_pretrained(tmp_path)
     save_file({key.replace(old, new): values.clone() for key, values in load_file(path).items()}, path)
-    with wl.Engine(tmp_path, quantize="w8a16", max_batch=1) as named, engine_for(model, quantize="w8a16") as loaded:
-        assert ids(named.generate(PROMPTS[2:3], 4)) == ids(loaded.generate(PROMPTS[2:3], 4))
-
-
-def test_files_that_transformers_would_read_are_not_passed_over(tmp_path):
-    tiny(num_hidden_layers=1).save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"transformers_weights": "tuned.safetensors"}))
-    with pytest.raises(ValueError, match=r"transformers_weights 'tuned\.safetensors'"):
-        wl.Engine(tmp_path, quantize="w8a16")
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match="PEFT adapter"):
-        wl.Engine(tmp_path, quantize="w8a16")
+    with wl.Engine(tmp_path, quantize="w8a16", max_batch=1) as named, engine_for(model, quantize="w8a16") as live:
+        assert ids(named.generate(PROMPTS[2:3], 4)) == ids(live.generate(PROMPTS[2:3], 4))
 
 
 @pytest.mark.parametrize("name, fused", [("llama", False), ("mixtral", False), ("qwen3_moe", False), ("mixtral", True)])
 def test_a_name_is_quantised_one_weight_at_a_time(name, fused, tmp_path, monkeypatch, on_the_cpu):
-    model, read, alive = made(name), checkpoint.Checkpoint.read, []
+    model, read, alive = made(name), Checkpoint.read, []
     model.generation_config.eos_token_id = [511]
     model.save_pretrained(tmp_path, max_shard_size="900KB", save_original_format=not fused)
     keys = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert any(key.endswith("gate_up_proj") for key in keys) == fused
 
-    def watched(self, path):
+    def watched(self, param):
         assert not any(weight() is not None for weight in alive)
-        alive.append(weakref.ref(weight := read(self, path)))
+        alive.append(weakref.ref(weight := read(self, param)))
         return weight
 
-    monkeypatch.setattr(checkpoint.Checkpoint, "read", watched)
-    with wl.Engine(tmp_path, quantize="fp8", max_batch=1) as named, engine_for(model, quantize="fp8") as loaded:
-        ours, theirs = (dict(named_weights(engine._model)) for engine in (named, loaded))
-        assert named._defaults.eos == {511} and len(alive) == len(list(model.parameters()))
-        assert ids(named.generate(PROMPTS[2:3], 4)) == ids(loaded.generate(PROMPTS[2:3], 4))
+    monkeypatch.setattr(Checkpoint, "read", watched)
+    with wl.Engine(tmp_path, quantize="fp8", max_batch=1) as named, engine_for(model, quantize="fp8") as live:
+        ours, theirs = (engine._model.weights for engine in (named, live))
+        assert named._defaults.eos == {511} and len(alive) == len(model.state_dict())
+        assert ids(named.generate(PROMPTS[2:3], 4)) == ids(live.generate(PROMPTS[2:3], 4))
     assert ours.keys() == theirs.keys()
     for path, weight in ours.items():
         assert isinstance(weight, wl.QuantizedWeight) == (is_matrix(path) or path == "lm_head.weight")
@@ -220,7 +206,7 @@ def test_an_fp8_checkpoint_runs_as_it_is(device, tmp_path, monkeypatch):
     tokens, logits, model = generate_with_logits(like, monkeypatch, by_name(tmp_path), max_step_tokens=16)
     assert_near(logits, tokens, exact, torch.bfloat16, "fp8")
     assert wl.stats().fallbacks == fallbacks
-    for path, weight in named_weights(model):
+    for path, weight in model.weights.items():
         assert getattr(weight, "block", None) == ((128, 128) if is_matrix(path) else None)
         if is_matrix(path):
             assert torch.equal(weight.dequantize().cpu(), exact.get_parameter(path))
@@ -234,7 +220,7 @@ def test_fp8_checkpoints_of_other_shapes(options, kept, fused, tmp_path, monkeyp
     exact = save_fp8(tiny("mixtral", num_local_experts=2, num_hidden_layers=1, **options), tmp_path, kept, fused)
     tokens, logits, model = generate_with_logits(exact, monkeypatch, by_name(tmp_path), quantize="fp8")
     assert_near(logits, tokens, exact, torch.float32, "fp8")
-    for path, weight in named_weights(model):
+    for path, weight in model.weights.items():
         assert torch.equal(
             weight if isinstance(weight, torch.Tensor) else weight.dequantize(), exact.get_parameter(path)
         )
@@ -278,9 +264,9 @@ def test_bad_checkpoints_are_refused_by_name(tmp_path):
 @pytest.mark.parametrize("scheme, ranks", [("w8a16", 1), ("fp8", 3)])
 def test_the_kernels_are_all_found_ahead(scheme, ranks):
     model = tiny("qwen3_moe", **QWEN | {"mlp_only_layers": [1]}, num_hidden_layers=3).bfloat16()
-    part, sizes = shard(model, ranks - 1, ranks, torch.device("cpu"), scheme), Sizes(8, 128, 2, 32)
+    part, sizes = loaded(model, ranks - 1, ranks, scheme), Sizes(8, 128, 2, 32)
     team = SimpleNamespace(rank=ranks - 1, size=ranks) if ranks > 1 else None
-    decoder = ShardedDecoder(part, 128, team.rank, ranks) if team else Decoder(part, 128)
+    decoder = (ShardedDecoder if team else Decoder)(part, 128)
     with dry_run(H100, every_size=False) as launched:
         for program in Runner(decoder, sizes, Queue()).programs().values():
             program()
@@ -289,7 +275,7 @@ def test_the_kernels_are_all_found_ahead(scheme, ranks):
 
 def test_every_rank_needs_an_expert():
     with pytest.raises(ValueError, match="3 ranks, but the model's num_local_experts is 2"):
-        shard(tiny("mixtral", num_local_experts=2), 0, 3)
+        loaded(tiny("mixtral", num_local_experts=2), 0, 3)
 
 
 def on_ranks(count, source=None, **options):

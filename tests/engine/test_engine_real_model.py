@@ -3,10 +3,9 @@
 import pytest
 import torch
 import transformers
-from engine_helpers import REAL, engine_for, ids, real_tokenizer, watch_jobs, whole_prompt
+from engine_helpers import REAL, engine_for, ids, loaded, real_tokenizer, watch_jobs, whole_prompt
 
 from warploom.models.decoder import Decoder
-from warploom.models.shard import shard
 
 STEM = "The old lighthouse keeper climbed the stairs every evening, lit the lamp and wrote in his book:"
 TEXTS = [STEM + " Dear diary, the sea was calm", "Once upon a time, in a village by the sea, there", STEM, "Paris is"]
@@ -44,7 +43,7 @@ def test_a_quantised_model_keeps_its_predictions(model, scheme, most):
     The mean divergence from the model's own predictions, in nats, is the share by which it would raise perplexity.
     """
     tokens = torch.tensor(real_tokenizer().encode(TEXTS[0] + ". " + TEXTS[1]))
-    decoder = Decoder(shard(model, 0, 1, model.device, scheme), 64)
+    decoder = Decoder(loaded(model, scheme=scheme), 64)
     hidden = torch.empty(len(tokens), model.config.hidden_size)
     decoder(whole_prompt(decoder, tokens), hidden)
     found, exact = decoder.logits(hidden).log_softmax(-1), model(tokens[None]).logits[0].log_softmax(-1)

@@ -34,7 +34,6 @@ from ranks import Ranks, nccl_on_one_gpu, run_ranks
 
 import warploom as wl
 from warploom.engine import sizing
-from warploom.models.shard import shard, share_of
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 UNEVEN = {"num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 203, "vocab_size": 515}
@@ -57,41 +56,6 @@ def sharded(model=None, **options):
 
 def is_last():
     return dist.get_rank() == dist.get_world_size() - 1
-
-
-@pytest.mark.parametrize("heads, key_heads", [(32, 8), (28, 4), (9, 3), (14, 2), (8, 1), (12, 12)])
-def test_the_shares_cover_the_model_once(heads, key_heads):
-    config = tiny().config
-    config.update({"num_attention_heads": heads, "num_key_value_heads": key_heads})
-    for width, vocabulary in (14336, 151936), (200, 515), (9, 9):
-        config.update({"intermediate_size": width, "vocab_size": vocabulary})
-        for count in range(2, 9):
-            shares = [share_of(config, rank, count) for rank in range(count)]
-            for field, total in ("heads", heads), ("columns", width), ("words", vocabulary):
-                assert [*chain(*(getattr(share, field) for share in shares))] == list(range(total))
-            for share in shares:
-                assert share.columns and (share.columns.start % 8 == 0 or width < 8 * count)
-                assert 1 <= len(share.key_heads) <= len(shares[0].key_heads)
-                each = len(share.heads) // len(share.key_heads)
-                assert [head // (heads // key_heads) for head in share.heads] == sorted([*share.key_heads] * each)
-
-
-def test_impossible_splits_are_named():
-    with pytest.raises(ValueError, match="5 ranks, but the model's num_attention_heads is 4"):
-        shard(tiny(), 0, 5)
-    with pytest.raises(ValueError, match="intermediate_size is 2"):
-        shard(tiny(intermediate_size=2), 0, 3)
-
-
-def test_a_shard_is_views_or_else_copies_of_its_part_alone():
-    def storages(model):
-        return {weight.untyped_storage().data_ptr(): weight.untyped_storage().nbytes() for weight in model.parameters()}
-
-    model = model_of("llama")
-    assert storages(shard(model, 1, 2)) == storages(model)
-    everywhere = sum(weight.nbytes for name, weight in model.named_parameters() if "proj" not in name)
-    copied = storages(shard(model, 1, 2, torch.device("cpu")))
-    assert sum(copied.values()) == (sum(storages(model).values()) + everywhere) / 2
 
 
 def _logits_equal_transformers(name):
@@ -274,7 +238,7 @@ def _a_step_fails_on_one_rank():
 
     with sharded() as engine:
         if is_last():
-            engine._worker.runner.decoder.layers[1].attend = fail
+            engine._worker.runner.decoder.sublayers[2] = None, fail
         with pytest.raises(RuntimeError, match="no room" if is_last() else "has lost rank") as caught:
             engine.generate(PROMPTS, 5)
         dist.barrier()

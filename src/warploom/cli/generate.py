@@ -99,8 +99,8 @@ def _check(given: Mapping[str, Any], tokens: int, codec: "Codec", defaults: "Def
 
 def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float | None:
     """Tokens a second, if decoding took only the time to read the weights each step and each token's keys."""
+    from warploom.engine.cache import page_bytes
     from warploom.engine.pages import PAGE_TOKENS
-    from warploom.models.decoder import page_bytes, step_bytes
     from warploom.runtime.target import describe
 
     counts = [len(result["token_ids"]) - 1 for result in results]
@@ -108,7 +108,8 @@ def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float |
         return None
     steps = max(*counts, sum(counts) / max_batch)
     keys = sum(n * (result["prompt_tokens"] + (n + 1) / 2) for n, result in zip(counts, results, strict=True))
-    read = steps * step_bytes(model, sum(counts) / steps) + keys * page_bytes(model) / PAGE_TOKENS
+    token_bytes = page_bytes(model.spec.state_specs(model.shard), model.dtype) / PAGE_TOKENS
+    read = steps * model.step_bytes(sum(counts) / steps) + keys * token_bytes
     return sum(counts) * describe(model.device.index).read_bandwidth / read
 
 
@@ -156,15 +157,16 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     from warploom.engine import generation_config
     from warploom.engine.api import Engine
     from warploom.engine.text import Codec, load_tokenizer
-    from warploom.models import loading
-    from warploom.models.decoder import context_of
+    from warploom.models.checkpoint import Named
+    from warploom.models.families import describe
+    from warploom.models.importers import find_importer
 
     # All that can be refused without the weights, before the wait for them.
     checkpoint = models.find(arguments.model, arguments.dtype, quantized=True)
-    loading.check_config(checkpoint.config)
+    context, importer = describe(checkpoint.config).context, find_importer(checkpoint.config)
     settings = generation_config.read(checkpoint.name)
     try:
-        defaults, context = generation_config.Defaults(checkpoint.config, settings), context_of(checkpoint.config)
+        defaults = generation_config.Defaults(checkpoint.config, settings)
     except TypeError as error:  # of a value in the file
         raise Refusal(one_line(error)) from error
     codec, encoded = Codec(tokenizer := load_tokenizer(checkpoint.name)), []
@@ -174,7 +176,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
             _check(prompt.options, len(encoded[-1]), codec, defaults, context)
 
     progress(f"Loading {checkpoint.name}, and starting the engine ...")
-    name = loading.Named(checkpoint.name, arguments.dtype and getattr(torch, arguments.dtype))
+    name = Named(checkpoint.name, arguments.dtype and getattr(torch, arguments.dtype))
     batch = min(arguments.max_batch, len(prompts))
     sizes = {"max_batch": batch, "kv_cache_bytes": arguments.kv_cache_bytes}
     with Engine(name, quantize=arguments.quantize, tokenizer=tokenizer, **sizes) as engine:
@@ -197,7 +199,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     return {
         "model": checkpoint.name,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "quantize": "fp8" if loading.is_fp8(model.config) else arguments.quantize,
+        "quantize": importer.SCHEME if importer else arguments.quantize,
         "machine": machine.describe_machine(),
         "results": results,
         "tokens": total,

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from warploom.comm.api import Communicator
-from warploom.engine import options
+from warploom.engine import generation_config, options
 from warploom.engine.generation_config import Defaults
 from warploom.engine.guard import WeightGuard
 from warploom.engine.lockstep import Lockstep
@@ -22,8 +22,7 @@ from warploom.engine.text import Codec, copy_tokenizer, load_tokenizer
 from warploom.engine.warmup import make_runner, make_sharded_runner
 from warploom.engine.worker import Worker
 from warploom.formats.quantized import check_scheme
-from warploom.models import loading
-from warploom.models.decoder import context_of
+from warploom.models.loader import open_source
 from warploom.models.watch import ModelWatch
 from warploom.runtime.checks import check_flag
 
@@ -64,17 +63,19 @@ class Engine:
                 raise TypeError(f"tokenizer must be a Transformers tokenizer, not {type(tokenizer).__name__}")
             limits = Limits.checked(max_batch, kv_cache_bytes, max_step_tokens)
             check_flag("prefix_cache", prefix_cache)
-            given = model_or_name, quantize, limits
+            source = open_source(model_or_name, team.comm.device if team and team.comm else None)
+            generation = source.module.generation_config if source.module else generation_config.read(source.name)
+            given = source, quantize, limits
             model, self._sizes = prepare_shard(*given, team, prefix_cache) if team else prepare(*given)
-            self._vocabulary, self._positions = model.config.vocab_size, context_of(model.config)
-            self._defaults = Defaults(model.config, model.generation_config)
+            self._vocabulary, self._positions = model.spec.vocabulary, model.spec.context
+            self._defaults = Defaults(source.config, generation)
             self._codec, self._why_no_codec = None, ""
             try:
-                own = load_tokenizer(model.name_or_path) if tokenizer is None else copy_tokenizer(tokenizer)
+                own = load_tokenizer(source.name) if tokenizer is None else copy_tokenizer(tokenizer)
                 self._codec = Codec(own)
             except ValueError as error:
                 self._why_no_codec = str(error)
-            self._watch = None if quantize or loading.is_name(model_or_name) else ModelWatch(model_or_name)
+            self._watch = ModelWatch(source.module) if source.module and not quantize else None
             with torch.inference_mode():
                 runner = make_sharded_runner(model, self._sizes, team) if team else make_runner(model, self._sizes)
                 if self._watch and model.device.type == "cuda":  # loads its kernel
@@ -84,7 +85,7 @@ class Engine:
         self._queue = runner.queue
         scheduler = Scheduler(self._sizes.pages, self._sizes.max_batch, self._sizes.max_step_tokens, prefix_cache)
         guard = WeightGuard(self._watch, scheduler, team.link.exchange if team else None) if self._watch else None
-        parts = runner, scheduler, model.name_or_path or model.config.model_type, guard
+        parts = runner, scheduler, source.name or source.config.model_type, guard
         self._worker = Lockstep(*parts, team) if team else Worker(*parts)
         weakref.finalize(self, self._worker.abandon).atexit = False
 

@@ -3,10 +3,16 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from warploom.engine.pages import PAGE_TOKENS
 from warploom.ops.attention.paged import paged_attention
+
+
+def page_bytes(kv_shapes: Iterable[tuple[int, int]], dtype: torch.dtype) -> int:
+    """Of one page's keys and values, in all the layers."""
+    return sum(2 * PAGE_TOKENS * heads * head_dim for heads, head_dim in kv_shapes) * dtype.itemsize
 
 
 class PagedBatch(NamedTuple):

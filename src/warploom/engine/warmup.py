@@ -2,14 +2,12 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from warploom.engine.queues import CudaQueue, LocalQueue, Queue
 from warploom.engine.runner import DECODE, Runner, Sizes
 from warploom.engine.team import Team
-from warploom.models.decoder import Decoder
-from warploom.models.parallel import ShardedDecoder
-from warploom.models.weights import meta_model
+from warploom.models.decoder import Decoder, ShardedDecoder
+from warploom.models.loader import Model
 from warploom.ops.fallback import KERNEL_DTYPES
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel
@@ -19,23 +17,16 @@ from warploom.runtime.settings import settings
 from warploom.runtime.target import Target, describe, unsupported
 
 
-def _decoder(model: Any, sizes: Sizes, team: Team | None) -> Decoder:
-    shape = model, sizes.context
-    return ShardedDecoder(*shape, team.rank, team.size) if team else Decoder(*shape)
-
-
-def kernels_for(model: Any, sizes: Sizes, card: Target, team: Team | None = None) -> set[Kernel]:
+def kernels_for(model: Model, sizes: Sizes, card: Target, team: Team | None = None) -> set[Kernel]:
     """All that the engine's steps launch, but for collectives. With a team, the model is its shard. Needs no GPU."""
-    decoder = _decoder(meta_model(model), sizes, team)
-    # A shard's first layer alone has a norm of its own.
-    decoder.layers = decoder.layers[: bool(team)] + list({layer.kind: layer for layer in decoder.layers}.values())
+    decoder = (ShardedDecoder if team else Decoder)(model.outline(), sizes.context)
     with dry_run(card, every_size=False) as kernels:
         for program in Runner(decoder, sizes, Queue()).programs().values():
             program()
     return kernels
 
 
-def _runs_on_kernels(runner: Runner, model: Any, sizes: Sizes, team: Team | None) -> bool:
+def _runs_on_kernels(runner: Runner, model: Model, sizes: Sizes, team: Team | None) -> bool:
     """In a graph, a reference would pay for the whole width of the page table at every step."""
     if settings.cache and not unsupported(model.device) and model.dtype in KERNEL_DTYPES:
         target = describe(model.device.index)
@@ -46,8 +37,8 @@ def _runs_on_kernels(runner: Runner, model: Any, sizes: Sizes, team: Team | None
     return counters.fallbacks == fallbacks and not settings.disable
 
 
-def make_runner(model: Any, sizes: Sizes) -> Runner:
-    decoder = _decoder(model, sizes, None)
+def make_runner(model: Model, sizes: Sizes) -> Runner:
+    decoder = Decoder(model, sizes.context)
     if model.device.type == "cpu":
         return Runner(decoder, sizes, Queue())
     runner = Runner(decoder, sizes, queue := CudaQueue(model.device))
@@ -57,9 +48,9 @@ def make_runner(model: Any, sizes: Sizes) -> Runner:
     return runner
 
 
-def make_sharded_runner(part: Any, sizes: Sizes, team: Team) -> Runner:
+def make_sharded_runner(part: Model, sizes: Sizes, team: Team) -> Runner:
     """Runs no collective, so it never waits for a peer, and leaves nothing to load while a peer waits for it."""
-    comm, decoder = team.connect(part.device), ShardedDecoder(part, sizes.context, team.rank, team.size)
+    comm, decoder = team.connect(part.device), ShardedDecoder(part, sizes.context)
     if part.device.type == "cpu":
         decoder.comm = comm
         return Runner(decoder, sizes, Queue())

@@ -1,54 +1,48 @@
-"""A model's weights, floating-point or quantised: cutting and copying them, and making a model of them."""
+"""What the loader does to a weight, dense or quantised."""
 
-import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
 from warploom.formats.quantized import QuantizedWeight
 from warploom.gemm.problem import SCALE_BLOCK, Form
+from warploom.torch_private.pytree import tree_leaves, tree_map_only
 
 Weight = Tensor | QuantizedWeight
-BLOCK = SCALE_BLOCK, SCALE_BLOCK
 
 
-def skeleton(model: Any) -> Any:
-    """What the model's configuration describes, with no weights."""
-    with torch.device("meta"):
-        return type(model)(copy.deepcopy(model.config)).to(model.dtype)
-
-
-def named_weights(module: nn.Module) -> Iterator[tuple[str, Weight]]:
-    """A tied weight comes once under each name."""
-    for path, part in module.named_modules(remove_duplicate=False):
-        quantized = {name: item for name, item in vars(part).items() if isinstance(item, QuantizedWeight)}
-        for name, weight in (*part.named_parameters(recurse=False), *quantized.items()):
-            yield f"{path}.{name}", weight
-
-
-def put(model: nn.Module, path: str, weight: Weight | None) -> None:
-    """A quantised weight is a plain attribute, so the model is good only for a decoder to read."""
-    owner, _, name = path.rpartition(".")
-    module = model.get_submodule(owner)
-    delattr(module, name)
-    setattr(module, name, nn.Parameter(weight, requires_grad=False) if isinstance(weight, Tensor) else weight)
-
-
-def form_of(weight: Weight) -> Form:
+def format_of(weight: Weight) -> Form:
     return Form() if isinstance(weight, Tensor) else weight._form
 
 
-def widened(weight: Weight, dtype: torch.dtype) -> Tensor:
+def dequantized(weight: Weight, dtype: torch.dtype) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize(dtype)
+
+
+def alike(weights: Sequence[Weight]) -> tuple[Weight, ...]:
+    """In one format, which is dense where a checkpoint has left only some of them unquantised."""
+    if len(set(map(format_of, weights))) == 1:
+        return tuple(weights)
+    dtype = next(weight.dtype for weight in weights if isinstance(weight, Tensor))
+    return tuple(dequantized(weight, dtype) for weight in weights)
+
+
+def stacked(parts: Sequence[Weight], experts: int, dtype: torch.dtype) -> Weight:
+    """Each expert's parts end to end. They are dequantised unless each begins a block of scales."""
+    aligned = len(parts) == experts or not parts[0].shape[0] % SCALE_BLOCK
+    if aligned and not any(isinstance(part, Tensor) for part in parts):
+        data, scales = (
+            torch.cat(each).unflatten(0, (experts, -1)) for each in zip(*map(tree_leaves, parts), strict=True)
+        )
+        return QuantizedWeight(data, scales, "fp8", block=(SCALE_BLOCK, SCALE_BLOCK))
+    return torch.cat([dequantized(part, dtype) for part in parts]).unflatten(0, (experts, -1))
 
 
 def part_of(weight: Weight, axis: int, part: range, dtype: torch.dtype) -> Weight:
     """A view where there can be one. A part that begins inside a block of scales is dequantised to `dtype`."""
-    if form_of(weight).block_scales and len(weight.shape) == 2 and part.start % SCALE_BLOCK:
-        weight = widened(weight, dtype)
+    if format_of(weight).block_scales and len(weight.shape) == 2 and part.start % SCALE_BLOCK:
+        weight = dequantized(weight, dtype)
     return (weight.narrow if isinstance(weight, Tensor) else weight._narrow)(axis, part.start, len(part))
 
 
@@ -58,9 +52,5 @@ def meta_twin(tensor: Tensor) -> Tensor:
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def meta_model(model: Any) -> Any:
-    """With the layouts of the model's weights, which may be a shard's, and none of their values."""
-    twin, weights = skeleton(model), dict(named_weights(model))
-    for path in dict(named_weights(twin)) | weights:
-        put(twin, path, tree_map_only(Tensor, meta_twin, weights.get(path)))
-    return twin
+def on_meta(weight: Weight) -> Weight:
+    return tree_map_only(Tensor, meta_twin, weight)

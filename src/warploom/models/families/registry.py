@@ -1,0 +1,48 @@
+"""Finding a configuration's family, and refusing the fields that it would pass over."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import transformers
+
+from warploom.models.spec import ModelSpec, unsupported
+
+Describe = Callable[[Any], ModelSpec]
+
+# Fields that matter only to training, or to what is done with the logits.
+_HARMLESS = {"initializer_range", "attention_dropout", "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise"}
+_HARMLESS |= {"use_cache", "output_router_logits", "pad_token_id", "bos_token_id", "eos_token_id"}
+# Fields that Transformers' masks and caches obey in any model, each with the value at which it does nothing.
+_UNDECLARED = {"is_causal": True, "attention_chunk_size": None, "per_layer_config": None}
+
+
+class Family(NamedTuple):
+    architecture: str
+    fields: set[str]
+    describe: Describe
+
+
+FAMILIES: dict[str, Family] = {}
+
+
+def family(model_type: str, architecture: str, fields: set[str]) -> Callable[[Describe], Describe]:
+    """architecture: Transformers' class. fields: those of the configuration that the function takes into account."""
+    return lambda function: FAMILIES.setdefault(model_type, Family(architecture, fields, function)).describe
+
+
+def architectures() -> list[str]:
+    return [each.architecture for each in FAMILIES.values()]
+
+
+def describe(config: Any) -> ModelSpec:
+    """A field that the family does not know must have its default. Keys that Transformers ignores are ignored."""
+    if not (found := FAMILIES.get(config.model_type)):
+        raise unsupported(f"model_type {config.model_type!r}", FAMILIES)
+    given, defaults = config.to_dict(), _UNDECLARED | transformers.AutoConfig.for_model(config.model_type).to_dict()
+    for name in sorted(defaults.keys() - found.fields - _HARMLESS - transformers.PreTrainedConfig().to_dict().keys()):
+        if (given.get(name, defaults[name]) or None) != (defaults[name] or None):
+            raise unsupported(f"{name}={given[name]!r:.40}")
+    try:
+        return found.describe(config)
+    except (TypeError, LookupError, ArithmeticError) as error:
+        raise ValueError(f"cannot build {config.name_or_path or 'the model'} from its config.json: {error}") from error

@@ -1,0 +1,49 @@
+"""A mixture of experts. A shard has the whole router and some of the experts, and adds nothing for the others."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from warploom.models.shard import Experts, Shard
+from warploom.models.spec import Batch, Ffn, Linear, Param, Sublayer, Weights, projection
+from warploom.ops.moe.dispatch import moe
+from warploom.ops.moe.route import route
+from warploom.ops.norm.api import Norm
+from warploom.runtime.precision import exact_dtype
+
+_GATE_UP, _DOWN = "experts.gate_up_proj", "experts.down_proj"
+
+
+@dataclass(frozen=True)
+class Moe(Ffn):
+    router: Linear
+    experts: Experts
+    width: int  # of one expert
+    top_k: int
+    renormalize: bool
+    activation: str
+
+    def contents(self) -> Iterator[Param]:
+        hidden, use = self.router.inputs, self.top_k / self.experts.size
+        yield from self.router.params()
+        yield Param(_GATE_UP, (self.experts, 2 * self.width, hidden), expert_parts=("gate_proj", "up_proj"), use=use)
+        yield Param(_DOWN, (self.experts, hidden, self.width), expert_parts=("down_proj",), use=use)
+
+    def bind(self, weights: Weights, shard: Shard) -> Sublayer:
+        router, gate_up, down = projection(weights, self.router), weights[_GATE_UP], weights[_DOWN]
+        own, count, local_ids = self.experts.part(shard), self.experts.size, None
+        if shard.ranks > 1:
+            ids = [expert - own.start if expert in own else -1 for expert in range(count)]
+            local_ids = torch.tensor(ids, dtype=torch.int32, device=down.device)
+
+        def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
+            x = norm(x) if norm else x
+            logits = router(x, out=x.new_empty(len(x), count, dtype=exact_dtype(x.dtype)))
+            ids, shares = route(logits, self.top_k, renormalize=bool(self.renormalize))
+            ids = ids if local_ids is None else local_ids.index_select(0, ids.flatten()).view_as(ids)
+            mixed = moe(x, gate_up, down, ids, shares, activation=self.activation)
+            return out.copy_(mixed) if residual is None else torch.add(mixed, residual, out=out)
+
+        return run

@@ -1,0 +1,109 @@
+"""A caller's Transformers model as a source of weights. What the spec would not run as it does is refused by name."""
+
+import copy
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from warploom.models.families import FAMILIES, architectures, describe
+from warploom.models.spec import Linear, ModelSpec, Node, Param, RopeSpec, unsupported
+from warploom.models.watch import is_hooked
+from warploom.runtime.checks import FLOATS
+
+# Fields of a spec, and the attributes in which Transformers' modules keep them.
+_ATTRIBUTES = {"eps": "variance_epsilon", "scale": "scaling", "top_k": "top_k", "renormalize": "norm_topk_prob"}
+
+
+class LiveModule:
+    importer = None
+
+    def __init__(self, module: Any) -> None:
+        _check_class(module)
+        self.module, self.config, self.name = module, module.config, module.name_or_path
+        spec = describe(self.config)
+        with torch.device("meta"):
+            stock = type(module)(copy.deepcopy(self.config))
+        _check_modules(module, stock)
+        self.spec: ModelSpec = _as_built(spec, module)
+        first = module.get_input_embeddings().weight
+        self.dtype, self.device = first.dtype, first.device
+        self._check_weights()
+        _check_rotary(module.base_model.rotary_emb, spec.layers[0].rope)
+
+    def read(self, param: Param) -> Tensor:
+        return self.module.get_parameter(param.name).detach()
+
+    def is_tied(self) -> bool:
+        return self.module.get_input_embeddings().weight is self.module.get_output_embeddings().weight
+
+    def _check_weights(self) -> None:
+        if self.device.type not in ("cpu", "cuda") or self.dtype not in FLOATS:
+            raise unsupported(f"weights of {self.dtype} on {self.device}")
+        for name, shape in ((param.name, param.shape) for param in self.spec.params()):
+            if type(weight := attrgetter(name)(self.module)) is not nn.Parameter:
+                raise unsupported(f"a weight that is a {type(weight).__name__}, as {name} is")
+            if weight.shape != shape:
+                raise ValueError(f"{name} has shape {list(weight.shape)}, but the configuration's is {list(shape)}")
+            if (weight.dtype, weight.device) != (self.dtype, self.device):
+                raise ValueError(
+                    f"{name} is {weight.dtype} on {weight.device}, but the embedding is {self.dtype} on {self.device}; "
+                    "wl.Engine needs one dtype and one device"
+                )
+
+
+def _as_built(spec: Any, parent: nn.Module) -> Any:
+    """A module computes with the constants and biases that it has, whatever its configuration has come to say."""
+    if isinstance(spec, tuple) and not isinstance(spec, Param):
+        return tuple(_as_built(each, parent) for each in spec)
+    if not isinstance(spec, Node):
+        return spec
+    module = parent.get_submodule(spec.name)
+    fields = {name: _as_built(value, module) for name, value in vars(spec).items()}
+    holder = module.get_submodule(fields["router"].name) if "router" in fields else module
+    fields |= {name: getattr(holder, at, fields[name]) for name, at in _ATTRIBUTES.items() if name in fields}
+    if isinstance(spec, Linear) and isinstance(module, nn.Linear):
+        fields["bias"] = module.bias is not None
+    return replace(spec, **fields)
+
+
+def _full_name(kind: type) -> str:
+    return "nothing" if kind is type(None) else f"{kind.__module__}.{kind.__name__}"
+
+
+def _check_class(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a Transformers model, a name or a folder, not {type(model).__name__}")
+    if hasattr(type(model), "get_base_model"):
+        raise unsupported(f"the PEFT wrapper {type(model).__name__}: pass model.merge_and_unload()")
+    family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
+    if not family or type(model) is not getattr(transformers, family.architecture):
+        raise unsupported(_full_name(type(model)), architectures())
+    if getattr(model.config, "quantization_config", None):
+        raise unsupported("a loaded model with a quantization_config: pass an FP8 checkpoint's name or folder")
+    if any(type(module).__module__.startswith("warploom.") for module in model.modules()):
+        raise unsupported("a model that wl.optimize has quantised: pass the original, or its name, with quantize=")
+
+
+def _check_modules(model: nn.Module, stock: nn.Module) -> None:
+    found, wanted = (dict(each.named_modules(remove_duplicate=False)) for each in (model, stock))
+    for name in found | wanted:
+        ours, theirs = type(found.get(name)), type(wanted.get(name))
+        if ours is not theirs:
+            raise unsupported(f"{_full_name(ours)} at {name}, where the configuration has {_full_name(theirs)}")
+        if is_hooked(found[name]):
+            raise unsupported(f"the hook or replaced forward on {name or 'the model'}")
+
+
+def _check_rotary(own: Any, rope: RopeSpec) -> None:
+    """The model's own frequencies may have been rounded to 16 bits, or never made."""
+    if own.inv_freq.is_meta:
+        return
+    found = own.inv_freq.float().cpu()
+    wanted = found.new_tensor(rope.frequencies)
+    alike = found.shape == wanted.shape and torch.allclose(found, wanted, rtol=2**-7, atol=2**-23)
+    if not alike or own.attention_scaling != rope.scale:
+        raise unsupported("a model.rotary_emb that differs from config.rope_parameters: give those to from_pretrained")

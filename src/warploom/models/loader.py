@@ -1,0 +1,102 @@
+"""The loader. It takes one weight at a time from its source, so no more than one is ever whole or in 16 bits."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from warploom.formats.pieces import check_finite
+from warploom.formats.quantized import quantize
+from warploom.models.checkpoint import Checkpoint
+from warploom.models.live import LiveModule
+from warploom.models.shard import Shard, Split
+from warploom.models.spec import ModelSpec, Param, Weights
+from warploom.models.weights import Weight, format_of, on_meta, part_of
+
+Source = Checkpoint | LiveModule
+
+
+class Model(NamedTuple):
+    spec: ModelSpec
+    weights: Weights  # the shard's parts, by name
+    shard: Shard
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weights[self.spec.embedding.name].dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights[self.spec.embedding.name].device
+
+    def step_bytes(self, rows: float) -> float:
+        """Of the weights that a step reads. Its rows are taken to choose their experts evenly and independently."""
+        params = [param for node in (*self.spec.layers, self.spec.head) for param in node.params()]
+        return sum((1 - (1 - param.use) ** rows) * self.weights[param.name].nbytes for param in params)
+
+    def outline(self) -> Self:
+        """A model that launches the same kernels: meta weights, the first layer, and one of each kind of the rest."""
+        first, *rest = self.spec.layers
+        kinds = {(layer, *map(format_of, layer.own(self.weights).values())): layer for layer in rest}
+        weights = {name: on_meta(weight) for name, weight in self.weights.items()}
+        return self._replace(spec=replace(self.spec, layers=(first, *kinds.values())), weights=weights)
+
+
+def open_source(model_or_name: Any, device: torch.device | None = None) -> Source:
+    """device: where a checkpoint's weights go, by default the current GPU. A module's stay where they are."""
+    if not isinstance(model_or_name, str | os.PathLike):
+        return LiveModule(model_or_name)
+    default = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return Checkpoint(os.path.expanduser(model_or_name), device or default, getattr(model_or_name, "dtype", None))
+
+
+def _quantized(weight: Tensor, param: Param, scheme: str) -> Weight:
+    if not param.quantizable:
+        check_finite(param.name, weight)
+        return weight
+    try:
+        return quantize(weight, scheme)
+    except ValueError as error:
+        raise ValueError(f"cannot quantise {param.name}: {error}") from error
+
+
+def _part(weight: Weight, param: Param, shard: Shard, dtype: torch.dtype) -> Weight:
+    for index, axis in enumerate(param.axes):
+        weight = part_of(weight, index, axis.part(shard), dtype) if isinstance(axis, Split) else weight
+    return weight
+
+
+@torch.inference_mode()
+def load(source: Source, shard: Shard, scheme: str | None, note: Callable[[Weight], None] | None = None) -> Model:
+    """A shard's weights: views of a live module's, unless they are quantised, and otherwise copies.
+
+    scheme: quantises each matrix while it is whole, so that its values do not depend on the number of ranks.
+    note: is shown each weight as the source has it.
+    """
+    if importer := source.importer:
+        if scheme not in (None, importer.SCHEME):
+            raise ValueError(
+                f"quantize is {scheme!r}, but {source.name} is already in {importer.SCHEME.upper()}, and runs as it "
+                "is: leave quantize out"
+            )
+        scheme, shard = None, shard._replace(k_block=importer.K_BLOCK)
+    spec, weights = source.spec, dict[str, Weight]()
+
+    def take(param: Param) -> Weight:
+        if param.name == f"{spec.head.name}.weight" and not scheme and source.is_tied():
+            return _part(weights[spec.embedding.name], param, shard, source.dtype)
+        weight = source.read(param)
+        if note:
+            note(weight)
+        if scheme:
+            weight = _quantized(weight.to(source.device), param, scheme)
+        return _part(weight, param, shard, source.dtype).to(source.device, copy=bool(scheme) or not source.module)
+
+    for param in spec.params():
+        weights[param.name] = take(param)
+        if param.first_rank_only and shard.rank:
+            del weights[param.name]
+    return Model(spec, weights, shard)
