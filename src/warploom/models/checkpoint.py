@@ -49,7 +49,7 @@ class Checkpoint:
         self.spec, self.importer = describe(config), find_importer(config)
         if config.architectures and FAMILIES[config.model_type].architecture not in config.architectures:
             raise unsupported(config.architectures[0], architectures())
-        self._embedding, self._head = self.spec.embedding.name, f"{self.spec.head.name}.weight"
+        self._embedding, self._head = self.spec.embedding.name, self.spec.head.weight
         self.dtype = dtype or self._default_dtype()
 
     def _default_dtype(self) -> torch.dtype:
@@ -137,7 +137,7 @@ class Checkpoint:
         if values.element_size() == 1 or not values.is_floating_point():
             scales = self.importer.keys(name)[-1].rpartition(".")[2] if self.importer else "quantization_config"
             raise ValueError(f"{what} is {values.dtype}, and has no {scales}")
-        return values.to(self.dtype)
+        return values.to(self.dtype, copy=self.device.type == "cpu")  # or the engine would run on the file itself
 
     def read(self, param: Param) -> Weight:
         """Into the host's memory."""

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from warploom.models.families import FAMILIES, architectures, describe
-from warploom.models.spec import Linear, ModelSpec, Node, Param, RopeSpec, unsupported
+from warploom.models.spec import ModelSpec, Node, Param, RopeSpec, unsupported
 from warploom.models.watch import is_hooked
 from warploom.runtime.checks import FLOATS
 
@@ -63,9 +63,8 @@ def _as_built(spec: Any, parent: nn.Module) -> Any:
         return spec
     module = parent.get_submodule(spec.name)
     fields = {name: _as_built(value, module) for name, value in vars(spec).items()}
-    holder = module.get_submodule(fields["router"].name) if "router" in fields else module
-    fields |= {name: getattr(holder, at, fields[name]) for name, at in _ATTRIBUTES.items() if name in fields}
-    if isinstance(spec, Linear) and isinstance(module, nn.Linear):
+    fields |= {name: getattr(module, at, fields[name]) for name, at in _ATTRIBUTES.items() if name in fields}
+    if isinstance(module, nn.Linear):
         fields["bias"] = module.bias is not None
     return replace(spec, **fields)
 

@@ -63,12 +63,6 @@ def _quantized(weight: Tensor, param: Param, scheme: str) -> Weight:
         raise ValueError(f"cannot quantise {param.name}: {error}") from error
 
 
-def _part(weight: Weight, param: Param, shard: Shard, dtype: torch.dtype) -> Weight:
-    for index, axis in enumerate(param.axes):
-        weight = part_of(weight, index, axis.part(shard), dtype) if isinstance(axis, Split) else weight
-    return weight
-
-
 @torch.inference_mode()
 def load(source: Source, shard: Shard, scheme: str | None, note: Callable[[Weight], None] | None = None) -> Model:
     """A shard's weights: views of a live module's, unless they are quantised, and otherwise copies.
@@ -86,14 +80,17 @@ def load(source: Source, shard: Shard, scheme: str | None, note: Callable[[Weigh
     spec, weights = source.spec, dict[str, Weight]()
 
     def take(param: Param) -> Weight:
-        if param.name == f"{spec.head.name}.weight" and not scheme and source.is_tied():
-            return _part(weights[spec.embedding.name], param, shard, source.dtype)
-        weight = source.read(param)
-        if note:
+        tied = param.name == spec.head.weight and source.is_tied()
+        weight = weights[spec.embedding.name] if tied else source.read(param)
+        if note and not tied:
             note(weight)
         if scheme:
             weight = _quantized(weight.to(source.device), param, scheme)
-        return _part(weight, param, shard, source.dtype).to(source.device, copy=bool(scheme) or not source.module)
+        for index, axis in enumerate(param.axes):
+            weight = part_of(weight, index, axis.part(shard), source.dtype) if isinstance(axis, Split) else weight
+        if not scheme and (tied or source.module):
+            return weight
+        return weight.to(source.device, copy=bool(scheme or importer or shard.ranks > 1))  # which lets the whole go
 
     for param in spec.params():
         weights[param.name] = take(param)

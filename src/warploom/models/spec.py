@@ -65,7 +65,11 @@ class Linear(Node):
 
     outputs: int | Split
     inputs: int | Split
-    bias: bool = False
+    bias: bool = field(default=False, kw_only=True)
+
+    @property
+    def weight(self) -> str:
+        return f"{self.name}.weight"
 
     def contents(self) -> Iterator[Param]:
         yield Param("weight", (self.outputs, self.inputs))
@@ -75,7 +79,7 @@ class Linear(Node):
 
 def projection(weights: Weights, *layers: Linear, **options: Any) -> Callable[..., Tensor]:
     """`wl.linear` for layers that read the same input, as one launch."""
-    matrices = alike([weights[f"{layer.name}.weight"] for layer in layers])
+    matrices = alike([weights[layer.weight] for layer in layers])
     biases = tuple(weights.get(f"{layer.name}.bias") for layer in layers)
     bias = biases if any(each is not None for each in biases) else None
     return partial(linear, weight=matrices, bias=bias, constant_weight=True, **options)
@@ -122,7 +126,7 @@ class Batch(Protocol):
         """Appends k and v to that layer's cache, and attends, with these options of `wl.paged_attention`."""
 
 
-# (x, batch, norm, residual, out): leaves f(norm(x)) + residual in `out`, and returns it. Either of those may be None.
+# (x, batch, norm, residual, out): returns `out`, which gets f(norm(x)) + residual. norm and residual may be None.
 Sublayer = Callable[[Tensor, Batch, Norm | None, Tensor | None, Tensor], Tensor]
 
 

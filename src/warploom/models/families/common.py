@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from warploom.models.layers.attention import Attention
 from warploom.models.layers.mlp import Mlp
-from warploom.models.layers.moe import Moe
+from warploom.models.layers.moe import Moe, Router
 from warploom.models.shard import Columns, Experts, KvHeads, QueryHeads, Vocabulary
 from warploom.models.spec import Ffn, LayerSpec, Linear, Mixer, ModelSpec, Param, RmsNorm, RopeSpec, unsupported
 from warploom.ops.sample.choice import MAX_VOCABULARY
@@ -81,21 +81,21 @@ def attention(
         raise unsupported(f"num_key_value_heads {kv_heads}, which does not divide num_attention_heads {heads}")
     kv = KvHeads(kv_heads * dim, kv_heads)
     q = QueryHeads(heads * dim, heads, kv)
-    qkv = tuple(Linear(name, rows, width, qkv_bias) for name, rows in (("q_proj", q), ("k_proj", kv), ("v_proj", kv)))
+    qkv = tuple(Linear(f"{name}_proj", q if name == "q" else kv, width, bias=qkv_bias) for name in "qkv")
     norms = tuple(RmsNorm(name, dim, config.rms_norm_eps) for name in ("q_norm", "k_norm") if qk_norm)
-    return Attention("self_attn", qkv, Linear("o_proj", width, q, output_bias), kv, dim, dim**-0.5, window, norms)
+    return Attention("self_attn", qkv, Linear("o_proj", width, q, bias=output_bias), kv, dim, dim**-0.5, window, norms)
 
 
 def mlp(config: Any, *, bias: bool = False) -> Mlp:
     width, columns = config.hidden_size, Columns(config.intermediate_size)
-    gate, up = (Linear(name, columns, width, bias) for name in ("gate_proj", "up_proj"))
-    return Mlp("mlp", gate, up, Linear("down_proj", width, columns, bias), _activation(config))
+    gate, up = (Linear(name, columns, width, bias=bias) for name in ("gate_proj", "up_proj"))
+    return Mlp("mlp", gate, up, Linear("down_proj", width, columns, bias=bias), _activation(config))
 
 
 def moe(config: Any, count_field: str, width: int, *, renormalize: bool) -> Moe:
     experts = Experts(getattr(config, count_field), count_field)
-    router = Linear("gate", experts.size, config.hidden_size)
-    return Moe("mlp", router, experts, width, config.num_experts_per_tok, renormalize, _activation(config))
+    router = Router("gate", experts.size, config.hidden_size, config.num_experts_per_tok, renormalize)
+    return Moe("mlp", router, experts, width, _activation(config))
 
 
 def decoder(config: Any, layers: Sequence[tuple[Mixer, Ffn]], renames: tuple[tuple[str, str], ...] = ()) -> ModelSpec:

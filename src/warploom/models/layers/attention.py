@@ -25,7 +25,7 @@ class Attention(Mixer):
 
     def bind(self, weights: Weights, index: int, rope: Rope) -> Sublayer:
         qkv, output = projection(weights, *self.qkv), projection(weights, self.output)
-        heads = [weights[f"{layer.name}.weight"].shape[0] // self.head_dim for layer in self.qkv]
+        heads = [weights[layer.weight].shape[0] // self.head_dim for layer in self.qkv]
         qk_norm = (self.qk_norm[0].bind(weights), self.qk_norm[1].bind(weights)) if self.qk_norm else None
 
         def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:

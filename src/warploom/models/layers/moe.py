@@ -17,16 +17,20 @@ _GATE_UP, _DOWN = "experts.gate_up_proj", "experts.down_proj"
 
 
 @dataclass(frozen=True)
-class Moe(Ffn):
-    router: Linear
-    experts: Experts
-    width: int  # of one expert
+class Router(Linear):
     top_k: int
     renormalize: bool
+
+
+@dataclass(frozen=True)
+class Moe(Ffn):
+    router: Router
+    experts: Experts
+    width: int  # of one expert
     activation: str
 
     def contents(self) -> Iterator[Param]:
-        hidden, use = self.router.inputs, self.top_k / self.experts.size
+        hidden, use = self.router.inputs, self.router.top_k / self.experts.size
         yield from self.router.params()
         yield Param(_GATE_UP, (self.experts, 2 * self.width, hidden), expert_parts=("gate_proj", "up_proj"), use=use)
         yield Param(_DOWN, (self.experts, hidden, self.width), expert_parts=("down_proj",), use=use)
@@ -41,7 +45,7 @@ class Moe(Ffn):
         def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
             x = norm(x) if norm else x
             logits = router(x, out=x.new_empty(len(x), count, dtype=exact_dtype(x.dtype)))
-            ids, shares = route(logits, self.top_k, renormalize=bool(self.renormalize))
+            ids, shares = route(logits, self.router.top_k, renormalize=bool(self.router.renormalize))
             ids = ids if local_ids is None else local_ids.index_select(0, ids.flatten()).view_as(ids)
             mixed = moe(x, gate_up, down, ids, shares, activation=self.activation)
             return out.copy_(mixed) if residual is None else torch.add(mixed, residual, out=out)
