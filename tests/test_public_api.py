@@ -12,7 +12,7 @@ from warploom.calibration.report import Report as CalibrationReport
 from warploom.comm.call import Reduction
 from warploom.cudagraphs.api import Graphed
 from warploom.engine.request import Request, Result
-from warploom.formats.sparse import SparseWeight
+from warploom.formats.api import SparseWeight
 from warploom.patching.accuracy import Comparison
 from warploom.patching.report import Report
 from warploom.runtime.counters import Stats

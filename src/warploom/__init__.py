@@ -9,9 +9,8 @@ if TYPE_CHECKING:
     from warploom.comm.faults import CommunicatorError
     from warploom.cudagraphs import graphed
     from warploom.engine.api import Engine
+    from warploom.formats.api import QuantizedWeight, quantize, sparsify
     from warploom.formats.files import load_weights, save_weights
-    from warploom.formats.quantized import QuantizedWeight, quantize
-    from warploom.formats.sparse import sparsify
     from warploom.ops.attention.dense import attention
     from warploom.ops.attention.paged import append_kv, paged_attention
     from warploom.ops.attention.rope import Rope
@@ -76,7 +75,7 @@ _HOMES = {
     "FallbackWarning": "runtime.counters",
     "LSTM": "ops.lstm.module",
     "Norm": "ops.norm.api",
-    "QuantizedWeight": "formats.quantized",
+    "QuantizedWeight": "formats.api",
     "Rope": "ops.attention.rope",
     "VoxelMap": "ops.voxels.map",
     "append_kv": "ops.attention.paged",
@@ -94,12 +93,12 @@ _HOMES = {
     "moe": "ops.moe.dispatch",
     "optimize": "patching.api",
     "paged_attention": "ops.attention.paged",
-    "quantize": "formats.quantized",
+    "quantize": "formats.api",
     "restore": "patching.api",
     "route": "ops.moe.route",
     "save_weights": "formats.files",
     "sparse_conv3d": "ops.voxels.api",
-    "sparsify": "formats.sparse",
+    "sparsify": "formats.api",
     "stats": "runtime.counters",
     "voxel_map": "ops.voxels.map",
 }

@@ -13,7 +13,7 @@ import warploom as wl
 from warploom.bench import models
 from warploom.bench.interpreted import interpreted
 from warploom.cli import compile_model, main
-from warploom.formats import quantized
+from warploom.formats import rowwise
 from warploom.patching.generation import LONG_ANSWER
 from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
@@ -76,8 +76,8 @@ def test_it_finds_every_kernel_of_the_really_quantised_model(name, scheme, tmp_p
     with dry_run(H100, every_size=False) as needed, interpreted():
         serve(folder, scheme, "cpu")
     (tmp_path / "model/model.safetensors").unlink()
-    monkeypatch.delattr(quantized, "quantize_rows")  # on a large model, either would take its memory and many minutes
-    monkeypatch.delattr(wl.QuantizedWeight, "dequantize")
+    monkeypatch.delattr(rowwise, "quantize_rows")  # on a large model, either would take its memory and many minutes
+    monkeypatch.delattr(rowwise.Rowwise, "dequantize")
     assert main(["compile", folder, "--card", "h100-sxm", "--quantize", scheme.upper(), "--json"]) == 0
     data = json.loads(capsys.readouterr().out)
     assert (data["quantize"], data["kernels"]) == (scheme, len(cached))

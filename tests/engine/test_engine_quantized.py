@@ -20,6 +20,8 @@ import warploom as wl
 from warploom.engine.queues import Queue
 from warploom.engine.runner import Runner, Sizes
 from warploom.engine.warmup import kernels_for
+from warploom.formats.blockwise import FP8_BLOCKWISE
+from warploom.formats.packed import format_of
 from warploom.models.checkpoint import Checkpoint, Named
 from warploom.models.decoder import Decoder, ShardedDecoder
 from warploom.runtime.plan import dry_run
@@ -173,7 +175,7 @@ def test_a_name_is_quantised_one_weight_at_a_time(name, fused, tmp_path, monkeyp
         assert ids(named.generate(PROMPTS[2:3], 4)) == ids(live.generate(PROMPTS[2:3], 4))
     assert ours.keys() == theirs.keys()
     for path, weight in ours.items():
-        assert isinstance(weight, wl.QuantizedWeight) == (is_matrix(path) or path == "lm_head.weight")
+        assert isinstance(weight, torch.Tensor) != (is_matrix(path) or path == "lm_head.weight")
         pair = [each if isinstance(each, torch.Tensor) else each.dequantize() for each in (weight, theirs[path])]
         assert torch.equal(*pair)
 
@@ -207,7 +209,7 @@ def test_an_fp8_checkpoint_runs_as_it_is(device, tmp_path, monkeypatch):
     assert_near(logits, tokens, exact, torch.bfloat16, "fp8")
     assert wl.stats().fallbacks == fallbacks
     for path, weight in model.weights.items():
-        assert getattr(weight, "block", None) == ((128, 128) if is_matrix(path) else None)
+        assert format_of(weight) is (FP8_BLOCKWISE if is_matrix(path) else None)
         if is_matrix(path):
             assert torch.equal(weight.dequantize().cpu(), exact.get_parameter(path))
 

@@ -4,6 +4,7 @@ import torch
 from fuzz_bounds import Ball, normalised, product
 from fuzz_case import ACTIVATIONS, BF, FLOAT, HALF, SPECIALS
 from fuzz_memory import LAYOUTS
+from torch.utils._pytree import tree_leaves
 from weights_oracle import ACTIVATIONS as EIGHT_BITS
 from weights_oracle import make
 
@@ -18,7 +19,7 @@ SCALED_ROWS = 32  # up to which bf16's RMSNorm may round x times the gain, in pl
 
 
 def keep_stored(case, name, weight):
-    for tensor in weight._data, *weight._sides:
+    for tensor in tree_leaves(weight):
         case.memory.keep(name, tensor)
     return weight
 

@@ -11,7 +11,8 @@ from launch_twin import Block, arguments, constants
 
 import warploom as wl
 from warploom import catalog
-from warploom.formats.stored import QUANTISED
+from warploom.formats.api import unwrap
+from warploom.formats.registry import FORMATS
 from warploom.gemm import candidates, grouped
 from warploom.gemm.problem import DENSE, Form
 from warploom.gemm.row_tiles import most_row_tiles
@@ -70,7 +71,7 @@ def test_every_stored_step_is_taken_once_for_every_tile_of_rows(seed):
         assert problem.form.kind != "blocks" or tiling.cluster_columns == 1
         for c, a, blocks in blocks_of(plan_tiling(problem, tiling).launches[-1]):
             covered, wanted = defaultdict(list), {}
-            runs = [weight._sides[0].tolist() for weight in weights] if form == "blocks" else None
+            runs = [unwrap(weight).parts[1].tolist() for weight in weights] if form == "blocks" else None
             for block in blocks:
                 dense = ((*block.locate(unit), block.steps) for unit in block.units)
                 for row, segment, column, steps in block.sparse_tiles(runs) if runs else dense:
@@ -93,7 +94,9 @@ def test_uneven_block_rows_are_dealt_evenly():
     tiling = next(t for t in candidates.tilings(problem, H100) if t.cluster_blocks == 1)
     launch = plan_tiling(problem, tiling).launches[-1]
     blocks = max((blocks for *_, blocks in blocks_of(launch)), key=len)
-    loads = [sum(len(steps) for *_, steps in block.sparse_tiles([weight._sides[0].tolist()])) for block in blocks]
+    loads = [
+        sum(len(steps) for *_, steps in block.sparse_tiles([unwrap(weight).parts[1].tolist()])) for block in blocks
+    ]
     assert max(loads) <= 1.12 * sum(loads) / len(loads)
 
 
@@ -150,7 +153,7 @@ def test_integer_sums_are_promoted_before_they_could_wrap():
 def test_any_two_kinds_of_experts_share_a_height_in_clusters_that_fit(device):
     def problem(kind, rows, gated):
         form, shape = Form(kind.split()[0], "blocks" in kind), (8, 512, 256)
-        data = Layout.dense(1, shape, QUANTISED.get(form.kind, torch.bfloat16))
+        data = Layout.dense(1, shape, FORMATS[form.kind].parts[0].dtype if form.quantised else torch.bfloat16)
         data = data._replace(strides=(512 * 256, 1, 512)) if "transposed" in kind else data
         data = data._replace(misalignment=2 * ("gathered" in kind))
         scales = Layout.dense(2, (8, 4, 2) if form.block_scales else (8, 512), torch.float32)

@@ -6,6 +6,7 @@ import re
 import torch
 import transformers as hf
 
+from warploom.compiler.fusion.layer import packed_weights
 from warploom.patching.accuracy import float_tensors, largest_error
 
 WIDTH, VOCABULARY, LAYERS = 128, 96, 2
@@ -80,9 +81,10 @@ def calls(graph):
             _, weights, biases, centre, _, _, _, offset, activation, gated, scale, factor, residual, program = (
                 node.args[:14]
             )
+            blocks = len(packed_weights(node) or weights)
             parts = [
                 centre is not None and ("layer" if centre else f"rms{offset:g}" if offset else "rms"),
-                "linear" if len(weights) == 1 else f"linear{len(weights)}",
+                "linear" if blocks == 1 else f"linear{blocks}",
                 biases and "bias",
                 activation,
                 gated and "gate",

@@ -12,6 +12,8 @@ import warploom as wl
 from warploom.bench.runner import check
 from warploom.bench.suite import Random
 from warploom.bench.suites import moe as suite
+from warploom.formats.api import unwrap
+from warploom.formats.packed import flatten
 from warploom.ops.moe import kernels
 from warploom.runtime.compiler import compile_kernel
 from warploom.runtime.layout import Layout
@@ -58,11 +60,12 @@ def test_export(device):
 def test_opcheck(device):
     call, ends = layer(device, 3), torch.arange(8, device=device) // 2
     call, packed = {name: tensor.clone() for name, tensor in call.items()}, wl.quantize(call["gate_up"], "w8a16")
+    x, gate_up, down, ids, weights = call.values()
     wl.route, wl.moe  # noqa: B018 (an operator is registered when its name is first used)
     for operator, arguments in [
         (torch.ops.warploom.route, (call["x"][:, :8].clone(), 2)),
-        (torch.ops.warploom.moe, tuple(call.values())),
-        (torch.ops.warploom.grouped_linear, (call["x"], packed.data, ends, packed.scales, "w8a16")),
+        (torch.ops.warploom.moe, (x, *flatten([gate_up]), *flatten([down]), ids, weights, "silu")),
+        (torch.ops.warploom.grouped_linear, (x, *flatten([unwrap(packed)]), ends)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 

@@ -15,7 +15,7 @@ MOE = [
     ("gate_up", lambda w: w.mT, ValueError, "pass one that is stored .* as gate_up.mT"),
     ("gate_up", lambda w: w[:, :31], ValueError, r"must be \[experts, 2 \* I, 64\] to match x$"),
     ("gate_up", lambda w: wl.quantize(w[0], "fp8"), ValueError, r"gate_up has shape \[32, 64\]"),
-    ("gate_up", lambda w: wl.sparsify(w[0], (16, 16)), TypeError, "gate_up must be a tensor, not SparseWeight"),
+    ("gate_up", lambda w: wl.sparsify(w[0], (16, 16)), ValueError, r"gate_up has shape \[32, 64\]"),
     ("down", lambda w: w[1:], ValueError, r"down has shape \[7, 64, 16\], but must be \[8, 64, 16\]"),
     ("down", lambda w: wl.quantize(w, "w8a8").to("meta"), ValueError, "down is on meta"),
     ("ids", lambda ids: ids.float(), TypeError, "ids has dtype torch.float32"),
@@ -75,12 +75,11 @@ def test_too_many_pairs_are_refused_at_once(device):
 def test_the_bare_operator_checks_a_quantised_weights_parts(device):
     call, ends = layer(device, 3, hidden=64, inner=16, scheme="fp8"), torch.arange(8, device=device)
     data, scales = call["gate_up"].data, call["gate_up"].scales
-    for parts, message in [
-        ((scales[:, 1:], "fp8"), "weight's scales has shape"),
-        ((None, "fp8"), "weight's scales must be a tensor"),
-        ((scales, "2:4"), "weight's scheme is '2:4'"),
+    for parts, name, message in [
+        ([data, scales[:, 1:]], "fp8", "weight's scales has shape"),
+        ([data], "fp8", "a weight in fp8 has 2 parts, not 1"),
+        ([data, scales], "2:4", "weight has dtype torch.float8_e4m3fn"),
+        ([data, scales], "int3", "the weight's format is 'int3'"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
-            torch.ops.warploom.grouped_linear(call["x"], data, ends, *parts)
-    with pytest.raises(ValueError, match="weight has scales, but its scheme is dense"):
-        torch.ops.warploom.grouped_linear(call["x"], call["gate_up"].dequantize(call["x"].dtype), ends, scales)
+            torch.ops.warploom.grouped_linear(call["x"], parts, name, data.shape, ends)

@@ -11,6 +11,7 @@ from weights_oracle import FORMS, inputs, make
 
 import warploom as wl
 from warploom.compiler import backend
+from warploom.formats.api import unwrap
 
 N, K = 136, 208
 
@@ -91,9 +92,9 @@ def test_a_checkpoints_tensors_may_be_wrapped_inside_the_graph():
     assert torch.equal(torch.compile(run, backend="aot_eager", fullgraph=True)(x), run(x))
 
 
-def test_the_backend_fuses_an_epilogue_again_and_keeps_the_form(monkeypatch):
-    graphs, rewrite = [], backend.rewrite_all
-    monkeypatch.setattr(backend, "rewrite_all", lambda module: graphs.append(module.graph) or rewrite(module))
+def test_the_backend_fuses_an_epilogue_again_and_keeps_the_format(monkeypatch):
+    graphs, rewrite = [], backend.rewrite
+    monkeypatch.setattr(backend, "rewrite", lambda module: graphs.append(module.graph) or rewrite(module))
     weights, x, shift = weights_on("cpu"), inputs(3, K, device="cpu"), torch.randn(N)
     options = {"norm": wl.Norm.rms(None, 1e-5), "gated": True, "fast_accumulation": True}
 
@@ -103,7 +104,7 @@ def test_the_backend_fuses_an_epilogue_again_and_keeps_the_form(monkeypatch):
     assert agree(torch.compile(run, backend="warploom", fullgraph=True)(x), run(x))
     calls = graphs[0].find_nodes(op="call_function", target=torch.ops.warploom.linear.default)
     assert all(call.args[13] for call in calls)
-    assert [call.args[17:20] for call in calls] == [(*w._form[:2], i != 2) for i, w in enumerate(weights)]
+    assert [(call.args[17], call.args[19]) for call in calls] == [(unwrap(w).format.name, True) for w in weights]
 
 
 def test_a_gradient_is_refused_and_never_left_out(form):
@@ -115,7 +116,7 @@ def test_a_gradient_is_refused_and_never_left_out(form):
 @pytest.mark.parametrize("form", ["w8a8", "two_four", "block_sparse"])  # opcheck cannot compare float8 tensors
 def test_opcheck(form):
     weight = make(form, N, K, "cpu").weight
-    data, *sides = (tensor.clone() for tensor in tree_leaves(weight))
-    dense = torch.randn(3, K).bfloat16(), [data], [], None, None, None, 0.0, 0.0, None, False, None, None, None, None
-    arguments = *dense, [], None, False, *weight._form, sides, [N, K]
+    parts = [tensor.clone() for tensor in tree_leaves(weight)]
+    dense = torch.randn(3, K).bfloat16(), parts, [], None, None, None, 0.0, 0.0, None, False, None, None, None, None
+    arguments = *dense, [], None, False, unwrap(weight).format.name, [N, K]
     assert set(torch.library.opcheck(torch.ops.warploom.linear, arguments).values()) == {"SUCCESS"}

@@ -123,7 +123,7 @@ def entry(name, **fields):
         (lambda *parts: parts[2].update(warploom_weights="{"), "list of weights is damaged"),
         (entry("fp8", form="int4"), "list of weights is damaged"),
         (entry("two_four", shape=[520, -1]), "list of weights is damaged"),
-        (entry("two_four", shape=[520]), "its shape is [520]"),
+        (entry("two_four", shape=[520]), "a weight of shape [520], which 2:4 cannot hold"),
         (entry("two_four", shape=[520, 300]), "data has shape [520, 128], but must be [520, 192]"),
         (entry("block_sparse", shape=[900, 200]), "runs has shape [5, 4], but must be [8, 4]"),
         (entry("block_sparse", shape=[520, 100]), "but must be from 0 to 1"),

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from weights_oracle import FP8, SCHEMES, inputs, make, prune, rounded, spread
 
 import warploom as wl
-from warploom.formats import pieces
-from warploom.formats.stored import addressable
+from warploom.formats import chunks
+from warploom.formats.api import unwrap
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (BSR tensor support|invariant checks)")
 EVERY_SCHEME = pytest.mark.parametrize("scheme", SCHEMES)
@@ -23,8 +23,8 @@ PACKERS |= {"2:4": lambda w: wl.sparsify(w, "2:4"), "blocks": lambda w: wl.spars
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE", 2**13)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK", 2**13)
 
 
 def refused(text, error=ValueError):
@@ -36,7 +36,7 @@ def dense_of(weight):
 
 
 def ready_for_kernels(weight):
-    return addressable(weight._data, isinstance(weight, wl.QuantizedWeight)) and all(map(addressable, weight._sides))
+    return unwrap(weight).addressable
 
 
 @EVERY_SCHEME
@@ -60,7 +60,7 @@ def test_memory(name, share):
 
 
 @pytest.mark.parametrize("name", PACKERS)
-def test_packing_takes_a_snapshot_a_piece_at_a_time(name):
+def test_packing_takes_a_snapshot_a_chunk_at_a_time(name):
     dense, sizes = prune(torch.randn(2048, 128).bfloat16()), {}
 
     class Allocations(TorchDispatchMode):
@@ -114,8 +114,8 @@ def test_block_scales_cover_ragged_edges(device, outer):
     assert torch.equal(weight.dequantize(), data.float() * spread(scales, (128, 128), data.shape))
     assert weight.block == (128, 128) and "block=(128, 128)" in repr(weight)
     assert (weight.data.data_ptr(), weight.scales.data_ptr()) == (data.data_ptr(), scales.data_ptr())
-    with refused("divides only at multiples of 128, not 100"):
-        weight._narrow(-2, 100, 100)
+    with refused("cannot be cut at 100"):
+        unwrap(weight).narrow(-2, 100, 100)
 
 
 def test_a_checkpoint_in_any_layout_is_copied_to_one_that_kernels_read():
@@ -125,13 +125,31 @@ def test_a_checkpoint_in_any_layout_is_copied_to_one_that_kernels_read():
         assert torch.equal(weight.dequantize(), data * scales[:, None]) and ready_for_kernels(weight)
 
 
+@pytest.mark.parametrize(
+    ("columns", "scales", "shared"),
+    [
+        (64, torch.ones(64), True),
+        (64, torch.ones(64, 1), True),
+        (64, torch.ones(64).bfloat16(), False),
+        (64, torch.ones(()), False),
+        (64, torch.ones(65)[1:], False),
+        (60, torch.ones(64), False),
+    ],
+)
+def test_a_checkpoint_that_is_reloaded_in_place_reaches_the_weight_whole_or_not_at_all(columns, scales, shared):
+    data = torch.ones(64, columns, dtype=torch.int8)
+    weight = wl.QuantizedWeight(data, scales, "w8a16")
+    data.fill_(3), scales.fill_(5)
+    assert weight.dequantize().unique().tolist() == [15 if shared else 1]
+
+
 def test_the_two_four_layout():
     dense = torch.zeros(2, 130, dtype=torch.half)
     dense[1, [1, 3, 6, 8, 9, 129]] = torch.arange(1, 7).half()
     weight = wl.sparsify(dense, "2:4")
-    (metadata,) = weight._sides
-    assert weight._data.shape == (2, 128) and metadata.shape == (2, 2, 8)
-    assert weight._data[1, :8].tolist() == [1, 2, 0, 3, 4, 5, 0, 0] and weight._data[1, 64:66].tolist() == [0, 6]
+    data, metadata = unwrap(weight).parts
+    assert data.shape == (2, 128) and metadata.shape == (2, 2, 8)
+    assert data[1, :8].tolist() == [1, 2, 0, 3, 4, 5, 0, 0] and data[1, 64:66].tolist() == [0, 6]
     assert metadata[0, 1, 0] == 0x448D and (metadata[:, 0] == 0x4444).all()
 
 
@@ -139,9 +157,9 @@ def test_the_block_layout():
     dense = torch.zeros(300, 200, dtype=torch.half)
     dense[5, 70], dense[299, 0], dense[256, 199] = 1, 2, 3
     weight = wl.sparsify(dense, (1, 1))
-    runs, depths = weight._sides
+    data, runs, depths = unwrap(weight).parts
     assert runs.tolist() == [[256, 2, 2, 0], [0, 0, 1, 0], [128, 1, 1, 0]] and depths.tolist() == [1, 0, 0, 3]
-    assert weight._data.view(4, 128, 64).nonzero().tolist() == [[0, 5, 6], [2, 43, 0], [3, 0, 7]]
+    assert data.view(4, 128, 64).nonzero().tolist() == [[0, 5, 6], [2, 43, 0], [3, 0, 7]]
 
 
 @pytest.mark.parametrize("pattern", ["2:4", (16, 16)])
@@ -186,8 +204,8 @@ def test_copies_are_whole_and_independent(device, form):
     expected = dense_of(weight)
     moved = weight.to("cpu", copy=True).to(device)
     copies = [copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), through_torch_save(weight), moved]
-    assert weight.to(device)._data.data_ptr() == weight._data.data_ptr()
-    weight._data.view(torch.int8).zero_()
+    assert unwrap(weight.to(device)) is unwrap(weight)
+    unwrap(weight).parts[0].view(torch.int8).zero_()
     for each in copies:
         assert torch.equal(dense_of(each), expected) and ready_for_kernels(each) and repr(each) == repr(weight)
     assert weight.to("meta").device.type == "meta"
@@ -197,7 +215,7 @@ def test_copies_are_whole_and_independent(device, form):
 
 def test_a_damaged_pickle_is_refused():
     weight = make("block_sparse", 136, 200, "cpu").weight
-    weight._sides[1][0] = 99
+    unwrap(weight).parts[2][0] = 99
     with refused("depths[0] is 99"):
         through_torch_save(weight)
 
@@ -260,7 +278,7 @@ def with_value(tensor, index, value):
         (lambda: wl.QuantizedWeight(BYTES.to(torch.float8_e5m2), ONES, "fp8"), "data has dtype torch.float8_e5m2"),
         (lambda: wl.QuantizedWeight(BYTES, ONES.byte(), "w8a8"), "scales has dtype torch.uint8"),
         (lambda: wl.QuantizedWeight(BYTES, ONES.to("meta"), "w8a8"), "scales is on meta, but data is on cpu"),
-        (lambda: wl.QuantizedWeight(BYTES, ONES[:136], "w8a8"), "scales has shape [136], but must be [200] or"),
+        (lambda: wl.QuantizedWeight(BYTES, ONES[:136], "w8a8"), "scales has shape [136], but must be [200] (one"),
         (lambda: wl.QuantizedWeight(BYTES, ONES.double() / 3, "w8a8"), "which fp32 cannot hold"),
         (lambda: wl.QuantizedWeight(BYTES, with_value(ONES, 9, math.inf), "w8a8"), "scales[9] is inf"),
         (lambda: wl.QuantizedWeight(with_value(FLOATS8, (150, 3), math.nan), ONES, "fp8"), "data[150, 3] is nan"),
@@ -283,8 +301,8 @@ def test_wl_linear_names_what_does_not_fit(device):
     wl.linear(x, sparse, constant_weight=True)  # so that a plan is remembered for tensors of these shapes
     before = wl.stats()
     for arguments, options, text in [
-        ((x, (int8, fp8)), {}, "must all have one form, but are w8a16, fp8"),
-        ((x, (dense, sparse)), {}, "must all have one form, but are dense, 2:4"),
+        ((x, (int8, fp8)), {}, "must all have one format, but are w8a16, fp8"),
+        ((x, (dense, sparse)), {}, "must all have one format, but are dense, 2:4"),
         ((x, (sparse, None)), {}, "but are 2:4, a NoneType"),
         ((x, wl.sparsify(dense[:, :60], "2:4")), {"constant_weight": True}, "[64, 60], but must be [N, 64] to match x"),
         ((x, wl.quantize(dense[None], "fp8")), {}, "weight has shape [1, 64, 64], but must be [N, 64]"),

@@ -26,6 +26,7 @@ from weights_oracle import (
 )
 
 import warploom as wl
+from warploom.formats.api import unwrap, wrap
 
 ROWS = (1, 3, 8, 16, 17, 32, 64, 100, 300)
 QUANTISED = pytest.mark.parametrize("form", [*SCHEMES, "fp8_blocks"])
@@ -84,7 +85,7 @@ def test_views_of_x(device, form, m):
 @pytest.mark.parametrize(("axis", "start", "length"), [(0, 128, 136), (0, 128, 8), (1, 128, 72)])
 def test_a_shard_is_that_part_of_the_weight(device, form, axis, start, length):
     weight, dense = make(form, 264, 200, device)
-    shard = Made(weight._narrow(axis, start, length), dense.narrow(axis, start, length))
+    shard = Made(wrap(unwrap(weight).narrow(axis, start, length)), dense.narrow(axis, start, length))
     out = fenced(3, len(shard.dense), pad=8, device=device)
     Job(inputs(3, shard.dense.shape[1], device=device), shard, out=out, constant_weight=True).check()
 

@@ -16,9 +16,8 @@ from warploom.comm.experts import spread_moe
 from warploom.comm.kernels.workspace import DEFAULT_BYTES, FEWEST_BYTES, MOST_BYTES, Workspace
 from warploom.comm.link import Link
 from warploom.comm.reference import ThroughGroup
-from warploom.formats.quantized import QuantizedWeight
+from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.ops import gradients
-from warploom.ops.moe.bank import bank_of
 from warploom.ops.moe.dispatch import MoeCall
 from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_shape, whole
@@ -225,7 +224,7 @@ class Communicator:
         capacity: at least any rank's number of tokens, and the same on all. By default, this rank's number.
         """
         self._check()
-        return spread_moe(MoeCall(x, bank_of(gate_up), bank_of(down), ids, weights, activation), self, capacity)
+        return spread_moe(MoeCall(x, unwrap(gate_up), unwrap(down), ids, weights, activation), self, capacity)
 
     @_untraced
     def check(self) -> None:

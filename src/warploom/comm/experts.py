@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from warploom.formats.packed import parts_of
 from warploom.ops import gradients
 from warploom.ops.call import run
 from warploom.ops.moe.dispatch import MoeCall
@@ -49,7 +50,7 @@ class _Messages:
         *self.starts, pitch = accumulate(sizes, initial=0)
         self.rows = capacity, pitch
         # A tail that grows with the number of experts, so that ranks which disagree on it fail rather than go wrong.
-        self.shape = ranks, capacity * pitch + (1 + len(call.down.data)) * VECTOR_BYTES
+        self.shape = ranks, capacity * pitch + (1 + call.down.shape[0]) * VECTOR_BYTES
 
     def split(self, messages: Tensor) -> list[Tensor]:
         rows = messages[:, : math.prod(self.rows)].unflatten(1, self.rows)
@@ -70,7 +71,7 @@ def _there_and_back(call: MoeCall, comm: Rank, capacity: int, all_to_all: Callab
     for field, own in zip(fields, (call.x, call.ids, call.weights), strict=True):
         field[:, :count].view(comm.size, *own.shape).copy_(own)
     x, ids, weights = messages.split(exchange(sent))
-    first, end = comm.rank * len(call.down.data), (comm.rank + 1) * len(call.down.data)
+    first, end = comm.rank * call.down.shape[0], (comm.rank + 1) * call.down.shape[0]
     # On GPUs the last rank keeps the ids that no rank has, so that their tokens become NaN.
     foreign = ids < first if ids.is_cuda and comm.rank == comm.size - 1 else (ids < first) | (ids >= end)
     parts = run(replace(call, x=x, ids=(ids - first).masked_fill_(foreign, -1), weights=weights))
@@ -82,7 +83,7 @@ def _load_kernels(call: MoeCall, comm: Rank, capacity: int) -> None:
     is tried alone beforehand, on a full load, which takes the same kernels as any rank's own."""
     own = call.x, call.ids, call.weights
     key = [*call.options(), capacity, *((tensor.dtype, tensor.shape[-1]) for tensor in own)]
-    signature((*call.gate_up[:2], *call.down[:2]), key)
+    signature((*parts_of(call.gate_up), *parts_of(call.down)), key)
     with _loading:
         if tuple(key) not in (loaded := _loaded.setdefault(comm, set())):
             x, ids, weights = (tensor.new_zeros(capacity, tensor.shape[-1]) for tensor in own)
@@ -108,5 +109,5 @@ def spread_moe(call: MoeCall, comm: Rank, capacity: int | None) -> Tensor:
             _load_kernels(call, comm, capacity)
         result = _there_and_back(call, comm, capacity, comm.all_to_all)
     if call.x.is_cpu:  # only now, so that raising leaves no peer waiting
-        unknown_ids(call.ids, call.weights, comm.size * len(call.down.data))
+        unknown_ids(call.ids, call.weights, comm.size * call.down.shape[0])
     return gradients.guard(result, wanting) if wanting else result

@@ -22,7 +22,7 @@ from warploom.compiler.fusion.layouts import CONV
 from warploom.compiler.fusion.nodes import name_of
 from warploom.compiler.fusion.outcome import Outcome
 from warploom.compiler.fusion.prepare import drop_empty_masks, fix_epsilons
-from warploom.compiler.stand_ins import rewrite_all
+from warploom.compiler.fusion.rewrite import rewrite
 
 # Inductor would turn some few-row products into reductions, and pad others by copying their weights.
 _KEPT_WHOLE = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -72,7 +72,7 @@ def _compile(
     def lower(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         # A forward graph keeps every value that its backward graph reads, so gradients stay true.
         if not kwargs.get("is_backward"):
-            outcomes.extend(rewrite_all(module))
+            outcomes.extend(rewrite(module))
         with (
             inductor_config.patch({"max_fusion_size": 1} if _may_misorder_writes(module) else {}),
             # For any other library's operator after a chain of ours, as in library.define.

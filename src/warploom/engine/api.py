@@ -21,7 +21,7 @@ from warploom.engine.team import join
 from warploom.engine.text import Codec, copy_tokenizer, load_tokenizer
 from warploom.engine.warmup import make_runner, make_sharded_runner
 from warploom.engine.worker import Worker
-from warploom.formats.quantized import check_scheme
+from warploom.formats.registry import check_scheme
 from warploom.models.loader import open_source
 from warploom.models.watch import ModelWatch
 from warploom.runtime.checks import check_flag

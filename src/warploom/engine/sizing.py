@@ -10,9 +10,9 @@ from warploom.engine.cache import page_bytes
 from warploom.engine.pages import PAGE_TOKENS, pages_for
 from warploom.engine.runner import Sizes
 from warploom.engine.team import Team
+from warploom.formats.packed import Weight
 from warploom.models.loader import Model, Source, load
 from warploom.models.shard import Shard
-from warploom.models.weights import Weight
 from warploom.ops.checksum.api import checksum
 from warploom.runtime.checks import MAX_EXTENT, whole
 from warploom.runtime.target import free_bytes

@@ -1,1 +1,1 @@
-"""Quantised and sparse weights: their stored forms, their meaning and their files."""
+"""Quantised and sparse weights. Each is a PackedWeight, whose WeightFormat has a module here and a line in registry."""

@@ -1,7 +1,7 @@
-"""`wl.save_weights` and `wl.load_weights`: weights of any form in one safetensors file.
+"""`wl.save_weights` and `wl.load_weights`: weights of any format in one safetensors file.
 
-A plain tensor keeps its name. Any other weight is the tensors NAME.data and NAME.SIDE for each of its form's sides.
-The header's metadata has "warploom_format", the version, and "warploom_weights", JSON of each NAME's form and shape.
+A plain tensor keeps its name. Any other weight is a tensor NAME.PART for each of its format's parts.
+The header's metadata has "warploom_format", the version, and "warploom_weights", JSON of each NAME's format and shape.
 "warploom_checksum" covers that JSON and every tensor. A file that has none is read without.
 """
 
@@ -17,10 +17,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from warploom.formats.reference import assemble
-from warploom.formats.sparse import PACKINGS
-from warploom.formats.stored import QUANTISED, Stored
-from warploom.gemm.problem import Form
+from warploom.formats.api import Handle, unwrap, wrap
+from warploom.formats.format import Shape, WeightFormat
+from warploom.formats.packed import PackedWeight
+from warploom.formats.registry import FORMATS
 from warploom.runtime.arguments import C_TYPES
 from warploom.runtime.checks import MAX_EXTENT, check_tensor
 from warploom.runtime.files import replacing
@@ -29,22 +29,22 @@ VERSION = 1
 _PLAIN_DTYPES = (*C_TYPES, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64)
 
 
-def _parts(name: str, kind: str) -> list[str]:
-    return [f"{name}.{part}" for part in ("data", *(("scales",) if kind in QUANTISED else PACKINGS[kind].SIDES))]
+def _keys(name: str, format: WeightFormat) -> list[str]:
+    return [f"{name}.{part.name}" for part in format.parts]
 
 
 def _gather(weights: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a dict of weights by name, not {type(weights).__name__}")
     tensors: dict[str, Tensor] = {}
-    forms: dict[str, Any] = {}
+    entries: dict[str, Any] = {}
     for name, weight in weights.items():
         if not isinstance(name, str):
             raise TypeError(f"weights has the key {name!r}, but its keys must be strings")
-        if isinstance(weight, Stored):
-            kind, block_scales, _ = weight._form
-            forms[name] = {"form": kind, "block_scales": block_scales, "shape": weight._shape}
-            parts = dict(zip(_parts(name, kind), (weight._data, *weight._sides), strict=True))
+        if isinstance(weight, Handle):
+            packed = unwrap(weight)
+            entries[name] = {**packed.format.header, "shape": packed.shape}
+            parts = dict(zip(_keys(name, packed.format), packed.parts, strict=True))
         else:
             check_tensor(f"weights[{name!r}]", weight, _PLAIN_DTYPES)
             parts = {name: weight}
@@ -53,11 +53,11 @@ def _gather(weights: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
         if taken := parts.keys() & {*tensors, "__metadata__"}:
             raise ValueError(f"weights[{name!r}] would be stored as {min(taken)!r}, a name that is taken")
         tensors |= parts
-    return tensors, forms
+    return tensors, entries
 
 
-def _checksum(forms: str, names: Iterable[str], read: Callable[[str], Tensor]) -> str:
-    total = zlib.crc32(forms.encode())
+def _checksum(entries: str, names: Iterable[str], read: Callable[[str], Tensor]) -> str:
+    total = zlib.crc32(entries.encode())
     for name in sorted(names):
         tensor = read(name)
         total = zlib.crc32(json.dumps([name, str(tensor.dtype), tensor.shape]).encode(), total)
@@ -66,16 +66,16 @@ def _checksum(forms: str, names: Iterable[str], read: Callable[[str], Tensor]) -
     return f"{total:08x}"
 
 
-def save_weights(weights: Mapping[str, Tensor | Stored], path: str | os.PathLike[str]) -> None:
-    """Write quantised, sparse and plain weights, by name, to a safetensors file. It is replaced whole or not at all."""
-    tensors, forms = _gather(weights)
+def save_weights(weights: Mapping[str, Tensor | Handle], path: str | os.PathLike[str]) -> None:
+    """Write a dict of quantised, sparse and plain `weights` to the safetensors file `path`, whole or not at all."""
+    tensors, entries = _gather(weights)
     seen = set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         address = tensor.untyped_storage().data_ptr()
         tensors[name] = tensor.clone() if address in seen else tensor  # safetensors refuses tied weights
         seen.add(address)
-    metadata = {"format": "pt", "warploom_format": str(VERSION), "warploom_weights": json.dumps(forms)}
+    metadata = {"format": "pt", "warploom_format": str(VERSION), "warploom_weights": json.dumps(entries)}
     metadata["warploom_checksum"] = _checksum(metadata["warploom_weights"], tensors, tensors.__getitem__)
     with replacing(path) as draft:
         try:
@@ -84,38 +84,40 @@ def save_weights(weights: Mapping[str, Tensor | Stored], path: str | os.PathLike
             raise OSError(error) from error
 
 
-def _forms(metadata: dict[str, str]) -> dict[str, Any]:
+def _parse(entry: Any) -> tuple[WeightFormat, Shape]:
+    (format,) = (each for each in FORMATS.values() if each.header.items() <= entry.items())
+    if not all(type(size) is int and 0 <= size <= MAX_EXTENT for size in entry["shape"]):
+        raise ValueError
+    return format, tuple(entry["shape"])
+
+
+def _entries(metadata: dict[str, str]) -> dict[str, tuple[WeightFormat, Shape]]:
     version = metadata.get("warploom_format", "")
     if not version.isdecimal() or int(version) < 1:
         raise ValueError("it was not written by wl.save_weights; for a checkpoint's tensors see wl.QuantizedWeight")
     if int(version) > VERSION:
         raise ValueError(f"it has format version {version}, and this warploom reads up to {VERSION}; upgrade warploom")
     try:
-        forms = json.loads(metadata["warploom_weights"])
-        for entry in forms.values():
-            sizes = all(type(size) is int and 0 <= size <= MAX_EXTENT for size in entry["shape"])
-            if not sizes or entry["form"] not in (*QUANTISED, *PACKINGS) or type(entry["block_scales"]) is not bool:
-                raise ValueError
+        return {name: _parse(entry) for name, entry in json.loads(metadata["warploom_weights"]).items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError("its list of weights is damaged") from None
-    return forms
 
 
 def _read(file: Any, device: torch.device) -> dict[str, Any]:
     """Each tensor is copied before it is checked: the file's own memory would change if the file did."""
     metadata = file.metadata() or {}
-    forms, plain = _forms(metadata), set(file.keys())
+    entries, plain = _entries(metadata), set(file.keys())
     weights: dict[str, Any] = {}
-    for name, entry in forms.items():
-        parts = _parts(name, entry["form"])
-        if missing := set(parts) - plain:
+    for name, (format, shape) in entries.items():
+        keys = _keys(name, format)
+        if missing := set(keys) - plain:
             raise ValueError(f"it lacks the tensor {min(missing)!r}")
-        form, (data, *sides) = Form(entry["form"], entry["block_scales"]), (file.get_tensor(p).clone() for p in parts)
+        parts = tuple(file.get_tensor(key).clone() for key in keys)
         try:
-            weights[name] = assemble(form, data, sides, entry["shape"])._verified().to(device)
+            weights[name] = wrap(PackedWeight(format, parts, shape).validated().to(device))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name!r} is damaged: {error}") from None
-        plain -= set(parts)
+        plain -= set(keys)
     if twice := plain & weights.keys():
         raise ValueError(f"it has two weights named {min(twice)!r}")
     wanted = metadata.get("warploom_checksum")
@@ -128,7 +130,7 @@ def _read(file: Any, device: torch.device) -> dict[str, Any]:
 
 
 def load_weights(path: str | os.PathLike[str], *, device: torch.device | str | int = "cpu") -> dict[str, Any]:
-    """What `wl.save_weights` wrote, on `device`. A truncated, damaged, foreign or newer file raises ValueError."""
+    """What `wl.save_weights` wrote to `path`, on `device`. A damaged, foreign or newer file raises ValueError."""
     place = torch.device(device)
     Path(path).open("rb").close()  # Python's errors name the file, and safetensors' do not
     try:

@@ -14,10 +14,11 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, find_adapter_config_file
 from transformers.utils.hub import cached_file, cached_files
 
+from warploom.formats.packed import Weight
 from warploom.models.families import FAMILIES, architectures, describe
 from warploom.models.importers import find_importer
 from warploom.models.spec import Param, unsupported
-from warploom.models.weights import Weight, dequantized, stacked
+from warploom.models.weights import dequantized, stacked
 
 
 class Named(NamedTuple):

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from warploom.formats.pieces import check_finite
-from warploom.formats.quantized import quantize
+from warploom.formats.api import quantize, unwrap
+from warploom.formats.chunks import check_finite
+from warploom.formats.packed import Weight, format_of
 from warploom.models.checkpoint import Checkpoint
 from warploom.models.live import LiveModule
 from warploom.models.shard import Shard, Split
 from warploom.models.spec import ModelSpec, Param, Weights
-from warploom.models.weights import Weight, format_of, on_meta, part_of
+from warploom.models.weights import on_meta, part_of
 
 Source = Checkpoint | LiveModule
 
@@ -58,7 +59,7 @@ def _quantized(weight: Tensor, param: Param, scheme: str) -> Weight:
         check_finite(param.name, weight)
         return weight
     try:
-        return quantize(weight, scheme)
+        return unwrap(quantize(weight, scheme))
     except ValueError as error:
         raise ValueError(f"cannot quantise {param.name}: {error}") from error
 

@@ -5,15 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from warploom.formats.quantized import QuantizedWeight
-from warploom.gemm.problem import SCALE_BLOCK, Form
-from warploom.torch_private.pytree import tree_leaves, tree_map_only
-
-Weight = Tensor | QuantizedWeight
-
-
-def format_of(weight: Weight) -> Form:
-    return Form() if isinstance(weight, Tensor) else weight._form
+from warploom.formats.packed import Weight, format_of, stack
+from warploom.torch_private.pytree import tree_map_only
 
 
 def dequantized(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -30,20 +23,17 @@ def alike(weights: Sequence[Weight]) -> tuple[Weight, ...]:
 
 def stacked(parts: Sequence[Weight], experts: int, dtype: torch.dtype) -> Weight:
     """Each expert's parts end to end. They are dequantised unless each begins a block of scales."""
-    aligned = len(parts) == experts or not parts[0].shape[0] % SCALE_BLOCK
-    if aligned and not any(isinstance(part, Tensor) for part in parts):
-        data, scales = (
-            torch.cat(each).unflatten(0, (experts, -1)) for each in zip(*map(tree_leaves, parts), strict=True)
-        )
-        return QuantizedWeight(data, scales, "fp8", block=(SCALE_BLOCK, SCALE_BLOCK))
+    each = len(parts) // experts
+    if packed := stack([parts[first : first + each] for first in range(0, len(parts), each)]):
+        return packed
     return torch.cat([dequantized(part, dtype) for part in parts]).unflatten(0, (experts, -1))
 
 
 def part_of(weight: Weight, axis: int, part: range, dtype: torch.dtype) -> Weight:
     """A view where there can be one. A part that begins inside a block of scales is dequantised to `dtype`."""
-    if format_of(weight).block_scales and len(weight.shape) == 2 and part.start % SCALE_BLOCK:
+    if not isinstance(weight, Tensor) and not weight.can_narrow(axis, part.start):
         weight = dequantized(weight, dtype)
-    return (weight.narrow if isinstance(weight, Tensor) else weight._narrow)(axis, part.start, len(part))
+    return weight.narrow(axis, part.start, len(part))
 
 
 def meta_twin(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
 from warploom.attributes import temporarily
-from warploom.formats.quantized import check_scheme
+from warploom.formats.registry import check_scheme
 from warploom.patching import quantized
 from warploom.patching.accuracy import Comparison, largest_error, run_apart
 from warploom.patching.padding import padded_positions, without_padding

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from warploom.compiler.fusion.outcome import Outcome
-from warploom.formats.stored import QUANTISED
 from warploom.patching.report import Report
 from warploom.runtime.tracing import capturing, compiling_here
 
@@ -79,7 +78,7 @@ def _enter(function: Callable[..., Any], unmasked: bool, args: tuple[Any, ...], 
 
 
 def _is_weight(item: Any) -> bool:
-    return isinstance(item, nn.Parameter) or getattr(item, "dtype", None) in QUANTISED.values()
+    return isinstance(item, nn.Parameter) or getattr(item, "dtype", None) in (torch.int8, torch.float8_e4m3fn)
 
 
 def _reporting(

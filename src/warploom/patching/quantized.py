@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from warploom.attributes import temporarily
 from warploom.compiler.fusion.outcome import fallback_reason
-from warploom.formats.pieces import check_finite
-from warploom.formats.quantized import QuantizedWeight, quantize
+from warploom.formats.api import QuantizedWeight, quantize
+from warploom.formats.chunks import check_finite
 from warploom.ops.linear.dispatch import linear
 from warploom.ops.moe.dispatch import moe
 from warploom.runtime.tracing import compiling_here
@@ -74,7 +74,7 @@ class Quantized(nn.Module):
         """For code that uses a layer's weight without calling the layer."""
         if compiling_here():
             weight = self._packed[name]
-            dense = (weight._data.float() * weight._sides[0][..., None]).to(self._dtype)
+            dense = (weight.data.float() * weight.scales[..., None]).to(self._dtype)
             return dense.T if self._transposed else dense
         return self._dense(name).as_subclass(_ReadOnly)
 

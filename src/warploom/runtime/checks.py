@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,13 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 MAX_EXTENT = 2**31 - 2**16  # rows and columns are counted in 32 bits, with room for a last tile to overhang
+
+
+class Shaped(Protocol):
+    """A tensor or a packed weight."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 def check_tensor(
@@ -58,7 +65,7 @@ def check_activation(activation: Any, optional: bool = True) -> None:
         raise ValueError(f"activation is {activation!r}, but must be {allowed}")
 
 
-def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int], meaning: str) -> None:
+def check_shape(name: str, tensor: Shaped, shape: Sequence[int], meaning: str) -> None:
     if tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be {list(shape)} ({meaning})")
 
@@ -79,6 +86,6 @@ def check_extent(name: str, extent: int, what: str) -> None:
         raise ValueError(f"{name} has {extent} {what}, above the limit of {MAX_EXTENT}")
 
 
-def check_matrix_extents(name: str, tensor: torch.Tensor) -> None:
+def check_matrix_extents(name: str, tensor: Shaped) -> None:
     check_extent(name, math.prod(tensor.shape[:-1]), "rows")
     check_extent(name, tensor.shape[-1], "columns")

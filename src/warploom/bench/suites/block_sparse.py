@@ -7,14 +7,14 @@ from torch import Tensor
 import warploom as wl
 from warploom.bench.suite import Case, Random, Suite, Variant
 from warploom.bench.suites.w8a16 import from_parts
+from warploom.formats.api import unwrap
 from warploom.runtime.integers import ceil_div
 
 BLOCK, ONE_IN = 128, 4
 
 
 def packed(dense: Tensor, pattern: str | tuple[int, int]) -> tuple[Tensor, ...]:
-    weight = wl.sparsify(dense, pattern)
-    return weight._data, *weight._sides
+    return unwrap(wl.sparsify(dense, pattern)).parts
 
 
 def quarter(random: Random, m: int, n: int, k: int) -> Case:

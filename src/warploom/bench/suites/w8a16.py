@@ -9,14 +9,14 @@ import warploom as wl
 from warploom.bench.suite import Case, Random, Suite, Variant
 from warploom.bench.suites.gemm import LLAMA_LAYERS
 from warploom.bench.timing import Function
+from warploom.formats.packed import PackedWeight
 from warploom.formats.quantized import quantize_rows
-from warploom.formats.reference import assemble
-from warploom.gemm.problem import Form
+from warploom.formats.registry import FORMATS
 
 
-def from_parts(kind: str) -> Function:
+def from_parts(name: str) -> Function:
     """A case's inputs are all tensors: x, the dense weight, and the parts of ours."""
-    return lambda x, dense, data, *sides: wl.linear(x, assemble(Form(kind), data, sides, dense.shape))
+    return lambda x, dense, *parts: wl.linear(x, PackedWeight(FORMATS[name], parts, dense.shape))
 
 
 def quantised(scheme: str, peers: Callable[[Random, int, int, int], Mapping[str, Function]]) -> Callable[..., Case]:
@@ -29,7 +29,7 @@ def quantised(scheme: str, peers: Callable[[Random, int, int, int], Mapping[str,
             return random(m, k), dense, weight.data, weight.scales
 
         def dequantised(x: Tensor, _: Tensor, data: Tensor, scales: Tensor) -> Tensor:
-            if dtype := Form(scheme).activations:
+            if dtype := FORMATS[scheme].policy.activations:
                 values, row_scales = quantize_rows(x, dtype)
                 x = (values.float() * row_scales[:, None]).to(x.dtype)
             return F.linear(x, (data.float() * scales[:, None]).to(x.dtype))

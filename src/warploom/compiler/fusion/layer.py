@@ -14,31 +14,67 @@ from warploom.compiler.fusion.nodes import (
     aten,
     fixed,
     is_tensor,
+    origin,
     same,
     same_shape,
     value,
 )
 from warploom.compiler.fusion.norms import FoundNorm
+from warploom.formats.format import ROWS
+from warploom.formats.packed import DENSE, PackedWeight, flatten, unflatten
 from warploom.gemm.program import Program
+from warploom.torch_private.dispatcher import by_name
 
 LINEAR = torch.ops.warploom.linear.default
 _NAMES = [item.name for item in LINEAR._schema.arguments]
+_FUSIONS = "norm_centre", "scale", "factor", "residual", "activation", "program"
 Frame = tuple[Any, ...] | None  # the leading sizes under which rows are seen, as a reshape takes them; None for x's own
 
 
 class Product(NamedTuple):
-    """x @ matrix."""
+    """x @ weight, for a dense weight [K, N]. A packed one is [N, K], and has nodes for its parts and sizes."""
 
     node: Node
     x: Node
-    matrix: Node  # [K, N]
+    weight: Node | PackedWeight
+    bias: Node | None = None  # of a packed weight's call
+    fast_accumulation: bool = False
 
     @property
     def width(self) -> Any:
-        return value(self.matrix).shape[1]
+        return value(self.node).shape[-1]
+
+    @property
+    def parts(self) -> Any:
+        """The nodes that hold the weight."""
+        return self.weight.parts if isinstance(self.weight, PackedWeight) else (self.weight,)
+
+    @property
+    def family(self) -> Any:
+        """What products must share to become one call."""
+        return origin(self.x), isinstance(self.weight, PackedWeight) and (self.weight.format, self.fast_accumulation)
 
 
-def read_product(node: Node) -> Product | None:
+def packed_weights(node: Node) -> tuple[Any, ...]:
+    """Of a call of the linear operator. None if they are dense."""
+    given = by_name(LINEAR, node.args, node.kwargs) if node.target is LINEAR else {}
+    return () if given.get("format", DENSE) == DENSE else unflatten(given["weights"], given["format"], given["sizes"])
+
+
+def _read_packed(node: Node, weight: PackedWeight) -> Product | None:
+    """A call that does no more than F.linear, as a quantised layer's is."""
+    given = by_name(LINEAR, node.args, node.kwargs)
+    x, (bias,) = given["x"], given["biases"] or [None]
+    if given["gated"] or given["constant_weight"] or any(given[name] is not None for name in _FUSIONS):
+        return None
+    if value(x).dim() != 2 or any(value(each).dtype is not value(x).dtype for each in (node, bias) if each):
+        return None
+    if not weight.format.can_narrow(ROWS, 1):  # the halves of a gate may begin at any row
+        return None
+    return Product(node, x, weight, bias, given.get("fast_accumulation", False))
+
+
+def _read_dense(node: Node) -> Product | None:
     if node.target in (aten.mm.default, aten.addmm.default):
         x, matrix = argument(node, len(node.args) - 2), argument(node, len(node.args) - 1)
     elif node.target is aten.bmm.default:  # what matmul makes of a linear layer whose input it cannot flatten
@@ -49,9 +85,14 @@ def read_product(node: Node) -> Product | None:
             matrix = matrix.args[0]
     else:
         return None
-    if not all(map(is_tensor, (node, x, matrix))) or value(matrix).dim() != 2:
-        return None
-    return None if any(same(size, 0) for size in (*value(x).shape, *value(node).shape)) else Product(node, x, matrix)
+    return Product(node, x, matrix) if all(map(is_tensor, (node, x, matrix))) and value(matrix).dim() == 2 else None
+
+
+def read_product(node: Node) -> Product | None:
+    packed = packed_weights(node)
+    product = _read_packed(node, packed[0]) if len(packed) == 1 else _read_dense(node)
+    empty = product and any(same(size, 0) for size in (*value(product.x).shape, *value(node).shape))
+    return None if empty else product
 
 
 class Block(NamedTuple):
@@ -104,13 +145,12 @@ def emit(layers: list[Layer], norm: FoundNorm | None) -> dict[Node, Node]:
     if first.blocks:
         arguments = _arguments(build, layers, norm, frame) | {"residual": framed(first.residual)}
     else:
-        arguments = dict(zip(_NAMES, first.root.args, strict=False)) | dict(first.root.kwargs)
+        arguments = by_name(LINEAR, first.root.args, first.root.kwargs)
     arguments |= {
         "program": first.program and first.program.dumps(),
         "operands": [framed(node) for node in first.operands],
         "out_dtype": value(first.end).dtype,
     }
-    # Only a user's call with a quantised or sparse weight has the last few, and it has them all.
     result = build.call(LINEAR, *(arguments[name] for name in _NAMES if name in arguments))
     replacements, start = {}, 0
     for layer in layers:
@@ -138,9 +178,10 @@ def _arguments(build: Builder, layers: list[Layer], norm: FoundNorm | None, fram
     # A matrix, as for Inductor's own products: reshaping fixes a row-major layout where it would be free to choose.
     x = blocks[0].product.x if norm is None else build.reshape(norm.x, (-1,))
     weights, biases = zip(*(_block(build, block) for block in blocks), strict=True)
+    parts, format, sizes = flatten(weights)
     return {
         "x": x if frame is None else build.reshape(x, frame),
-        "weights": list(weights),
+        "weights": parts,
         "biases": list(biases) if any(biases) else [],
         "norm_centre": norm and norm.centre,
         "norm_weight": norm and build.vector(norm.weight),
@@ -152,17 +193,36 @@ def _arguments(build: Builder, layers: list[Layer], norm: FoundNorm | None, fram
         "scale": build.vector(first.scale) if isinstance(first.scale, Node) else None,
         "factor": None if isinstance(first.scale, Node) else first.scale,
         "constant_weight": False,  # a graph's input may have been written by the kernel just before it
+        "format": format,
+        "sizes": sizes,
+        "fast_accumulation": blocks[0].product.fast_accumulation,
     }
 
 
-def _block(build: Builder, block: Block) -> tuple[Node, Node | None]:
-    """The weight and bias, as views."""
-    matrix = block.product.matrix
-    transposed = matrix.target is aten.permute.default and list(argument(matrix, 1)) == [1, 0]
-    weight = argument(matrix, 0) if transposed else build.call(aten.permute.default, matrix, [1, 0])
-    bias = build.vector(block.bias)
+class _Sliced(NamedTuple):
+    """A node that a weight format can narrow."""
+
+    build: Builder
+    node: Node
+
+    def narrow(self, axis: int, start: int, length: int) -> "_Sliced":
+        axis %= value(self.node).dim()
+        return self._replace(node=self.build.call(aten.slice.Tensor, self.node, axis, start, start + length))
+
+
+def _block(build: Builder, block: Block) -> tuple[Any, Node | None]:
+    """The weight [N, K] and the bias, as views."""
+    weight, bias = block.product.weight, build.vector(block.bias)
+    if isinstance(weight, Node):
+        transposed = weight.target is aten.permute.default and list(argument(weight, 1)) == [1, 0]
+        weight = argument(weight, 0) if transposed else build.call(aten.permute.default, weight, [1, 0])
     if block.half is None:
         return weight, bias
     rows = (fixed(block.product.width) or 0) // 2
-    span = 0, block.half * rows, (block.half + 1) * rows
-    return build.call(aten.slice.Tensor, weight, *span), bias and build.call(aten.slice.Tensor, bias, *span)
+    span = block.half * rows, rows
+    bias = bias and _Sliced(build, bias).narrow(0, *span).node
+    if isinstance(weight, Node):
+        return _Sliced(build, weight).narrow(0, *span).node, bias
+    views = weight.format.narrow([_Sliced(build, part) for part in block.product.parts], ROWS, *span)
+    parts: Any = tuple(view.node for view in views)
+    return PackedWeight(weight.format, parts, (rows, weight.shape[1])), bias

@@ -1,11 +1,16 @@
 """The pass over an ATen graph: plan every call on the graph as it is, then swap them all in."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
+import warploom.ops.moe.dispatch  # noqa: F401  (defines the operator)
 from warploom.compiler.fusion import nodes
-from warploom.compiler.fusion.layer import LINEAR, Layer, Product, emit, emit_norm, read_product
+from warploom.compiler.fusion.convolution import rewrite_convolutions
+from warploom.compiler.fusion.layer import LINEAR, Layer, Product, emit, emit_norm, packed_weights, read_product
 from warploom.compiler.fusion.nodes import argument, input_index, origin, readers, same, value
 from warploom.compiler.fusion.norms import FoundNorm, find_norms
 from warploom.compiler.fusion.outcome import Outcome, fallback_reason
@@ -18,8 +23,10 @@ STANDALONE_NORMS = True
 
 
 def rewrite(module: GraphModule) -> list[Outcome]:
-    """Replace the graph's linear layers, and say what became of each layer and norm."""
+    """Replace the graph's convolutions and linear layers, and say what became of each layer and norm."""
     graph = module.graph
+    outcomes = [*_already_ours(graph)]
+    outcomes += rewrite_convolutions(graph)  # first, since it changes the strides that linear layers will meet
     graph.eliminate_dead_code()
     plan = _Plan(list(graph.nodes))
     plan.find_layers()
@@ -36,7 +43,16 @@ def rewrite(module: GraphModule) -> list[Outcome]:
         graph.eliminate_dead_code()
         graph.lint()
     module.recompile()
-    return plan.outcomes
+    return outcomes + plan.outcomes
+
+
+def _already_ours(graph: Graph) -> Iterator[Outcome]:
+    """Quantised layers and experts, which run on warploom whether or not anything joins them."""
+    for node in graph.nodes:
+        if node.target is torch.ops.warploom.moe.default:
+            yield Outcome("moe", input_index(argument(node, 1)[0]))
+        elif weights := packed_weights(node):
+            yield Outcome("linear", input_index(weights[0].parts[0]))
 
 
 class _Plan:
@@ -49,19 +65,20 @@ class _Plan:
 
     def find_layers(self) -> None:
         products: dict[Node, Product] = {}
-        by_input: dict[Node, list[Product]] = {}
+        families: dict[Any, list[Product]] = {}
         for product in filter(None, map(read_product, self.order)):
             if reason := fallback_reason("linear", value(product.x)):
-                self.outcomes.append(Outcome("linear", input_index(product.matrix), reason=reason))
+                if product.node.target is not LINEAR:
+                    self.outcomes.append(Outcome("linear", input_index(product.parts[0]), reason=reason))
             else:
                 products[product.node] = product
-                by_input.setdefault(origin(product.x), []).append(product)
+                families.setdefault(product.family, []).append(product)
         # Backwards, so that where two products meet, as in LoRA, the later takes the earlier as its operand.
         for node in reversed(self.order):
             layer = None
             if node in products and node not in self.taken:
-                layer = self._from_product(products[node], by_input[origin(products[node].x)])
-            elif node.target is LINEAR and argument(node, 13, "program") is None:
+                layer = self._from_product(products[node], families[products[node].family])
+            elif node.target is LINEAR and node not in products and argument(node, 13, "program") is None:
                 layer = None if value(node).dtype is torch.float64 else self._tail([node], [])
             if layer:
                 self.layers.append(layer)
@@ -112,7 +129,7 @@ class _Plan:
             for product, bias, _ in layer.blocks:
                 labels = [norm.label] if norm else []
                 labels += ["bias"] * (bias is not None) + layer.tail_labels() + ["siblings"] * (len(call) > 1)
-                self.outcomes.append(Outcome("linear", input_index(product.matrix), tuple(labels)))
+                self.outcomes.append(Outcome("linear", input_index(product.parts[0]), tuple(labels)))
 
 
 def _norm_fallback_reason(norm: FoundNorm) -> str | None:

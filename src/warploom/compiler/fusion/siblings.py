@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from warploom.compiler.fusion.layer import Layer
-from warploom.compiler.fusion.nodes import RESHAPES, fixed, is_alias, origin, reads_storage, same, stored_in, value
+from warploom.compiler.fusion.nodes import RESHAPES, fixed, is_alias, reads_storage, same, stored_in, value
 from warploom.ops.linear.call import MAX_BLOCKS
 
 _ALIGNED_COLUMNS = 8  # keeps every slice and its rows on 16 bytes, as attention kernels and TMA need
@@ -41,12 +41,12 @@ def _kinship(layer: Layer) -> Any:
     if width is None or width % _ALIGNED_COLUMNS:
         return None
     # A computed weight or bias might depend on a sibling's result, and merging the two would make a cycle.
-    if stored_in(product.matrix) is None or (bias is not None and stored_in(bias) is None):
+    if not all(map(stored_in, filter(None, (*product.parts, bias)))):
         return None
     if not _survives(layer.end, result.new_empty(*result.shape[:-1], 2 * width)[..., :width]):
         return None
     leading = str(value(product.x).shape[:-1])
-    return origin(product.x), leading, result.dtype, same(value(product.matrix).stride(0), 1)
+    return product.family, leading, result.dtype, same(value(product.parts[0]).stride(0), 1)
 
 
 def _survives(node: Node, sliced: Any) -> bool:

@@ -75,7 +75,7 @@ class Downstream(Generic[Found]):
 
     def _grow(self) -> None:
         for term, product in self.products.items():
-            self.terms[product.node] = self._with_addend(term, product.node)
+            self.terms[product.node] = self._with_addend(term, product)
         if not self.products:
             self.terms[self.roots[0]] = Term(PRODUCT, self.roots[0])
         queue = sorted({(self.order[user], user) for root in self.roots for user in root.users})
@@ -87,9 +87,10 @@ class Downstream(Generic[Found]):
                     for user in node.users:
                         heapq.heappush(queue, (self.order[user], user))
 
-    def _with_addend(self, term: Term, node: Node) -> Term:
+    def _with_addend(self, term: Term, product: Product) -> Term:
+        node = product.node
         if name_of(node) != "addmm":
-            return term
+            return Term("add", term, self._term(product.bias, node)) if product.bias else term
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
         term = term if alpha == 1 else Term("mul", term, self._term(alpha, node))
         if beta == 0:

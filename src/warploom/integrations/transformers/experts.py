@@ -12,10 +12,11 @@ from transformers.integrations import moe as stock
 
 from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.compiler.masks import count_fallback
+from warploom.formats.blockwise import FP8_BLOCKWISE
+from warploom.formats.packed import PackedWeight, Weight
 from warploom.gemm.problem import SCALE_BLOCK
 from warploom.ops.call import dispatch
 from warploom.ops.gradients import wanting_gradients
-from warploom.ops.moe.bank import Bank
 from warploom.ops.moe.dispatch import MoeCall
 
 _ACTIVATIONS: dict[Any, str] = {nn.SiLU: "silu", nn.ReLU: "relu"} | {
@@ -59,7 +60,7 @@ def _fallback_reason(module: Any, plain_gate: bool, x: Tensor, weights: Tensor) 
     return None
 
 
-def _on_kernels(module: Any, x: Tensor, gate_up: Bank, down: Bank, ids: Tensor, weights: Tensor) -> Tensor:
+def _on_kernels(module: Any, x: Tensor, gate_up: Weight, down: Weight, ids: Tensor, weights: Tensor) -> Tensor:
     weights = weights if weights.dtype is x.dtype else weights.float()
     return dispatch(MoeCall(x, gate_up, down, ids, weights, str(_activation(module))))
 
@@ -75,7 +76,7 @@ def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     x, ids, weights = hidden_states, top_k_index, top_k_weights
     if reason := _dense_fallback_reason(module, x, weights):
         return stock.grouped_mm_experts_forward(module, count_fallback(x, reason, "moe"), ids, weights)
-    return _on_kernels(module, x, Bank(module.gate_up_proj), Bank(module.down_proj), ids, weights)
+    return _on_kernels(module, x, module.gate_up_proj, module.down_proj, ids, weights)
 
 
 def _experts_if_able(
@@ -85,7 +86,7 @@ def _experts_if_able(
     x, ids, weights = hidden_states, top_k_index, top_k_weights
     unable = _dense_fallback_reason(module, x, weights) or fallback_reason("moe", x)
     if not (unable or wanting_gradients((x, weights, module.gate_up_proj, module.down_proj))):
-        return _on_kernels(module, x, Bank(module.gate_up_proj), Bank(module.down_proj), ids, weights)
+        return _on_kernels(module, x, module.gate_up_proj, module.down_proj, ids, weights)
     if former == "eager":
         return inspect.unwrap(type(module).forward)(module, x, ids, weights)
     return stock.ALL_EXPERTS_FUNCTIONS[former](module, x, ids, weights)
@@ -105,10 +106,9 @@ def _fp8_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
     if reason := _fallback_reason(module, plain_gate, x, weights) or _fp8_fallback_reason(module):
         # The class's own loop, which alone takes every scheme.
         return inspect.unwrap(type(module).forward)(module, count_fallback(x, reason, "moe"), ids, weights)
-    gate_up = Bank(module.gate_up_proj, module.gate_up_proj_scale_inv.float(), "fp8")
-    return _on_kernels(
-        module, x, gate_up, Bank(module.down_proj, module.down_proj_scale_inv.float(), "fp8"), ids, weights
-    )
+    pairs = (module.gate_up_proj, module.gate_up_proj_scale_inv), (module.down_proj, module.down_proj_scale_inv)
+    gate_up, down = (PackedWeight(FP8_BLOCKWISE, (data, scales.float()), data.shape) for data, scales in pairs)
+    return _on_kernels(module, x, gate_up, down, ids, weights)
 
 
 def register(name: str) -> None:

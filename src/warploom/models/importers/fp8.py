@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from warploom.formats.quantized import QuantizedWeight
+from warploom.formats.api import QuantizedWeight, unwrap
+from warploom.formats.packed import Weight
 from warploom.models.spec import unsupported
-from warploom.models.weights import Weight
 
 SCHEME, K_BLOCK = "fp8", 128
 _SETTINGS = {"weight_block_size": [K_BLOCK, K_BLOCK], "activation_scheme": "dynamic", "fmt": "e4m3"}
@@ -24,4 +24,4 @@ def keys(name: str) -> list[str]:
 
 
 def weight(values: Tensor, scales: Tensor) -> Weight:
-    return QuantizedWeight(values, scales, SCHEME, block=(K_BLOCK, K_BLOCK))
+    return unwrap(QuantizedWeight(values, scales, SCHEME, block=(K_BLOCK, K_BLOCK)))

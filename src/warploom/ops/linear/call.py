@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warploom.formats.reference import assemble
-from warploom.formats.stored import QUANTISED, Stored
-from warploom.gemm.problem import DENSE, Form
+from warploom.formats.api import unwrap
+from warploom.formats.packed import DENSE, PackedWeight, Weight, check_weight, format_of, part_names
 from warploom.gemm.program import Program
 from warploom.ops.aliasing import check_distinct_elements, overlap, same_elements
 from warploom.ops.norm.api import Norm, check_norm
@@ -17,14 +16,14 @@ from warploom.runtime.checks import FLOATS, check_broadcasts, check_extent, chec
 
 MAX_BLOCKS = 8
 MAX_OPERANDS = 8
-_SIDE_DTYPES = {"2:4": torch.int16, "blocks": torch.int32}
-# Positions in Call.tensors(), which are also the plan's address slots. Weights, biases, operands and sides follow.
+# Positions in Call.tensors(), which are also the plan's address slots. The weights' values follow,
+# then the biases, the operands, and the other parts of packed weights.
 X, OUT, SCALE, RESIDUAL, NORM_WEIGHT, NORM_BIAS, FIRST_WEIGHT = range(7)
 
 
 class Call(NamedTuple):
     x: torch.Tensor
-    weights: tuple[torch.Tensor, ...]  # of a quantised or sparse weight, its stored values
+    weights: tuple[Weight, ...]  # row blocks of one format
     biases: tuple[torch.Tensor | None, ...]  # none, one for all the blocks, or one a block
     norm: Norm | None
     activation: str | None
@@ -38,31 +37,25 @@ class Call(NamedTuple):
     out_dtype: torch.dtype | None
     constant_weight: bool
     given: Sequence[Any] = ()  # the caller's own `operands`, numbers included, by which errors name them
-    form: Form = DENSE
-    sides: tuple[torch.Tensor, ...] = ()  # the scales or indices of each block in turn
-    shapes: tuple[tuple[int, ...], ...] = ()  # what the blocks stand for, unless they are dense
+    fast_accumulation: bool = False
 
-    def tensors(self) -> tuple[torch.Tensor | None, ...]:
-        norm = self.norm
+    def tensors(self) -> tuple[Any, ...]:
+        norm, values, others = self.norm, self.weights, ()  # type: Any, Any, Any
         weight, bias = (None, None) if norm is None else (norm.weight, norm.bias)
-        return (self.x, self.out, self.scale, self.residual, weight, bias, *self.weights, *self.biases, *self.operands,
-                *self.sides)  # fmt: skip
+        if values and type(values[0]) is PackedWeight:
+            values = []
+            for block in self.weights:
+                values.append(block.parts[0])  # type: ignore[union-attr]
+                others += block.parts[1:]  # type: ignore[union-attr]
+        return (self.x, self.out, self.scale, self.residual, weight, bias, *values, *self.biases, *self.operands,
+                *others)  # fmt: skip
 
     def names(self) -> list[str]:
         """What the caller calls each of `tensors()`."""
         fixed = ["x", "out", "scale", "residual", "norm's weight", "norm's bias"]
-        blocks = [*_numbered("weight", self.weights), *_numbered("bias", self.biases)]
-        return [*fixed, *blocks, *self.operand_names(), *["weight's scales or indices"] * len(self.sides)]
-
-    def blocks(self) -> Sequence[torch.Tensor | Stored]:
-        """The weight's blocks as the caller gave them."""
-        if not self.shapes:
-            return self.weights
-        each = len(self.sides) // len(self.weights)
-        return [
-            assemble(self.form, data, self.sides[index * each : (index + 1) * each], shape)
-            for index, (data, shape) in enumerate(zip(self.weights, self.shapes, strict=True))
-        ]
+        weights = _numbered("weight", self.weights)
+        others = [other for pair in zip(weights, self.weights, strict=True) for other in part_names(*pair)[1:]]
+        return [*fixed, *weights, *_numbered("bias", self.biases), *self.operand_names(), *others]
 
     def operand_names(self) -> list[str]:
         names = [f"operands[{index}]" for index, item in enumerate(self.given) if isinstance(item, torch.Tensor)]
@@ -78,7 +71,7 @@ class Call(NamedTuple):
     @property
     def heights(self) -> list[int]:
         """N of each block."""
-        return [shape[0] for shape in self.shapes] if self.shapes else [weight.shape[0] for weight in self.weights]
+        return [weight.shape[0] for weight in self.weights]
 
     @property
     def weight_rows(self) -> int:
@@ -98,32 +91,30 @@ def _numbered(name: str, items: tuple[Any, ...]) -> list[str]:
 
 
 def _describe(block: Any) -> str:
-    if not isinstance(block, Stored):
-        return "dense" if isinstance(block, torch.Tensor) else f"a {type(block).__name__}"
-    return block._form.kind + (" with block scales" if block._form.block_scales else "")
+    if format := format_of(unwrap(block)):
+        return format.name
+    return DENSE if isinstance(block, torch.Tensor) else f"a {type(block).__name__}"
 
 
 def refuse_mixture(blocks: Sequence[Any]) -> None:
-    raise TypeError(f"weight's blocks must all have one form, but are {', '.join(map(_describe, blocks))}")
+    raise TypeError(f"weight's blocks must all have one format, but are {', '.join(map(_describe, blocks))}")
 
 
 def _check_weights(call: Call) -> None:
     x = call.x
     if not 1 <= len(call.weights) <= MAX_BLOCKS:
         raise ValueError(f"weight has {len(call.weights)} blocks, but must have 1 to {MAX_BLOCKS}")
-    for index, (name, weight) in enumerate(zip(_numbered("weight", call.weights), call.weights, strict=True)):
-        if isinstance(weight, Stored):
+    for name, weight in zip(_numbered("weight", call.weights), call.weights, strict=True):
+        if format_of(call.weights[0]) is None and format_of(unwrap(weight)) is not None:
             refuse_mixture(call.weights)
         if isinstance(weight, torch.Tensor) and weight.layout is torch.sparse_bsr:
             raise TypeError(f"{name} must be a dense tensor, not {weight.layout}; pack it once with wl.sparsify")
-        check_tensor(name, weight, (QUANTISED.get(call.form.kind, x.dtype),), x.device)
-        shape = call.shapes[index] if call.shapes else weight.shape
+        check_weight(name, weight, x)
+        shape = weight.shape
         if len(shape) != 2 or shape[1] != x.shape[-1]:
-            transposed = len(shape) > 0 and shape[0] == x.shape[-1] and not call.shapes
+            transposed = len(shape) > 0 and shape[0] == x.shape[-1] and isinstance(weight, torch.Tensor)
             hint = "; pass a weight that is stored [K, N] as weight.T" if transposed else ""
             raise ValueError(f"{name} has shape {list(shape)}, but must be [N, {x.shape[-1]}] to match x{hint}")
-    for side in call.sides:
-        check_tensor("weight's scales or indices", side, (_SIDE_DTYPES.get(call.form.kind, torch.float32),), x.device)
     if call.gated and call.weight_rows % 2:
         raise ValueError(f"gated=True needs an even number of weight rows, not {call.weight_rows}")
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from warploom.formats.stored import QUANTISED, Stored, addressable
-from warploom.gemm.problem import DENSE, Form
+from warploom.formats.api import Handle, unwrap
+from warploom.formats.packed import DENSE, PackedWeight, Weight, flatten, unflatten
 from warploom.gemm.program import loads
 from warploom.gemm.tracer import trace_function
 from warploom.ops import fallback, gradients, library
@@ -28,7 +28,6 @@ from warploom.runtime.tracing import being_traced, intercepted
 
 _remembered = RunnerCache()
 _SEQUENCES = (tuple, list)
-_FAST = Form("fp8", promote=False)
 
 
 def _forget_plans() -> None:
@@ -42,7 +41,7 @@ settings.on_retune.append(_forget_plans)
 
 def linear(
     x: Tensor,
-    weight: Tensor | Stored | Sequence[Tensor | Stored],
+    weight: Weight | Handle | Sequence[Weight | Handle],
     bias: Tensor | Sequence[Tensor | None] | None = None,
     *,
     norm: Norm | None = None,
@@ -65,8 +64,8 @@ def linear(
         h = epilogue(h, *operands)
 
     x: [..., K], with any strides.
-    weight: [N, K], dense or from wl.quantize or wl.sparsify, or a tuple of such row blocks of one form (q, k, v or
-        gate, up), for which bias may be a tuple too.
+    weight: [N, K], dense or from wl.quantize or wl.sparsify, or a tuple of such row blocks of one format (q, k, v
+        or gate, up), for which bias may be a tuple too.
     activation: "relu", "gelu", "gelu_tanh" or "silu".
     scale: a number, or one value for each column of the result.
     epilogue: an element-wise PyTorch function. Its operands, like the residual, broadcast against h.
@@ -83,11 +82,10 @@ def linear(
         raise TypeError(f"norm must come from wl.Norm.rms or wl.Norm.layer, not be a {type(norm).__name__}")
     if fast_accumulation is not False:
         check_flag("fast_accumulation", fast_accumulation)
-    form, sides, shapes = DENSE, (), ()
-    if weights and type(weights[0]) not in PLAIN_TYPES and isinstance(weights[0], Stored):
-        form, weights, sides, shapes = _take_apart(weights, fast_accumulation)
+    if weights and type(weights[0]) not in PLAIN_TYPES:
+        weights = _unwrapped(weights)
     fields = (x, weights, biases, norm, activation, gated, scale, factor, residual, None, (), out, out_dtype,
-              constant_weight, operands, form, sides, shapes)  # fmt: skip
+              constant_weight, operands, fast_accumulation)  # fmt: skip
     if epilogue is not None or type(operands) is not tuple or operands:
         _check_epilogue(epilogue, operands)
     if is_dynamo_compiling():
@@ -108,16 +106,13 @@ def linear(
     return _run(call, tensors)
 
 
-def _take_apart(blocks: Sequence[Any], fast_accumulation: bool) -> tuple[Form, Any, Any, Any]:
-    form = blocks[0]._form
-    weights = sides = shapes = ()  # type: tuple[Any, ...]
-    for block in blocks:
-        if not isinstance(block, Stored) or block._form != form:
+def _unwrapped(blocks: Sequence[Any]) -> tuple[Any, ...]:
+    weights = (first := unwrap(blocks[0]),)
+    for block in blocks[1:]:
+        weights += (block := unwrap(block),)
+        if type(first) is PackedWeight and (type(block) is not PackedWeight or block.format.name != first.format.name):
             refuse_mixture(blocks)
-        weights, sides, shapes = (*weights, block._data), sides + block._sides, (*shapes, block._shape)
-    if fast_accumulation and form.kind == "fp8" and not form.block_scales:
-        form = _FAST
-    return form, weights, sides, shapes
+    return weights
 
 
 def _check_epilogue(epilogue: Any, operands: Any) -> None:
@@ -134,12 +129,13 @@ def _check_epilogue(epilogue: Any, operands: Any) -> None:
 
 def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
     """A call that looks like an earlier one has passed the same checks, and goes straight to its launches."""
-    (_, weights, biases, norm, activation, gated, _, factor, _, program, _, out, out_dtype, constant_weight, _, form, _,
-     shapes) = call  # fmt: skip
+    (_, weights, biases, norm, activation, gated, _, factor, _, program, _, out, out_dtype, constant_weight, _,
+     fast_accumulation) = call  # fmt: skip
     key: list[Any] = [len(weights), len(biases), norm and norm._centre, activation, gated, type(factor), out_dtype,
                       constant_weight, program and program.steps, program and len(program.numbers)]  # fmt: skip
-    if shapes:
-        key += form, shapes
+    if packed := weights and type(weights[0]) is PackedWeight:
+        for weight in weights:
+            key += weight.format, weight.shape, fast_accumulation  # type: ignore[union-attr]
     addresses = signature(tensors, key)
     try:
         runner = _remembered.runners.get(tuple(key)) if addresses and "linear" not in settings.disable else None
@@ -150,9 +146,8 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
             return _traced(call)
         check_call(call)
         check_limits(call)
-        if shapes and addresses and not _as_stored(call):
-            _, weights, sides, _ = _take_apart([block.to(call.x.device) for block in call.blocks()], False)
-            call = call._replace(weights=weights, sides=sides)
+        if packed and addresses and not all(weight.addressable for weight in weights):  # type: ignore[union-attr]
+            call = call._replace(weights=tuple(weight.to(call.x.device) for weight in weights))
             return _run(call, call.tensors())
     if out is not None and addresses and not out.is_meta:
         check_aliasing(call, out)
@@ -167,12 +162,6 @@ def _run(call: Call, tensors: tuple[Tensor | None, ...]) -> Tensor:
         gradients.announce_writes(out)
     assert addresses
     return runner(addresses, call.numbers(), out)
-
-
-def _as_stored(call: Call) -> bool:
-    """A compiler, or a pass over an exported program, may have laid out the weight's tensors afresh."""
-    padded = call.form.kind in QUANTISED
-    return all(addressable(data, padded) for data in call.weights) and all(map(addressable, call.sides))
 
 
 def _traced(call: Call) -> Tensor:
@@ -196,12 +185,12 @@ def _collect_kernels(call: Call) -> None:
 def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequence[Any]) -> Tensor:
     """The call as graph nodes. A function is left to the compiler's tracer, and warploom's backend fuses it again."""
     check_call(call._replace(operands=call.operands or tuple(item for item in operands if isinstance(item, Tensor))))
-    exact, norm = exact_dtype(call.x.dtype), call.norm
+    exact, norm, (parts, format, sizes) = exact_dtype(call.x.dtype), call.norm, flatten(call.weights)
     h = library.in_graph(
         torch.ops.warploom.linear,
         call.tensors(),
         call.x,
-        list(call.weights),
+        parts,
         list(call.biases),
         None if norm is None else norm._centre,
         *((None, None, 0.0, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps, norm.offset)),
@@ -214,7 +203,7 @@ def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequ
         list(call.operands),
         call.result_dtype if epilogue is None else exact,
         bool(call.constant_weight),
-        *((*call.form, list(call.sides), [size for shape in call.shapes for size in shape]) if call.shapes else ()),
+        *((format, sizes, bool(call.fast_accumulation)) if sizes else ()),
     )
     if epilogue is not None:
         widened = [
@@ -230,26 +219,26 @@ def _in_graph(call: Call, epilogue: Callable[..., Tensor] | None, operands: Sequ
 _SCHEMA = """linear(
     Tensor x, Tensor[] weights, Tensor?[] biases, bool? norm_centre, Tensor? norm_weight, Tensor? norm_bias, float eps,
     float offset, str? activation, bool gated, Tensor? scale, float? factor, Tensor? residual, str? program,
-    Tensor[] operands, ScalarType? out_dtype, bool constant_weight, str kind="dense", bool block_scales=False,
-    bool promote=True, Tensor[]? sides=None, SymInt[]? shapes=None) -> Tensor"""
+    Tensor[] operands, ScalarType? out_dtype, bool constant_weight, str format="dense", SymInt[]? sizes=None,
+    bool fast_accumulation=False) -> Tensor"""
 _DENSE_ARGUMENTS = 17
 
 
+def _packing(format: str = DENSE, sizes: Any = None, fast_accumulation: bool = False) -> Any:
+    """The dispatcher drops trailing arguments that have their defaults."""
+    return format, sizes or (), fast_accumulation
+
+
 def _from_schema(*arguments: Any) -> Call:
-    x, weights, biases, centre, norm_weight, norm_bias, eps, offset, *middle, text, operands, dtype, constant = (
-        arguments[:_DENSE_ARGUMENTS]
-    )
-    form: Form = DENSE
-    sides = shapes = ()  # type: tuple[Any, ...]
-    if len(arguments) > _DENSE_ARGUMENTS and arguments[-1]:
-        kind, block_scales, promote, listed, sizes = arguments[_DENSE_ARGUMENTS:]
-        form, sides = Form(kind, block_scales, promote), tuple(listed)
-        shapes = tuple(zip(sizes[::2], sizes[1::2], strict=True))
+    x, parts, biases, centre, norm_weight, norm_bias, eps, offset, *middle, text, operands, dtype, constant = arguments[
+        :_DENSE_ARGUMENTS
+    ]
+    format, sizes, fast = _packing(*arguments[_DENSE_ARGUMENTS:])
     norm = None if centre is None else Norm(centre, norm_weight, norm_bias, eps, offset)
     program = None if text is None else loads(text)
     return Call._make(
-        (x, tuple(weights), tuple(biases), norm, *middle, program, tuple(operands), None, dtype, constant, operands,
-         form, sides, shapes)
+        (x, unflatten(parts, format, sizes), tuple(biases), norm, *middle, program, tuple(operands), None, dtype,
+         constant, operands, fast)
     )  # fmt: skip
 
 

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import torch
 
+from warploom.formats.format import ROWS, WeightFormat
+from warploom.formats.packed import format_of
 from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
-from warploom.gemm.problem import DENSE, SCALE_BLOCK, VECTOR, Form, NormLayout, Problem, Segment
+from warploom.gemm.problem import DENSE, VECTOR, NormLayout, Problem, Segment
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace, Value
@@ -19,7 +21,6 @@ from warploom.gemm.tuning.active import tuned_tiling, tuned_variants
 from warploom.ops.linear.call import FIRST_WEIGHT, NORM_WEIGHT, OUT, RESIDUAL, SCALE, Call, X
 from warploom.ops.norm.plan import plan_norm
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import Layout, row_pitch
 from warploom.runtime.plan import Launch, Plan, Scratch
 from warploom.runtime.target import Target
@@ -34,12 +35,13 @@ class _Block(NamedTuple):
     values: Layout
     sides: tuple[Layout, ...]
 
-    def narrow(self, form: Form, first: int, rows: int) -> "_Block":
+    def narrow(self, format: WeightFormat | None, first: int, rows: int) -> "_Block":
         if rows == self.rows:
             return self
-        grain = SCALE_BLOCK if form.block_scales else 1
-        sides = (side.narrow(int(form.kind == "2:4"), first // grain, ceil_div(rows, grain)) for side in self.sides)
-        return _Block(rows, self.values.narrow(0, first, rows), tuple(sides))
+        if format is None:
+            return _Block(rows, self.values.narrow(0, first, rows), ())
+        values, *sides = format.narrow((self.values, *self.sides), ROWS, first, rows)
+        return _Block(rows, values, tuple(sides))
 
 
 def _cuts(heights: Sequence[int], parts: int) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
@@ -59,7 +61,9 @@ def _cuts(heights: Sequence[int], parts: int) -> Iterator[tuple[int, int, list[t
         )
 
 
-def _segments(blocks: list[_Block], biases: list[Layout | None], form: Form, parts: int) -> tuple[Segment, ...]:
+def _segments(
+    blocks: list[_Block], biases: list[Layout | None], format: WeightFormat | None, parts: int
+) -> tuple[Segment, ...]:
     heights = [block.rows for block in blocks]
     if len(biases) < len(blocks):
         whole = biases[0] if biases else None
@@ -67,20 +71,18 @@ def _segments(blocks: list[_Block], biases: list[Layout | None], form: Form, par
         biases = [whole and whole.narrow(0, start, rows) for start, rows in zip(starts, heights, strict=False)]
     segments = []
     for column, width, places in _cuts(heights, parts):
-        _, values, sides = zip(*(blocks[at].narrow(form, first, width) for at, first in places), strict=True)
+        _, values, sides = zip(*(blocks[at].narrow(format, first, width) for at, first in places), strict=True)
         shifts = tuple((bias := biases[at]) and bias.narrow(0, first, width) for at, first in places)
-        segments.append(
-            Segment(column, values, shifts, sides, width) if form != DENSE else Segment(column, values, shifts)
-        )
+        segments.append(Segment(column, values, shifts, sides, width) if format else Segment(column, values, shifts))
     return tuple(segments)
 
 
 def _parts_pair_up(call: Call) -> bool:
     """Whether one tile can hold the same columns of both halves of a gated weight."""
-    if not call.gated or not call.x.shape[-1]:
+    if not call.gated or not call.x.shape[-1] or not (format := format_of(call.weights[0])):
         return True
     firsts = (first for *_, places in _cuts(call.heights, 2) for _, first in places)
-    return call.form.kind != "blocks" and not (call.form.block_scales and any(first % SCALE_BLOCK for first in firsts))
+    return all(format.can_narrow(ROWS, first) for first in firsts)
 
 
 def _program(call: Call, slots: list[int]) -> tuple[Program, list[int]]:
@@ -122,23 +124,31 @@ def describe_problem(call: Call) -> Problem:
     tensors = call.tensors()
     layouts = [None if tensor is None else Layout.of(tensor, slot) for slot, tensor in enumerate(tensors)]
     first_bias = FIRST_WEIGHT + len(call.weights)
-    first_operand, first_side = first_bias + len(call.biases), len(tensors) - len(call.sides)
+    first_operand = first_bias + len(call.biases)
+    first_side = first_operand + len(call.operands)
     program, slots = _program(call, list(range(first_operand, first_side)))
     norm, x, depth = None, Layout.of(call.x, X), call.x.shape[-1]
     if call.norm is not None:
         parameters = call.norm._centre, call.norm.weight, call.norm.bias
         norm = NormLayout.of(*parameters, first_slot=NORM_WEIGHT, first_number=len(call.numbers()) - 2)
-    sides, each = [side for side in layouts[first_side:] if side], len(call.sides) // len(call.weights)
+    sides = [side for side in layouts[first_side:] if side]
+    each = len(sides) // len(call.weights)
     blocks = [
-        _Block(rows, Layout.of(weight, FIRST_WEIGHT + at), tuple(sides[at * each : (at + 1) * each]))
-        for at, (rows, weight) in enumerate(zip(call.heights, call.weights, strict=True))
+        _Block(
+            rows, Layout.of(tensors[FIRST_WEIGHT + at], FIRST_WEIGHT + at), tuple(sides[at * each : (at + 1) * each])
+        )
+        for at, rows in enumerate(call.heights)
     ]
-    form = call.form if depth else DENSE
-    blocks = blocks if form == call.form else [_no_weight(block.rows, x) for block in blocks]
+    format = format_of(call.weights[0])
+    if format and not depth:
+        format, blocks = None, [_no_weight(block.rows, x) for block in blocks]
+    form = DENSE if format is None else (call.fast_accumulation and format.fast_policy) or format.policy
     return Problem(
         x=x,
         norm=norm,
-        segments=_segments(blocks, layouts[first_bias:first_operand], form, 1 + (call.gated and _parts_pair_up(call))),
+        segments=_segments(
+            blocks, layouts[first_bias:first_operand], format, 1 + (call.gated and _parts_pair_up(call))
+        ),
         program=program,
         operands=tuple(layout.expand(call.result_shape) for slot in slots if (layout := layouts[slot])),
         out=(layouts[OUT] or Layout.dense(OUT, call.result_shape, call.result_dtype))._replace(slot=len(tensors)),

@@ -2,7 +2,7 @@
 
 import torch
 
-from warploom.formats.reference import multiply
+from warploom.formats.packed import multiply
 from warploom.gemm.program import PRIMITIVES
 from warploom.ops.linear.call import Call
 from warploom.ops.norm.reference import normalise
@@ -14,7 +14,7 @@ def reference(call: Call) -> torch.Tensor:
     if norm is not None:
         x = normalise(x, norm._centre, norm.weight, norm.bias, norm.eps, norm.offset)
     with without_autocast(x):
-        blocks = [multiply(x, weight) for weight in call.blocks()]
+        blocks = [multiply(x, weight) for weight in call.weights]
     if len(call.biases) != len(blocks):
         blocks = [torch.cat(blocks, -1)]
     biases = call.biases or (None,)

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.formats.quantized import QuantizedWeight
+from warploom.formats.api import QuantizedWeight, unwrap
+from warploom.formats.format import ROWS
+from warploom.formats.packed import PackedWeight, Weight, check_weight, flatten, format_of, unflatten
 from warploom.gemm.grouped import Experts
-from warploom.gemm.problem import SCALE_BLOCK
+from warploom.gemm.problem import Form
 from warploom.ops.call import Call, define, dispatch
+from warploom.ops.fallback import all_plain
 from warploom.ops.moe import reference
-from warploom.ops.moe.bank import Bank, bank_of
+from warploom.ops.moe.kernels import experts_fallback_reason
 from warploom.ops.moe.plan import Stages, grouped_stages, moe_stages
 from warploom.runtime import checks
 from warploom.runtime.checks import FLOATS, INDICES, check_activation, check_shape, check_tensor
@@ -23,7 +26,7 @@ from warploom.runtime.plan import Plan
 from warploom.runtime.target import Target
 
 
-def grouped_linear(x: Tensor, weight: Tensor | QuantizedWeight, ends: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Weight | QuantizedWeight, ends: Tensor) -> Tensor:
     """x[ends[e - 1] : ends[e]] @ weight[e].T for each expert e, as one [rows, N]. Rows past the last end are zeros.
 
     x: [rows, K], with any strides.
@@ -31,13 +34,13 @@ def grouped_linear(x: Tensor, weight: Tensor | QuantizedWeight, ends: Tensor) ->
     ends: integers [experts], the running total of the experts' rows. One that falls, or passes x's rows,
         raises on a CPU and makes the whole result NaN on a GPU.
     """
-    return dispatch(GroupedCall(x, bank_of(weight), ends))
+    return dispatch(GroupedCall(x, unwrap(weight), ends))
 
 
 def moe(
     x: Tensor,
-    gate_up: Tensor | QuantizedWeight,
-    down: Tensor | QuantizedWeight,
+    gate_up: Weight | QuantizedWeight,
+    down: Weight | QuantizedWeight,
     ids: Tensor,
     weights: Tensor,
     *,
@@ -55,7 +58,32 @@ def moe(
     activation: "relu", "gelu", "gelu_tanh" or "silu".
     """
     check_activation(activation, optional=False)
-    return dispatch(MoeCall(x, bank_of(gate_up), bank_of(down), ids, weights, activation))
+    return dispatch(MoeCall(x, unwrap(gate_up), unwrap(down), ids, weights, activation))
+
+
+def _slots(weight: Weight) -> tuple[Any, ...]:
+    """Dense experts leave the slot of the scales empty."""
+    return weight.parts if isinstance(weight, PackedWeight) else (weight, None)
+
+
+def _key(weight: Weight) -> Any:
+    return (weight.format, weight.shape) if isinstance(weight, PackedWeight) else None
+
+
+def _experts(weight: Weight, layouts: list[Any]) -> Experts:
+    return Experts(weight.format.policy if isinstance(weight, PackedWeight) else Form(), *layouts)
+
+
+def _check_experts(name: str, weight: Any, x: Tensor, *axes: str) -> None:
+    check_weight(name, weight, x)
+    if len(weight.shape) != 3:
+        raise ValueError(f"{name} has shape {list(weight.shape)}, but must be [experts, {', '.join(axes)}]")
+
+
+def _fallback_reason(name: str, weight: Weight) -> str | None:
+    if isinstance(weight, PackedWeight) and all_plain(weight.parts) and all(weight.shape) and not weight.addressable:
+        return f"{name} is not laid out as a QuantizedWeight keeps it"
+    return experts_fallback_reason(weight.shape[0])
 
 
 @dataclass
@@ -83,24 +111,24 @@ class _ProductCall(Call):
 
 @dataclass
 class GroupedCall(_ProductCall):
-    weight: Bank
+    weight: Weight
     ends: Tensor
 
     operator = "grouped_linear"
     names = "x", "weight", "weight's scales", "ends"
 
     def tensors(self) -> tuple[Any, ...]:
-        return self.x, self.weight.data, self.weight.scales, self.ends
+        return self.x, *_slots(self.weight), self.ends
 
     def options(self) -> list[Any]:
-        return [self.operator, self.weight.kind]
+        return [self.operator, _key(self.weight)]
 
     def check(self) -> None:
         x = self.x
         check_tensor("x", x, FLOATS)
         checks.check_axes("x", x, "rows", "K")
-        self.weight.check("weight", x, "N", "K")
-        experts, rows, columns = shape = self.weight.data.shape
+        _check_experts("weight", self.weight, x, "N", "K")
+        experts, rows, columns = shape = self.weight.shape
         if columns != x.shape[1]:
             hint = "; pass a weight that is stored [experts, K, N] as weight.mT" if rows == x.shape[1] else ""
             raise ValueError(f"weight has shape {list(shape)}, but must be [experts, N, {x.shape[1]}] to match x{hint}")
@@ -109,30 +137,29 @@ class GroupedCall(_ProductCall):
 
     def check_limits(self) -> None:
         checks.check_matrix_extents("x", self.x)
-        self.weight.check_limits("weight")
+        checks.check_matrix_extents("weight", self.weight)
 
     def fallback_reason(self) -> str | None:
-        return self.weight.fallback_reason("weight")
+        return _fallback_reason("weight", self.weight)
 
     def stages(self, layouts: list[Any], out: Layout, device: Target) -> Stages:
-        x, data, scales, ends = layouts
-        return grouped_stages(x, Experts(self.weight.form, data, scales), ends, out, device)
+        x, *parts, ends = layouts
+        return grouped_stages(x, _experts(self.weight, parts), ends, out, device)
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
-        return (self.x.shape[0], self.weight.data.shape[1]), self.x.dtype
+        return (self.x.shape[0], self.weight.shape[1]), self.x.dtype
 
     def reference(self) -> Tensor:
         return reference.grouped_linear(self.x, self.weight, self.ends)
 
     def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        data, scales, kind = self.weight
-        return torch.ops.warploom.grouped_linear, (self.x, data, self.ends, scales, kind)
+        return torch.ops.warploom.grouped_linear, (self.x, *flatten([self.weight]), self.ends)
 
 
 @dataclass
 class MoeCall(_ProductCall):
-    gate_up: Bank
-    down: Bank
+    gate_up: Weight
+    down: Weight
     ids: Tensor
     weights: Tensor
     activation: str
@@ -141,11 +168,10 @@ class MoeCall(_ProductCall):
     names = "x", "gate_up", "gate_up's scales", "down", "down's scales", "ids", "weights"
 
     def tensors(self) -> tuple[Any, ...]:
-        first, second = self.gate_up, self.down
-        return self.x, first.data, first.scales, second.data, second.scales, self.ids, self.weights
+        return self.x, *_slots(self.gate_up), *_slots(self.down), self.ids, self.weights
 
     def options(self) -> list[Any]:
-        return [self.operator, self.gate_up.kind, self.down.kind, self.activation]
+        return [self.operator, _key(self.gate_up), _key(self.down), self.activation]
 
     def check(self) -> None:
         x, ids = self.x, self.ids
@@ -153,14 +179,14 @@ class MoeCall(_ProductCall):
         check_tensor("x", x, FLOATS)
         if x.dim() == 0:
             raise ValueError("x has shape [], but must be [..., H]")
-        self.gate_up.check("gate_up", x, "2 * I", "H")
-        self.down.check("down", x, "H", "I")
-        hidden, (experts, rows, columns) = x.shape[-1], self.gate_up.data.shape
+        _check_experts("gate_up", self.gate_up, x, "2 * I", "H")
+        _check_experts("down", self.down, x, "H", "I")
+        hidden, (experts, rows, columns) = x.shape[-1], self.gate_up.shape
         if columns != hidden or rows % 2:
             hint = "; pass one that is stored [experts, H, 2 * I] as gate_up.mT" if columns != rows == hidden else ""
             wanted = f"[experts, 2 * I, {hidden}] to match x{hint}"
             raise ValueError(f"gate_up has shape {[experts, rows, columns]}, but must be {wanted}")
-        check_shape("down", self.down.data, (experts, hidden, rows // 2), "gate_up's experts, H and I")
+        check_shape("down", self.down, (experts, hidden, rows // 2), "gate_up's experts, H and I")
         check_tensor("ids", ids, INDICES, x.device)
         if ids.dim() != x.dim() or ids.shape[:-1] != x.shape[:-1]:
             raise ValueError(f"ids has shape {list(ids.shape)}, but must be x's {list(x.shape[:-1])} and then top_k")
@@ -170,64 +196,40 @@ class MoeCall(_ProductCall):
     def check_limits(self) -> None:
         checks.check_matrix_extents("x", self.x)
         checks.check_extent("ids", self.ids.numel(), "elements")
-        self.gate_up.check_limits("gate_up")
-        self.down.check_limits("down")
+        checks.check_matrix_extents("gate_up", self.gate_up)
+        checks.check_matrix_extents("down", self.down)
 
     def fallback_reason(self) -> str | None:
-        inner = self.down.data.shape[2]
-        if self.gate_up.form.block_scales and inner % SCALE_BLOCK:
-            return f"gate_up has block scales and an I of {inner}, and the kernels need a multiple of {SCALE_BLOCK}"
-        return self.gate_up.fallback_reason("gate_up") or self.down.fallback_reason("down")
+        inner, format = self.down.shape[2], format_of(self.gate_up)
+        if format and not format.can_narrow(ROWS, inner):
+            needed = f"the kernels need a multiple of {format.granularity[ROWS]}"
+            return f"gate_up is {format.name} and has an I of {inner}, and {needed}"
+        return _fallback_reason("gate_up", self.gate_up) or _fallback_reason("down", self.down)
 
     def stages(self, layouts: list[Any], out: Layout, device: Target) -> Stages:
-        x, first, first_scales, second, second_scales, ids, weights = layouts
-        gate_up, down = Experts(self.gate_up.form, first, first_scales), Experts(self.down.form, second, second_scales)
+        (x, *parts, ids, weights), split = layouts, len(_slots(self.gate_up))
+        gate_up, down = _experts(self.gate_up, parts[:split]), _experts(self.down, parts[split:])
         return moe_stages(x, gate_up, down, ids, weights, self.activation, out, device)
 
     def reference(self) -> Tensor:
         return reference.moe(self.x, self.gate_up, self.down, self.ids, self.weights, self.activation)
 
     def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        first, second = self.gate_up, self.down
-        stored = first.scales, first.kind, second.scales, second.kind
-        return torch.ops.warploom.moe, (
-            self.x,
-            first.data,
-            second.data,
-            self.ids,
-            self.weights,
-            self.activation,
-            *stored,
-        )
+        experts = *flatten([self.gate_up]), *flatten([self.down])
+        return torch.ops.warploom.moe, (self.x, *experts, self.ids, self.weights, self.activation)
 
 
-def _grouped_call(x: Tensor, weight: Tensor, ends: Tensor, scales: Tensor | None = None, kind: str = "dense") -> Call:
-    return GroupedCall(x, Bank(weight, scales, kind), ends)
+def _grouped_call(x: Tensor, parts: list[Tensor], format: str, shape: list[int], ends: Tensor) -> Call:
+    return GroupedCall(x, unflatten(parts, format, shape)[0], ends)
 
 
-def _moe_call(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    activation: str = "silu",
-    gate_up_scales: Tensor | None = None,
-    gate_up_kind: str = "dense",
-    down_scales: Tensor | None = None,
-    down_kind: str = "dense",
-) -> Call:
-    banks = Bank(gate_up, gate_up_scales, gate_up_kind), Bank(down, down_scales, down_kind)
-    return MoeCall(x, *banks, ids, weights, activation)
+def _moe_call(x: Tensor, *rest: Any) -> Call:
+    return MoeCall(x, unflatten(*rest[:3])[0], unflatten(*rest[3:6])[0], *rest[6:])
 
 
+define("grouped_linear(Tensor x, Tensor[] weight, str format, SymInt[] shape, Tensor ends) -> Tensor", _grouped_call)
 define(
-    'grouped_linear(Tensor x, Tensor weight, Tensor ends, Tensor? scales=None, str scheme="dense") -> Tensor',
-    _grouped_call,
-)
-define(
-    """moe(Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, str activation="silu",
-    Tensor? gate_up_scales=None, str gate_up_scheme="dense", Tensor? down_scales=None, str down_scheme="dense"
-    ) -> Tensor""",
+    """moe(Tensor x, Tensor[] gate_up, str gate_up_format, SymInt[] gate_up_shape, Tensor[] down, str down_format,
+    SymInt[] down_shape, Tensor ids, Tensor weights, str activation) -> Tensor""",
     _moe_call,
 )

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from warploom.formats.pieces import first_true
-from warploom.formats.reference import multiply
+from warploom.formats.chunks import first_true
+from warploom.formats.packed import Weight, multiply
 from warploom.gemm.program import PRIMITIVES
-from warploom.ops.moe.bank import Bank
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.tracing import readable
 
@@ -61,21 +60,25 @@ def unknown_ids(ids: Tensor, weights: Tensor, experts: int) -> Tensor:
     return unknown
 
 
-def grouped_linear(x: Tensor, weight: Bank, ends: Tensor) -> Tensor:
-    (experts, width, _), ends = weight.data.shape, ends.long().contiguous()
+def _multiply(x: Tensor, experts: Weight, index: int) -> Tensor:
+    return multiply(x, experts[index] if isinstance(experts, Tensor) else experts.expert(index))
+
+
+def grouped_linear(x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
+    (experts, width, _), ends = weight.shape, ends.long().contiguous()
     bad = (ends < pad(ends, (1, 0))[:-1]) | (ends > len(x))
     _refuse_on_host("ends", ends, bad, f"the ends must lie from 0 to x's {len(x)} rows, and never fall")
     owners = torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True)
-    out = by_expert(x, owners[:, None], experts, width, lambda rows, expert: multiply(rows, weight.matrix(expert)))
+    out = by_expert(x, owners[:, None], experts, width, lambda rows, expert: _multiply(rows, weight, expert))
     return out.view(len(x), width).masked_fill(bad.any(), math.nan)
 
 
-def moe(x: Tensor, gate_up: Bank, down: Bank, ids: Tensor, weights: Tensor, activation: str) -> Tensor:
+def moe(x: Tensor, gate_up: Weight, down: Weight, ids: Tensor, weights: Tensor, activation: str) -> Tensor:
     def apply(rows: Tensor, expert: int) -> Tensor:
-        gate, up = multiply(rows, gate_up.matrix(expert)).tensor_split(2, -1)
-        return multiply((PRIMITIVES[activation].reference(gate) * up).to(x.dtype), down.matrix(expert))
+        gate, up = _multiply(rows, gate_up, expert).tensor_split(2, -1)
+        return _multiply((PRIMITIVES[activation].reference(gate) * up).to(x.dtype), down, expert)
 
-    experts, tokens = down.data.shape[0], math.prod(x.shape[:-1])
+    experts, tokens = down.shape[0], math.prod(x.shape[:-1])
     spoilt = unknown_ids(ids, weights, experts).any(-1, keepdim=True)
     flat, ids, weights = (tensor.reshape(tokens, tensor.shape[-1]) for tensor in (x, ids, weights))
     rows = by_expert(flat, ids, experts, x.shape[-1], apply)

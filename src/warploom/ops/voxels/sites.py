@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warploom.formats.pieces import first_true
+from warploom.formats.chunks import first_true
 from warploom.ops.voxels.window import GRID, Window
 
 

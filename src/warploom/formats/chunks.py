@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PIECE = 2**23  # elements
+CHUNK = 2**23  # elements
 
 
-def pieces(shape: Sequence[int], multiple: int = 1) -> Iterator[tuple[Any, ...]]:
+def chunks(shape: Sequence[int], multiple: int = 1) -> Iterator[tuple[Any, ...]]:
     """Indices that cut [..., N, K] into matrices, each of which starts at a multiple of so many rows."""
     *outer, rows, columns = shape
-    step = max(1, PIECE // (max(1, columns) * multiple)) * multiple
+    step = max(1, CHUNK // (max(1, columns) * multiple)) * multiple
     for *matrix, start in product(*map(range, outer), range(0, rows, step)):
         yield *matrix, slice(start, min(start + step, rows))
 
@@ -26,7 +26,7 @@ def first_true(mask: Tensor) -> list[int] | None:
 
 def refuse(name: str, tensor: Tensor, wrong: Callable[[Tensor], Tensor], why: str, first_row: int = 0) -> None:
     """Raise for the first element that is `wrong`. `tensor` may be the rows from `first_row` of what is so named."""
-    for index in pieces(tensor.shape) if tensor.dim() > 1 else [()]:
+    for index in chunks(tensor.shape) if tensor.dim() > 1 else [()]:
         if (found := first_true(wrong(tensor[index]))) is not None:
             value = tensor[index][tuple(found)].item()
             place = [*index[:-1], first_row + index[-1].start + found[0], found[1]] if index else found
@@ -34,4 +34,4 @@ def refuse(name: str, tensor: Tensor, wrong: Callable[[Tensor], Tensor], why: st
 
 
 def check_finite(name: str, tensor: Tensor, first_row: int = 0) -> None:
-    refuse(name, tensor, lambda piece: ~piece.float().isfinite(), "but must be finite in fp32", first_row)
+    refuse(name, tensor, lambda chunk: ~chunk.float().isfinite(), "but must be finite in fp32", first_row)

@@ -1,0 +1,200 @@
+"""`wl.quantize`, `wl.sparsify`, and the public handles that they return."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from warploom.formats.block_sparse import BLOCK_SPARSE
+from warploom.formats.bsr import check_bsr
+from warploom.formats.chunks import check_finite, refuse
+from warploom.formats.format import WeightFormat
+from warploom.formats.packed import PackedWeight
+from warploom.formats.quantized import QuantizedFormat
+from warploom.formats.registry import QUANTIZED, quantized_format
+from warploom.formats.two_four import TWO_FOUR
+from warploom.runtime.checks import FLOATS, check_axes, check_matrix_extents, check_tensor
+from warploom.runtime.tracing import being_traced, readable
+from warploom.torch_private.pytree import GetAttrKey, register_pytree_node
+
+_SCALE_DTYPES = (*FLOATS, torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Handle:
+    """The documented members of a PackedWeight. It is no tensor, since `.data` must not mean the 8-bit values there."""
+
+    _packed: PackedWeight
+
+    def __init_subclass__(cls) -> None:
+        """torch.load then reads one, and torch.export takes one as an argument."""
+        torch.serialization.add_safe_globals([cls])
+        register_pytree_node(
+            cls,
+            lambda handle: ([handle._packed], None),
+            lambda children, _: wrap(*children),
+            serialized_type_name=f"warploom.{cls.__name__}",
+            flatten_with_keys_fn=lambda handle: ([(GetAttrKey("_packed"), handle._packed)], None),
+        )
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._packed.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self._packed.device
+
+    @property
+    def nbytes(self) -> int:
+        """Of the values, and of their scales or indices."""
+        return self._packed.nbytes
+
+    def to(self, device: torch.device | str | int, *, copy: bool = False) -> Self:
+        """This weight on a device. It shares its memory if it is there already, unless `copy` is set."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"{type(self).__name__}.to takes a device, not {device!r}")
+        return wrap(self._packed.to(device, copy=copy))
+
+
+class QuantizedWeight(Handle):
+    """A checkpoint's own 8-bit values and scales, which stand for `data * scales`. No value is changed.
+
+    data: [N, K] or [experts, N, K]; int8 for "w8a16" and "w8a8", float8_e4m3fn for "fp8".
+    scales: [N], [N, 1] or one for each matrix, after any experts, in a floating-point dtype that fp32 holds exactly.
+    scheme: as for `wl.quantize`.
+    block: (128, 128), for "fp8" with a scale for each such block: [ceil(N / 128), ceil(K / 128)].
+
+    Both tensors are shared if data's rows are contiguous and start at multiples of 16 bytes, and scales is aligned,
+    contiguous fp32 in its full shape. Otherwise both are copied.
+    """
+
+    def __init__(self, data: Tensor, scales: Tensor, scheme: str, *, block: Sequence[int] | None = None) -> None:
+        format = quantized_format(scheme, block)
+        _check_matrices("data", data, (format.parts[0].dtype,))
+        check_tensor("scales", scales, _SCALE_DTYPES, data.device, "data")
+        shape, given = tuple(data.shape), scales.detach()
+        scales = format.broadcast_scales(given.float(), shape)
+        if scales.shape != (wanted := format.shapes(shape, data)[1]):
+            blocks = [each.block for each in QUANTIZED if each.block and each.shapes(shape, data)[1] == given.shape]
+            hint = f"; for block scales pass block={blocks[0]}" if blocks else ""
+            meaning = f"{format.block[0]} x {format.block[1]} block" if format.block else "row"
+            wrong = f"scales has shape {list(given.shape)}, but must be {list(wanted)}"
+            raise ValueError(f"{wrong} (one for each {meaning} of data){hint}")
+        if being_traced((data, given)):
+            self._packed = PackedWeight(format, (data.detach(), scales.contiguous()), shape)
+            return
+        if readable(data) and given.dtype is torch.float64:
+            check_finite("scales", given)
+            refuse("scales", given, lambda chunk: chunk.float() != chunk, "which fp32 cannot hold; pass scales.float()")
+        packed = PackedWeight(format, (data.detach(), scales), shape).validated()
+        self._packed = packed.to(data.device, copy=given.dtype is not torch.float32)
+
+    @property
+    def _format(self) -> QuantizedFormat:
+        assert isinstance(self._packed.format, QuantizedFormat)
+        return self._packed.format
+
+    @property
+    def data(self) -> Tensor:
+        return self._packed.parts[0]
+
+    @property
+    def scales(self) -> Tensor:
+        """fp32: one for each row, or for each block."""
+        return self._packed.parts[1]
+
+    @property
+    def scheme(self) -> str:
+        return self._format.scheme
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        return self._format.block
+
+    def __repr__(self) -> str:
+        block = f", block={self.block}" if self.block else ""
+        return f"QuantizedWeight({self.scheme}{block}, shape={list(self.shape)}, device={self.device})"
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """`data * scales`, as a new dense tensor of `dtype`."""
+        if dtype not in FLOATS:
+            raise TypeError(f"dtype is {dtype!r}, but must be {' or '.join(map(str, FLOATS))}")
+        return self._packed.dequantize(dtype)
+
+
+class SparseWeight(Handle):
+    """What `wl.sparsify` returns."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._packed.parts[0].dtype
+
+    def __repr__(self) -> str:
+        name = self._packed.format.name
+        return f"SparseWeight({name}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def to_dense(self) -> Tensor:
+        """The weight with its zeros again, as a new tensor."""
+        return self._packed.dequantize(self.dtype)
+
+
+def wrap(packed: PackedWeight) -> Any:
+    handle = object.__new__(QuantizedWeight if isinstance(packed.format, QuantizedFormat) else SparseWeight)
+    handle._packed = packed
+    return handle
+
+
+def unwrap(weight: Any) -> Any:
+    """The PackedWeight that a caller's argument holds. Anything else is left for the checks to judge."""
+    return weight._packed if isinstance(weight, Handle) else weight
+
+
+def _check_matrices(name: str, tensor: Any, dtypes: Sequence[Any]) -> None:
+    check_tensor(name, tensor, dtypes)
+    if tensor.dim() not in (2, 3):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [N, K] or [experts, N, K]")
+    check_matrix_extents(name, tensor)
+
+
+def _pack(weight: Tensor, format: WeightFormat) -> Any:
+    return wrap(PackedWeight(format, format.pack(weight.detach()), tuple(weight.shape)))
+
+
+def quantize(weight: Tensor, scheme: str) -> QuantizedWeight:
+    """A snapshot of a weight in 8 bits, with an fp32 scale for each row.
+
+    weight: floating-point [N, K] or [experts, N, K], on any device. NaN and infinity are refused.
+    scheme: "w8a16" is INT8 weights times 16-bit activations. "w8a8" and "fp8" are INT8 or FP8 (e4m3) weights, and
+        activations that each call quantises likewise, row by row.
+    """
+    format = quantized_format(scheme)
+    _check_matrices("weight", weight, FLOATS)
+    return _pack(weight, format)
+
+
+def _sparse_format(pattern: Any, is_bsr: bool) -> WeightFormat:
+    if isinstance(pattern, str) and pattern == "2:4":
+        return TWO_FOUR
+    is_shape = isinstance(pattern, tuple | list) and len(pattern) == 2
+    if (pattern is None and is_bsr) or (is_shape and all(isinstance(n, Integral) and int(n) > 0 for n in pattern)):
+        return BLOCK_SPARSE
+    raise ValueError(f"pattern is {pattern!r}, but must be '2:4' or a block shape such as (128, 128)")
+
+
+def sparsify(weight: Tensor, pattern: str | Sequence[int] | None = None) -> SparseWeight:
+    """A snapshot of a weight without the zeros that are in it. Nothing is pruned.
+
+    weight: [N, K] in the dtype that x will have: dense, or a PyTorch BSR tensor, which needs no pattern.
+    pattern: "2:4", for at most two non-zeros in each four along K, or a block shape such as (128, 128). Whatever the
+        shape, each tile of 128 rows by 64 columns that holds a non-zero is kept.
+    """
+    is_bsr = isinstance(weight, Tensor) and weight.layout is torch.sparse_bsr
+    check_tensor("weight", weight.values() if is_bsr else weight, FLOATS)
+    check_axes("weight", weight, "N", "K")
+    check_matrix_extents("weight", weight)
+    format = _sparse_format(pattern, is_bsr)
+    if is_bsr and not weight.is_meta:
+        check_bsr(weight.detach())
+    return _pack(weight, format)

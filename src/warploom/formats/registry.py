@@ -1,0 +1,31 @@
+"""Every weight format."""
+
+from typing import Any
+
+from warploom.formats.block_sparse import BLOCK_SPARSE
+from warploom.formats.blockwise import FP8_BLOCKWISE
+from warploom.formats.quantized import QuantizedFormat
+from warploom.formats.rowwise import FP8, W8A8, W8A16
+from warploom.formats.two_four import TWO_FOUR
+
+FORMATS = {each.name: each for each in (W8A16, W8A8, FP8, FP8_BLOCKWISE, TWO_FOUR, BLOCK_SPARSE)}
+QUANTIZED = [each for each in FORMATS.values() if isinstance(each, QuantizedFormat)]
+SCHEMES = tuple(dict.fromkeys(each.scheme for each in QUANTIZED))  # what quantize= takes
+
+
+def check_scheme(scheme: Any, name: str = "scheme") -> None:
+    if not isinstance(scheme, str) or scheme not in SCHEMES:
+        raise ValueError(f"{name} is {scheme!r}, but must be one of {', '.join(SCHEMES)}")
+
+
+def quantized_format(scheme: Any, block: Any = None) -> QuantizedFormat:
+    """The one that a caller's arguments name."""
+    check_scheme(scheme)
+    given = tuple(block) if isinstance(block, list) else block
+    blocks = list(dict.fromkeys(each.block for each in QUANTIZED))
+    if not (given is None or isinstance(given, tuple)) or given not in blocks:
+        raise ValueError(f"block is {block!r}, but must be {' or '.join(map(str, blocks))}")
+    by_scheme = {each.scheme: each for each in QUANTIZED if each.block == given}
+    if scheme not in by_scheme:
+        raise ValueError(f"block scales need the scheme {' or '.join(by_scheme)}, not {scheme}")
+    return by_scheme[scheme]
