@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from warploom.calibration.api import calibrate
     from warploom.comm.api import Communicator, local_ranks
     from warploom.comm.faults import CommunicatorError
-    from warploom.cudagraphs import graphed
+    from warploom.cudagraphs.api import graphed
     from warploom.engine.api import Engine
     from warploom.formats.api import QuantizedWeight, quantize, sparsify
     from warploom.formats.files import load_weights, save_weights
@@ -85,7 +85,7 @@ _HOMES = {
     "compute_groups": "runtime.groups",
     "configure": "runtime.settings",
     "conv2d": "ops.conv.api",
-    "graphed": "cudagraphs",
+    "graphed": "cudagraphs.api",
     "grouped_linear": "ops.moe.dispatch",
     "linear": "ops.linear.dispatch",
     "load_weights": "formats.files",

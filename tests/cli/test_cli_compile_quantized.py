@@ -11,13 +11,13 @@ import transformers
 
 import warploom as wl
 from warploom.bench import models
-from warploom.bench.interpreted import interpreted
 from warploom.cli import compile_model, main
 from warploom.formats import rowwise
 from warploom.patching.generation import LONG_ANSWER
 from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
 from warploom.runtime.target import H100
+from warploom.torch_private.inductor import interpreted
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 DECODER = {**SIZES, "vocab_size": 96, "num_key_value_heads": 1}

@@ -11,12 +11,12 @@ import transformers
 
 import warploom as wl
 from warploom.bench import models, trial
-from warploom.bench.interpreted import interpreted
 from warploom.cli import main, model_kernels, try_model
 from warploom.runtime.cache import read_entry
 from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
 from warploom.runtime.target import H100
+from warploom.torch_private.inductor import interpreted
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY = {

@@ -229,7 +229,7 @@ def a_subgroups_life(device):
     rank, registered = dist.get_rank(), set(c10d._world.pg_map)
     pair, alone = dist.new_group([0, 1]), dist.new_group([1])
     both, mine = numbers(device, 8)
-    capturing = mock.patch.object(distributed_group, "_capturing", return_value=True)
+    capturing = mock.patch.object(distributed_group, "capturing", return_value=True)
     with capturing, pytest.raises(RuntimeError, match="once before the capture"):
         dist.all_reduce(mine, group=pair)
     with expecting("all_reduce"), torch.inference_mode(), torch.device("meta"):  # neither may reach the workspace
@@ -241,7 +241,7 @@ def a_subgroups_life(device):
     if device == "cuda" and torch.__version__ < "2.15":
         assert not pair._get_backend(mine.device)._is_initialized(), "NCCL was started for nothing"
     with expecting():
-        pair._lane.comm.fallback = "the ranks are on several nodes"
+        pair._stream.comm.fallback = "the ranks are on several nodes"
         with mock.patch.dict(os.environ, WARPLOOM_STRICT="0"), pytest.warns(wl.FallbackWarning, match="several nodes"):
             dist.all_reduce(mine, group=pair)
         if rank == 1:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from warploom.integrations.distributed import _make_group
+from warploom.integrations.distributed.group import RoutingGroup
 
 GPU = torch.device("cuda", 3)
 
@@ -39,7 +39,7 @@ def make(monkeypatch):
     def make(device_id):
         facts = {"group_id": "0", "group_size": 1, "group_rank": 0, "global_ranks_in_group": [], "store": None}
         outer = SimpleNamespace(bound_device_id=device_id)
-        return _make_group(SimpleNamespace(**facts, timeout=None, process_group=outer, split_from=None), None)
+        return RoutingGroup(SimpleNamespace(**facts, timeout=None, process_group=outer, split_from=None), None)
 
     monkeypatch.setattr(c10d, "_new_process_group_helper", helper)
     return make

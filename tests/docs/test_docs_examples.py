@@ -15,7 +15,7 @@ from manual_pages import PAGES, blocks
 from ranks import Ranks
 
 import warploom as wl
-from warploom.bench.interpreted import interpreted
+from warploom.torch_private.inductor import interpreted
 
 # These have no CPU form. All the other blocks run on the CPU, with ON_CPU's changes.
 NEED_A_GPU = {

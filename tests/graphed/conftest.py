@@ -33,9 +33,9 @@ class Tape(TorchDispatchMode):
                     old.data.copy_(new)
 
 
-class TapeLane:
+class TapePool:
     stream = 0
-    current_stream = capturing = finish = staticmethod(lambda: 0)
+    current_stream = capturing = synchronize = staticmethod(lambda: 0)
 
     def capture(self, program, buffers, reads):
         given = [buffer.clone() for buffer in buffers]
@@ -58,17 +58,17 @@ def block(device):
 @pytest.fixture
 def captures(device, monkeypatch):
     """The shapes of each graph's first input. On the CPU a tape stands in for the graph."""
-    made, kind = [], TapeLane if device == "cpu" else pool.Lane
-    capture = kind.capture
+    made, cls = [], TapePool if device == "cpu" else pool.OrderedPool
+    capture = cls.capture
 
     def counted(self, program, buffers, reads):
         result = capture(self, program, buffers, reads)
         made.append(tuple(buffers[0].shape))
         return result
 
-    monkeypatch.setattr(kind, "capture", counted)
+    monkeypatch.setattr(cls, "capture", counted)
     if device == "cpu":
-        monkeypatch.setattr(api, "open_lane", lambda device: TapeLane())
+        monkeypatch.setattr(api, "open_pool", lambda device: TapePool())
     torch.manual_seed(0)
 
     return made

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import warploom as wl
-from warploom.cudagraphs.api import MAX_KINDS
+from warploom.cudagraphs.api import MAX_SIGNATURES
 
 pytestmark = [pytest.mark.usefixtures("captures"), pytest.mark.filterwarnings("error:graphed")]
 close = partial(assert_close, rtol=1e-4, atol=1e-4)
@@ -31,10 +31,10 @@ def test_graphs_are_bounded_and_larger_batches_run_eagerly(rand, captures):
 
 def test_a_changing_number_stops_making_graphs(rand, captures):
     run, x = wl.graphed(torch.mul), rand(2, 3)
-    with pytest.warns(RuntimeWarning, match="kinds of call"):
-        for scale in range(2 * MAX_KINDS):
+    with pytest.warns(RuntimeWarning, match="call signatures"):
+        for scale in range(2 * MAX_SIGNATURES):
             close(run(x, scale), x * scale)
-    assert len(captures) == MAX_KINDS
+    assert len(captures) == MAX_SIGNATURES
 
 
 def test_equal_constants_of_other_types_are_other_calls(device):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import warploom as wl
-from warploom.cudagraphs import api
+from warploom.cudagraphs import signature
 
 pytestmark = [pytest.mark.usefixtures("captures"), pytest.mark.filterwarnings("error:graphed")]
 close = partial(assert_close, rtol=1e-4, atol=1e-4)
@@ -120,7 +120,7 @@ def test_a_squeezed_length_of_one(rand):
 
 
 def test_exact_sizes_are_bounded(rand, captures, monkeypatch):
-    monkeypatch.setattr(api, "MAX_EXACT", 2)
+    monkeypatch.setattr(signature, "MAX_EXACT", 2)
     run = wl.graphed(lambda x: x.softmax(0))
     with pytest.warns(RuntimeWarning, match="2 exact sizes"):
         for rows in range(9, 17):

@@ -16,9 +16,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import warploom as wl
-from warploom.cudagraphs.api import RESTLESS
+from warploom.cudagraphs.api import MAX_RECAPTURES
 from warploom.cudagraphs.state import Guards
-from warploom.torch_private.dynamo import own_stance
+from warploom.torch_private.dynamo import thread_stance
 
 pytestmark = [pytest.mark.usefixtures("captures"), pytest.mark.filterwarnings("error:graphed")]
 close = partial(assert_close, rtol=1e-4, atol=1e-4)
@@ -350,7 +350,7 @@ def compiles():
 
 
 def test_other_threads_compiled_code_stays_compiled():
-    with ThreadPoolExecutor(1) as other, own_stance("force_eager"):
+    with ThreadPoolExecutor(1) as other, thread_stance("force_eager"):
         assert other.submit(compiles).result() and not compiles()
     assert compiles()
 
@@ -400,17 +400,17 @@ def test_one_inside_another_and_copies(rand, block, captures):
 def test_a_variable_that_keeps_changing_ends_the_capturing(rand, captures):
     run, x = wl.graphed(lambda x: x * step), rand(2)
     with pytest.warns(RuntimeWarning, match="eagerly from now on"):
-        for step in range(2 * RESTLESS):
+        for step in range(2 * MAX_RECAPTURES):
             close(run(x), x * step)
-    assert len(captures) == RESTLESS
+    assert len(captures) == MAX_RECAPTURES
 
 
 def test_occasional_changes_never_end_the_capturing(rand, block, captures):
     run = wl.graphed(block, watch=[block])
-    for _ in range(2 * RESTLESS):
+    for _ in range(2 * MAX_RECAPTURES):
         CHANGES["data"](block)
         run(rand(3, 8)), run(rand(4, 8))
-    assert len(captures) == 2 * RESTLESS
+    assert len(captures) == 2 * MAX_RECAPTURES
 
 
 def test_a_change_to_an_optimised_models_original_config_is_seen():

@@ -77,7 +77,7 @@ def test_steps_are_replayed_from_one_graph(name, device, captures, on_kernels):
     assert wl.optimize(model).as_dict()["graphs"] == 1
 
 
-def test_the_stage_grows_and_hands_its_tokens_back(monkeypatch, device, captures, graphs):
+def test_the_static_cache_grows_and_hands_its_tokens_back(monkeypatch, device, captures, graphs):
     monkeypatch.setattr(generation, "BUCKET", 8)
     model, stock = pair("mistral", device)
     out = check_generate(model, stock, 20)
@@ -103,7 +103,7 @@ def test_a_huge_limit_reserves_no_more_than_is_used():
     stop = hf.StoppingCriteriaList([lambda ids, scores: torch.full((2,), ids.shape[1] == 10)])
     with torch.compiler.set_stance("force_eager"):
         tokens = model.generate(example("llama")["input_ids"], max_new_tokens=10**9, stopping_criteria=stop)
-    assert tokens.shape[1] == 10 and model.generate.stage.capacity == 2 * generation.BUCKET
+    assert tokens.shape[1] == 10 and model.generate.decoder.capacity == 2 * generation.BUCKET
 
 
 def test_changed_weights_and_late_hooks_take_effect(device, captures):
@@ -159,7 +159,7 @@ def test_other_ways_to_generate_keep_their_cache(monkeypatch, captures):
     model, stock = pair()
     prompt = example("llama", batch=1)["input_ids"]
     with torch.compiler.set_stance("force_eager"):
-        monkeypatch.setattr(replay, "Stage", None)
+        monkeypatch.setattr(generation, "StaticDecoder", None)
         check_generate(model, stock, mask=[[1, 0, 1, 1, 1, 1, 1], [1] * 7])
         check_generate(model, stock, cache_implementation="dynamic")
         check_generate(model, stock, disable_compile=True)
@@ -170,7 +170,7 @@ def test_other_ways_to_generate_keep_their_cache(monkeypatch, captures):
         assert own.get_seq_length() == 11
         for options in {"num_beams": 2}, {"assistant_model": stock}, {"prompt_lookup_num_tokens": 2}:
             assert model.generate(prompt, max_new_tokens=4, **options).shape == (1, 11)
-        monkeypatch.setattr(generation, "_room", lambda device: 0)
+        monkeypatch.setattr(generation, "_free_bytes", lambda device: 0)
         check_generate(model, stock)
 
 
@@ -184,15 +184,15 @@ def test_a_step_that_is_not_one_graph_runs_as_usual(monkeypatch, captures):
 def test_a_step_that_reads_a_value_on_the_host_is_not_captured(monkeypatch, captures):
     (model, stock), step = pair(), replay.step
 
-    def reading(model, forward, stage, *others):
-        return step(model, forward, stage, *others) + stage.length[None].nonzero().sum()
+    def reading(model, forward, decoder, *others):
+        return step(model, forward, decoder, *others) + decoder.length[None].nonzero().sum()
 
     monkeypatch.setattr(replay, "step", reading)
     check_generate(model, stock, 3)
     assert not captures and "no CUDA graph" not in str(wl.optimize(model))
 
 
-def test_a_second_thread_leaves_the_stage_alone(captures):
+def test_a_second_thread_leaves_the_static_cache_alone(captures):
     model, stock = pair()
     done = []
 
@@ -250,9 +250,9 @@ def test_the_choice_is_for_one_model_and_is_undone(served):
 
 def test_a_copy_generates_by_itself(captures):
     model, stock = pair()
-    model.generate.stage = threading.Lock()  # like a CUDA graph, it cannot be copied
+    model.generate.decoder = threading.Lock()  # like a CUDA graph, it cannot be copied
     twin = copy.deepcopy(model)
-    twin.generate.stage = threading.Lock()
+    twin.generate.decoder = threading.Lock()
     twin = pickle.loads(pickle.dumps(twin))
     model.lm_head.weight.zero_()
     wl.restore(model)

@@ -95,18 +95,6 @@ def test_gradients_go_through_a_models_former_experts(former):
     assert (found - wanted).norm() < 0.05 * wanted.norm()
 
 
-def test_a_pickle_that_knows_nothing_of_experts():
-    model = build("llama", num_hidden_layers=1)
-    wl.optimize(model)
-    selection = model._warploom_session.selection
-    state = {name: vars(selection)[name] for name in ("model", "loans", "notes")}
-    selection.__dict__ = state | {"stock": [(model.config, "sdpa")]}
-    loaded = pickle.loads(pickle.dumps(model))
-    assert wl.optimize(loaded).as_dict()["replaced"]
-    with loaded._warploom_session.selection.suspended():
-        assert loaded.config._attn_implementation == "sdpa"
-
-
 def test_experts_of_another_kind_are_left_and_listed():
     model = build("gpt_oss", num_hidden_layers=1)
     before, report = model.config._experts_implementation, wl.optimize(model, quantize="fp8")

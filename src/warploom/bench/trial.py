@@ -13,11 +13,11 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 import warploom as wl
 from warploom.attributes import temporarily
 from warploom.bench import Refusal, one_line, progress, timing
-from warploom.bench.interpreted import interpreted
 from warploom.bench.machine import why_no_kernels
 from warploom.bench.models import IMAGE, Checkpoint, has_convolutions, lay_out
 from warploom.patching.accuracy import largest_error, run_apart
 from warploom.patching.report import Report
+from warploom.torch_private.inductor import interpreted
 
 
 @dataclass

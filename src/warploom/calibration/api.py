@@ -16,6 +16,7 @@ from warploom.calibration.model import Calibrated
 from warploom.calibration.original import Original, understood
 from warploom.calibration.report import Report
 from warploom.calibration.trace import trace
+from warploom.torch_private.modules import hooks, uncompiled
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any]) -> Calibrated:
@@ -28,10 +29,9 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> Calibrated:
     batches: real inputs, of which the first 512 images are read. Each is a tensor, a tuple of arguments, a dict of
         keyword arguments, or (images, labels).
     """
-    if hasattr(model, "_orig_mod"):  # from under torch.compile
-        if model._forward_pre_hooks or model._forward_hooks:
-            raise ValueError("model has hooks on torch.compile's wrapper, which is not traced: move them to the model")
-        model = model.get_submodule("_orig_mod")
+    wrapper, model = model, uncompiled(model)
+    if wrapper is not model and hooks(wrapper):
+        raise ValueError("model has hooks on torch.compile's wrapper, which is not traced: move them to the model")
     with torch.inference_mode(False):
         like, signature = _check(model), Signature.of(model)
         read = read_batches(model, signature, batches)

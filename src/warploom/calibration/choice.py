@@ -11,13 +11,13 @@ from warploom.calibration.network import Activation, Network, Stream, Use
 
 WEIGHT_LEVELS = 127
 _VECTOR = 16  # channels. Other 8-bit inputs would be repacked on every call
-_DEEPEST = 2**31 // (128 * 255)  # products in a sum that cannot overflow
+_MAX_K = 2**31 // (128 * 255)  # the largest K whose int32 accumulator cannot overflow
 _CLIPPING_CAUTION = 2  # clipping is rare and large, so a few images tend to show less than there is
 _ACCEPTABLE = 0.03**2  # for the whole model
 _RUINOUS = 0.15**2  # for one stream, which then stays in 16 bits whatever that costs
 _BUDGET = 0.2  # of the time that 8 bits would save
 _WORTHWHILE = 2  # a stream's share of the error over its share of the saving
-_PRODUCTS_A_BYTE = 110  # 16-bit products in the time that an H100 moves one byte
+_MACS_A_BYTE = 110  # 16-bit multiply-adds in the time that an H100 moves one byte
 
 
 class Coding(NamedTuple):
@@ -51,7 +51,7 @@ def choose(network: Network, records: dict[Activation, Record]) -> tuple[dict[Ac
 def _fallback_reason(stream: Stream) -> str | None:
     if (channels := stream.members[0].channels) % _VECTOR:
         return f"the input has {channels} channel{'s' * (channels != 1)}, which is no multiple of {_VECTOR}"
-    if any(use.layer.weight[0].numel() > _DEEPEST for use in stream.readers):
+    if any(use.layer.weight[0].numel() > _MAX_K for use in stream.readers):
         return "a sum of so many 8-bit products could overflow"
     return None
 
@@ -92,7 +92,7 @@ def _time(network: Network, streams: Collection[Stream]) -> float:
     def layer(use: Use) -> float:
         read, written = use.sizes
         traffic = read * width(use.x) + written * width(use.out) * (2 if use.residual else 1)
-        return max(traffic, written * use.layer.weight[0].numel() * width(use.x) / 2 / _PRODUCTS_A_BYTE)
+        return max(traffic, written * use.layer.weight[0].numel() * width(use.x) / 2 / _MACS_A_BYTE)
 
     return sum(map(layer, network.uses.values())) + sum(each.pooled * width(each) for each in network.activations())
 

@@ -89,7 +89,7 @@ class _Exact(Interpreter):
             return h
         return super().run_node(node)
 
-    def widen(self, records: dict[Activation, Record]) -> None:
+    def extend_ranges(self, records: dict[Activation, Record]) -> None:
         for activation, (values, *_) in self.seen.items():
             low, high = values.amin(_PIXELS), values.amax(_PIXELS)
             record = records.setdefault(activation, Record(low, high))
@@ -103,14 +103,14 @@ def measure(
     exact, records, outputs = _Exact(network), dict[Activation, Record](), []
     for piece in first:
         run_in_fp32(exact, piece, device)
-        exact.widen(records)
+        exact.extend_ranges(records)
     ranges = {activation: record.ranges() for activation, record in records.items()}
     random, images = torch.Generator().manual_seed(0), sum(piece.images for piece in second)
     for piece in second:
         with torch.enable_grad():
             results = run_in_fp32(exact, piece, device)
             gradients = _gradients(results, [t for seen in exact.seen.values() for t in seen[:2]], random)
-        exact.widen(records)
+        exact.extend_ranges(records)
         outputs.append([result.detach() for result in results])
         part = piece.images / images
         for activation, (values, *layer) in exact.seen.items():

@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_unflatten
 
 from warploom.calibration.arguments import Arguments, Signature
 from warploom.calibration.layers import Conversion, Convolution
@@ -18,6 +17,7 @@ from warploom.calibration.outline import Step, difference
 from warploom.calibration.report import Report
 from warploom.ops import gradients
 from warploom.runtime.tracing import refuse_tangents
+from warploom.torch_private.pytree import tree_unflatten
 
 _VERSION = 2  # of the state dict
 

@@ -75,7 +75,7 @@ class Network:
 
     def _call(self, before: Node, kind: str, module: nn.Module, *args: object) -> Node:
         home = self.module.get_submodule(HOME)
-        name = f"{kind}{sum(name.startswith(kind) for name in home._modules)}"
+        name = f"{kind}{sum(name.startswith(kind) for name, _ in home.named_children())}"
         home.add_module(name, module)
         with self.graph.inserting_before(before):
             node = self.graph.call_module(f"{HOME}.{name}", args)  # type: ignore[arg-type]

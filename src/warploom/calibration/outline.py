@@ -10,14 +10,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from warploom.calibration.layers import MaxPool
 from warploom.calibration.patterns import Layer
 from warploom.calibration.trace import ROOT, module_of
-from warploom.compiler.fusion.nodes import argument, aten, name_of, value
+from warploom.compiler.fusion.nodes import argument, aten, name_of, named_arguments, value
+from warploom.torch_private.dispatcher import HigherOrderOperator, OpOverload
+from warploom.torch_private.pytree import tensors_in, tree_leaves
 
 _COPIES = ("to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "detach_", "lift_fresh_copy")
 _IDLE = ("momentum", "cudnn_enable", "cudnn_enabled", "device", "layout", "memory_format", "pin_memory")
@@ -40,7 +40,7 @@ def _extend(steps: list[Step], module: GraphModule, layers: Mapping[Node, Layer]
     names: dict[Node, str] = {}
     inputs = itertools.count()
     for node in module.graph.nodes:
-        if node.op not in ("call_module", "get_attr", "output") and not _gives_tensors(node):
+        if node.op not in ("call_module", "get_attr", "output") and not tensors_in(value(node)):
             continue
         if node.op == "placeholder":
             names[node] = f"input {next(inputs)}"
@@ -49,7 +49,7 @@ def _extend(steps: list[Step], module: GraphModule, layers: Mapping[Node, Layer]
             names[node] = f"<{len(steps) - 1}>"
         elif node.op == "get_attr":
             names[node] = node.target.removeprefix(f"{ROOT}.")
-        elif name_of(node) in _COPIES and _kind(node) == _kind(argument(node, 0)):
+        elif name_of(node) in _COPIES and _dtype_class(node) == _dtype_class(argument(node, 0)):
             names[node] = _text(argument(node, 0), names)
         else:
             operation, given = _call(module, node, layers.get(node))
@@ -58,11 +58,7 @@ def _extend(steps: list[Step], module: GraphModule, layers: Mapping[Node, Layer]
             steps.append(Step(layers[node].name if node in layers else module_of(node), operation, settings))
 
 
-def _gives_tensors(node: Node) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(value(node)))
-
-
-def _kind(node: Node) -> object:
+def _dtype_class(node: Node) -> object:
     return float if value(node).is_floating_point() else value(node).dtype
 
 
@@ -78,13 +74,11 @@ def _call(module: GraphModule, node: Node, layer: Layer | None) -> tuple[str, di
         if not isinstance(module.get_submodule(target), MaxPool):
             return "a conversion", {"input": node.args[0]}
         target = aten.max_pool2d.default
-    if isinstance(target, torch._ops.HigherOrderOperator):  # torch.autocast's other arguments name a device
+    if isinstance(target, HigherOrderOperator):  # torch.autocast's other arguments name a device
         return target.name(), {"operands": [item for item in tree_leaves(node.args) if isinstance(item, Node)]}
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, OpOverload):
         return target.__name__, {"arguments": node.args}
-    parameters = enumerate(target._schema.arguments)
-    given = {each.name: argument(node, index, each.name, each.default_value) for index, each in parameters}
-    return target._opname, {"input" if key == "self" else key: item for key, item in given.items()}
+    return target.overloadpacket.__name__, named_arguments(node, target)
 
 
 def _matters(key: str, item: Any) -> bool:

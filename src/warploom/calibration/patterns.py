@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.fx.operator_schemas import normalize_function
 
 from warploom.calibration.trace import module_of
-from warploom.compiler.fusion.nodes import argument, aten, fixed, hint, is_tensor, name_of, value
+from warploom.compiler.fusion.nodes import argument, aten, fixed, hint, is_tensor, name_of, named_arguments, value
 from warploom.ops.conv.api import named_padding
 
 _OTHERS = ("conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution")
@@ -53,12 +52,6 @@ def _ones(node: Node) -> list[bool]:
     return [fixed(size) == 1 for size in value(node).shape]
 
 
-def _by_name(node: Node) -> dict[str, Any]:
-    given = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
-    assert given
-    return given.kwargs
-
-
 class Finder:
     def __init__(self, module: GraphModule) -> None:
         self.module = module
@@ -89,7 +82,7 @@ class Finder:
             return "it is inside torch.autocast, torch.cond or the like"
         if node in self.constants:
             return "its result does not depend on the input"
-        given = _by_name(node)
+        given = named_arguments(node)
         if given["groups"] != 1:
             return "grouped or depthwise"
         if not self.constants.issuperset(item for item in node.all_input_nodes if item is not given["input"]):
@@ -109,7 +102,7 @@ class Finder:
         return item.float() if isinstance(item, Tensor) else otherwise if item is None else item
 
     def _layer(self, name: str, root: Node) -> Layer:
-        given = _by_name(root)
+        given = named_arguments(root)
         weight, padding = self._floats(given["weight"]), given["padding"]
         stride, dilation = ((given[key][0], given[key][-1]) for key in ("stride", "dilation"))
         named = isinstance(padding, str)
@@ -131,7 +124,7 @@ class Finder:
             return False
         if node.target is operator.getitem:  # the first of a norm's results
             return not node.args[-1]
-        if name in _NORMS and not (given := _by_name(node)).get("training"):
+        if name in _NORMS and not (given := named_arguments(node)).get("training"):
             factor = self._floats(given["weight"], 1.0) * torch.rsqrt(self._floats(given["running_var"]) + given["eps"])
             term = self._floats(given["bias"]) - self._floats(given["running_mean"]) * factor
         elif name in ("mul", "add") and not node.kwargs and len(node.args) == 2 and node.args[0] is not node.args[1]:

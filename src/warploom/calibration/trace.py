@@ -11,12 +11,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from warploom.calibration.arguments import ANY, SEVERAL, Arguments, Signature, Size
 from warploom.calibration.batches import Batch
 from warploom.compiler.fusion.nodes import argument, aten, fixed, hint, is_tensor, name_of, reads_storage, value
 from warploom.runtime.checks import MAX_EXTENT
+from warploom.torch_private.aten import ASSERT_METADATA, UNSAFE_VIEW
+from warploom.torch_private.dispatcher import OpOverload, written_parameters
+from warploom.torch_private.pytree import tensors_in, tree_map
 from warploom.torch_private.shape_env import Questions
 
 ROOT = "model"  # starts the name of every module and weight in the graph
@@ -24,7 +26,7 @@ _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 # Results will be channels-last, which a view may refuse.
 _RESHAPES = {
     aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
+    UNSAFE_VIEW: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
 }
 
@@ -67,13 +69,6 @@ def copied(model: nn.Module, replacements: dict[int, Tensor]) -> nn.Module:
     # Hooks such as weight_norm's leave computed tensors on a module, which deepcopy refuses.
     loose = {id(t): t.detach().clone() for m in model.modules() for t in vars(m).values() if isinstance(t, Tensor)}
     return copy.deepcopy(model, loose | replacements)
-
-
-def detached(graph: Graph) -> Graph:
-    """A copy with flat arguments and results, which keeps no module, and so no weights, alive."""
-    result = Graph()
-    result.output(result.graph_copy(graph, {}))
-    return result
 
 
 def trace(model: nn.Module, signature: Signature, batch: Batch, like: Tensor) -> GraphModule:
@@ -121,7 +116,7 @@ def check_mixed_dtypes(module: GraphModule) -> None:
         if node.op == "get_attr" and isinstance(body := getattr(module, node.target, None), GraphModule):
             if not any(user.target is _AUTOCAST and user.args[2] for user in node.users):  # enabled, so it casts
                 check_mixed_dtypes(body)
-        elif isinstance(node.target, torch._ops.OpOverload):
+        elif isinstance(node.target, OpOverload):
             operands = [value(each) for each in node.all_input_nodes if is_tensor(each)]
             if len(dtypes := {str(tensor.dtype) for tensor in operands if tensor.is_floating_point()}) > 1:
                 args, kwargs = map_arg((node.args, node.kwargs), lambda each: tree_map(zeros, value(each)))
@@ -149,12 +144,11 @@ def _undo_writes(graph: Graph) -> bool:
     order = {node: index for index, node in enumerate(graph.nodes)}
     sharing: dict[StorageWeakRef, list[Node]] = {}
     for node in order:
-        for tensor in tree_leaves(value(node)):
-            if isinstance(tensor, Tensor):
-                sharing.setdefault(StorageWeakRef(tensor.untyped_storage()), []).append(node)
+        for tensor in tensors_in(value(node)):
+            sharing.setdefault(StorageWeakRef(tensor.untyped_storage()), []).append(node)
     plain = {}
     for node in order:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if isinstance(node.target, OpOverload) and written_parameters(node.target):
             name, written = name_of(node) or "", argument(node, 0)
             if name not in ("relu_", "silu_", "hardtanh_", "hardswish_", "leaky_relu_", "add_", "mul_"):
                 return False
@@ -163,7 +157,7 @@ def _undo_writes(graph: Graph) -> bool:
                 return False
             if any(value(item).dtype is not value(written).dtype for item in filter(is_tensor, node.all_input_nodes)):
                 return False
-            plain[node] = getattr(getattr(aten, name[:-1]), node.target._overloadname)
+            plain[node] = getattr(getattr(aten, name[:-1]), node.target.__name__.partition(".")[2])
     for node, target in plain.items():
         node.target = target
     return True
@@ -171,7 +165,8 @@ def _undo_writes(graph: Graph) -> bool:
 
 def _plain(module: GraphModule) -> GraphModule:
     """With flat arguments and results, and nothing that is unused or depends on strides."""
-    graph = detached(module.graph)
+    graph = Graph()  # a new one keeps no module, and so no weights, alive
+    graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         if reads_storage(node):
             raise ValueError(f"the model calls {name_of(node)}, whose result would change with the layout in memory")
@@ -179,7 +174,7 @@ def _plain(module: GraphModule) -> GraphModule:
     plain = GraphModule(module, graph).requires_grad_(False)
     for each in plain.modules():  # with the bodies of torch.autocast and the like
         if isinstance(each, GraphModule):
-            for node in each.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+            for node in each.graph.find_nodes(op="call_function", target=ASSERT_METADATA):
                 each.graph.erase_node(node)
             each.recompile()
     plain.graph.eliminate_dead_code()

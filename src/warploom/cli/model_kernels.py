@@ -11,7 +11,6 @@ from transformers.initialization import no_init_weights
 
 import warploom.compiler.masks  # noqa: F401  (defines the operators)
 from warploom.bench import Refusal, one_line, progress
-from warploom.bench.interpreted import interpreted
 from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class, has_convolutions, lay_out
 from warploom.cli import weightless
 from warploom.ops.linear.call import Call
@@ -19,6 +18,7 @@ from warploom.ops.linear.plan import record_calls
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.plan import dry_run, dry_runs
 from warploom.runtime.target import Target
+from warploom.torch_private.inductor import interpreted
 
 # An axis of size 1 drops out of a graph and of a tensor's layout, so each is tried both ways.
 BATCHES, LENGTHS = (1, 3), (1, 7)

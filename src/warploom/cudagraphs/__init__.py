@@ -1,5 +1,1 @@
 """`wl.graphed`: a function replayed from a bounded set of CUDA graphs."""
-
-from warploom.cudagraphs.api import graphed
-
-__all__ = ["graphed"]

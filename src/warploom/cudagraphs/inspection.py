@@ -1,45 +1,49 @@
-"""A run of a function, watched operator by operator for what a replay could not repeat."""
+"""A run of a function, inspected operator by operator for what a replay could not repeat."""
 
 import contextlib
 import gc
+import inspect
 import os
-import sys
 import threading
 import traceback
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from warploom.ops import gradients
 from warploom.runtime.compiler import PACKAGE
+from warploom.torch_private.aten import TO_COPY
+from warploom.torch_private.dispatcher import OpOverload, TorchDispatchMode, by_name, without_modes, written_parameters
+from warploom.torch_private.pytree import tensors_in
 
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, f"{PACKAGE}{os.sep}"
 _UNKNOWN = "an unknown line"
-_COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
+_COPIES = TO_COPY, torch.ops.aten.copy_.default
 
 
 def dense_in(values: Any) -> list[Tensor]:
-    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
-    return [tensor for tensor in tensors if has_memory(tensor)]
+    return list(filter(has_memory, tensors_in(values)))
 
 
 def has_memory(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An operator's arguments."""
-    return dict(zip((parameter.name for parameter in func._schema.arguments), args, strict=False)) | kwargs
-
-
 def users_line(places: Iterable[tuple[str, int | None]]) -> str:
     """The first that is neither PyTorch's nor ours."""
     return next(_users_lines(places), _UNKNOWN)
+
+
+def warn(message: str) -> None:
+    """From the line that called the graphed function."""
+    files = (file for file, _ in _places(traceback.walk_stack(inspect.currentframe())))
+    ours = sum(1 for _ in takewhile(lambda file: os.path.dirname(file) == os.path.dirname(__file__), files))
+    warnings.warn(f"graphed {message}", RuntimeWarning, stacklevel=ours + 1)
 
 
 def _users_lines(places: Iterable[tuple[str, int | None]]) -> Iterator[str]:
@@ -50,8 +54,8 @@ def _places(frames: Iterator[tuple[Any, int]]) -> Iterator[tuple[str, int]]:
     return ((frame.f_code.co_filename, line) for frame, line in frames)
 
 
-class Watch(TorchDispatchMode):
-    """Waiting for the GPU is noted but not refused, since Transformers, for one, skips its checks in a capture."""
+class Inspection(TorchDispatchMode):
+    """A synchronisation is noted but not refused, since Transformers, for one, skips its checks in a capture."""
 
     supports_higher_order_operators = True
 
@@ -61,17 +65,16 @@ class Watch(TorchDispatchMode):
         # Our own kernels allocate unseen, so only what outlives the run is known to be from outside it.
         self.read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.written: weakref.WeakKeyDictionary[Any, tuple[Any, str]] = weakref.WeakKeyDictionary()
-        self.waits: dict[str, str] = {}  # causes by line
+        self.syncs: dict[str, str] = {}  # causes by line
         self.transfer: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
-        inputs, parameters = dense_in((args, kwargs)), func._schema.arguments
-        named = by_name(func, args, kwargs)
+        inputs, named = dense_in((args, kwargs)), by_name(func, args, kwargs)
         self.read.update({id(tensor): tensor for tensor in inputs if tensor.untyped_storage() not in self.made})
-        targets = [named.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+        targets = [named.get(name) for name in written_parameters(func)]
         if named.get("training"):  # batch norm's schema does not own up to these
             targets += named.get("running_mean"), named.get("running_var")
         if torch.Tag.inplace_view not in func.tags:
@@ -80,21 +83,21 @@ class Watch(TorchDispatchMode):
         outputs, old = dense_in(result), {tensor.untyped_storage() for tensor in inputs}
         fresh = func is torch.ops.aten.lift_fresh.default
         self.made.update(s for tensor in outputs if (s := tensor.untyped_storage()) not in old or fresh)
-        if cause := _why_waits(func, inputs, outputs):
-            self.waits[self._line()] = cause
+        if cause := _why_synchronises(func, inputs, outputs):
+            self.syncs[self._line()] = cause
             if named.get("non_blocking"):  # a capture would accept it, and keep the address of freed host memory
                 self.transfer = f"{cause}, at {self._line()}"
         return result
 
     @contextlib.contextmanager
     def kernels(self) -> Iterator[None]:
-        """Watch the writes of our own kernels too. Never nested: a graphed function inside another runs plainly."""
+        """See the writes of our own kernels too. Never nested: a graphed function inside another runs eagerly."""
 
-        def overhear(targets: Any) -> None:
-            with _disable_current_modes():
+        def listen(targets: Any) -> None:
+            with without_modes():
                 self._save(targets, "a kernel")
 
-        gradients.write_listeners[threading.get_ident()] = overhear
+        gradients.write_listeners[threading.get_ident()] = listen
         try:
             yield
         finally:
@@ -106,7 +109,7 @@ class Watch(TorchDispatchMode):
                 self.written[storage] = storage.clone(), f"{writer} at {self._line()}"
 
     def _line(self) -> str:
-        return users_line(_places(traceback.walk_stack(sys._getframe())))
+        return users_line(_places(traceback.walk_stack(inspect.currentframe())))
 
     def undo(self) -> str | None:
         """Restore the tensors from outside that the run wrote to, and name one of the writes."""
@@ -125,11 +128,11 @@ class Watch(TorchDispatchMode):
     def explain(self, error: BaseException) -> str:
         """Why a capture of the same function raised `error`."""
         lines = list(_users_lines(_places(traceback.walk_tb(error.__traceback__))))[::-1] or [_UNKNOWN]
-        line = next((line for line in lines if line in self.waits), lines[0])
-        return f"{self.waits.get(line) or str(error).partition(os.linesep)[0]}, at {line}"
+        line = next((line for line in lines if line in self.syncs), lines[0])
+        return f"{self.syncs.get(line) or str(error).partition(os.linesep)[0]}, at {line}"
 
 
-def _why_waits(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> str | None:
+def _why_synchronises(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> str | None:
     if func in _COPIES and len({tensor.device.type for tensor in (*inputs, *outputs)}) > 1:
         return "it copies between the CPU and the GPU"
     if torch.Tag.data_dependent_output in func.tags:

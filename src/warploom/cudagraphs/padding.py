@@ -10,10 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.cudagraphs.arguments import LENGTH, ROWS, Pattern, Sizes, Template, corner
-from warploom.cudagraphs.outside import Reads, StandIns
-from warploom.cudagraphs.results import Results
-from warploom.cudagraphs.trial_modes import Probe
+from warploom.cudagraphs.arguments import BATCH, LENGTH, Pattern, Results, Sizes, Template, corner
+from warploom.cudagraphs.trial_modes import Probe, StandIns
 
 _LOUD = 8  # the second padding's floats, as a multiple of the made-up arguments'
 
@@ -37,7 +35,7 @@ class _Run(NamedTuple):
 def _alike(a: _Run, b: _Run, plain: _Run) -> bool:
     """Within the part that `plain`, the run without padding, has."""
     axes = [[value.dim() for value in run.values] for run in (a, b, plain)]
-    if not (a.results.form == b.results.form and axes[0] == axes[1] == axes[2]):
+    if not (a.results.outline == b.results.outline and axes[0] == axes[1] == axes[2]):
         return False
     parts = [(corner(x, p.shape), corner(y, p.shape)) for x, y, p in zip(a.values, b.values, plain.values, strict=True)]
     return all(x.shape == y.shape and x.dtype == y.dtype and _equal(x, y) for x, y in parts)
@@ -52,7 +50,7 @@ class Trials:
 
     def __init__(self, call: Callable[[Sequence[Tensor]], Results], template: Template, bucket: Sizes) -> None:
         self._call, self._template, self._bucket = call, template, bucket
-        self._padded = {at for at, pattern in enumerate(template.patterns) if ROWS in pattern or LENGTH in pattern}
+        self._padded = {at for at, pattern in enumerate(template.patterns) if BATCH in pattern or LENGTH in pattern}
         self._mask: int | None = None  # the argument whose zeros hide the other arguments' padding
         self._shapes: dict[Sizes, list[Pattern]] = {}
         self._seeds: dict[int, int] = {}
@@ -60,15 +58,15 @@ class Trials:
 
     def verdict(self, least: Sizes, tensors: Sequence[Tensor], sizes: Sizes) -> Padding | None:
         """None if it shows. least: the smallest sizes that the bucket serves. tensors, sizes: of a real call."""
-        rows, length = self._bucket
+        batch, length = self._bucket
         try:
             shortest = self._shortest(least)
             self._compare(least._replace(length=shortest), 1)
-            for near in Sizes(rows - 1, length), Sizes(rows, length - 1):
-                if near.rows >= least.rows and near.length >= shortest:
+            for near in Sizes(batch - 1, length), Sizes(batch, length - 1):
+                if near.batch >= least.batch and near.length >= shortest:
                     self._compare(near, -1)
             own = Sizes(*map(min, sizes, self._bucket))
-            if own.rows >= least.rows and own.length >= shortest and own != self._bucket:
+            if own.batch >= least.batch and own.length >= shortest and own != self._bucket:
                 pairs = zip(tensors, self._template.patterns, strict=True)
                 self._compare(own, 1, [corner(tensor, own.fill(pattern)) for tensor, pattern in pairs])
             padding = Padding(shortest, self._patterns())
@@ -84,9 +82,9 @@ class Trials:
         """First with the outside tensors as they are, so that no cache of the function's is filled from stand-ins."""
         copies, results = [tensor.clone() for tensor in tensors], None
         try:
-            with Probe(steady) as probe, Reads() as reads:
+            with Probe(steady) as probe:
                 results = self._call(copies)
-            with Probe(steady) as other, StandIns(reads.storages, self._template.device, self._seeds, sign > 0):
+            with Probe(steady) as other, StandIns(probe.storages, self._template.device, self._seeds, sign > 0):
                 others = self._call(tensors)
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) and not (steady or results):  # the graph would not fit either
@@ -144,13 +142,13 @@ class Trials:
 
     def _patterns(self) -> list[Pattern]:
         """Each axis of a result must be fixed, or be the batch or the length."""
-        rows, lengths = zip(*self._shapes, strict=True)
+        batches, lengths = zip(*self._shapes, strict=True)
 
         def axis(seen: tuple[int | str, ...]) -> int | str:
             if len(set(seen)) == 1:
                 return seen[0]
-            if seen not in (rows, lengths):
+            if seen not in (batches, lengths):
                 raise _Shows
-            return ROWS if seen == rows else LENGTH
+            return BATCH if seen == batches else LENGTH
 
         return [tuple(map(axis, zip(*shapes, strict=True))) for shapes in zip(*self._shapes.values(), strict=True)]

@@ -8,40 +8,37 @@ import torch
 from torch import Tensor
 
 from warploom.runtime.capture import Graph, GraphPool
+from warploom.torch_private import cuda
 
 T = TypeVar("T")
 
 
-class Lane:
-    """Graphs of one device or compute group. They share a pool, so their replays are kept in order across streams."""
+class OrderedPool:
+    """The graph pool of one device or green context. Its graphs share memory, so their replays are kept in order."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.pool, self.last = device, GraphPool(device), torch.cuda.current_stream(device)
-        self.stream = self.last.cuda_stream
-        self.current_stream: Callable[[], int] = partial(torch._C._cuda_getCurrentRawStream, device.index)
-        self.capturing: Callable[[], bool] = torch._C._cuda_isCurrentStreamCapturing
-        self.buffers: list[Tensor] = []
+        self._device, self._pool, self._last = device, GraphPool(device), torch.cuda.current_stream(device)
+        self._inputs: list[Tensor] = []
+        self.stream = self._last.cuda_stream
+        self.current_stream: Callable[[], int] = partial(cuda.current_raw_stream, device.index)
+        self.capturing = cuda.is_capturing
 
     def follow(self) -> None:
         """Move to the current stream, behind all earlier replays."""
-        stream = torch.cuda.current_stream(self.device)
-        stream.wait_stream(self.last)
-        for buffer in self.buffers:
-            buffer.record_stream(stream)
-        self.last, self.stream = stream, stream.cuda_stream
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_stream(self._last)
+        for tensor in self._inputs:
+            tensor.record_stream(stream)
+        self._last, self.stream = stream, stream.cuda_stream
 
-    def finish(self) -> None:
-        self.last.synchronize()
+    def synchronize(self) -> None:
+        self._last.synchronize()
 
-    def capture(self, program: Callable[[], T], buffers: list[Tensor], reads: Iterable[Tensor]) -> Graph[T]:
-        self.buffers += buffers
-        return self.pool.capture(program, reads=reads)
-
-
-def open_lane(device: torch.device) -> Lane | None:
-    """None where calls run plainly."""
-    return Lane(device) if device.type == "cuda" else None
+    def capture(self, program: Callable[[], T], inputs: list[Tensor], reads: Iterable[Tensor]) -> Graph[T]:
+        self._inputs += inputs
+        return self._pool.capture(program, reads=reads)
 
 
-def inside_capture(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def open_pool(device: torch.device) -> OrderedPool | None:
+    """None where calls run eagerly."""
+    return OrderedPool(device) if device.type == "cuda" else None

@@ -1,21 +1,23 @@
-"""Calls that differ only in batch and length, and their graphs: one for each bucket, or size where padding shows."""
+"""A call signature: the calls that differ only in batch and length."""
 
 import gc
 from collections.abc import Callable, Sequence
+from itertools import product, starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from warploom.cudagraphs.arguments import Sizes, Template
-from warploom.cudagraphs.inspection import Watch
+from warploom.cudagraphs.arguments import Given, Results, Sizes, Template
+from warploom.cudagraphs.inspection import Inspection, warn
 from warploom.cudagraphs.padding import Padding, Trials
-from warploom.cudagraphs.pool import Lane
-from warploom.cudagraphs.results import Results
+from warploom.cudagraphs.pool import OrderedPool
 from warploom.cudagraphs.state import Guards, Modules, Unwatchable
 from warploom.runtime.capture import Graph
-from warploom.torch_private.dynamo import own_stance
+from warploom.torch_private.dynamo import thread_stance
+from warploom.torch_private.tensors import version
 
+MAX_EXACT = 64  # graphs of one signature, for sizes whose padding shows
 _ATTEMPTS = 2  # a function's first run at a size may fill a cache
 
 
@@ -30,13 +32,17 @@ def _refusal(cause: str) -> RuntimeError:
     return RuntimeError(f"graphed cannot capture the function: {cause}")
 
 
-class Kind:
-    def __init__(self, function: Callable[..., Any], template: Template, lane: Lane, watched: Modules | None) -> None:
-        self.function, self.template, self.lane, self.watched = function, template, lane, watched
+class Signature:
+    """It has a graph for each bucket, or for each size where padding shows."""
+
+    def __init__(
+        self, function: Callable[..., Any], template: Template, pool: OrderedPool, watched: Modules | None
+    ) -> None:
+        self.function, self.template, self.pool, self.watched = function, template, pool, watched
         self.graphs: dict[Sizes, Captured] = {}
         self.paddings: dict[Sizes, Padding | None] = {}  # by bucket, and None where it shows
-        self.exact = 0  # how many of the graphs are no bucket's
-        self.plain = False  # whether its calls run eagerly
+        self._exact = 0  # how many of the graphs are no bucket's
+        self.eager = False  # whether its calls run eagerly
 
     def route(self, sizes: Sizes, bucket: Sizes) -> Sizes | None:
         """The sizes of the graph that serves a call, or None until its bucket's padding has been tried."""
@@ -45,54 +51,89 @@ class Kind:
         padding = self.paddings.get(bucket)
         return bucket if padding and sizes.length >= padding.shortest else sizes
 
+    def lacks_graph(self, sizes: Sizes, bucket: Sizes) -> bool:
+        if self.eager or not (serving := self.route(sizes, bucket)):
+            return not self.eager
+        if serving in self.graphs:
+            return not self.graphs[serving].state.holds()
+        return serving == bucket or self._has_room_for_exact()
+
+    def serve(self, given: Given) -> None:
+        """Capture the graph that serves a call, if it is within the limits."""
+        if not (bucket := given.buckets.holding(given.sizes)):
+            return
+        if given.sizes != bucket:
+            self._try_padding(given, bucket)
+        sizes = self.route(given.sizes, bucket) or bucket
+        if sizes not in self.graphs and (sizes == bucket or self._has_room_for_exact()):
+            self._add_graph(sizes, given.tensors)
+            self._exact += sizes != bucket
+
+    def warm_up(self, given: Given) -> None:
+        """Capture every bucket. The largest is first, so that the others fit in its memory."""
+        for bucket in starmap(Sizes, product(*map(reversed, given.buckets))):
+            if self._try_padding(given, bucket) and bucket not in self.graphs:
+                self._add_graph(bucket, ())
+        self.serve(given)
+
+    def _has_room_for_exact(self) -> bool:
+        if not (room := self._exact < MAX_EXACT):
+            warn(
+                f"has captured {MAX_EXACT} exact sizes, which is the limit, and runs new ones eagerly. "
+                "Padding shows in the function's results: pad the arguments yourself, to a few sizes."
+            )
+        return room
+
+    def _try_padding(self, given: Given, bucket: Sizes) -> Padding | None:
+        if bucket not in self.paddings:
+            trials = Trials(self._run_uncompiled, self.template, bucket)
+            self.paddings[bucket] = trials.verdict(given.buckets.least(bucket), given.tensors, given.sizes)
+        return self.paddings[bucket]
+
     def _run(self, tensors: Sequence[Tensor]) -> Results:
         args, kwargs = self.template.arguments(tensors)
         return Results(self.function(*args, **kwargs))
 
     def _run_uncompiled(self, tensors: Sequence[Tensor]) -> Results:
-        with own_stance("force_eager"):
+        with thread_stance("force_eager"):
             return self._run(tensors)
 
-    def try_padding(self, bucket: Sizes, least: Sizes, tensors: Sequence[Tensor], sizes: Sizes) -> None:
-        if bucket not in self.paddings:
-            self.paddings[bucket] = Trials(self._run_uncompiled, self.template, bucket).verdict(least, tensors, sizes)
-
-    def inspect(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple[Watch, list[Any]]:
+    def inspect(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple[Inspection, list[Any]]:
         """Run on copies. The function's own errors pass through, and whatever it wrote is restored.
 
         Returns what was seen, and the results' shapes.
         """
-        watch, copies = Watch(), self.template.padded(sizes, tensors)
-        watch.made.update(copy.untyped_storage() for copy in copies)
-        versions = [copy._version for copy in copies]
+        seen, copies = Inspection(), self.template.padded(sizes, tensors)
+        seen.made.update(copy.untyped_storage() for copy in copies)
+        versions = list(map(version, copies))
         try:
-            with watch, watch.kernels():
+            with seen, seen.kernels():
                 results = self._run_uncompiled(copies)
             devices, shapes = {tensor.device for tensor in results.tensors}, results.shapes
             del results  # a kernel's result that was then written in place would pass for a tensor from outside
         finally:
-            if watch.written:
+            if seen.written:
                 gc.collect()
-            write = watch.undo()
+            write = seen.undo()
         for index, copy in enumerate(copies):
-            if copy._version != versions[index]:
+            if version(copy) != versions[index]:
                 raise _refusal(f"it writes to its tensor argument {index}, of which a graph has only a copy")
         if write:
             raise _refusal(f"it writes to a tensor that it did not make ({write}), which padding would reach")
         if strays := devices - {self.template.device}:
             raise _refusal(f"it returns a tensor on {strays.pop()}, but its arguments are on {self.template.device}")
-        if watch.transfer:
-            raise _refusal(watch.transfer)
-        return watch, shapes
+        if seen.transfer:
+            raise _refusal(seen.transfer)
+        return seen, shapes
 
-    def capture(self, sizes: Sizes, tensors: Sequence[Tensor]) -> None:
+    def _add_graph(self, sizes: Sizes, tensors: Sequence[Tensor]) -> None:
         """tensors: a call's, to warm up with, or none for zeros."""
         for _ in range(_ATTEMPTS):
-            watch, shapes = self.inspect(tensors, sizes)
-            if not self.watched and watch.left_tensors():
+            seen, shapes = self.inspect(tensors, sizes)
+            if not self.watched and seen.left_tensors():
                 cause = "the function stores a tensor on every call, which a replay would not"
                 continue
-            captured = self._capture(self.template.padded(sizes, tensors), watch)
+            captured = self._capture(self.template.padded(sizes, tensors), seen)
             if captured.graph.result.shapes != shapes:
                 raise _refusal("its results have other shapes during a capture than outside one")
             if self.watched or captured.state.holds():
@@ -101,7 +142,7 @@ class Kind:
             cause = "the function reads a value that changes on every call, as a counter does"
         raise Unwatchable(cause)
 
-    def _capture(self, inputs: list[Tensor], watch: Watch) -> Captured:
+    def _capture(self, inputs: list[Tensor], seen: Inspection) -> Captured:
         owned = {tensor.untyped_storage() for tensor in inputs}
 
         def program() -> Results:
@@ -113,11 +154,11 @@ class Kind:
 
         args, kwargs = self.template.arguments(inputs)
         state = self.watched or Guards(self.function, args, kwargs, self.template.device)
-        read = list({*watch.read.values(), *state.memory.tensors})
+        read = list({*seen.read.values(), *state.memory.tensors})
         try:
-            graph = self.lane.capture(program, inputs, read)
+            graph = self.pool.capture(program, inputs, read)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise _refusal(watch.explain(error)) from error
+            raise _refusal(seen.explain(error)) from error
         return Captured(graph, inputs, state, read)

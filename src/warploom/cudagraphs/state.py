@@ -1,43 +1,25 @@
 """What a function uses besides its arguments. A graph has fixed all of it, and is stale once any of it changes."""
 
-import contextlib
 import ctypes
-import logging
 import traceback
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress
-from operator import attrgetter, is_
-from types import FunctionType
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
-from torch.nn.modules import module as module_globals
-from torch.utils._pytree import tree_leaves
 
-from warploom.attributes import temporarily
 from warploom.cudagraphs.arguments import CONSTANTS
 from warploom.cudagraphs.inspection import has_memory, users_line
 from warploom.runtime.settings import settings
-from warploom.torch_private.dynamo import own_stance
-from warploom.torch_private.dynamo_guards import Unguarded, guarding_misses
+from warploom.torch_private import modules
+from warploom.torch_private.cuda import fp32_precision
+from warploom.torch_private.dynamo_guards import Trace
+from warploom.torch_private.pytree import tensors_in
+from warploom.torch_private.tensors import version
 
-_LOGGING = {getattr(logging.Logger, name) for name in ("debug", "info", "warning", "error", "critical", "log")}
-_TRACING = {  # Dynamo's settings. A version that lacks one behaves as wanted without it.
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,  # or `weight.data = weight.data.T` would pass
-    "use_recursive_dict_tags_for_guards": False,
-    "suppress_errors": False,
-    "allow_rnn": True,
-    "ignore_logger_methods": _LOGGING,
-    "ignore_logging_functions": _LOGGING,
-}
-_TABLES = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
 _BOOKKEEPING = vars(nn.Module()).keys()
-_version = attrgetter("_version")
 
 
 class Unwatchable(Exception):
@@ -60,7 +42,7 @@ class Memory:
         """Runs no Python for each weight."""
         return [
             [*map(Tensor.data_ptr, compress(items, self._dense))],
-            [*map(_version, self._weights)],
+            [*map(version, self._weights)],
             [*map(_value, compress(items, self._other))],
             _switches(),
         ]
@@ -79,89 +61,30 @@ def _value(item: Any) -> Any:
     if has_memory(item):
         return item.data_ptr()
     parts = item.__tensor_flatten__()[0] if hasattr(item, "__tensor_flatten__") else ()
-    return id(item), item.is_inference() or item._version, [_value(getattr(item, name)) for name in parts]
+    return id(item), item.is_inference() or version(item), [_value(getattr(item, name)) for name in parts]
 
 
 def _switches() -> list[Any]:
     """What holds for the whole process, and Dynamo does not guard."""
-    precision = torch._C._get_fp32_precision_getter
-    hooks = *module_globals._global_forward_hooks, *module_globals._global_forward_pre_hooks
-    return [settings.disable, precision("cuda", "matmul"), precision("cuda", "conv"), hooks]
-
-
-class _Reached(BaseException):
-    """Carries a traced graph's inputs out, before the function's side effects are applied."""
-
-
-def _stop(*inputs: Any) -> None:
-    raise _Reached(inputs)
-
-
-def _entry(function: Callable[..., Any], args: Any, kwargs: Any, marker: Tensor) -> Any:
-    """Dynamo guards only what is used, so every result is, and the marker makes a graph even of no work."""
-    if not torch.compiler.is_dynamo_compiling():
-        return None
-    results = tree_leaves(function(*args, **kwargs))
-    return marker.clone(), [leaf.clone() if isinstance(leaf, Tensor) else f"{leaf}" for leaf in results]
-
-
-@contextlib.contextmanager
-def _tracing() -> Iterator[None]:
-    """torch 2.11 fails to put the logging functions in its metrics, and would log a traceback for every trace."""
-    config, metrics = torch._dynamo.config, logging.getLogger("torch._dynamo.metrics_context")
-    known = {name: value for name, value in _TRACING.items() if hasattr(config, name)}
-    with temporarily(metrics, "disabled", True), config.patch(known), own_stance("default"), guarding_misses():
-        yield
-
-
-def _from_cache(entry: Callable[..., Any], *args: Any) -> Any:
-    """Never traces, and so gives None once a guard fails. Unlike torch._dynamo.run, it heeds no thread's stance."""
-    before = set_eval_frame(False)
-    try:
-        return entry(*args)
-    finally:
-        set_eval_frame(before)
+    hooks = [*chain(*modules.GLOBAL_HOOK_TABLES)]
+    return [settings.disable, fp32_precision("cuda", "matmul"), fp32_precision("cuda", "conv"), hooks]
 
 
 class Guards:
-    """All that one call reads, at any distance. Dynamo traces the function, and never runs it."""
+    """All that one call reads, at any distance."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device) -> None:
-        # Dynamo keeps its cache in the code object, and its graphs in the globals.
-        entry = FunctionType(_entry.__code__.replace(), dict(globals()))
-        weakref.finalize(self, reset_code, entry.__code__).atexit = False
-        self._call = function, args, kwargs, torch.zeros((), device="cpu")
-        self._unguarded = unguarded = Unguarded()
-
-        def backend(graph: Any, examples: Any) -> Callable[..., Any]:
-            unguarded.note()
-            return _stop
-
         try:
-            with _tracing():
-                inputs = self._inputs(torch.compile(entry, backend=backend, fullgraph=True, dynamic=False))
+            self._trace = Trace(function, args, kwargs)
         except Exception as error:
             raise Unwatchable(f"Dynamo cannot trace the function: {_explain(error)}") from error
-        if inputs is None:
+        if self._trace.traced_inputs is None:
             raise Unwatchable("Dynamo is switched off")
-        self._cached, self.memory = partial(_from_cache, entry), Memory(inputs, device)
-
-    def _inputs(self, entry: Callable[..., Any]) -> Any:
-        """In the modes of a capture, since one graph serves all."""
-        cached = torch.is_autocast_cache_enabled()
-        with torch._C._InferenceMode(False):  # which also restores the gradient mode
-            torch._C._set_grad_enabled(False)
-            torch.set_autocast_cache_enabled(False)
-            try:
-                return entry(*self._call)
-            except _Reached as reached:
-                return reached.args[0]
-            finally:
-                torch.set_autocast_cache_enabled(cached)
+        self.memory = Memory(self._trace.traced_inputs, device)
 
     def holds(self) -> bool:
-        inputs = self._inputs(self._cached)
-        return inputs is not None and self.memory.holds(inputs) and self._unguarded.holds()
+        inputs = self._trace.inputs()
+        return inputs is not None and self.memory.holds(inputs)
 
 
 def _explain(error: Exception) -> str:
@@ -171,21 +94,24 @@ def _explain(error: Exception) -> str:
 
 
 class Modules:
-    """The trees of the modules that the caller has named: all that they hold, but for plain values."""
+    """All that some trees of modules hold, but for plain values.
 
-    def __init__(self, roots: Sequence[nn.Module], device: torch.device) -> None:
-        self._roots, self._device = roots, device
-        self.note()
+    whole: objects of which every attribute matters, even a plain value or a new one.
+    """
 
-    def note(self) -> None:
+    def __init__(self, roots: Sequence[nn.Module], device: torch.device, whole: Iterable[object] = ()) -> None:
+        self._roots, self._device, self._whole = roots, device, list(map(vars, whole))
+        self.refresh()
+
+    def refresh(self) -> None:
         """Take what they hold now as right."""
-        owns = [vars(module) for root in self._roots for module in root.modules()]
-        self._tables = [own[name] for own in owns for name in _TABLES if name in own]
-        places = [(own, name) for own in owns for name in _watched(own)]
+        members = [module for root in self._roots for module in root.modules()]
+        self._tables = [*self._whole, *chain.from_iterable(map(modules.tables, members))]
+        places = [(own, name) for own in map(vars, members) for name in _watched(own)]
         self._owners, self._names = [own for own, _ in places], [name for _, name in places]
         self._held = self._objects()
-        tensors = [leaf for leaf in tree_leaves(self._held) if isinstance(leaf, Tensor)]
-        self._tensors, self.memory = tensors, Memory(tensors, self._device)
+        self._tensors = list(dict.fromkeys(tensors_in(self._held)))
+        self.memory = Memory(self._tensors, self._device)
 
     def _objects(self) -> list[Any]:
         entries = chain.from_iterable(table.values() for table in self._tables)

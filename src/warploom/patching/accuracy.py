@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from warploom.attributes import temporarily
+from warploom.torch_private.pytree import tensors_in
 
 _precision_lock = threading.RLock()  # the settings are global, so each run must put them back before the next begins
 
@@ -40,7 +40,7 @@ class Comparison:
 
 
 def float_tensors(output: Any) -> list[Tensor]:
-    """The floating-point tensors in nested sequences, mappings and dataclasses. Key-value caches are passed over."""
+    """The floating-point tensors in nested sequences, mappings and dataclasses. KV caches are passed over."""
     if isinstance(output, Tensor):
         return [output] if output.is_floating_point() else []
     if isinstance(output, Mapping):
@@ -75,7 +75,7 @@ def run_apart(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *
         narrow = exact and tensor.is_floating_point() and tensor.element_size() < 4
         return tensor.detach().to(torch.float32 if narrow else tensor.dtype, copy=True)
 
-    copies = {id(leaf): copied(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+    copies = {id(leaf): copied(leaf) for leaf in tensors_in((args, kwargs))}
     args, kwargs = copy.deepcopy((args, kwargs), copies)
     state = {name: copied(tensor) for name, tensor in model.named_buffers()}
     if exact:

@@ -15,6 +15,7 @@ from warploom.patching.padding import padded_positions, without_padding
 from warploom.patching.patches import Decoding, Forward, Session
 from warploom.patching.report import Report
 from warploom.runtime.versions import require
+from warploom.torch_private.dynamo import OptimizedModule
 
 _SESSION = "_warploom_session"
 
@@ -55,12 +56,12 @@ def _patch(model: nn.Module) -> Session:
         from warploom.patching.selection import Selection  # others need not wait for Transformers to load
 
         session.selection = Selection(model)
-    for module in _entrances(model):
+    for module in _entry_points(model):
         vars(module)[_SESSION] = session
         forward = Forward(module, session)
         if hasattr(type(module), Decoding.method):
             Decoding(module, session)
-        if session.selection and session.selection.loans and hasattr(type(module), "prepare_inputs_for_generation"):
+        if session.selection and session.selection.copies and hasattr(type(module), "prepare_inputs_for_generation"):
             from warploom.patching.generation import patch_generation
 
             patch_generation(forward)
@@ -115,7 +116,7 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("model is a TorchScript module, which torch.compile cannot trace; pass the original")
-    if isinstance(model, torch._dynamo.OptimizedModule):
+    if isinstance(model, OptimizedModule):
         raise TypeError('model came from torch.compile; pass the original, or compile it with backend="warploom"')
 
 
@@ -123,7 +124,7 @@ def _session(model: nn.Module) -> Session | None:
     return vars(model).get(_SESSION)
 
 
-def _entrances(model: nn.Module) -> list[nn.Module]:
+def _entry_points(model: nn.Module) -> list[nn.Module]:
     """The modules that are called from outside: `generate` goes straight past wrappers, and to the encoder."""
     found = [model]
     for module in model.modules():

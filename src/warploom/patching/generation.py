@@ -1,37 +1,37 @@
-"""Serves the decoding steps of a plain `generate` from a stage, wherever its caller could not tell.
+"""Serves the decode steps of a plain `generate` from a CUDA graph, wherever its caller could not tell.
 
-`generate` keeps its loop and its dynamic cache, which the prompt fills. The later tokens go to the stage, and are
-handed back when something is about to read that cache.
+`generate` keeps its loop and its dynamic KV cache, which the prefill fills. The later tokens go to a static cache, and
+are handed back when something is about to read the dynamic one.
 """
 
 import inspect
-import operator
 import threading
-from itertools import chain
 from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor, nn
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-from torch.nn.modules import module as module_globals
 from transformers import GenerationMixin
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from warploom.integrations.transformers import _NAME
+from warploom.cudagraphs.state import Modules
+from warploom.integrations.transformers import NAME
 from warploom.patching import replay
-from warploom.patching.patches import CACHE_NAMES, Forward, Patch, Session
+from warploom.patching.patches import CACHE_NAMES, Forward, Patch, cache_in
 from warploom.patching.quantized import Quantized
+from warploom.patching.replay import StaticDecoder
 from warploom.runtime.integers import round_up
 from warploom.runtime.launch import detours
 from warploom.runtime.target import free_bytes
+from warploom.torch_private.dynamo import TRACING_ERRORS
+from warploom.torch_private.modules import GLOBAL_HOOK_TABLES, hooks
 
-BUCKET = 512  # a stage's capacity is a multiple of this many tokens
-KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger stage is freed when `generate` returns
+BUCKET = 512  # a static cache's capacity is a multiple of this many tokens
+KEPT_FRACTION = 1 / 16  # of the GPU's memory: a larger static cache is freed when `generate` returns
 # A prompt whose answer may be this long runs uncompiled, as in Transformers: it is a small part of the call's time,
-# and would compile anew for each kind of batch.
+# and would compile anew for each call signature.
 LONG_ANSWER = 16
 _LOOP = "generate", "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _INPUTS = {"input_ids", "position_ids", "attention_mask", *CACHE_NAMES}
@@ -39,18 +39,16 @@ _OPTIONS = {"use_cache", "logits_to_keep", "return_dict"}
 _CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"
 _OF_A_METHOD = "__name__", "__qualname__", "__doc__", "__self__", "__func__"
 _REPEATABLE = "torch.", "transformers.", Quantized.__module__
-_GLOBAL_HOOKS = module_globals._global_forward_hooks, module_globals._global_forward_pre_hooks
 _OLDEST = Version("5.17")
 
 
 def patch_generation(forward: Forward) -> None:
-    model, kind = forward.module, type(forward.module)
-    if hasattr(kind, ContinuousBatching.method):
+    model, cls = forward.module, type(forward.module)
+    if hasattr(cls, ContinuousBatching.method):
         ContinuousBatching(model, forward.session)
-    usual = all(getattr(kind, name, None) is getattr(GenerationMixin, name) for name in _LOOP)
+    usual = all(getattr(cls, name, None) is getattr(GenerationMixin, name) for name in _LOOP)
     if usual and _has_plain_masks(model) and Version(transformers.__version__) >= _OLDEST:
-        forward.generation = Generate(model, forward.session)
-        CacheChoice(model, forward.session).generation = forward.generation
+        CacheChoice(model, forward.session).generation = Generate(forward)
 
 
 def _has_plain_masks(model: Any) -> bool:
@@ -62,38 +60,13 @@ def _has_plain_masks(model: Any) -> bool:
 
 def _runs_own_python(module: nn.Module, model: nn.Module) -> bool:
     """Whether calling a module may do something that a graph would not repeat."""
-    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-    homes = type(module).__module__, *(str(getattr(hook, "__module__", "")) for hook in hooks)
+    homes = type(module).__module__, *(str(getattr(hook, "__module__", "")) for hook in hooks(module))
     patched = module is not model and "forward" in vars(module)
     return patched or module.training or not all(home.startswith(_REPEATABLE) for home in homes)
 
 
-def _room(device: torch.device) -> float:
+def _free_bytes(device: torch.device) -> float:
     return free_bytes(device) if device.type == "cuda" else torch.inf
-
-
-class _Snapshot:
-    """What a model consists of: its modules' attributes, weights and hooks, its config, and where its tensors lie."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.tables: list[Any] = [vars(model.config), *_GLOBAL_HOOKS]
-        for module in model.modules():
-            self.tables += vars(module), module._modules, module._parameters, module._buffers
-            self.tables += module._forward_pre_hooks, module._forward_hooks
-        self.values = self._values()
-        self.tensors = [item for item in self.values if isinstance(item, Tensor)]
-        self.addresses = self._addresses()
-
-    def _values(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self.tables)))
-
-    def _addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.tensors))
-
-    def holds(self) -> bool:
-        values = self._values()
-        same = len(values) == len(self.values) and all(map(operator.is_, values, self.values))
-        return same and self._addresses() == self.addresses
 
 
 class _Run:
@@ -104,85 +77,82 @@ class _Run:
         self.thread = threading.get_ident()
         self.cache: Any = None  # the dynamic cache, for as long as its steps may be served
         self.longest, self.returns_cache = 0, False
-        self.stage: replay.Stage | None = None  # while it holds this run's tokens
-        self.checked = False  # whether Dynamo's guards have vouched for the stage's graph
+        self.decoder: StaticDecoder | None = None  # while it holds this run's tokens
+        self.checked = False  # whether Dynamo's guards have vouched for the decoder's graph
         self.held: list[Tensor] = []  # what the graph reads, which another thread might drop
         self.calls_back = False  # whether the caller's code runs between steps, where it could change the model
-        self.snapshot: _Snapshot | None = None
+        self.snapshot: Modules | None = None
 
-    def prompt(self, forward: Forward, kwargs: dict[str, Any]) -> Any:
+    def prefill(self, kwargs: dict[str, Any]) -> Any:
         """The prompt's output, or None if it is worth compiling. Either way it loses a mask that hides nothing."""
         tokens, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
         if mask is not None and mask.all():
             del kwargs["attention_mask"]
         if tokens is not None and self.longest + 1 - tokens.shape[1] >= LONG_ANSWER:
-            return forward.original()(**kwargs)
+            return self.generation.forward.original()(**kwargs)
         return None
 
-    def serve(self, forward: Forward, name: str, kwargs: dict[str, Any]) -> Any:
+    def decode(self, name: str, kwargs: dict[str, Any]) -> Any:
         """A step's output, or None if the model must run as usual."""
-        stage = self.stage
-        if stage is None or stage.end == stage.capacity:
+        decoder = self.decoder
+        if decoder is None or decoder.end == decoder.capacity:
             self.leave()
-            if (stage := self._enter(kwargs)) is None:
+            if (decoder := self._enter(kwargs)) is None:
                 return None
-        stage.tokens.copy_(kwargs["input_ids"])
-        stage.positions.copy_(kwargs["position_ids"])
-        stage.length.fill_(stage.end)
-        logits = self._replay(stage)
+        decoder.tokens.copy_(kwargs["input_ids"])
+        decoder.positions.copy_(kwargs["position_ids"])
+        decoder.length.fill_(decoder.end)
+        logits = self._replay(decoder)
         if logits is None and (not self.calls_back or self.generation.is_stock()):
-            logits = self._check(forward, stage, name, kwargs)
+            logits = self._check(decoder, name, kwargs)
         if logits is None:
             self.leave()
             self.cache = None
             return None
-        stage.end += 1
+        decoder.end += 1
         return CausalLMOutputWithPast(logits=logits)
 
-    def _replay(self, stage: replay.Stage) -> Tensor | None:
+    def _replay(self, decoder: StaticDecoder) -> Tensor | None:
         """The GPU works while the host looks for changes. If it finds one, running the step again does no harm."""
-        if not (self.checked and stage.replay):
+        if not (self.checked and decoder.replay):
             return None
-        logits = stage.replay()
+        logits = decoder.replay()
         self.checked = self.snapshot is None or self.snapshot.holds()
         return logits if self.checked else None
 
-    def _enter(self, kwargs: dict[str, Any]) -> replay.Stage | None:
+    def _enter(self, kwargs: dict[str, Any]) -> StaticDecoder | None:
         cache, mask, generation = self.cache, kwargs.get("attention_mask"), self.generation
         self.cache, length = None, cache.get_seq_length()
         usual = kwargs.keys() <= _INPUTS | _OPTIONS and not isinstance(kwargs.get("logits_to_keep"), Tensor)
-        if not usual or not all(
-            getattr(kwargs.get(name), "shape", ())[1:] == (1,) for name in ("input_ids", "position_ids")
-        ):
-            return None
-        if not all(layer.is_initialized for layer in cache.layers):
+        one_token = all(getattr(kwargs.get(name), "shape", ())[1:] == (1,) for name in ("input_ids", "position_ids"))
+        if not (usual and one_token) or not all(layer.is_initialized for layer in cache.layers):
             return None
         if mask is not None and (mask.shape[1:] != (length + 1,) or (mask[:, :-1].bool() > mask[:, 1:].bool()).any()):
             return None
         wanted = max(length + 1, min(self.longest, length + max(BUCKET, length // 2)))
-        stage = generation.stage
-        if stage is None or stage.capacity < wanted or stage.kind != replay.kind_of(cache):
-            stage = generation.stage = None
+        decoder = generation.decoder
+        if decoder is None or decoder.capacity < wanted or decoder.signature != replay.signature_of(cache):
+            decoder = generation.decoder = None
             capacity = round_up(wanted, BUCKET)
             token_bytes = sum(t[:, :, :1].nbytes for layer in cache.layers for t in (layer.keys, layer.values))
-            if 2 * capacity * token_bytes > _room(cache.layers[0].keys.device):  # the dynamic cache may grow as large
+            if 2 * capacity * token_bytes > _free_bytes(
+                cache.layers[0].keys.device
+            ):  # the dynamic cache may grow as large
                 return None
-            stage = generation.stage = replay.Stage(cache, capacity)
-        stage.load(cache, mask)
-        self.cache, self.stage, self.checked = cache, stage, False
-        return stage
+            decoder = generation.decoder = StaticDecoder(cache, capacity)
+        decoder.load(cache, mask)
+        self.cache, self.decoder, self.checked = cache, decoder, False
+        return decoder
 
-    def _check(self, forward: Forward, stage: replay.Stage, name: str, kwargs: dict[str, Any]) -> Tensor | None:
+    def _check(self, decoder: StaticDecoder, name: str, kwargs: dict[str, Any]) -> Tensor | None:
         """Run a step through Dynamo, whose guards notice any change to the model, and record what it called."""
-        compiled, options = (
-            self.generation.compiler(fullgraph=True),
-            {key: kwargs[key] for key in sorted(_OPTIONS & kwargs.keys())},
-        )
+        forward, compiled = self.generation.forward, self.generation.compiler(fullgraph=True)
+        model, options = forward.module, {key: kwargs[key] for key in sorted(_OPTIONS & kwargs.keys())}
         calls: list[Any] = []
         compiled.watchers.append(lambda *call: calls.append(call))
         try:
-            logits = compiled(replay.step, False, forward.module, forward.original(), stage, name, options)
-        except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # raised before anything has run
+            logits = compiled(replay.step, False, model, forward.original(), decoder, name, options)
+        except TRACING_ERRORS as error:
             self.generation.declined, cause = True, str(error).strip().partition("\n")[0]
             forward.session.report._note(f"generate uses no CUDA graph, since its step is not one graph: {cause}")
             return None
@@ -191,37 +161,39 @@ class _Run:
         for graph, args, outputs in calls:  # one, unless Dynamo is switched off
             tensors = [item.detach() for item in args if isinstance(item, Tensor)]
             if not compiled.synchronises and all(item.device == logits.device for item in tensors):
-                stage.record(graph, args, [item is logits for item in outputs].index(True))
+                decoder.record(graph, args, [item is logits for item in outputs].index(True))
                 self.checked, self.held = True, tensors
-                self.snapshot = _Snapshot(forward.module) if self.calls_back else None
+                self.snapshot = (
+                    Modules([model], logits.device, [model.config, *model.modules()]) if self.calls_back else None
+                )
         return logits
 
     def leave(self) -> None:
-        if self.stage:
-            self.stage.unload(self.cache)
-            self.stage, self.held = None, []
+        if self.decoder:
+            self.decoder.unload(self.cache)
+            self.decoder, self.held = None, []
 
 
 class Generate(Patch):
-    """One call at a time may use the stage. Any other runs as usual."""
+    """One call at a time may use the static decoder. Any other runs as usual."""
 
     method = "generate"
     declined = False
-    stage: replay.Stage | None = None
+    decoder: StaticDecoder | None = None
     runs: dict[str, _Run]
 
-    def __init__(self, module: nn.Module, session: Session) -> None:
-        bound = getattr(module, self.method)
-        super().__init__(module, session)
+    def __init__(self, forward: Forward) -> None:
+        bound = getattr(forward.module, self.method)
+        super().__init__(forward.module, forward.session)
         vars(self).update({name: getattr(bound, name) for name in _OF_A_METHOD if hasattr(bound, name)})
-        self.runs = {}
+        self.runs, self.forward, forward.shortcut = {}, forward, self.serve
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "stage": None, "runs": {}}
+        return {**super().__getstate__(), "decoder": None, "runs": {}}
 
     def forget(self) -> None:
         super().forget()
-        self.stage = None
+        self.decoder = None
 
     def current(self) -> _Run | None:
         run = self.runs.get("owner")
@@ -231,7 +203,7 @@ class Generate(Patch):
         run, generate = _Run(self), self.original()
         if self.session.selection:
             self.session.selection.follow()
-        with replay.traffic.generating():
+        with replay.generating.here():
             given = inspect.signature(generate).bind(*args, **kwargs).arguments
             own_loop, run.calls_back = given.get("custom_generate"), any(given.get(n) is not None for n in _CALLBACKS)
             if own_loop or self.covered or not self.session.active or self.runs.setdefault("owner", run) is not run:
@@ -254,18 +226,18 @@ class Generate(Patch):
         forward = vars(model).get("forward")
         if not isinstance(forward, Forward) or forward.covered or any(name in vars(model) for name in _LOOP[1:]):
             return False
-        if any(_GLOBAL_HOOKS):
+        if any(GLOBAL_HOOK_TABLES):
             return False
-        ours = str(model.config._attn_implementation).startswith(_NAME)
+        ours = str(model.config._attn_implementation).startswith(NAME)
         return ours and model._can_compile_fullgraph and not any(_runs_own_python(m, model) for m in model.modules())
 
     def _trim(self) -> None:
-        if self.stage and self.stage.tokens.is_cuda:
-            total = torch.cuda.get_device_properties(self.stage.tokens.device).total_memory
-            if self.stage.nbytes > KEPT_SHARE * total:
-                self.stage = None
+        if self.decoder and self.decoder.tokens.is_cuda:
+            total = torch.cuda.get_device_properties(self.decoder.tokens.device).total_memory
+            if self.decoder.nbytes > KEPT_FRACTION * total:
+                self.decoder = None
 
-    def serve(self, forward: Forward, kwargs: dict[str, Any]) -> Any:
+    def serve(self, kwargs: dict[str, Any]) -> Any:
         """Takes a call of the model from `generate`, or returns None to have it compiled as usual."""
         run = self.current()
         if run is None or run.cache is None:
@@ -273,9 +245,7 @@ class Generate(Patch):
         name = next((name for name in CACHE_NAMES if kwargs.get(name) is run.cache), None)
         if name is None:
             return None
-        return (
-            run.serve(forward, name, kwargs) if run.stage or run.cache.get_seq_length() else run.prompt(forward, kwargs)
-        )
+        return run.decode(name, kwargs) if run.decoder or run.cache.get_seq_length() else run.prefill(kwargs)
 
 
 class CacheChoice(Patch):
@@ -292,7 +262,7 @@ class CacheChoice(Patch):
         if run and not run.longest:  # a later one is a call from within this call
             call = inspect.signature(prepare).bind(generation_config, model_kwargs, *args, **kwargs).arguments
             run.longest, run.returns_cache = max(1, call["max_cache_length"]), generation_config.return_dict_in_generate
-            cache = next((model_kwargs[name] for name in CACHE_NAMES if name in model_kwargs), None)
+            cache = cache_in(model_kwargs)
             plain = not given and _is_plain(generation_config, call["generation_mode"], cache)
             if plain and self.generation.is_stock():
                 run.cache = cache
@@ -314,7 +284,7 @@ class ContinuousBatching(Patch):
     method = "init_continuous_batching"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.session.selection and self.session.selection.loans:
+        if self.session.selection and self.session.selection.copies:
             self.session.selection.undo()
             self.session.report._note("Continuous batching has put the model's own attn_implementation back.")
         return self.original()(*args, **kwargs)

@@ -16,10 +16,12 @@ from torch.fx import GraphModule
 
 from warploom.compiler.fusion.outcome import Outcome
 from warploom.patching.report import Report
-from warploom.runtime.tracing import capturing, compiling_here
+from warploom.runtime.tracing import compiling_here
+from warploom.torch_private import dynamo
+from warploom.torch_private.cuda import capturing
+from warploom.torch_private.tensors import mark_static_address
 
 if TYPE_CHECKING:
-    from warploom.patching.generation import Generate
     from warploom.patching.selection import Selection
 
 GRAPH_LIMIT = 64
@@ -103,43 +105,19 @@ def _reporting(
     return run
 
 
-class _SharedConfig:
-    """Before torch 2.12 all threads share Dynamo's config, so the first call changes it and the last puts it back."""
-
-    def __init__(self) -> None:
-        self.lock, self.calls, self.changes = threading.Lock(), 0, contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def patch(self, **settings: Any) -> Iterator[None]:
-        with self.lock:
-            if not self.calls:
-                self.changes.enter_context(torch._dynamo.config.patch(**settings))
-            self.calls += 1
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.calls -= 1
-                if not self.calls:
-                    self.changes.close()
-
-
-_configured = _SharedConfig().patch if torch.__version__ < "2.12" else torch._dynamo.config.patch
-
-
 class _Compiled:
     """torch.compile with a cache of its own, since Dynamo counts graphs and learns shapes by code object."""
 
     def __init__(self, report: Report, **settings: Any) -> None:
         # Not at the top: importing torch 2.11's Inductor starts CUDA, which a child that is forked later cannot use.
-        from warploom.compiler.backend import _compile, backend
+        from warploom.compiler.backend import backend, compile_and_report
 
         watchers: list[Callable[..., None]] = []  # each is told of every graph that runs, its arguments and outputs
         self.synchronises = False  # whether the host reads a tensor's values in some graph
 
         def warploom(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
             self.synchronises |= any(node.meta.get("unbacked_bindings") for node in graph.graph.nodes)
-            return _reporting(report, watchers, inputs, *_compile(graph, inputs, **settings))
+            return _reporting(report, watchers, inputs, *compile_and_report(graph, inputs, **settings))
 
         vars(warploom).update(vars(backend))
         name = f"warploom_{next(_serials)}"
@@ -148,15 +126,15 @@ class _Compiled:
         self.report, self.graphs_seen, self.watchers = report, 0, watchers
 
     def __call__(self, function: Callable[..., Any], unmasked: bool, /, *args: Any, **kwargs: Any) -> Any:
-        limit = max(torch._dynamo.config.recompile_limit, GRAPH_LIMIT)
+        limit = max(dynamo.config.recompile_limit, GRAPH_LIMIT)
         # Without the guards, a hook that is added after the first call would never run.
-        with _configured(recompile_limit=limit, skip_nnmodule_hook_guards=False):
+        with dynamo.configured(recompile_limit=limit, skip_nnmodule_hook_guards=False):
             result = self.entry(function, unmasked, args, kwargs)
         if self.graphs_seen != self.report._graphs:
             self.graphs_seen = self.report._graphs
-            if len(torch._dynamo.eval_frame._debug_get_cache_entry_list(self.code)) >= limit:
+            if dynamo.graph_count(self.code) >= limit:
                 message = (
-                    f"The model has compiled {limit} times, which is the limit: new kinds of call will run without "
+                    f"The model has compiled {limit} times, which is the limit: new call signatures will run without "
                     "warploom. Set TORCH_LOGS=recompiles to see why, or raise torch._dynamo.config.recompile_limit."
                 )
                 self.report._note(message)
@@ -216,7 +194,7 @@ class Patch:
 
 class Forward(Patch):
     method = "forward"
-    generation: "Generate | None" = None
+    shortcut: Callable[[dict[str, Any]], Any] | None = None  # gives the output of a call from `generate`, or None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if compiling_here():
@@ -227,11 +205,11 @@ class Forward(Patch):
             return self._run(args, kwargs) if self.session.active else self.original()(*args, **kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.generation and (output := self.generation.serve(self, kwargs)) is not None:
+        if self.shortcut and (output := self.shortcut(kwargs)) is not None:
             return output
         if self.session.selection:
             self.session.selection.follow()
-        _settle(kwargs, self.module)
+        _move_cache_lengths(kwargs, self.module)
         return self.compiler()(self.original(), self._hides_nothing(kwargs), *args, **kwargs)
 
     def _hides_nothing(self, kwargs: dict[str, Any]) -> bool:
@@ -257,18 +235,22 @@ class Decoding(Patch):
         return partial(self._step, self.compiler(**settings))
 
     def _step(self, compiled: _Compiled, /, *args: Any, **kwargs: Any) -> Any:
-        _pin(kwargs)
+        _mark_cache_static(kwargs)
         with self.session.used():
             return compiled(self.module, False, *args, **kwargs)
 
 
+def cache_in(kwargs: dict[str, Any]) -> Any:
+    return next((kwargs[name] for name in CACHE_NAMES if name in kwargs), None)
+
+
 def _static_layers(kwargs: dict[str, Any]) -> list[Any]:
-    cache = next((kwargs[name] for name in CACHE_NAMES if name in kwargs), None)
+    cache = cache_in(kwargs)
     parts = getattr(cache, "self_attention_cache", cache), getattr(cache, "cross_attention_cache", None)
     return [layer for part in parts for layer in getattr(part, "layers", ()) if getattr(layer, "is_compileable", False)]
 
 
-def _settle(kwargs: dict[str, Any], module: nn.Module) -> None:
+def _move_cache_lengths(kwargs: dict[str, Any], module: nn.Module) -> None:
     """A new static cache keeps its length on the CPU until first written, which would put CPU code in the graph."""
     for layer in _static_layers(kwargs):
         length = getattr(layer, "cumulative_length", None)
@@ -276,9 +258,9 @@ def _settle(kwargs: dict[str, Any], module: nn.Module) -> None:
             layer.cumulative_length = length.to(getattr(module, "device", length.device))
 
 
-def _pin(kwargs: dict[str, Any]) -> None:
+def _mark_cache_static(kwargs: dict[str, Any]) -> None:
     """CUDA graphs need the cache's addresses marked as fixed, which Transformers omits when the prefill is compiled."""
     for layer in _static_layers(kwargs):
         for tensor in vars(layer).values():
-            if isinstance(tensor, Tensor) and not hasattr(tensor, "_dynamo_static_input_type"):
-                torch._dynamo.mark_static_address(tensor)
+            if isinstance(tensor, Tensor):
+                mark_static_address(tensor)

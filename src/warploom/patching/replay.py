@@ -1,4 +1,4 @@
-"""One decoding step on tensors that never move, compiled as one graph and replayed from a CUDA graph."""
+"""One decode step on tensors that never move, compiled as one graph and replayed from a CUDA graph."""
 
 import contextlib
 import threading
@@ -13,6 +13,8 @@ from transformers.masking_utils import create_masks_for_generate
 from warploom.compiler import masks
 from warploom.runtime.capture import GraphPool, lock
 from warploom.runtime.settings import settings
+from warploom.torch_private.aten import zero_all
+from warploom.torch_private.dynamo import maybe_mark_dynamic
 
 
 class _Layer(StaticLayer):
@@ -26,7 +28,7 @@ class _Layer(StaticLayer):
         self.keys, self.values = (t.new_zeros(*t.shape[:2], capacity, t.shape[3]) for t in (like.keys, like.values))
         self.cumulative_length, self.is_initialized = length, True
         for tensor in self.keys, self.values:
-            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+            maybe_mark_dynamic(tensor, 2)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         place = self.cumulative_length[None]
@@ -36,18 +38,18 @@ class _Layer(StaticLayer):
         return self.keys.shape[2], 0
 
 
-def kind_of(cache: Any) -> Any:
-    """All but the capacity that a stage must share with a dynamic cache."""
+def signature_of(cache: Any) -> Any:
+    """All but the capacity that a static cache must share with a dynamic cache."""
     tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
     stream = torch.cuda.current_stream(tensors[0].device) if tensors[0].is_cuda else None
     return [(t.shape[:2], t.shape[3], t.dtype, t.device) for t in tensors], stream, torch.is_inference_mode_enabled()
 
 
-class Stage:
-    """The inputs and the key-value cache of a step, and the graph that has their addresses."""
+class StaticDecoder:
+    """The inputs and the static KV cache of a decode step, and the graph that has their addresses."""
 
     def __init__(self, like: Any, capacity: int) -> None:
-        self.kind, self.capacity = kind_of(like), capacity
+        self.signature, self.capacity = signature_of(like), capacity
         batch, device = like.layers[0].keys.shape[0], like.layers[0].keys.device
         self.tokens, self.positions = (torch.zeros(batch, 1, dtype=torch.long, device=device) for _ in range(2))
         self.length = torch.zeros((), dtype=torch.long, device=device)
@@ -66,7 +68,7 @@ class Stage:
         """A sliding layer holds only its last keys, and the mask hides those before them."""
         self.start = self.end = cache.get_seq_length()
         # An earlier call may have left NaN, which a layer that PyTorch serves would spread.
-        torch._foreach_zero_([tensor for own in self.layers for tensor in (own.keys, own.values)])
+        zero_all([tensor for own in self.layers for tensor in (own.keys, own.values)])
         for own, layer in zip(self.layers, cache.layers, strict=True):
             held = slice(self.end - layer.keys.shape[2], self.end)
             own.keys[:, :, held], own.values[:, :, held] = layer.keys, layer.values
@@ -83,25 +85,27 @@ class Stage:
         places = [(a.data_ptr(), a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else a for a in args]
         if self.recorded != (wanted := (compiled, places, settings.disable)):
             self.replay = self.recorded = None
-            with traffic.alone() as alone:
+            with generating.alone() as alone:
                 if alone:
                     self.replay, self.recorded = capture(lambda: compiled(*args)[index], self.tokens.device), wanted
 
 
-def step(model: Any, forward: Callable[..., Any], stage: Stage, cache_name: str, options: dict[str, Any]) -> Tensor:
+def step(
+    model: Any, forward: Callable[..., Any], decoder: StaticDecoder, cache_name: str, options: dict[str, Any]
+) -> Tensor:
     """What is compiled. Only the masks' ranges are read, so the masks themselves are never stored."""
 
     def padded(mask: Tensor) -> Tensor:
-        hidden = torch.arange(mask.shape[-1], device=mask.device) < stage.padding[:, None, None, None]
+        hidden = torch.arange(mask.shape[-1], device=mask.device) < decoder.padding[:, None, None, None]
         mask = mask & ~hidden if mask.dtype is torch.bool else mask.masked_fill(hidden, torch.finfo(mask.dtype).min)
         masks.annotate(mask, whole=True)
         return mask
 
-    like = stage.layers[0].keys.new_empty(stage.tokens.shape[0], 1, 0)
-    made: Any = create_masks_for_generate(model.config, like, None, stage.cache, stage.positions)
+    like = decoder.layers[0].keys.new_empty(decoder.tokens.shape[0], 1, 0)
+    made: Any = create_masks_for_generate(model.config, like, None, decoder.cache, decoder.positions)
     made = {kind: padded(mask) for kind, mask in made.items()} if isinstance(made, dict) else padded(made)
-    inputs = {"input_ids": stage.tokens, "position_ids": stage.positions, "attention_mask": made}
-    return forward(**inputs, **{cache_name: stage.cache}, **options).logits
+    inputs = {"input_ids": decoder.tokens, "position_ids": decoder.positions, "attention_mask": made}
+    return forward(**inputs, **{cache_name: decoder.cache}, **options).logits
 
 
 def capture(call: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
@@ -117,14 +121,14 @@ def capture(call: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     return replay
 
 
-class _Traffic:
+class _Generating:
     """While one thread captures, PyTorch fails any other that draws random numbers, as a sampling `generate` does."""
 
     def __init__(self) -> None:
         self.threads: list[int] = []
 
     @contextlib.contextmanager
-    def generating(self) -> Iterator[None]:
+    def here(self) -> Iterator[None]:
         with lock:
             self.threads.append(threading.get_ident())
         try:
@@ -139,4 +143,4 @@ class _Traffic:
             yield set(self.threads) <= {threading.get_ident()}
 
 
-traffic = _Traffic()
+generating = _Generating()

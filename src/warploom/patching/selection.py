@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +11,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from warploom.attributes import temporarily
 from warploom.compiler.fusion.outcome import fallback_reason
-from warploom.integrations.transformers import _IN_PLACE_OF, _NAME, experts
+from warploom.integrations.transformers import IN_PLACE_OF, NAME, experts
 from warploom.ops.attention.scoring import head_fallback_reason
 from warploom.patching.quantized import is_experts
 
-_CHOICE, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
+_ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 
 
-class _Loan(NamedTuple):
+class _ConfigCopy(NamedTuple):
     original: Any
     twin: Any
     fields: dict[str, Any]  # the twin's, before anything was set on it
@@ -36,7 +36,7 @@ def _changes(config: Any, before: dict[str, Any]) -> dict[str, Any]:
 
 def _stock(config: Any) -> str:
     """A model that is built from an optimised one's config starts out with our name."""
-    return str(config._attn_implementation).removeprefix(f"{_NAME}+")
+    return str(config._attn_implementation).removeprefix(f"{NAME}+")
 
 
 def _fallback_reason(model: Any) -> str | None:
@@ -44,7 +44,7 @@ def _fallback_reason(model: Any) -> str | None:
     # Those that take FlashAttention do not count on a particular implementation.
     if weight is None or not (model._supports_flash_attn and model._can_set_attn_implementation()):
         return "its attention cannot be exchanged"
-    if _stock(config) not in _IN_PLACE_OF:
+    if _stock(config) not in IN_PLACE_OF:
         return f"it uses {config._attn_implementation}"
     # Eager is chosen over sdpa for its attention weights, unless it is for the softcap that sdpa lacks.
     if _stock(config) == "eager" and model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None):
@@ -69,64 +69,58 @@ def experts_fallback_reason(module: Any) -> str | None:
 class Selection:
     """The model's modules hold shallow copies of their configs until `undo`."""
 
-    # A pickle may have neither.
-    experts: Sequence[nn.Module] = ()
-    stock_experts: Sequence[tuple[Any, str]] = ()
-
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.loans: list[_Loan] = []
-        self.stock: list[tuple[Any, str]] = []  # a twin, and its attention for stock PyTorch
+        self.copies: list[_ConfigCopy] = []
+        self.switched: list[tuple[Any, str, str]] = []  # a copy, one of its fields, and that field's stock value
+        self.experts: list[nn.Module] = []
         self.notes: list[str] = []
         owners: dict[int, list[Any]] = {}
         for module in model.modules():
             if isinstance(module, PreTrainedModel) and type(module).__module__.startswith("transformers."):
                 owners.setdefault(id(module.config), []).append(module)
-        chosen, mixtures = [], []
         for first, *others in owners.values():
-            if first.config._attn_implementation == _NAME:
-                chosen.append((first.config, _NAME, "sdpa" if first._supports_sdpa else "eager"))
-            elif reason := next(filter(None, map(_fallback_reason, (first, *others))), None):
-                if any("attention" in type(module).__name__.lower() for module in first.modules()):
-                    self.notes.append(f"{type(first).__name__} keeps its attn_implementation: {reason}.")
-            else:
-                chosen.append((first.config, _IN_PLACE_OF[stock := _stock(first.config)], stock))
+            if first.config._attn_implementation == NAME:
+                self._switch(first.config, _ATTENTION, NAME, "sdpa" if first._supports_sdpa else "eager")
+            elif not (reason := next(filter(None, map(_fallback_reason, (first, *others))), None)):
+                self._switch(first.config, _ATTENTION, IN_PLACE_OF[stock := _stock(first.config)], stock)
+            elif any("attention" in type(module).__name__.lower() for module in first.modules()):
+                self.notes.append(f"{type(first).__name__} keeps its attn_implementation: {reason}.")
             if self._takes_experts(first):
                 before = vars(first.config).get(_EXPERTS) or "eager"
-                stock = "eager" if before == _NAME else before.removeprefix(f"{_NAME}+")
-                mixtures.append((first.config, _NAME if before == _NAME else experts._IN_PLACE_OF[stock], stock))
-        if chosen or mixtures:
-            twins = {key: self._twin(first.config) for key, (first, *_) in owners.items()}
-            for field, choices in (_CHOICE, chosen), (_EXPERTS, mixtures):
-                for config, ours, _ in choices:
-                    vars(twins[id(config)])[field] = ours
-            self.stock = [(twins[id(config)], stock) for config, _, stock in chosen]
-            self.stock_experts = [(twins[id(config)], stock) for config, _, stock in mixtures]
-            self._exchange({id(loan.original): loan.twin for loan in self.loans})
+                stock = "eager" if before == NAME else before.removeprefix(f"{NAME}+")
+                self._switch(first.config, _EXPERTS, NAME if before == NAME else experts._IN_PLACE_OF[stock], stock)
+        for first, *_ in owners.values() if self.switched else ():  # an outer config must point at its parts' copies
+            self._copy_of(first.config)
+        self._exchange({id(each.original): each.twin for each in self.copies})
+
+    def _switch(self, config: Any, field: str, ours: str, stock: str) -> None:
+        twin = self._copy_of(config)
+        vars(twin)[field] = ours
+        self.switched.append((twin, field, stock))
 
     def _takes_experts(self, model: Any) -> bool:
         found = [module for module in model.modules() if is_experts(module) and module.config is model.config]
         if not found:
             return False
         current = vars(model.config).get(_EXPERTS)
-        known = None, _NAME, *experts._IN_PLACE_OF, *experts._IN_PLACE_OF.values()
+        known = None, NAME, *experts._IN_PLACE_OF, *experts._IN_PLACE_OF.values()
         reason = None if current in known else f"it uses {current}"
         if reason := reason or next(filter(None, map(experts_fallback_reason, found)), None):
             self.notes.append(f"{type(model).__name__} keeps its experts_implementation: {reason}.")
         else:
-            self.experts = [*self.experts, *found]
+            self.experts += found
         return not reason
 
-    def _twin(self, config: Any) -> Any:
-        for loan in self.loans:
-            if loan.original is config:
-                return loan.twin
+    def _copy_of(self, config: Any) -> Any:
+        for each in self.copies:
+            if each.original is config:
+                return each.twin
         twin = copy.copy(config)
-        parts = {
-            name: part for name in config.sub_configs if isinstance(part := vars(config).get(name), PreTrainedConfig)
-        }
-        vars(twin).update({name: self._twin(part) for name, part in parts.items()})
-        self.loans.append(_Loan(config, twin, dict(vars(twin)), dict(vars(config))))
+        for name in config.sub_configs:
+            if isinstance(part := vars(config).get(name), PreTrainedConfig):
+                vars(twin)[name] = self._copy_of(part)
+        self.copies.append(_ConfigCopy(config, twin, dict(vars(twin)), dict(vars(config))))
         return twin
 
     def _exchange(self, replacements: dict[int, Any]) -> None:
@@ -135,12 +129,12 @@ class Selection:
 
     def guard(self) -> list[str]:
         """A trace cannot `follow`. Reading the originals makes Dynamo guard them, so `wl.graphed` sees a change."""
-        fields = [item for loan in self.loans for item in vars(loan.original).values()]
+        fields = [item for each in self.copies for item in vars(each.original).values()]
         return [f"{item}" for item in fields if item is None or isinstance(item, (int, float, str))]
 
     def follow(self) -> None:
         """Take over what has been set on the originals, which the caller or an outer model may still hold."""
-        for original, twin, fields, seen in self.loans:
+        for original, twin, fields, seen in self.copies:
             if changed := _changes(original, seen):
                 for record in vars(twin), fields, seen:
                     record.update(changed)
@@ -148,20 +142,19 @@ class Selection:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for field, choices in (_CHOICE, self.stock), (_EXPERTS, self.stock_experts):
-                for twin, stock in choices:
-                    if str(getattr(twin, field)).startswith(_NAME):
-                        stack.enter_context(temporarily(twin, field, stock))
+            for twin, field, stock in self.switched:
+                if str(getattr(twin, field)).startswith(NAME):
+                    stack.enter_context(temporarily(twin, field, stock))
             yield
 
     def undo(self) -> None:
         """What was set on `model.config` meanwhile goes to the original, as it would have."""
-        for original, twin, fields, _ in self.loans:
+        for original, twin, fields, _ in self.copies:
             changed = _changes(twin, fields)
-            if changed.get(_CHOICE) in _IN_PLACE_OF.values():
-                del changed[_CHOICE]
+            if changed.get(_ATTENTION) in IN_PLACE_OF.values():
+                del changed[_ATTENTION]
             if changed.get(_EXPERTS) in experts._IN_PLACE_OF.values():
                 del changed[_EXPERTS]
             vars(original).update(changed)
-        self._exchange({id(loan.twin): loan.original for loan in self.loans})
-        self.loans, self.stock, self.stock_experts = [], [], []
+        self._exchange({id(each.twin): each.original for each in self.copies})
+        self.copies, self.switched = [], []

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 
 import torch
 
+from warploom.torch_private.dispatcher import without_functorch
+
 WORD = torch.int32  # a kernel sets the alarm by storing 1 in one
 _THREADS = 1024  # beyond so many at once, some share a word
 _LAST = -1000  # among multiprocessing's finalisers, so that its queues have been flushed
@@ -76,7 +78,7 @@ class Alarm:
 
     def sound_if(self, faulty: torch.Tensor) -> None:
         """For a reference, if any element is true: on an NVIDIA GPU set the word, and elsewhere raise at once."""
-        with torch._C._DisableFuncTorch():  # which would refuse the store, and under vmap hide the rest of the batch
+        with without_functorch():  # which would refuse the store, and under vmap hide the rest of the batch
             self._sound_if(torch.func.debug_unwrap(faulty).any())
 
     def _sound_if(self, found: torch.Tensor) -> None:

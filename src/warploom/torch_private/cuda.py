@@ -1,4 +1,4 @@
-"""What a warm call asks of CUDA, without torch.cuda's Python wrappers. A CPU build has none of it."""
+"""What a warm call asks of CUDA, without torch.cuda's Python wrappers. A CPU build lacks most of it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ current_raw_stream: Callable[[int], int] = _C.get("_cuda_getCurrentRawStream")  
 is_capturing: Callable[[], bool] = _C.get("_cuda_isCurrentStreamCapturing")
 # (shape, strides, dtype), on the current device. Inductor's own code allocates so, in a third of torch.empty's time.
 empty_strided: Callable[..., torch.Tensor] = _C["_dynamo"].guards._empty_strided_cuda
+fp32_precision: Callable[[str, str], str] = _C["_get_fp32_precision_getter"]  # ("cuda", "matmul") and so on
 spin: Callable[[int], None] = torch.cuda._sleep  # keeps the current stream busy for so many clock cycles
 
 

@@ -1,4 +1,4 @@
-"""Operators' schemas, dispatch modes, and the transforms that act on a call before any kernel does."""
+"""Operators' schemas, and the dispatch modes that see each call of one."""
 
 from typing import Any
 
@@ -10,9 +10,21 @@ from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "without_modes"]
 
+is_jit_tracing = torch._C._is_tracing
+without_functorch = torch._C._DisableFuncTorch  # a context in which no torch.func transform sees a call
+
+
+def aten_name(target: Any) -> str | None:
+    """The name of an ATen operator, without its overload."""
+    return target._opname if isinstance(target, OpOverload) and target.namespace == "aten" else None
+
 
 def parameters(operator: OpOverload) -> list[torch.Argument]:
     return operator._schema.arguments
+
+
+def written_parameters(operator: OpOverload) -> list[str]:
+    return [each.name for each in parameters(operator) if each.alias_info and each.alias_info.is_write]
 
 
 def by_name(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:

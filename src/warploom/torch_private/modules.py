@@ -23,3 +23,8 @@ def tables(module: nn.Module) -> tuple[Table, ...]:
 def hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Those that run before and after its forward."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """From under torch.compile's wrapper, if it is one."""
+    return getattr(module, "_orig_mod", module)

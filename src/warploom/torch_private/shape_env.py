@@ -15,8 +15,9 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import uninteresting_files
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from warploom.torch_private.pytree import tree_leaves
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _CUTS = ("split", "slice_forward", "_compute_slice_index")  # PyTorch's functions that count pieces or clamp a slice

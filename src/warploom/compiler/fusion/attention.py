@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
 from torch.fx.node import map_arg
@@ -16,6 +15,7 @@ from warploom.compiler.fusion.outcome import Outcome, fallback_reason
 from warploom.compiler.fusion.prepare import MASKED, SDPA, hides_nothing
 from warploom.ops.attention.dense import AttentionCall, attention
 from warploom.ops.gradients import wanting_gradients
+from warploom.torch_private.tensors import FakeTensor
 
 _ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 _ANY_LAYOUT = "transpose", "permute", "reshape", "flatten", "contiguous"
@@ -86,11 +86,8 @@ def _replace(node: Node) -> str | None:
     numbers = [_example(given.get(name)) for name in ("scale", "dropout_p", "is_causal")]
     if any(type(item) is not FakeTensor or item.is_nested for item in tensors):
         return "an argument is a nested tensor or a tensor subclass"
-    if any(
-        has_free_unbacked_symbols(item)
-        for item in (*tensors, *numbers)
-        if item is not None and not isinstance(item, int | float)
-    ):
+    symbolic = [number for number in numbers if not isinstance(number, int | float | None)]
+    if any(map(has_free_unbacked_symbols, tensors + symbolic)):
         return "a size or an option depends on a tensor's values"
     scale, dropout, causal = (None if item is None else guard_scalar(item) for item in numbers)
     if given.get("attn_mask") is not None:
@@ -100,20 +97,13 @@ def _replace(node: Node) -> str | None:
     with torch.set_grad_enabled(result.requires_grad):  # under autocast, the result's dtype is not the arguments'
         if reason := attention_fallback_reason(*(item.to(result.dtype) for item in tensors)):
             return reason
-    if (
-        (narrow_k := _unrepeated(k))
-        and (narrow_v := _unrepeated(v))
-        and _example(narrow_k).shape[1] == _example(narrow_v).shape[1]
-    ):
-        k, v = narrow_k, narrow_v
+    gqa_k, gqa_v = _unrepeated(k), _unrepeated(v)
+    if gqa_k and gqa_v and _example(gqa_k).shape[1] == _example(gqa_v).shape[1]:
+        k, v = gqa_k, gqa_v
     fits = _takes_layout(node, AttentionCall(result, result, result).empty())
-    order = None if fits else list(_axes_by_stride(result))
+    order = None if fits else list(result.dim_order())
     node.target, node.args, node.kwargs = _attend, (q, k, v, bool(causal), scale, result.dtype, order), {}
     return None
-
-
-def _axes_by_stride(tensor: Tensor) -> list[int]:
-    return torch._prims_common.compute_elementwise_output_logical_to_physical_perm(tensor)[0]
 
 
 def _takes_layout(node: Node, changed: Tensor) -> bool:

@@ -6,9 +6,10 @@ PyTorch's switch for them is global, so turning it off would change what other t
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
+
+from warploom.torch_private import aten
 
 _PADDING = 1  # the mask type of [batch, keys]; the other is [batch, heads, queries, keys]
 
@@ -79,7 +80,4 @@ def _encoder_layer(
     return x
 
 
-WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
-    torch._native_multi_head_attention: _attention,
-    torch._transformer_encoder_layer_fwd: _encoder_layer,
-}
+WRITTEN_OUT: dict[Any, Callable[..., Any]] = {aten.multi_head_attention: _attention, aten.encoder_layer: _encoder_layer}

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 import warploom.ops.conv.api  # noqa: F401  (defines the operator)
 from warploom.compiler.fusion.nodes import (
@@ -23,9 +21,11 @@ from warploom.compiler.fusion.nodes import (
     same_shape,
     value,
 )
+from warploom.torch_private.dispatcher import enable_python_dispatcher, parameters
+from warploom.torch_private.pytree import tensors_in
 
 CONV = torch.ops.warploom.conv2d.default
-CONV_NAMES = [item.name for item in CONV._schema.arguments]
+CONV_NAMES = [item.name for item in parameters(CONV)]
 _ASK_LAYOUT = ("sym_stride", "sym_storage_offset", "_assert_tensor_metadata")
 _UNKNOWN = 1 << 62  # stands for a stride that depends on data
 
@@ -69,7 +69,7 @@ def _minds_strides(node: Node) -> bool:
 
 
 def _strides(result: Any) -> list[Any]:
-    return [stride for leaf in tree_leaves(result) if isinstance(leaf, Tensor) for stride in leaf.stride()]
+    return [stride for tensor in tensors_in(result) for stride in tensor.stride()]
 
 
 def _order(tensor: Tensor) -> list[int]:

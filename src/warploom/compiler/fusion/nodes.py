@@ -9,9 +9,12 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
+from warploom.torch_private.aten import UNSAFE_VIEW
+from warploom.torch_private.dispatcher import OpOverload, aten_name, parameters
+
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
-RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+RESHAPES = (aten.view.default, aten.reshape.default, UNSAFE_VIEW)
 COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _READ_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "resize", "resize_as", "view_as_complex")
@@ -28,12 +31,18 @@ def is_tensor(node: Any) -> bool:
 
 def name_of(node: Any) -> str | None:
     """The name of an ATen operator, without its overload."""
-    target = node.target if isinstance(node, Node) else None
-    return target._opname if isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" else None
+    return aten_name(node.target) if isinstance(node, Node) else None
 
 
 def argument(node: Node, index: int, name: str = "", default: Any = None) -> Any:
     return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def named_arguments(node: Node, operator: Any = None) -> dict[str, Any]:
+    """All that the node's operator takes, with their defaults. As in Python, `self` is called `input`."""
+    declared = enumerate(parameters(operator or node.target))
+    given = {each.name: argument(node, index, each.name, each.default_value) for index, each in declared}
+    return {"input" if name == "self" else name: item for name, item in given.items()}
 
 
 def pairs(node: Any, name: str) -> list[tuple[Any, Any]]:
@@ -129,7 +138,7 @@ def stored_in(node: Node | None) -> Node | None:
 
 
 def is_alias(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         return node.target.is_view or node.target in RESHAPES
     return getattr(node.target, "__name__", "") == "getitem" and is_alias(argument(node, 0))
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, GraphModule, Node
 
 import warploom.ops.moe.dispatch  # noqa: F401  (defines the operator)
@@ -16,6 +15,7 @@ from warploom.compiler.fusion.norms import FoundNorm, find_norms
 from warploom.compiler.fusion.outcome import Outcome, fallback_reason
 from warploom.compiler.fusion.siblings import group_siblings
 from warploom.compiler.fusion.tails import Tail, is_pointwise
+from warploom.torch_private.inductor import stable_topological_sort
 
 # Whether a norm that cannot join a linear layer, and reads the result of one, runs on our kernel and not Inductor's.
 # Ours overlaps its launch with its neighbours'. Read each time a graph compiles.

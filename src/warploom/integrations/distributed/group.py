@@ -13,25 +13,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 from torch.distributed import Work
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.distributed_c10d import _abort_process_group, _world
+from torch.distributed import distributed_c10d as options
 
 from warploom.comm.api import Communicator
 from warploom.comm.call import SUMMED
-from warploom.integrations.distributed.streams import Lane, Tensors
+from warploom.integrations.distributed.streams import Collective, CommStream, Tensors
 from warploom.ops.gradients import announce_writes
 from warploom.runtime.counters import fall_back
+from warploom.torch_private import c10d
+from warploom.torch_private.cuda import capturing
 
 BACKEND = "warploom"
 _KERNEL_DEVICE = "cuda"
 _OPS = {dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "avg", dist.ReduceOp.MAX: "max", dist.ReduceOp.MIN: "min"}
 _CPU = torch.device("cpu")
-
-
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -47,7 +43,7 @@ def _plain(value: Any) -> Any:
     """Tensors as a backend sees them: arrived, of no subclass, and unknown to autograd, so gradients pass them by."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
-    if isinstance(value, AsyncCollectiveTensor):
+    if isinstance(value, c10d.AsyncCollectiveTensor):
         value = value.trigger_wait()
     if isinstance(value, Tensor) and _has_memory(value):
         return value.data if type(value) is Tensor else value.data.as_subclass(Tensor)
@@ -94,76 +90,45 @@ def _routed(options_type: type) -> Callable[[Callable[..., Work | None]], Callab
             usual = len(full) == operands + 1 and isinstance(full[-1], options_type) and kwargs.keys() <= {"opts"}
             work = serve(self, *map(_plain, full)) if usual else None
             _count_writes(full[0])
-            return getattr(self._inner, serve.__name__)(*args, **kwargs) if work is None else work
+            return self.delegate(serve.__name__, args, kwargs) if work is None else work
 
         return method
 
     return decorate
 
 
-class RoutingGroup(dist.ProcessGroup):
-    def __init__(self, inner: dist.ProcessGroup) -> None:
-        super().__init__(inner.rank(), inner.size())  # type: ignore[call-arg]
-        self._inner = inner
-        self._lane: Lane | None = None
-        self._name = self._description = ""
-        self._coalescing = False
-        # What is not overridden here, such as send or gather, goes straight to the inner group's backends.
-        self.bound_device_id = inner.bound_device_id  # registering a backend binds it to this
-        for device in inner._device_types:
-            backend = inner._get_backend(device)
-            kind = self.BackendType.GLOO if backend.name() == "gloo" else self.BackendType.NCCL  # or "nccl2"
-            self._register_backend(device, kind, backend)
-        self.bound_device_id = None  # or a device mesh would try to split this group
-        self._set_default_backend(self.BackendType.__members__[inner.name().upper()])
-
-    # c10d keeps a group's name in its backends, where it would replace the inner group's.
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-        self._inner._set_group_desc(description)
+class RoutingGroup(c10d.WrappingGroup):
+    _stream: CommStream | None = None
 
     def getBackendName(self) -> str:
         return BACKEND
 
-    def get_group_store(self) -> dist.Store:
-        return self._inner.get_group_store()
-
-    def _connect(self, device: torch.device) -> Lane:
-        timeout = self._inner._get_backend(_CPU).options._timeout
+    def _connect(self, device: torch.device) -> CommStream:
+        timeout = c10d.timeout_of(c10d.backends(self._inner)[_CPU])
         torch.get_device_module(device).set_device(device)
-        return Lane(Communicator(self._inner, timeout=timeout, device=device))
+        return CommStream(Communicator(self._inner, timeout=timeout, device=device))
 
-    def _lane_for(self, tensors: Sequence[Tensor]) -> Lane | None:
-        if self._coalescing or self._inner.size() == 1 or not (tensors and all(map(_servable, tensors))):
+    def _stream_for(self, tensors: Sequence[Tensor]) -> CommStream | None:
+        if self.coalescing or self._inner.size() == 1 or not (tensors and all(map(_servable, tensors))):
             return None
-        if self._lane is None:
-            device = tensors[0].device
-            if _capturing(device):
+        if self._stream is None:
+            if capturing(tensors[0]):
                 raise RuntimeError(
                     "a warploom group sets up peer memory in its first CUDA collective, which cannot be captured in "
                     "a graph: run the collective once before the capture"
                 )
             # On a thread of its own, the workspace escapes the caller's inference mode, default device and memory pool.
             with ThreadPoolExecutor(1) as thread:
-                self._lane = thread.submit(self._connect, device).result()
-        if reason := self._lane.comm.fallback:
+                self._stream = thread.submit(self._connect, tensors[0].device).result()
+        if reason := self._stream.comm.fallback:
             fall_back("process group", reason)
             return None
-        return self._lane
+        return self._stream
 
-    def _run(self, opts: Any, results: Tensors, inputs: Tensors, call: Callable[[Communicator], object]) -> Work | None:
-        if (lane := self._lane_for(results + inputs)) is None:
+    def _run(self, opts: Any, results: Tensors, inputs: Tensors, call: Collective) -> Work | None:
+        if (stream := self._stream_for(results + inputs)) is None:
             return None
-        return lane.run(call, results, inputs, aside=opts.asyncOp)
+        return stream.run(call, results, inputs, asynchronous=opts.asyncOp)
 
     def _all_reduce(self, tensors: Tensors, opts: Any) -> Work | None:
         if (op := _reduction(opts, tensors)) is None:
@@ -193,34 +158,34 @@ class RoutingGroup(dist.ProcessGroup):
             return False
         return all(part.numel() == single[0].numel() and part.dtype == single[0].dtype for part in lists[0])
 
-    @_routed(c10d.AllreduceOptions)
+    @_routed(options.AllreduceOptions)
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
         return self._all_reduce(tensors, opts) if isinstance(tensors, list) and len(tensors) == 1 else None
 
-    @_routed(c10d.AllreduceCoalescedOptions)
+    @_routed(options.AllreduceCoalescedOptions)
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work | None:
         return self._all_reduce(tensors, opts)
 
-    @_routed(c10d.BroadcastOptions)
+    @_routed(options.BroadcastOptions)
     def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
         if len(tensors) != 1:
             return None
         return self._run(opts, tensors, [], lambda comm: comm.broadcast(tensors[0], opts.rootRank))
 
-    @_routed(c10d.AllgatherOptions)
+    @_routed(options.AllgatherOptions)
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
         if not self._even(inputs, outputs):
             return None
         (parts,), (mine,) = outputs, inputs
         return self._run(opts, parts, inputs, lambda comm: _into(parts, lambda whole: comm.all_gather(whole, mine)))
 
-    @_routed(c10d.ReduceScatterOptions)
+    @_routed(options.ReduceScatterOptions)
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work | None:
         if not self._even(outputs, inputs) or (op := _reduction(opts, outputs)) is None:
             return None
         return self._run(opts, outputs, inputs[0], lambda comm: comm.reduce_scatter(outputs[0], _flat(inputs[0]), op))
 
-    @_routed(c10d.AllToAllOptions)
+    @_routed(options.AllToAllOptions)
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
         if not len(outputs) == len(inputs) == self.size():
             return None
@@ -231,67 +196,48 @@ class RoutingGroup(dist.ProcessGroup):
 
         return self._run(opts, outputs, inputs, exchange)
 
-    @_routed(c10d.AllToAllOptions)
-    def alltoall_base(self, output: Tensor, input: Tensor, taken: Any, given: Any, opts: Any) -> Work | None:
+    @_routed(options.AllToAllOptions)
+    def all_to_all_single(self, output: Tensor, input: Tensor, taken: Any, given: Any, opts: Any) -> Work | None:
         splits = [list(map(operator.index, sizes)) for sizes in (taken, given)]  # Megatron's are NumPy arrays
         return self._run(opts, [output], [input], lambda comm: comm.all_to_all(output, input, *splits))
 
-    @_routed(c10d.AllgatherOptions)
-    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
+    @_routed(options.AllgatherOptions)
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
         return self._all_gather([output], [input], opts)
 
-    @_routed(c10d.AllgatherOptions)
-    def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
+    @_routed(options.AllgatherOptions)
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
         return self._all_gather(outputs, inputs, opts)
 
-    @_routed(c10d.ReduceScatterOptions)
-    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
+    @_routed(options.ReduceScatterOptions)
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
         return self._reduce_scatter([output], [input], opts)
 
-    @_routed(c10d.ReduceScatterOptions)
-    def reduce_scatter_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
+    @_routed(options.ReduceScatterOptions)
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
         return self._reduce_scatter(outputs, inputs, opts)
 
-    # Their names from torch 2.13.
-    all_to_all_single = alltoall_base
-    all_gather_single = _allgather_base
-    all_gather_single_coalesced = allgather_into_tensor_coalesced
-    reduce_scatter_single = _reduce_scatter_base
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
-
-    # Between these, calls belong to one launch of the backend's, and only its work object will be waited for.
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._inner._start_coalescing(device)
-        self._coalescing = True
-
-    def _end_coalescing(self, device: torch.device) -> Work:
-        self._coalescing = False
-        return self._inner._end_coalescing(device)
-
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:  # type: ignore[override]
-        """As NCCL's, it ends only when the current stream of every rank has got here. The hosts meet over Gloo."""
-        if self._lane:
-            self._lane.drain()
+        """As NCCL's, it ends only when the current stream of every rank has got here. The hosts use Gloo."""
+        if self._stream:
+            self._stream.drain()
         elif torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
-        meeting = c10d.BarrierOptions()
-        meeting.device = _CPU
-        meeting.timeout = timeout or (opts or meeting).timeout
-        return self._inner.barrier(meeting)
+        on_host = options.BarrierOptions()
+        on_host.device = _CPU
+        on_host.timeout = timeout or (opts or on_host).timeout
+        return self._inner.barrier(on_host)
 
     def shutdown(self) -> None:
+        stream, self._stream = self._stream, None
         try:
-            if self._lane:
-                self._lane.close()
+            if stream:
+                stream.close()
         finally:
-            self._release(dist.destroy_process_group)
+            super().shutdown()
 
     def abort(self) -> None:
-        if self._lane:
-            self._lane.abort()
-        self._release(_abort_process_group)
-
-    def _release(self, end: Callable[[dist.ProcessGroup], None]) -> None:
-        self._lane = None
-        if self._inner in _world.pg_map:
-            end(self._inner)
+        if self._stream:
+            self._stream.abort()
+        self._stream = None
+        super().abort()

@@ -13,27 +13,28 @@ from warploom.comm.api import Communicator
 _POLL_SECONDS = 1e-3
 
 Tensors = list[Tensor]
+Collective = Callable[[Communicator], object]
 
 
-class Lane:
+class CommStream:
     """A communicator, and a stream on the current device. The communicator orders calls from several streams itself."""
 
     def __init__(self, comm: Communicator) -> None:
         self.comm, self.device, self.on_gpu = comm, comm.device, comm.device.type == "cuda"
         self.module = torch.get_device_module(self.device)
         self.side = self.module.Stream(priority=-1)
-        self._in_line, self._open = _InLine(), True
+        self._sync_work, self._open = _SyncWork(), True
 
-    def run(self, call: Callable[[Communicator], object], results: Tensors, inputs: Tensors, aside: bool) -> dist.Work:
-        if not aside:
+    def run(self, call: Collective, results: Tensors, inputs: Tensors, asynchronous: bool) -> dist.Work:
+        if not asynchronous:
             call(self.comm)
-            return self._in_line
+            return self._sync_work
         self.side.wait_stream(self.module.current_stream(self.device))
         with self.module.stream(self.side):
             call(self.comm)
         for tensor in results + inputs if self.on_gpu else ():
             tensor.record_stream(self.side)  # the caller may drop them, and the work, before the call has run
-        return _Aside(self, results)
+        return _AsyncWork(self, results)
 
     def check(self) -> None:
         if self._open:  # a result may be waited for after its group has been destroyed
@@ -54,20 +55,20 @@ class Lane:
         self.close()
 
 
-class _InLine(dist.Work):
+class _SyncWork(dist.Work):
     """A call on the caller's own stream needs no wait. NCCL gives None for it, which C++ cannot take from Python."""
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         return True
 
 
-class _Aside(dist.Work):
-    """The last call on a lane's stream. Waiting for it holds back the current stream, not the host."""
+class _AsyncWork(dist.Work):
+    """The last call on the side stream. Waiting for it holds back the current stream, not the host."""
 
-    def __init__(self, lane: Lane, results: Tensors) -> None:
+    def __init__(self, stream: CommStream, results: Tensors) -> None:
         super().__init__()
-        self._lane, self._results, self._end = lane, results, lane.module.Event()
-        self._end.record(lane.side)
+        self._stream, self._results, self._end = stream, results, stream.module.Event()
+        self._end.record(stream.side)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if timeout:  # as in NCCL, a timeout makes the host wait too
@@ -77,17 +78,17 @@ class _Aside(dist.Work):
                     raise dist.DistBackendError(f"a collective did not finish in {timeout.total_seconds():g} s")
                 time.sleep(_POLL_SECONDS)
         self.synchronize()
-        self._lane.check()
+        self._stream.check()
         return True
 
     def synchronize(self) -> None:
-        self._lane.module.current_stream(self._lane.device).wait_event(self._end)
+        self._stream.module.current_stream(self._stream.device).wait_event(self._end)
 
     block_current_stream = synchronize
 
     def is_completed(self) -> bool:
         ended = self._end.query()
-        self._lane.check()
+        self._stream.check()
         return ended
 
     def result(self) -> Tensors:
@@ -95,8 +96,8 @@ class _Aside(dist.Work):
 
     def get_future(self) -> torch.futures.Future:
         """Complete at once, as NCCL's is: it records the stream, and makes those of its consumers wait."""
-        lane = self._lane
-        future: torch.futures.Future = torch.futures.Future(devices=[lane.device] if lane.on_gpu else None)
-        with lane.module.stream(lane.side):
+        stream = self._stream
+        future: torch.futures.Future = torch.futures.Future(devices=[stream.device] if stream.on_gpu else None)
+        with stream.module.stream(stream.side):
             future.set_result(self._results)
         return future
