@@ -146,7 +146,7 @@ def test_a_weight_that_is_not_finite_is_named():
         wl.Engine(model, quantize="fp8")
 
 
-@pytest.mark.parametrize("old, new", [("model.", ""), ("model.embed_tokens", "lm_head")])
+@pytest.mark.parametrize("old, new", [("model.", ""), ("model.", "model.model."), ("model.embed_tokens", "lm_head")])
 def test_other_names_that_transformers_loads(old, new, tmp_path, on_the_cpu):
     model, path = tiny(num_hidden_layers=1, tie_word_embeddings=True), tmp_path / "model.safetensors"
     model.save_pretrained(tmp_path)

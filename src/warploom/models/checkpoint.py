@@ -109,7 +109,7 @@ class Checkpoint:
                     stored[name] = _Stored(file, key, opened(file).get_slice(key).get_dtype())
         if self.spec.tied and (one := stored.get(self._embedding) or stored.get(self._head)):
             stored = {self._embedding: one, self._head: one} | stored
-        names = [name for param in self.spec.params() for name in _names(param, stored)]
+        names = [name for param in self.spec.params() for row in _names(param, stored) for name in row]
         wanted = {key for name in names for key in self._keys(name, stored)}
         if missing := wanted - stored.keys():
             raise ValueError(f"{self.name} lacks {len(missing)} of the model's weights, such as {min(missing)}")
@@ -144,9 +144,9 @@ class Checkpoint:
         """Into the host's memory."""
         names, shape = _names(param, self._stored), param.shape
         with self._opener() as opened:
-            if names != [param.name]:
+            if names != [[param.name]]:
                 part = shape[1] // len(param.expert_parts), shape[2]
-                return stacked([self._matrix(name, part, opened) for name in names], shape[0], self.dtype)
+                return stacked([[self._matrix(name, part, opened) for name in row] for row in names], self.dtype)
             weight = self._matrix(param.name, shape, opened)
         return dequantized(weight, self.dtype) if param.name == self._embedding else weight
 
@@ -155,12 +155,13 @@ class Checkpoint:
         same = self._stored[self._embedding] == self._stored[self._head]
         if same or not self.spec.tied or self.importer:
             return same
-        return torch.equal(*(self.read(self.spec.embedding._replace(name=at)) for at in (self._embedding, self._head)))
+        pair: list[Any] = [self.read(self.spec.embedding._replace(name=name)) for name in (self._embedding, self._head)]
+        return torch.equal(*pair)
 
 
-def _names(param: Param, stored: dict[str, _Stored]) -> list[str]:
+def _names(param: Param, stored: dict[str, _Stored]) -> list[list[str]]:
     """The weight's own name, or else those of each expert's parts."""
     if param.name in stored or not param.expert_parts:
-        return [param.name]
+        return [[param.name]]
     owner = param.name.rpartition(".")[0]
-    return [f"{owner}.{expert}.{part}.weight" for expert in range(param.shape[0]) for part in param.expert_parts]
+    return [[f"{owner}.{expert}.{part}.weight" for part in param.expert_parts] for expert in range(param.shape[0])]

@@ -15,7 +15,8 @@ from warploom.models.checkpoint import Checkpoint
 from warploom.models.live import LiveModule
 from warploom.models.shard import Shard, Split
 from warploom.models.spec import ModelSpec, Param, Weights
-from warploom.models.weights import on_meta, part_of
+from warploom.models.weights import meta_twin, part_of
+from warploom.torch_private.pytree import tree_map_only
 
 Source = Checkpoint | LiveModule
 
@@ -42,7 +43,7 @@ class Model(NamedTuple):
         """A model that launches the same kernels: meta weights, the first layer, and one of each kind of the rest."""
         first, *rest = self.spec.layers
         kinds = {(layer, *map(format_of, layer.own(self.weights).values())): layer for layer in rest}
-        weights = {name: on_meta(weight) for name, weight in self.weights.items()}
+        weights = tree_map_only(Tensor, meta_twin, self.weights)
         return self._replace(spec=replace(self.spec, layers=(first, *kinds.values())), weights=weights)
 
 
@@ -54,7 +55,7 @@ def open_source(model_or_name: Any, device: torch.device | None = None) -> Sourc
     return Checkpoint(os.path.expanduser(model_or_name), device or default, getattr(model_or_name, "dtype", None))
 
 
-def _quantized(weight: Tensor, param: Param, scheme: str) -> Weight:
+def _quantized(weight: Any, param: Param, scheme: str) -> Weight:
     if not param.quantizable:
         check_finite(param.name, weight)
         return weight

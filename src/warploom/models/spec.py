@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from warploom.formats.packed import Weight
 from warploom.models.shard import Shard, Split
 from warploom.models.weights import alike
 from warploom.ops.attention.rope import Rope
 from warploom.ops.linear.dispatch import linear
 from warploom.ops.norm.api import Norm
 
-Weights = Mapping[str, Weight]
+Weights = Mapping[str, Any]  # tensors by name, of which the matrices may be packed
 
 
 def unsupported(what: str, supported: Any = ()) -> ValueError:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from warploom.formats.packed import Weight, format_of, stack
-from warploom.torch_private.pytree import tree_map_only
 
 
 def dequantized(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -21,12 +20,10 @@ def alike(weights: Sequence[Weight]) -> tuple[Weight, ...]:
     return tuple(dequantized(weight, dtype) for weight in weights)
 
 
-def stacked(parts: Sequence[Weight], experts: int, dtype: torch.dtype) -> Weight:
-    """Each expert's parts end to end. They are dequantised unless each begins a block of scales."""
-    each = len(parts) // experts
-    if packed := stack([parts[first : first + each] for first in range(0, len(parts), each)]):
-        return packed
-    return torch.cat([dequantized(part, dtype) for part in parts]).unflatten(0, (experts, -1))
+def stacked(experts: Sequence[Sequence[Weight]], dtype: torch.dtype) -> Weight:
+    """Each expert's parts end to end, dequantised where their format cannot join them."""
+    dense = (dequantized(part, dtype) for parts in experts for part in parts)
+    return stack(experts) or torch.cat(list(dense)).unflatten(0, (len(experts), -1))
 
 
 def part_of(weight: Weight, axis: int, part: range, dtype: torch.dtype) -> Weight:
@@ -40,7 +37,3 @@ def meta_twin(tensor: Tensor) -> Tensor:
     """A meta tensor of the same layout."""
     storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.element_size(), dtype=tensor.dtype, device="meta")
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def on_meta(weight: Weight) -> Weight:
-    return tree_map_only(Tensor, meta_twin, weight)
