@@ -238,7 +238,8 @@ def _a_step_fails_on_one_rank():
 
     with sharded() as engine:
         if is_last():
-            engine._worker.runner.decoder.sublayers[2] = None, fail
+            sublayers = engine._worker.runner.decoder.sublayers
+            sublayers[2] = sublayers[2][0], fail
         with pytest.raises(RuntimeError, match="no room" if is_last() else "has lost rank") as caught:
             engine.generate(PROMPTS, 5)
         dist.barrier()
