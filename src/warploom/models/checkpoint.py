@@ -106,7 +106,8 @@ class Checkpoint:
                     name = key
                     for pattern, replacement in self.spec.renames:
                         name = re.sub(pattern, replacement, name)
-                    stored[name] = _Stored(file, key, opened(file).get_slice(key).get_dtype())
+                    if name == key or name not in stored:
+                        stored[name] = _Stored(file, key, opened(file).get_slice(key).get_dtype())
         if self.spec.tied and (one := stored.get(self._embedding) or stored.get(self._head)):
             stored = {self._embedding: one, self._head: one} | stored
         names = [name for param in self.spec.params() for row in _names(param, stored) for name in row]

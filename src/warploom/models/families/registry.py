@@ -27,7 +27,12 @@ FAMILIES: dict[str, Family] = {}
 
 def family(model_type: str, architecture: str, fields: set[str]) -> Callable[[Describe], Describe]:
     """architecture: Transformers' class. fields: those of the configuration that the function takes into account."""
-    return lambda function: FAMILIES.setdefault(model_type, Family(architecture, fields, function)).describe
+
+    def register(function: Describe) -> Describe:
+        FAMILIES[model_type] = Family(architecture, fields, function)
+        return function
+
+    return register
 
 
 def architectures() -> list[str]:
