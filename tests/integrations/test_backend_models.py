@@ -5,8 +5,6 @@ import torch
 from model_zoo import BERT_LAYER, EXPECTED, LAYERS, WIDTH, build, calls, check_model, example, work
 from torch._inductor.utils import run_and_get_code
 
-from warploom.compiler.fusion import rewrite
-
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_every_linear_layer_is_fused(graphs, name):
@@ -42,13 +40,6 @@ def test_a_bert_layer_is_seven_launches_and_no_copy(lowered):
     assert calls(lowered[0]) == BERT_LAYER * LAYERS
     assert work(lowered[0]) == ["linear", "attention", "linear", "norm", "linear", "linear", "norm"] * LAYERS
     assert "cpp_fused" not in code
-
-
-def test_standalone_norms_can_be_switched_off(graphs, monkeypatch):
-    monkeypatch.setattr(rewrite, "STANDALONE_NORMS", False)
-    model = build("bert")
-    check_model(torch.compile(model, backend="warploom"), model, example("bert"))
-    assert calls(graphs[0]) == [call for call in EXPECTED["bert"] if call != "norm"]
 
 
 def masks(graph):

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from warploom.bench import one_line, progress
 from warploom.runtime.versions import (
-    COMPUTE_GROUPS_DRIVER,
-    DEPENDENT_LAUNCH_DRIVER,
+    GREEN_CONTEXT_DRIVER,
     OLDEST,
+    PDL_DRIVER,
     cuda_version,
     dotted,
     require,
@@ -21,8 +21,8 @@ OK, WARNING, FAULT, SKIPPED = "ok", "warning", "fault", "skipped"
 # Needs the `a` of sm_90a, so it compiles only where the real kernels can.
 _PROBE = 'extern "C" __global__ void probe() { asm volatile("wgmma.fence.sync.aligned;"); }'
 _LOST_BEFORE = {
-    DEPENDENT_LAUNCH_DRIVER: "kernels do not overlap their launches, which is slower",
-    COMPUTE_GROUPS_DRIVER: "compute groups raise an error",
+    PDL_DRIVER: "kernels do not overlap their launches, which is slower",
+    GREEN_CONTEXT_DRIVER: "compute groups raise an error",
 }
 
 

@@ -21,7 +21,7 @@ _DEFAULTS = {"shape_padding": False}
 def backend(
     graph: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """The Dynamo backend. `mode` and `options` are Inductor's."""
+    """The Dynamo backend. `mode` and `options` are torch.compile's, and mean what they do for Inductor."""
     return compile_and_report(graph, inputs, mode, options)[0]
 
 

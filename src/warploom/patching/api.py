@@ -25,6 +25,7 @@ def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
 
     A Transformers model also gets warploom's attention and experts. Optimising a model again returns the same report.
 
+    model: any nn.Module that has not been through torch.compile or TorchScript. It is changed in place.
     quantize: "w8a16", "w8a8" or "fp8" replaces the layers' weights, for good. Without it none is replaced or copied.
     """
     _check_model(model)

@@ -223,7 +223,7 @@ class Forward(Patch):
 
 
 class Decoding(Patch):
-    """With a static cache, `generate` compiles the decoding step itself, and would do so with plain Inductor."""
+    """With a static cache, `generate` compiles the decode step itself, and would do so with plain Inductor."""
 
     method = "get_compiled_call"
 

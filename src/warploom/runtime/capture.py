@@ -20,7 +20,7 @@ _spare: dict[int, list[torch.cuda.Stream]] = {}  # by device. None is destroyed:
 
 
 def private_stream(device: torch.device, owner: object) -> torch.cuda.Stream:
-    """A non-blocking stream of the current compute group, if there is one.
+    """A non-blocking stream of the current green context, if there is one.
 
     It is `owner`'s alone while that lives, whereas torch.cuda.Stream deals out the same 32 in turn.
     """

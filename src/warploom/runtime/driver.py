@@ -14,7 +14,7 @@ from warploom.runtime.integers import round_up
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.plan import Launch
 from warploom.runtime.target import describe
-from warploom.runtime.versions import COMPUTE_GROUPS_DRIVER, DEPENDENT_LAUNCH_DRIVER, cuda_version, dotted
+from warploom.runtime.versions import GREEN_CONTEXT_DRIVER, PDL_DRIVER, cuda_version, dotted
 
 _SWIZZLES = {
     32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -109,7 +109,7 @@ def _configure(launch: Launch, clusters: int, stream: int) -> Any:
     else:
         start.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         # Any launch may be captured. On an older driver, a kernel just starts after the one before it has ended.
-        start.value.programmaticStreamSerializationAllowed = int(_version() >= DEPENDENT_LAUNCH_DRIVER)
+        start.value.programmaticStreamSerializationAllowed = int(_version() >= PDL_DRIVER)
     cluster.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cluster.value.clusterDim.x = launch.cluster_blocks
     cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
@@ -119,7 +119,7 @@ def _configure(launch: Launch, clusters: int, stream: int) -> Any:
 
 
 def resident_clusters(launch: Launch, device: int) -> int:
-    """How many of the launch's clusters, or blocks if it has none, the card or current compute group holds at once."""
+    """How many of the launch's clusters, or blocks if it has none, the GPU or current green context holds at once."""
     adopt_thread(device)
     _, function = load(launch.kernel, launch.shared_bytes, device)
     where = describe(device)
@@ -132,10 +132,10 @@ def resident_clusters(launch: Launch, device: int) -> int:
 
 
 def split_sms(device: int, count: int, sms: int) -> list[Any]:
-    """Up to `count` disjoint sets of the card's SMs. The driver rounds `sms` up to a size that it can make."""
-    if (version := _version()) < COMPUTE_GROUPS_DRIVER:
+    """Up to `count` disjoint sets of the GPU's SMs. The driver rounds `sms` up to a size that it can make."""
+    if (version := _version()) < GREEN_CONTEXT_DRIVER:
         raise DriverError(
-            f"compute groups need a driver for CUDA {dotted(COMPUTE_GROUPS_DRIVER)} or newer, but this one supports "
+            f"compute groups need a driver for CUDA {dotted(GREEN_CONTEXT_DRIVER)} or newer, but this one supports "
             f"{dotted(version)}: update the driver"
         )
     adopt_thread(device)

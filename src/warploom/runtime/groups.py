@@ -1,4 +1,4 @@
-"""Compute groups: disjoint sets of a card's SMs, each behind a stream of its own. CUDA calls them green contexts."""
+"""`wl.compute_groups`: green contexts, which are disjoint sets of a GPU's SMs, each behind a stream of its own."""
 
 import math
 import threading
@@ -19,12 +19,12 @@ _lock = threading.Lock()
 
 
 class ComputeGroup:
-    """Some of a GPU's SMs. What is launched or captured on `stream` runs on them alone. See `compute_groups`."""
+    """A green context of `sms` SMs of `device`. What is launched or captured on `stream` runs on them alone."""
 
-    def __init__(self, context: Any, device: torch.device, part: Target) -> None:
-        self._context, self._part = context, part
+    def __init__(self, context: Any, device: torch.device, target: Target) -> None:
+        self._context, self._target = context, target
         self._spare: list[torch.cuda.Stream] = []
-        self.device, self.sms = device, part.sms
+        self.device, self.sms = device, target.sms
         self.stream = self._new_stream()
 
     def __repr__(self) -> str:
@@ -34,7 +34,7 @@ class ComputeGroup:
         from warploom.runtime import driver
 
         raw = driver.green_stream(self._context)
-        group_streams[raw], _by_stream[raw] = self._part, self
+        group_streams[raw], _by_stream[raw] = self._target, self
         return torch.cuda.ExternalStream(raw, self.device)
 
 
@@ -42,7 +42,8 @@ def compute_groups(split: int | Sequence[int], *, device: torch.device | str | i
     """Divide a GPU's SMs into disjoint groups. Operators called on a group's stream size their grids to it.
 
     split: a number of groups, which are equal and as large as can be, or a list of each one's number of SMs.
-    The same split gives the same groups again. Groups of different splits may share SMs.
+        The same split gives the same groups again. Groups of different splits may share SMs.
+    device: the GPU, by default the current one.
     """
     wanted = _checked_split(split)
     gpu = hopper_gpu(device, "compute groups")
@@ -55,7 +56,7 @@ def compute_groups(split: int | Sequence[int], *, device: torch.device | str | i
 
 
 def borrow_stream(stream: torch.cuda.Stream, owner: object) -> torch.cuda.Stream | None:
-    """Another stream of the same compute group, if `stream` has one. It is `owner`'s alone while that lives."""
+    """Another stream of the same green context, if `stream` has one. It is `owner`'s alone while that lives."""
     if (group := _by_stream.get(stream.cuda_stream)) is None:
         return None
     with _lock:
@@ -86,7 +87,7 @@ def _grain(index: int) -> int:
 
 
 def _equal_sizes(index: int, count: int) -> tuple[int, ...]:
-    """The card's GPCs are uneven, so the driver may make fewer sets than there are SMs for."""
+    """The GPU's GPCs are uneven, so the driver may make fewer sets than there are SMs for."""
     total, grain = describe_card(index).sms, _grain(index)
     for sms in range(total // count // grain * grain, 0, -grain):
         if len(_sets(index, count, sms)) == count:
@@ -99,11 +100,11 @@ def _make(gpu: torch.device, sizes: tuple[int, ...]) -> list[ComputeGroup]:
     """The driver makes only equal sets, so unequal groups are each joined from several."""
     from warploom.runtime import driver
 
-    card, grain = describe_card(gpu.index), _grain(gpu.index)
+    whole, grain = describe_card(gpu.index), _grain(gpu.index)
     if odd := [sms for sms in sizes if sms % grain]:
         raise ValueError(f"split asks for a group of {odd[0]} SMs, but this GPU's groups hold multiples of {grain}")
-    if sum(sizes) > card.sms:
-        raise ValueError(f"split asks for {sum(sizes)} SMs in all, but this GPU has {card.sms}")
+    if sum(sizes) > whole.sms:
+        raise ValueError(f"split asks for {sum(sizes)} SMs in all, but this GPU has {whole.sms}")
     unit = math.gcd(*sizes)
     sets = _sets(gpu.index, sum(sizes) // unit, unit)
     if len(sets) * unit < sum(sizes):
@@ -112,5 +113,5 @@ def _make(gpu: torch.device, sizes: tuple[int, ...]) -> list[ComputeGroup]:
         )
     unused = iter(sets)
     contexts = [driver.green_context(gpu.index, list(islice(unused, sms // unit))) for sms in sizes]
-    parts = [card._replace(sms=sms, grain=grain) for sms in sizes]
-    return [ComputeGroup(context, gpu, part) for context, part in zip(contexts, parts, strict=True)]
+    targets = [whole._replace(sms=sms, grain=grain) for sms in sizes]
+    return [ComputeGroup(context, gpu, target) for context, target in zip(contexts, targets, strict=True)]

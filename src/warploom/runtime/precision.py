@@ -9,5 +9,5 @@ def exact_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def without_autocast(x: torch.Tensor) -> torch.autocast:
-    """Autocast would take a reference's products back to 16 bits."""
+    """Autocast would take a reference's matmuls back to 16 bits."""
     return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)

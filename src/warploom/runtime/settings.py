@@ -54,7 +54,7 @@ class Settings:
     cache: Path | None
     on_miss: str
     disable: frozenset[str]
-    tuning: Path | EllipsisType | None  # ... is the card's own file in the cache
+    tuning: Path | EllipsisType | None  # ... is the GPU's own file in the cache
 
     def __init__(self) -> None:
         self.on_retune: list[Callable[[], None]] = []  # called in turn when another tuning table may apply
@@ -89,7 +89,7 @@ def configure(
     on_miss: "compile" a kernel that the cache lacks, or "raise" (WARPLOOM_ON_MISS; default "compile").
     disable: operators that run their PyTorch reference in place of a kernel (WARPLOOM_DISABLE; default none).
     tuning: a file from `warploom tune`, which is read anew, or None to use none (WARPLOOM_TUNING, where "off" is
-        None; default: the card's file in the cache, if there is one).
+        None; default: the GPU's file in the cache, if there is one).
     """
     if reset := cache is ... and on_miss is ... and disable is ... and tuning is ...:
         settings.read_environment()

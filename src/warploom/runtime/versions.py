@@ -6,8 +6,8 @@ from packaging.version import Version
 
 OLDEST = {"torch": (2, 11), "transformers": (5, 0)}
 OLDEST_NVRTC = (12, 6)
-# The first drivers whose graphs can hold a dependent launch, and that have cuGreenCtxStreamCreate, by CUDA version.
-DEPENDENT_LAUNCH_DRIVER, COMPUTE_GROUPS_DRIVER = (12, 3), (12, 5)
+# The first drivers whose graphs can hold a PDL launch, and that have cuGreenCtxStreamCreate, by CUDA version.
+PDL_DRIVER, GREEN_CONTEXT_DRIVER = (12, 3), (12, 5)
 
 
 def dotted(version: tuple[int, ...]) -> str:

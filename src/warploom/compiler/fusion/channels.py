@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from warploom.compiler.fusion.epilogue import Peeler, float_operand
+from warploom.compiler.fusion.epilogue import EpilogueParser, float_operand
 from warploom.compiler.fusion.nodes import (
     CAST,
     FLOATS,
@@ -40,7 +40,7 @@ def source(node: Any) -> Any:
     return node
 
 
-class ChannelEpilogue(Peeler):
+class ChannelEpilogue(EpilogueParser):
     def __init__(self, result: Term, filters: Any) -> None:
         super().__init__(result)
         self.filters = filters

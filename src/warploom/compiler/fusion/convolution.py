@@ -6,9 +6,9 @@ from torch.fx import Graph, Node
 
 from warploom.compiler.fusion.channels import VECTORS, ChannelEpilogue
 from warploom.compiler.fusion.layouts import CONV, CONV_NAMES, keep_channels_last
+from warploom.compiler.fusion.matcher import Matcher
 from warploom.compiler.fusion.nodes import Builder, argument, aten, input_index, is_tensor, same, value
 from warploom.compiler.fusion.outcome import Outcome, convolution_fallback_reason
-from warploom.compiler.fusion.tails import Downstream
 
 
 class _Fused(NamedTuple):
@@ -17,7 +17,7 @@ class _Fused(NamedTuple):
     epilogue: dict[str, Any]  # the operator's arguments, by name
 
 
-class _Tail(Downstream[_Fused]):
+class _ConvMatcher(Matcher[_Fused]):
     def _can_write(self, end: Node) -> bool:
         return value(end).dtype is self.dtype
 
@@ -39,7 +39,7 @@ def rewrite_convolutions(graph: Graph) -> list[Outcome]:
             continue
         if reason := _fallback_reason(node):
             outcomes.append(Outcome("conv2d", _weight_index(argument(node, 1)), reason=reason))
-        elif fused := _Tail([node], [], order, taken).longest():
+        elif fused := _ConvMatcher([node], [], order, taken).longest():
             found.append(fused)
     for end, call in [(fused.end, _emit(fused)) for fused in found]:
         end.replace_all_uses_with(call)

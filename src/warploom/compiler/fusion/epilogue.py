@@ -1,11 +1,11 @@
-"""Sorts the arithmetic after a product into the operator's arguments, in the order in which it applies them."""
+"""Sorts the arithmetic after a GEMM into the operator's arguments, in the order in which it applies them."""
 
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from warploom.compiler.fusion.layer import Block, Layer, Product
+from warploom.compiler.fusion.layer import Block, Gemm, Layer
 from warploom.compiler.fusion.nodes import is_number, is_vector, value
 from warploom.compiler.fusion.terms import OPERAND, PART, Term, to_program
 from warploom.gemm.tracer import Untranslatable
@@ -13,7 +13,7 @@ from warploom.ops.linear.call import MAX_OPERANDS
 from warploom.runtime.checks import ACTIVATIONS
 
 
-class Peeler:
+class EpilogueParser:
     """Peels `result` from the inside. A step can be an argument only if nothing else reads the value before it."""
 
     def __init__(self, result: Term) -> None:
@@ -38,15 +38,15 @@ class Peeler:
         return h, None
 
 
-class Epilogue(Peeler):
+class GemmEpilogue(EpilogueParser):
     def __init__(self, layer: Layer, result: Term) -> None:
         super().__init__(result)
         self.layer = layer
 
-    def fill(self, products: dict[Term, Product]) -> None:
-        """For products of the graph's own. Two of them, or the halves of one, must meet in a gate."""
+    def fill(self, gemms: dict[Term, Gemm]) -> None:
+        """For GEMMs of the graph's own. Two of them, or the halves of one, must meet in a gate."""
         layer = self.layer
-        sides = [self._biased(term, product) for term, product in products.items()]
+        sides = [self._biased(term, gemm) for term, gemm in gemms.items()]
         if len(sides) == 1:
             h, block = sides[0]
             users = self.users.get(h, [])
@@ -76,19 +76,19 @@ class Epilogue(Peeler):
         if len(self.layer.operands) > MAX_OPERANDS:
             raise Untranslatable("too many operands")
 
-    def _biased(self, h: Term, product: Product) -> tuple[Term, Block]:
+    def _biased(self, h: Term, gemm: Gemm) -> tuple[Term, Block]:
         user, other = self._step(h, "add")
         bias = float_operand(other)
-        if user and is_vector(bias, product.width) and value(bias).dtype in (value(product.x).dtype, torch.float32):
-            return user, Block(product, bias)
-        return h, Block(product)
+        if user and is_vector(bias, gemm.width) and value(bias).dtype in (value(gemm.x).dtype, torch.float32):
+            return user, Block(gemm, bias)
+        return h, Block(gemm)
 
     def _gate(self, gate: Term, sides: list[tuple[Term, Block]], blocks: list[Block]) -> Term:
         user, other = self._step(gate, "mul")
         up = next(h for h, block in sides if block is blocks[1])
         bias_dtypes = {value(block.bias).dtype for block in blocks if block.bias}
         if user is None or other is not up or len(self.users[up]) != 1 or len(bias_dtypes) > 1:
-            raise Untranslatable("two products that are not a gate")
+            raise Untranslatable("two GEMMs that are not a gate")
         return user
 
 

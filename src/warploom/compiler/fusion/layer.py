@@ -1,4 +1,4 @@
-"""One future call of the linear operator: read from a product in the graph, and written back as one."""
+"""One future call of the linear operator: read from a GEMM in the graph, and written back as one."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,15 +23,15 @@ from warploom.compiler.fusion.norms import FoundNorm
 from warploom.formats.format import ROWS
 from warploom.formats.packed import DENSE, PackedWeight, flatten, unflatten
 from warploom.gemm.program import Program
-from warploom.torch_private.dispatcher import by_name
+from warploom.torch_private.dispatcher import by_name, parameters
 
 LINEAR = torch.ops.warploom.linear.default
-_NAMES = [item.name for item in LINEAR._schema.arguments]
+_NAMES = [item.name for item in parameters(LINEAR)]
 _FUSIONS = "norm_centre", "scale", "factor", "residual", "activation", "program"
 Frame = tuple[Any, ...] | None  # the leading sizes under which rows are seen, as a reshape takes them; None for x's own
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """x @ weight, for a dense weight [K, N]. A packed one is [N, K], and has nodes for its parts and sizes."""
 
     node: Node
@@ -51,7 +51,7 @@ class Product(NamedTuple):
 
     @property
     def family(self) -> Any:
-        """What products must share to become one call."""
+        """What GEMMs must share to become one call."""
         return origin(self.x), isinstance(self.weight, PackedWeight) and (self.weight.format, self.fast_accumulation)
 
 
@@ -61,7 +61,7 @@ def packed_weights(node: Node) -> tuple[Any, ...]:
     return () if given.get("format", DENSE) == DENSE else unflatten(given["weights"], given["format"], given["sizes"])
 
 
-def _read_packed(node: Node, weight: PackedWeight) -> Product | None:
+def _read_packed(node: Node, weight: PackedWeight) -> Gemm | None:
     """A call that does no more than F.linear, as a quantised layer's is."""
     given = by_name(LINEAR, node.args, node.kwargs)
     x, (bias,) = given["x"], given["biases"] or [None]
@@ -71,10 +71,10 @@ def _read_packed(node: Node, weight: PackedWeight) -> Product | None:
         return None
     if not weight.format.can_narrow(ROWS, 1):  # the halves of a gate may begin at any row
         return None
-    return Product(node, x, weight, bias, given.get("fast_accumulation", False))
+    return Gemm(node, x, weight, bias, given.get("fast_accumulation", False))
 
 
-def _read_dense(node: Node) -> Product | None:
+def _read_dense(node: Node) -> Gemm | None:
     if node.target in (aten.mm.default, aten.addmm.default):
         x, matrix = argument(node, len(node.args) - 2), argument(node, len(node.args) - 1)
     elif node.target is aten.bmm.default:  # what matmul makes of a linear layer whose input it cannot flatten
@@ -85,27 +85,27 @@ def _read_dense(node: Node) -> Product | None:
             matrix = matrix.args[0]
     else:
         return None
-    return Product(node, x, matrix) if all(map(is_tensor, (node, x, matrix))) and value(matrix).dim() == 2 else None
+    return Gemm(node, x, matrix) if all(map(is_tensor, (node, x, matrix))) and value(matrix).dim() == 2 else None
 
 
-def read_product(node: Node) -> Product | None:
+def read_gemm(node: Node) -> Gemm | None:
     packed = packed_weights(node)
-    product = _read_packed(node, packed[0]) if len(packed) == 1 else _read_dense(node)
-    empty = product and any(same(size, 0) for size in (*value(product.x).shape, *value(node).shape))
-    return None if empty else product
+    gemm = _read_packed(node, packed[0]) if len(packed) == 1 else _read_dense(node)
+    empty = gemm and any(same(size, 0) for size in (*value(gemm.x).shape, *value(node).shape))
+    return None if empty else gemm
 
 
 class Block(NamedTuple):
-    """Rows of the weight: all of a product's, or one half."""
+    """Rows of the weight: all of a GEMM's, or one half."""
 
-    product: Product
+    gemm: Gemm
     bias: Node | None = None
     half: int | None = None
 
 
 @dataclass(eq=False)
 class Layer:
-    root: Node  # a product, or a call that the user made
+    root: Node  # a GEMM, or a call that the user made
     end: Node  # the node whose value the call gives
     end_frame: Frame = None
     frame: Frame = None  # the one in which the operands broadcast
@@ -121,7 +121,7 @@ class Layer:
     def gated(self) -> bool:
         return len(self.blocks) == 2
 
-    def tail_labels(self) -> list[str]:
+    def epilogue_labels(self) -> list[str]:
         """What happens after the bias."""
         present = {
             str(self.activation): self.activation,
@@ -156,7 +156,7 @@ def emit(layers: list[Layer], norm: FoundNorm | None) -> dict[Node, Node]:
     for layer in layers:
         part = result
         if len(layers) > 1:
-            stop = start + (fixed(layer.blocks[0].product.width) or 0)
+            stop = start + (fixed(layer.blocks[0].gemm.width) or 0)
             part, start = build.call(aten.slice.Tensor, result, value(result).dim() - 1, start, stop), stop
         if layer.end_frame is not None and not same_shape(value(part).shape, value(layer.end).shape):
             part = build.reshape(part, layer.end_frame)
@@ -175,8 +175,8 @@ def _arguments(build: Builder, layers: list[Layer], norm: FoundNorm | None, fram
     blocks = [block for layer in layers for block in layer.blocks]
     if [block.half for block in blocks] == [0, 1]:
         blocks = [blocks[0]._replace(half=None)]
-    # A matrix, as for Inductor's own products: reshaping fixes a row-major layout where it would be free to choose.
-    x = blocks[0].product.x if norm is None else build.reshape(norm.x, (-1,))
+    # A matrix, as for Inductor's own GEMMs: reshaping fixes a row-major layout where it would be free to choose.
+    x = blocks[0].gemm.x if norm is None else build.reshape(norm.x, (-1,))
     weights, biases = zip(*(_block(build, block) for block in blocks), strict=True)
     parts, format, sizes = flatten(weights)
     return {
@@ -195,7 +195,7 @@ def _arguments(build: Builder, layers: list[Layer], norm: FoundNorm | None, fram
         "constant_weight": False,  # a graph's input may have been written by the kernel just before it
         "format": format,
         "sizes": sizes,
-        "fast_accumulation": blocks[0].product.fast_accumulation,
+        "fast_accumulation": blocks[0].gemm.fast_accumulation,
     }
 
 
@@ -212,17 +212,17 @@ class _Sliced(NamedTuple):
 
 def _block(build: Builder, block: Block) -> tuple[Any, Node | None]:
     """The weight [N, K] and the bias, as views."""
-    weight, bias = block.product.weight, build.vector(block.bias)
+    weight, bias = block.gemm.weight, build.vector(block.bias)
     if isinstance(weight, Node):
         transposed = weight.target is aten.permute.default and list(argument(weight, 1)) == [1, 0]
         weight = argument(weight, 0) if transposed else build.call(aten.permute.default, weight, [1, 0])
     if block.half is None:
         return weight, bias
-    rows = (fixed(block.product.width) or 0) // 2
+    rows = (fixed(block.gemm.width) or 0) // 2
     span = block.half * rows, rows
     bias = bias and _Sliced(build, bias).narrow(0, *span).node
     if isinstance(weight, Node):
         return _Sliced(build, weight).narrow(0, *span).node, bias
-    views = weight.format.narrow([_Sliced(build, part) for part in block.product.parts], ROWS, *span)
+    views = weight.format.narrow([_Sliced(build, part) for part in block.gemm.parts], ROWS, *span)
     parts: Any = tuple(view.node for view in views)
     return PackedWeight(weight.format, parts, (rows, weight.shape[1])), bias

@@ -1,7 +1,7 @@
 """Questions about the nodes of an ATen graph, and a way to add some. Nothing here puts a guard on a dynamic size."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,12 +12,21 @@ from torch.fx.node import map_arg
 from warploom.torch_private.aten import UNSAFE_VIEW
 from warploom.torch_private.dispatcher import OpOverload, aten_name, parameters
 
+T = TypeVar("T")
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, UNSAFE_VIEW)
 COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _READ_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "resize", "resize_as", "view_as_complex")
+
+
+def reachable(start: T, neighbours: Callable[[T], Iterable[T]]) -> list[T]:
+    """Nearest first, beginning with `start`."""
+    found = [start]
+    for item in found:
+        found.extend(other for other in neighbours(item) if other not in found)
+    return found
 
 
 def value(node: Any) -> Any:
@@ -120,7 +129,7 @@ def readers(node: Node) -> Iterator[Node]:
         yield from readers(user) if keeps_rows(user) else (user,)
 
 
-def unwidened(node: Any) -> Any:
+def before_upcast(node: Any) -> Any:
     """A node as it was before any exact cast to fp32."""
     while isinstance(node, Node) and node.target is CAST and value(node).dtype is torch.float32:
         if value(node.args[0]).dtype not in FLOATS:

@@ -10,13 +10,13 @@ from torch.fx import Graph, Node
 from warploom.compiler.fusion.nodes import (
     CAST,
     argument,
+    before_upcast,
     is_number,
     is_tensor,
     is_vector,
     name_of,
     pairs,
     same_shape,
-    unwidened,
     value,
 )
 
@@ -46,7 +46,7 @@ def base_of(node: Any, exponent: float) -> Any:
     name = name_of(node)
     if name == {0.5: "sqrt", -0.5: "rsqrt"}.get(exponent, "") or (name == "pow" and node.args[1] == exponent):
         return node.args[0]
-    if exponent == 2 and name == "mul" and unwidened(node.args[0]) is unwidened(node.args[1]):
+    if exponent == 2 and name == "mul" and before_upcast(node.args[0]) is before_upcast(node.args[1]):
         return node.args[0]
     return base_of(node.args[0], 0.5) if exponent == -0.5 and name == "reciprocal" else None
 
@@ -63,14 +63,14 @@ def _statistic(node: Any, name: str) -> Any:
     keeps = argument(node, 2, "keepdim") if name_of(node) == "mean" else node.kwargs.get("keepdim")
     if not keeps or not axes or list(axes) not in ([-1], [value(x).dim() - 1]):
         return None
-    return unwidened(x) if name == "mean" or node.kwargs.get("correction") == 0 else None
+    return before_upcast(x) if name == "mean" or node.kwargs.get("correction") == 0 else None
 
 
 def _subject(node: Any) -> tuple[Any, bool]:
     """What a node is made from, and whether the mean has been taken off."""
-    node = unwidened(node)
+    node = before_upcast(node)
     if name_of(node) == "sub" and not node.kwargs:
-        x = unwidened(node.args[0])
+        x = before_upcast(node.args[0])
         if _statistic(node.args[1], "mean") is x:
             return x, True
     return node, False
@@ -101,7 +101,7 @@ def _with_parameters(norm: FoundNorm) -> FoundNorm:
         (user,) = norm.end.users
         if not is_tensor(user) or value(user).dtype not in dtypes or not same_shape(value(user).shape, x.shape):
             break
-        others = [unwidened(b) for name in ("mul", "add") for a, b in pairs(user, name) if a is norm.end]
+        others = [before_upcast(b) for name in ("mul", "add") for a, b in pairs(user, name) if a is norm.end]
         other = others[0] if others and is_vector(others[0], x.shape[-1]) else None
         if user.target is CAST or name_of(user) == "clone":
             pass
@@ -124,6 +124,6 @@ def _offset(weight: Node, dtypes: tuple[torch.dtype, ...]) -> tuple[Node, float]
     """Gemma's 1 + w. Only a sum made in fp32 is the kernel's: a narrower one rounds, and stays in the graph."""
     if value(weight).dtype is torch.float32:
         for tensor, number in pairs(weight, "add"):
-            if is_number(number) and value(unwidened(tensor)).dtype in dtypes:
-                return unwidened(tensor), float(number)
+            if is_number(number) and value(before_upcast(tensor)).dtype in dtypes:
+                return before_upcast(tensor), float(number)
     return weight, 0.0

@@ -8,13 +8,14 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
 
 import warploom.compiler.masks  # noqa: F401  (defines the operators)
-from warploom.compiler.fusion.nodes import argument
+from warploom.compiler.fusion.nodes import argument, reachable
 
 SDPA = torch.nn.functional.scaled_dot_product_attention
 MASKED = torch.ops.warploom.masked_attention
 _READERS = (SDPA, MASKED, torch.ops.warploom.key_ranges)
 # Their values are among their argument's.
 _SELECTIONS = (operator.getitem, "expand", "unsqueeze", "contiguous", "detach")
+_ONES = (torch.ones, torch.ones_like, "new_ones")
 _CASTS = ("to", "bool")
 _HARMLESS = (*_SELECTIONS, *_CASTS, operator.add, operator.ge, operator.and_, "new_ones", "size", *_READERS)
 _ROOTS = (torch.rsqrt, torch.sqrt, torch.pow, operator.pow, "rsqrt", "sqrt", "pow")
@@ -48,7 +49,7 @@ def _all_ones(node: Any) -> bool:
         return all(map(_all_ones, node.args))
     if node.target is operator.ge:
         return node.args[1] == 0 and _counts_from_zero(node.args[0])
-    return node.target in (torch.ones, torch.ones_like, "new_ones")
+    return node.target in _ONES
 
 
 def _counts_from_zero(node: Any) -> bool:
@@ -61,14 +62,12 @@ def _counts_from_zero(node: Any) -> bool:
 
 def _never_written(mask: Any) -> bool:
     """Dynamo's graph still has in-place operations, which could reach the mask through any view of its sources."""
-    related = [mask]
-    for node in related:
-        if any(user.target not in _HARMLESS for user in node.users):
-            return False
-        is_source = node.target in (torch.ones, torch.ones_like, "new_ones", torch.arange)
-        neighbours = [*([] if is_source else node.all_input_nodes), *node.users]
-        related += [n for n in neighbours if _dtype(n) and n.target not in _READERS and n not in related]
-    return True
+
+    def related(node: Node) -> list[Node]:
+        inputs = [] if node.target in (*_ONES, torch.arange) else node.all_input_nodes
+        return [other for other in (*inputs, *node.users) if _dtype(other) and other.target not in _READERS]
+
+    return all(user.target in _HARMLESS for node in reachable(mask, related) for user in node.users)
 
 
 def fix_epsilons(module: GraphModule) -> None:

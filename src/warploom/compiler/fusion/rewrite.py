@@ -9,17 +9,13 @@ from torch.fx import Graph, GraphModule, Node
 import warploom.ops.moe.dispatch  # noqa: F401  (defines the operator)
 from warploom.compiler.fusion import nodes
 from warploom.compiler.fusion.convolution import rewrite_convolutions
-from warploom.compiler.fusion.layer import LINEAR, Layer, Product, emit, emit_norm, packed_weights, read_product
+from warploom.compiler.fusion.layer import LINEAR, Gemm, Layer, emit, emit_norm, packed_weights, read_gemm
+from warploom.compiler.fusion.matcher import GemmMatcher, is_pointwise
 from warploom.compiler.fusion.nodes import argument, input_index, origin, readers, same, value
 from warploom.compiler.fusion.norms import FoundNorm, find_norms
 from warploom.compiler.fusion.outcome import Outcome, fallback_reason
 from warploom.compiler.fusion.siblings import group_siblings
-from warploom.compiler.fusion.tails import Tail, is_pointwise
 from warploom.torch_private.inductor import stable_topological_sort
-
-# Whether a norm that cannot join a linear layer, and reads the result of one, runs on our kernel and not Inductor's.
-# Ours overlaps its launch with its neighbours'. Read each time a graph compiles.
-STANDALONE_NORMS = True
 
 
 def rewrite(module: GraphModule) -> list[Outcome]:
@@ -64,40 +60,40 @@ class _Plan:
         self.outcomes: list[Outcome] = []
 
     def find_layers(self) -> None:
-        products: dict[Node, Product] = {}
-        families: dict[Any, list[Product]] = {}
-        for product in filter(None, map(read_product, self.order)):
-            if reason := fallback_reason("linear", value(product.x)):
-                if product.node.target is not LINEAR:
-                    self.outcomes.append(Outcome("linear", input_index(product.parts[0]), reason=reason))
+        gemms: dict[Node, Gemm] = {}
+        families: dict[Any, list[Gemm]] = {}
+        for gemm in filter(None, map(read_gemm, self.order)):
+            if reason := fallback_reason("linear", value(gemm.x)):
+                if gemm.node.target is not LINEAR:
+                    self.outcomes.append(Outcome("linear", input_index(gemm.parts[0]), reason=reason))
             else:
-                products[product.node] = product
-                families.setdefault(product.family, []).append(product)
-        # Backwards, so that where two products meet, as in LoRA, the later takes the earlier as its operand.
+                gemms[gemm.node] = gemm
+                families.setdefault(gemm.family, []).append(gemm)
+        # Backwards, so that where two GEMMs meet, as in LoRA, the later takes the earlier as its operand.
         for node in reversed(self.order):
             layer = None
-            if node in products and node not in self.taken:
-                layer = self._from_product(products[node], families[products[node].family])
-            elif node.target is LINEAR and node not in products and argument(node, 13, "program") is None:
-                layer = None if value(node).dtype is torch.float64 else self._tail([node], [])
+            if node in gemms and node not in self.taken:
+                layer = self._from_gemm(gemms[node], families[gemms[node].family])
+            elif node.target is LINEAR and node not in gemms and argument(node, 13, "program") is None:
+                layer = None if value(node).dtype is torch.float64 else self._match([node], [])
             if layer:
                 self.layers.append(layer)
         self.layers.reverse()
 
-    def _from_product(self, product: Product, family: list[Product]) -> Layer | None:
+    def _from_gemm(self, gemm: Gemm, family: list[Gemm]) -> Layer | None:
         for other in family:
-            alike = nodes.same_shape(value(other.node).shape, value(product.node).shape)
-            free = other is not product and other.node not in self.taken
-            if alike and free and (gate := self._tail([other.node, product.node], [other, product])):
+            alike = nodes.same_shape(value(other.node).shape, value(gemm.node).shape)
+            free = other is not gemm and other.node not in self.taken
+            if alike and free and (gate := self._match([other.node, gemm.node], [other, gemm])):
                 return gate
-        return self._tail([product.node], [product])
+        return self._match([gemm.node], [gemm])
 
-    def _tail(self, roots: list[Node], products: list[Product]) -> Layer | None:
-        return Tail(roots, products, self.order, self.taken).longest()
+    def _match(self, roots: list[Node], gemms: list[Gemm]) -> Layer | None:
+        return GemmMatcher(roots, gemms, self.order, self.taken).longest()
 
     def place_norms(self, norms: list[FoundNorm], calls: list[list[Layer]]) -> dict[Layer, FoundNorm]:
         """The norms that join a call, under its first layer. The others get a kernel of their own, or stay."""
-        call_of = {block.product.node: call for call in calls for layer in call for block in layer.blocks}
+        call_of = {block.gemm.node: call for call in calls for layer in call for block in layer.blocks}
         results = {layer.end for layer in self.layers}
         fused = {}
         for norm in norms:
@@ -108,7 +104,7 @@ class _Plan:
             elif call and _only_feeds(norm.end, call):
                 fused[call[0]] = norm
                 outcome = outcome._replace(fusions=("inside the next linear layer",))
-            elif STANDALONE_NORMS and origin(norm.x) in results and self._can_stand_alone(norm.end):
+            elif origin(norm.x) in results and self._can_stand_alone(norm.end):  # ours has PDL, and Inductor's has not
                 self.replacements[norm.end] = emit_norm(norm)
             else:
                 outcome = outcome._replace(reason="Inductor runs it: no single linear layer can take it in")
@@ -117,19 +113,17 @@ class _Plan:
 
     def _can_stand_alone(self, end: Node) -> bool:
         """Not if Inductor could have fused it with element-wise work that follows."""
-        views = [end]
-        for view in views:
-            if any(is_pointwise(user) and user not in self.taken for user in view.users):
-                return False
-            views.extend(filter(nodes.is_alias, view.users))
+        views = nodes.reachable(end, lambda view: filter(nodes.is_alias, view.users))
+        if any(is_pointwise(user) and user not in self.taken for view in views for user in view.users):
+            return False
         return end not in self.taken and nodes.is_contiguous(value(end))
 
     def describe(self, call: list[Layer], norm: FoundNorm | None) -> None:
         for layer in call:
-            for product, bias, _ in layer.blocks:
+            for gemm, bias, _ in layer.blocks:
                 labels = [norm.label] if norm else []
-                labels += ["bias"] * (bias is not None) + layer.tail_labels() + ["siblings"] * (len(call) > 1)
-                self.outcomes.append(Outcome("linear", input_index(product.parts[0]), tuple(labels)))
+                labels += ["bias"] * (bias is not None) + layer.epilogue_labels() + ["siblings"] * (len(call) > 1)
+                self.outcomes.append(Outcome("linear", input_index(gemm.parts[0]), tuple(labels)))
 
 
 def _norm_fallback_reason(norm: FoundNorm) -> str | None:
@@ -145,10 +139,10 @@ def _norm_fallback_reason(norm: FoundNorm) -> str | None:
 
 def _only_feeds(node: Node, call: list[Layer]) -> bool:
     """Whether a node is the call's x, as a matrix, and is read by nothing else."""
-    products = [block.product for layer in call for block in layer.blocks]
-    others = [item for product in products for item in product.node.all_input_nodes if item is not product.x]
+    gemms = [block.gemm for layer in call for block in layer.blocks]
+    others = [item for gemm in gemms for item in gemm.node.all_input_nodes if item is not gemm.x]
     return (
-        {product.node for product in products}.issuperset(readers(node))
-        and all(origin(product.x) is origin(node) and value(product.x).dim() == 2 for product in products)
+        {gemm.node for gemm in gemms}.issuperset(readers(node))
+        and all(origin(gemm.x) is origin(node) and value(gemm.x).dim() == 2 for gemm in gemms)
         and all(origin(item) is not origin(node) for item in others)
     )

@@ -2,15 +2,15 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from warploom.compiler.fusion.nodes import value
+from warploom.compiler.fusion.nodes import reachable, value
 from warploom.gemm.program import Program
 from warploom.gemm.tracer import Untranslatable, Value, trace_function
 
 # Leaves hold a graph node. PART is half of the columns of a term, and its second argument says which half.
-PRODUCT, OPERAND, PART = "product", "operand", "part"
+GEMM, OPERAND, PART = "gemm", "operand", "part"
 
 _SMOOTH: dict[str, Callable[..., float]] = {
     "add": operator.add,
@@ -44,12 +44,9 @@ class Term:
     def inputs(self) -> list["Term"]:
         return [item for item in self.args if isinstance(item, Term)]
 
-    def walk(self, stop: "Term | None" = None) -> Iterator["Term"]:
+    def walk(self, stop: "Term | None" = None) -> list["Term"]:
         """This term and each of those under it, nearest first."""
-        queue = [self]
-        for term in queue:
-            yield term
-            queue.extend(item for item in dict.fromkeys(term.inputs) if term is not stop and item not in queue)
+        return reachable(self, lambda term: () if term is stop else term.inputs)
 
     def fold(self, known: dict["Term", Any], apply: Callable[..., Any]) -> Any:
         if self not in known:
@@ -66,7 +63,7 @@ def recognised(term: Term) -> Term:
     """
     if term.name not in ("mul", "div", "add"):
         return term
-    for inner in list(term.walk())[1:24]:
+    for inner in term.walk()[1:24]:
         for name, activation in _ACTIVATIONS.items():
             try:
                 gaps = (abs(term.fold({inner: x}, _evaluate) - activation(x)) / abs(x) for x in _PROBES)
@@ -84,8 +81,8 @@ def _evaluate(name: str, *args: Any, **kwargs: Any) -> float:
 def to_program(term: Term, h: Term) -> tuple[Program, list[Any]]:
     """The program that computes `term` from `h`, and the graph nodes that are its operands."""
     rest = [item for item in term.walk(stop=h) if item is not h]
-    if any(item.name in (PRODUCT, PART) for item in rest):
-        raise Untranslatable("a program reads one product")
+    if any(item.name in (GEMM, PART) for item in rest):
+        raise Untranslatable("a program reads one GEMM")
     operands = [item for item in rest if item.name == OPERAND]
 
     def function(first: Value, *others: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Finds how much of the element-wise work after a product can move into its kernel."""
+"""Finds how much of the element-wise work after a GEMM can move into its kernel."""
 
 import contextlib
 import heapq
@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 
 from warploom.compiler.fusion import nodes
-from warploom.compiler.fusion.epilogue import Epilogue
-from warploom.compiler.fusion.layer import Frame, Layer, Product
+from warploom.compiler.fusion.epilogue import GemmEpilogue
+from warploom.compiler.fusion.layer import Frame, Gemm, Layer
 from warploom.compiler.fusion.nodes import CAST, FLOATS, argument, fixed, is_tensor, name_of, same_shape, value
-from warploom.compiler.fusion.terms import OPERAND, PART, PRODUCT, Term, recognised
+from warploom.compiler.fusion.terms import GEMM, OPERAND, PART, Term, recognised
 from warploom.gemm.program import PRIMITIVES
 from warploom.gemm.tracer import ALIASES, COMPOSITES, Untranslatable
 from warploom.runtime.arguments import C_TYPES
@@ -48,13 +48,13 @@ def _half(node: Node) -> int | None:
     return index if halved else None
 
 
-class Downstream(Generic[Found]):
+class Matcher(Generic[Found]):
     """The element-wise nodes that follow some roots, as terms. A subclass says what call they can become."""
 
-    def __init__(self, roots: list[Node], products: list[Product], order: dict[Node, int], taken: set[Node]) -> None:
+    def __init__(self, roots: list[Node], gemms: list[Gemm], order: dict[Node, int], taken: set[Node]) -> None:
         self.roots, self.order, self.taken = roots, order, taken
         self.device, self.dtype = value(roots[0]).device, value(roots[0]).dtype
-        self.products = {Term(PRODUCT, product.node): product for product in products}
+        self.gemms = {Term(GEMM, gemm.node): gemm for gemm in gemms}
         self.terms: dict[Node, Term] = {}  # of the members, in the graph's order
         self.frames: dict[Node, Frame] = dict.fromkeys(roots)
         self.leaves: dict[Node, Term] = {}
@@ -74,10 +74,10 @@ class Downstream(Generic[Found]):
         return None
 
     def _grow(self) -> None:
-        for term, product in self.products.items():
-            self.terms[product.node] = self._with_addend(term, product)
-        if not self.products:
-            self.terms[self.roots[0]] = Term(PRODUCT, self.roots[0])
+        for term, gemm in self.gemms.items():
+            self.terms[gemm.node] = self._with_addend(term, gemm)
+        if not self.gemms:
+            self.terms[self.roots[0]] = Term(GEMM, self.roots[0])
         queue = sorted({(self.order[user], user) for root in self.roots for user in root.users})
         while queue and len(self.terms) < _MOST_NODES:
             _, node = heapq.heappop(queue)
@@ -87,10 +87,10 @@ class Downstream(Generic[Found]):
                     for user in node.users:
                         heapq.heappush(queue, (self.order[user], user))
 
-    def _with_addend(self, term: Term, product: Product) -> Term:
-        node = product.node
+    def _with_addend(self, term: Term, gemm: Gemm) -> Term:
+        node = gemm.node
         if name_of(node) != "addmm":
-            return Term("add", term, self._term(product.bias, node)) if product.bias else term
+            return Term("add", term, self._term(gemm.bias, node)) if gemm.bias else term
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
         term = term if alpha == 1 else Term("mul", term, self._term(alpha, node))
         if beta == 0:
@@ -103,7 +103,7 @@ class Downstream(Generic[Found]):
         term, frame = self.terms[inside[0]], self.frames[inside[0]]
         if nodes.keeps_rows(node):
             if not same_shape(value(node).shape, value(inside[0]).shape):
-                if not self.products:  # the user's own operands broadcast against the shape that the call has
+                if not self.gemms:  # the user's own operands broadcast against the shape that the call has
                     raise Untranslatable("a reshape")
                 frame = tuple(argument(node, 1)[:-1])
         elif name_of(node) in ("split", "split_with_sizes"):
@@ -141,7 +141,7 @@ class Downstream(Generic[Found]):
             raise Untranslatable(f"{item.name} as an operand")
         if item.target is CAST and value(item).dtype is torch.float32 and item not in self.taken:
             source = value(item.args[0]).dtype
-            if source in C_TYPES and source is not torch.bool:  # the kernel widens its operands itself
+            if source in C_TYPES and source is not torch.bool:  # the kernel upcasts its operands itself
                 item = argument(item, 0)
         if self._in_users_epilogue(item):
             self.pulled.add(item)
@@ -153,10 +153,7 @@ class Downstream(Generic[Found]):
         return False
 
     def _ancestors(self, end: Node) -> set[Node]:
-        found = [end]
-        for node in found:
-            found.extend(item for item in node.all_input_nodes if item in self.terms and item not in found)
-        return set(found)
+        return set(nodes.reachable(end, lambda node: filter(self.terms.__contains__, node.all_input_nodes)))
 
     def _can_end(self, end: Node, members: set[Node]) -> bool:
         """No value but the last may be read from outside, which also keeps the operands from depending on the call."""
@@ -171,21 +168,21 @@ class Downstream(Generic[Found]):
         raise NotImplementedError
 
 
-class Tail(Downstream[Layer]):
-    """Downstream of one product, of a pair that may be a gate, or of a user's own call."""
+class GemmMatcher(Matcher[Layer]):
+    """After one GEMM, a pair that may be a gate, or a user's own call."""
 
     def _in_users_epilogue(self, node: Node) -> bool:
         """Arithmetic on the operands alone, which wl.linear would also have done in the kernel."""
-        if self.products or self.order[node] < self.order[self.roots[0]] or node in self.taken:
+        if self.gemms or self.order[node] < self.order[self.roots[0]] or node in self.taken:
             return False
         return _translatable(node) and value(node).dtype in (torch.float32, torch.bool) and len(self.pulled) < 16
 
     def _can_write(self, end: Node) -> bool:
         if value(end).dtype not in FLOATS:
             return False
-        widens = end.target is CAST and value(end).dtype is torch.float32
-        if widens and any(user.op != "output" for user in nodes.readers(end)):
-            return False  # Inductor widens as it reads, with half the traffic
+        upcasts = end.target is CAST and value(end).dtype is torch.float32
+        if upcasts and any(user.op != "output" for user in nodes.readers(end)):
+            return False  # Inductor upcasts as it reads, with half the traffic
         return nodes.is_contiguous(value(end))
 
     def _layer(self, end: Node, members: set[Node]) -> Layer:
@@ -193,9 +190,9 @@ class Tail(Downstream[Layer]):
         result = self.terms[end]
         while result.name == _CASTS[value(end).dtype] and value(end).dtype is not torch.float32:
             result = result.args[0]  # the kernel rounds as it stores
-        epilogue = Epilogue(layer, result)
-        if self.products:
-            epilogue.fill(self.products)
+        epilogue = GemmEpilogue(layer, result)
+        if self.gemms:
+            epilogue.fill(self.gemms)
             self._choose_frame(layer, members)
         else:
             epilogue.finish(self.terms[self.roots[0]])
