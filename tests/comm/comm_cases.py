@@ -108,7 +108,7 @@ def all_reduce(comm, shape, dtype=BF16, op="sum", algorithm="auto", layout="plai
 
 
 def special_values(comm, dtype, op, algorithm):
-    """Zeros of both signs, subnormals, infinities and NaNs, among them the bits that mark vacant mail."""
+    """Zeros of both signs, subnormals, infinities and NaNs, among them the bits of one-shot's sentinel."""
     integer = torch.int32 if dtype == F32 else torch.int16
     low = torch.iinfo(integer).min
     specials = torch.tensor([0, low, 1, low + 1, -1], dtype=integer).view(dtype)
@@ -372,12 +372,12 @@ def run_all(cases, run, **more):
 
 # What the switch would do, with ordinary loads and stores. FAULT plants a wrong sum.
 EMULATED_MULTIMEM = """
-#include "comm/kernels/arithmetic.cuh"
+#include "comm/kernels/reducer.cuh"
 INLINE Vector* copy_of(const Arguments& a, int rank, i64 offset) { return (Vector*)(a.workspaces[rank] + offset); }
 INLINE Vector multimem_sum(const Arguments& a, i64 offset) {
-  Wide total = Wide::from(load_relaxed(copy_of(a, WORLD - 1, offset)));
+  Floats total = Floats::from(load_relaxed(copy_of(a, WORLD - 1, offset)));
   for (int rank = WORLD - 2; rank >= FAULT; rank--) {
-    const Wide term = Wide::from(load_relaxed(copy_of(a, rank, offset)));
+    const Floats term = Floats::from(load_relaxed(copy_of(a, rank, offset)));
     UNROLL for (int i = 0; i < ELEMENTS; i++) total.of[i] += term.of[i];
   }
   return total.rounded();

@@ -23,7 +23,7 @@ SAMPLE = [
     ("ring", BF16, 5),
     ("ring", F32, 2),
     ("reduce_scatter", F16, 7),
-    ("peaks", F16, 2),
+    ("amax", F16, 2),
     ("gather", None, 3),
     ("broadcast", None, 8),
     ("barrier", None, 6),
@@ -32,8 +32,8 @@ SAMPLE = [
 
 @functools.cache
 def compiled(name, dtype, ranks):
-    site = plan.Site(Workspace(DEFAULT_BYTES, ranks), 132)
-    return compile_kernel(plan._launch(name, Call("barrier", dtype or BF16), 1, plan.Form(), site).kernel)
+    context = plan.CommContext(Workspace(DEFAULT_BYTES, ranks), 132)
+    return compile_kernel(plan._launch(name, Call("barrier", dtype or BF16), 1, plan.Layouts(), context).kernel)
 
 
 @pytest.mark.parametrize(("name", "dtype", "ranks"), SAMPLE, ids=str)

@@ -1,4 +1,4 @@
-"""Local ranks that fail to meet, and the ways in which one thread may drive them."""
+"""Local ranks that time out or disagree, and the ways in which one thread may drive them."""
 
 import gc
 import threading

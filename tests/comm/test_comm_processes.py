@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ranks import Ranks, nccl_on_one_gpu, run_ranks
 
 import warploom as wl
-from warploom.comm import peers, selftest
+from warploom.comm import bootstrap, selftest
 from warploom.comm.kernels import plan
 from warploom.runtime.cache import CacheMiss
 
@@ -144,9 +144,13 @@ def test_set_up_errors_and_a_group_of_one(gloo):
 
 
 def _fail_on_one_rank():
-    together = peers.Peers(dist.group.WORLD, torch.device("cpu")).together
+    together = bootstrap.Bootstrap(dist.group.WORLD, torch.device("cpu")).together
     assert together("counting", dist.get_rank) == dist.get_rank()
-    for error, raised in ((RuntimeError, peers.Unavailable), (TypeError, peers.Unavailable), (CacheMiss, CacheMiss)):
+    for error, raised in (
+        (RuntimeError, bootstrap.Unavailable),
+        (TypeError, bootstrap.Unavailable),
+        (CacheMiss, CacheMiss),
+    ):
         step = Mock(side_effect=error("the cause\nand a trace") if dist.get_rank() == 1 else None)
         with pytest.raises(raised, match=r"^loading failed on rank 1: the cause$"):
             together("loading", step)
@@ -180,7 +184,7 @@ def _against_nccl():
         comm.all_reduce(torch.ones(3))
     results = _some_cases(comm)
     comm.all_reduce(comm.empty(64)[:0], algorithm="two_shot")
-    assert len(comm._link.mappings) <= 8, "dropped tensors stay mapped"
+    assert len(comm._transport.mappings) <= 8, "dropped tensors stay mapped"
     specials = torch.tensor([0.0, -0.0, torch.nan, 1e-40, -1e-40, 1.5], device="cuda").bfloat16().repeat(1, 700)
     ours, theirs, graph = specials.clone(), specials.clone(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -216,25 +220,25 @@ def test_ranks_that_are_in_different_numbers_of_groups():
     run_ranks(_a_subgroup_and_then_the_world, 3, timeout=40)
 
 
-def _members(count=2, **last):
-    member = peers.Member(("host", "boot"), WORKSPACE, None)
-    return [member] * (count - 1) + [member._replace(**last)]
+def _infos(count=2, **last):
+    info = bootstrap.PeerInfo(("host", "boot"), WORKSPACE, None)
+    return [info] * (count - 1) + [info._replace(**last)]
 
 
 @pytest.mark.parametrize(
-    ("members", "reason"),
+    ("infos", "reason"),
     [
-        (_members(2), None),
-        (_members(8, no_nvls=True), None),
-        (_members(1), "the kernels take 2 to 8 ranks, and the group has 1"),
-        (_members(9), "the kernels take 2 to 8 ranks, and the group has 9"),
-        (_members(16, node=("other", "boot")), "the ranks are on 2 nodes"),
-        (_members(2, node=("host", "another machine of that name")), "the ranks are on 2 nodes"),
-        (_members(4, fallback_reason="it opted out"), "on rank 3, it opted out"),
+        (_infos(2), None),
+        (_infos(8, no_nvls=True), None),
+        (_infos(1), "the kernels take 2 to 8 ranks, and the group has 1"),
+        (_infos(9), "the kernels take 2 to 8 ranks, and the group has 9"),
+        (_infos(16, node=("other", "boot")), "the ranks are on 2 nodes"),
+        (_infos(2, node=("host", "another machine of that name")), "the ranks are on 2 nodes"),
+        (_infos(4, fallback_reason="it opted out"), "on rank 3, it opted out"),
     ],
 )
-def test_fallback_reasons(members, reason):
-    assert peers.fallback_reason(members) == reason
+def test_fallback_reasons(infos, reason):
+    assert bootstrap.fallback_reason(infos) == reason
 
 
 @pytest.mark.parametrize(
@@ -249,12 +253,12 @@ def test_fallback_reasons(members, reason):
     ],
 )
 def test_nccl_s_opt_outs_are_honoured(monkeypatch, name, value, fallback_reason, no_nvls):
-    monkeypatch.setattr(peers, "os", Mock(environ={name: value}))
-    monkeypatch.setattr(peers, "unsupported", lambda device: None)
-    monkeypatch.setattr(peers, "describe_card", Mock())
+    monkeypatch.setattr(bootstrap, "os", Mock(environ={name: value}))
+    monkeypatch.setattr(bootstrap, "unsupported", lambda device: None)
+    monkeypatch.setattr(bootstrap, "describe_card", Mock())
     monkeypatch.setattr(torch.cuda, "get_device_properties", Mock())
-    member = peers.survey(torch.device("cuda", 0), WORKSPACE)
-    assert (member.fallback_reason, member.no_nvls) == (fallback_reason, no_nvls)
+    info = bootstrap.peer_info(torch.device("cuda", 0), WORKSPACE)
+    assert (info.fallback_reason, info.no_nvls) == (fallback_reason, no_nvls)
 
 
 def _opted_out():
@@ -281,9 +285,9 @@ def test_one_rank_s_opt_out_sends_all_through_nccl():
 
 def _with_a_switch(fault):
     plan.MULTIMEM = cases.EMULATED_MULTIMEM.replace("FAULT", str(fault))
-    real = peers.Peers.map
+    real = bootstrap.Bootstrap.map
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(peers.Peers, "map", lambda *args: real(*args)._replace(multicast=1))
+        patch.setattr(bootstrap.Bootstrap, "map", lambda *args: real(*args)._replace(multicast=1))
         comm = wl.Communicator(workspace_bytes=WORKSPACE)
     if fault:
         with pytest.raises(ValueError, match=r"the self-test of nvls failed on rank 0: nvls got \d+ of \d+ sums wrong"):
@@ -299,8 +303,8 @@ def _with_broken_peer_traffic():
         mapping.addresses[1 - self.rank] = sink.data_ptr()
         return mapping
 
-    real, sink = peers.Peers.map, torch.zeros(WORKSPACE, dtype=torch.uint8, device="cuda")
-    peers.Peers.map, selftest.SECONDS = astray, 0.3
+    real, sink = bootstrap.Bootstrap.map, torch.zeros(WORKSPACE, dtype=torch.uint8, device="cuda")
+    bootstrap.Bootstrap.map, selftest.SECONDS = astray, 0.3
     comm = wl.Communicator(workspace_bytes=WORKSPACE)
     with pytest.warns(wl.FallbackWarning, match="self-test"):
         cases.alone(cases.all_reduce, comm, (1000,))

@@ -50,9 +50,9 @@ def draw(rng, ranks):
 
 
 def soak(comms, calls, epoch, seed):
-    rng, link = random.Random(seed), comms[0]._link
-    for memory in link.memory:
-        link.site.workspace.prepare(memory, epoch)
+    rng, transport = random.Random(seed), comms[0]._transport
+    for memory in transport.memory:
+        transport.context.workspace.prepare(memory, epoch)
     dtypes = [torch.bfloat16, torch.float16, torch.float32]
     sets = [[Rank(comm, dtypes[at % 3], at < 2 or rng.random() < 0.5) for comm in comms] for at in range(GRAPHS)]
     graphs = [[torch.cuda.CUDAGraph() for _ in comms] for _ in sets]

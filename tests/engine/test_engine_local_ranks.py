@@ -12,7 +12,7 @@ from engine_logits import NEW, PROMPTS, SEEDS, assert_within_contract, model_of
 from traps import sms_of
 
 import warploom as wl
-from warploom.comm.local import Neighbours, Table
+from warploom.comm.local import LocalBootstrap, Rendezvous
 from warploom.engine import sizing
 from warploom.engine.links import ProcessLink
 from warploom.engine.queues import Queue
@@ -29,12 +29,12 @@ def local_ranks(device, count, sms=None):
     """On the CPU, threads with Gloo groups stand in for them."""
     if device == "cuda":
         return wl.local_ranks(count, sms=sms, timeout=SECONDS, workspace_bytes=8 << 20)
-    store, table = dist.HashStore(), Table(count, SECONDS)
+    store, table = dist.HashStore(), Rendezvous(count, SECONDS)
 
     def make(rank):
         group = ProcessLink(dist.ProcessGroup(store, rank, count), SECONDS).as_group()
         comm = wl.Communicator(group, timeout=SECONDS, device="cpu")
-        comm._peers = Neighbours(table, rank, SimpleNamespace(device=comm.device))
+        comm._bootstrap = LocalBootstrap(table, rank, SimpleNamespace(device=comm.device))
         return comm
 
     with ThreadPoolExecutor(count) as pool:

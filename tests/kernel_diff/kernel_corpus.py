@@ -125,8 +125,8 @@ def collectives():
         calls[f"{algorithm}, norm"] = Call("all_reduce", torch.bfloat16, algorithm=algorithm, residual=True, width=4096)
     calls["scaled"] = Call("all_reduce", torch.float16, algorithm="two_shot", overflow="scale")
     for (name, call), ranks, nbytes in product(calls.items(), (2, 8), (1 << 13, 1 << 26)):
-        site = plan.Site(Workspace(DEFAULT_BYTES, ranks), H100.sms, crowded=ranks == 2)
-        launches = plan.launches(call, plan.count_blocks(call, nbytes, site), plan.Form(), site)
+        context = plan.CommContext(Workspace(DEFAULT_BYTES, ranks), H100.sms, shares_sms=ranks == 2)
+        launches = plan.launches(call, plan.count_blocks(call, nbytes, context), plan.Layouts(), context)
         yield f"{name}, {ranks} ranks, {nbytes} bytes", [Plan(tuple(launches))]
 
 

@@ -21,7 +21,7 @@ from warploom.bench.collectives_report import PLACEMENTS, Location, Reading, Req
 from warploom.bench.machine import why_no_kernels
 from warploom.bench.record import OURS
 from warploom.comm.api import Communicator, local_ranks
-from warploom.comm.call import MOST_RANKS
+from warploom.comm.call import MAX_RANKS
 from warploom.runtime.versions import dotted
 
 RIVAL = "NCCL"
@@ -260,7 +260,7 @@ def run(request: Request) -> list[Sweep]:
         raise Refusal(f"timing collectives needs a Hopper GPU, or several under torchrun, but {reason}")
     if processes == 1:
         with contextlib.ExitStack() as stack:
-            comms = [stack.enter_context(comm) for comm in local_ranks(request.ranks or MOST_RANKS)]
+            comms = [stack.enter_context(comm) for comm in local_ranks(request.ranks or MAX_RANKS)]
             return sweep(request, comms, sharing=True)
     with _quiet_stdout():
         return _against_nccl(request)

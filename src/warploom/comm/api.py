@@ -9,13 +9,13 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from warploom.comm import checks, choice, local, peers
-from warploom.comm.call import ALGORITHMS, MOST_RANKS, OVERFLOWS, SUMMED, SWITCHLESS, Call, Operands, Reduction
+from warploom.comm import bootstrap, checks, local, tuning
+from warploom.comm.call import ALGORITHMS, MAX_RANKS, OVERFLOWS, REDUCIBLE, WITHOUT_NVLS, Call, Operands, Reduction
 from warploom.comm.checks import ANY_DTYPE
-from warploom.comm.experts import spread_moe
-from warploom.comm.kernels.workspace import DEFAULT_BYTES, FEWEST_BYTES, MOST_BYTES, Workspace
-from warploom.comm.link import Link
-from warploom.comm.reference import ThroughGroup
+from warploom.comm.experts import parallel_moe
+from warploom.comm.kernels.workspace import DEFAULT_BYTES, MAX_BYTES, MIN_BYTES, Workspace
+from warploom.comm.reference import GroupFallback
+from warploom.comm.transport import Transport
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.ops import gradients
 from warploom.ops.moe.dispatch import MoeCall
@@ -33,15 +33,14 @@ _untraced = torch.compiler.disable(reason="a communicator's calls cannot be trac
 
 
 def _workspace_bytes(value: Any) -> int:
-    return whole("workspace_bytes", value, FEWEST_BYTES, MOST_BYTES + 1) // _ALIGNMENT * _ALIGNMENT
+    return whole("workspace_bytes", value, MIN_BYTES, MAX_BYTES + 1) // _ALIGNMENT * _ALIGNMENT
 
 
 def _device(device: Device) -> torch.device:
     chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    if chosen.type != "cpu" and (chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count()):
-        raise ValueError(
-            f"device must be the CPU or one of this machine's {torch.cuda.device_count()} GPUs, not {chosen}"
-        )
+    gpus = torch.cuda.device_count()
+    if chosen.type != "cpu" and (chosen.type != "cuda" or (chosen.index or 0) >= gpus):
+        raise ValueError(f"device must be the CPU or one of this machine's {gpus} GPUs, not {chosen}")
     return torch.empty(0, device=chosen).device
 
 
@@ -50,6 +49,7 @@ class Communicator:
 
     Calls go on the current stream, do not wait on the host, and can be captured in a CUDA graph.
 
+    group: by default, the world. Where the kernels cannot run on it, calls go through it, and `.fallback` says why.
     timeout: seconds that a rank waits for another, before all of them fail with an error that names it.
     workspace_bytes: all the GPU memory that a rank holds. Larger messages go through it in pieces.
     device: by default the current GPU, or the CPU if there is none.
@@ -62,9 +62,9 @@ class Communicator:
     fallback: str | None = None  # why calls go through the group rather than the kernels, if they do
     algorithms: tuple[str, ...] = ()  # of all-reduce, that can run here
 
-    _link: Link | None = None
-    _group: ThroughGroup | None = None
-    _peers: peers.Peers | local.Neighbours
+    _transport: Transport | None = None
+    _group: GroupFallback | None = None
+    _bootstrap: bootstrap.Bootstrap | local.LocalBootstrap
     _no_nvls: str | None = None
     _closed = False
 
@@ -86,35 +86,36 @@ class Communicator:
         if not isinstance(group := getattr(group, "_inner", group), dist.ProcessGroup):
             raise TypeError(f"group must be a process group that this rank is in, not {group!r}")
         self.rank, self.size, self.device = group.rank(), group.size(), _device(device)
-        self._peers, self._group = peers.Peers(group, self.device), ThroughGroup(group, seconds, workspace_bytes)
-        members = self._peers.exchange(peers.survey(self.device, workspace_bytes))
-        if len(sizes := {member.workspace_bytes for member in members}) > 1:
+        self._bootstrap = bootstrap.Bootstrap(group, self.device)
+        self._group = GroupFallback(group, seconds, workspace_bytes)
+        infos = self._bootstrap.exchange(bootstrap.peer_info(self.device, workspace_bytes))
+        if len(sizes := {info.workspace_bytes for info in infos}) > 1:
             raise ValueError(f"workspace_bytes must be the same on every rank, but they gave {sorted(sizes)}")
-        self.fallback = peers.fallback_reason(members)
+        self.fallback = bootstrap.fallback_reason(infos)
         if self.fallback:
             return
         try:
             with torch.cuda.device(self.device):
-                self._link, self._no_nvls = self._peers.connect(members, seconds)
-        except peers.Unavailable as error:
+                self._transport, self._no_nvls = self._bootstrap.connect(infos, seconds)
+        except bootstrap.Unavailable as error:
             self.fallback = str(error)
             return
-        self.algorithms = SWITCHLESS if self._no_nvls else ALGORITHMS
+        self.algorithms = WITHOUT_NVLS if self._no_nvls else ALGORITHMS
         # From one rank, since ranks that rounded differently would run different kernels.
-        self._ranges = self._exchange(self._predict() if self.rank == 0 else None)[0]
+        self._ranges = self._bootstrap.exchange(self._predict() if self.rank == 0 else None)[0]
 
-    def _predict(self) -> list[choice.Ranges]:
+    def _predict(self) -> list[tuning.Ranges]:
         """For a call that NVLS cannot serve, and for one that it can."""
         gpu = torch.cuda.get_device_name(self.device)
-        return [choice.predicted(gpu, self.size, names) for names in (SWITCHLESS, self.algorithms)]
+        return [tuning.predicted(gpu, self.size, names) for names in (WITHOUT_NVLS, self.algorithms)]
 
     @classmethod
-    def _local(cls, link: Link, neighbours: local.Neighbours) -> Self:
+    def _local(cls, transport: Transport, peers: local.LocalBootstrap) -> Self:
         self = object.__new__(cls)
-        self._link, self._peers, self.stream = link, neighbours, neighbours.stream
-        self.rank, self.size, self.device = neighbours.rank, link.site.workspace.ranks, neighbours.device
+        self._transport, self._bootstrap, self.stream = transport, peers, peers.stream
+        self.rank, self.size, self.device = peers.rank, transport.context.workspace.ranks, peers.device
         self.algorithms, self._no_nvls = local.ALGORITHMS, "ranks on one GPU have no multicast"
-        self._ranges = [choice.on_one_gpu(self.size)] * 2
+        self._ranges = [tuning.on_one_gpu(self.size)] * 2
         return self
 
     def __repr__(self) -> str:
@@ -124,13 +125,13 @@ class Communicator:
 
     @_untraced
     def empty(self, *shape: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A tensor that peers reach where it lies, with no staging copy. Between processes, every rank must call."""
+        """A tensor in symmetric memory, which peers access with no staging copy. Between processes, all ranks call."""
         self._check()
         like = torch.empty(*shape, dtype=dtype, device="meta")
-        if self._link is None:
+        if self._transport is None:
             return torch.empty_like(like, device=self.device)
         with torch.cuda.device(self.device):
-            return self._peers.empty(self._link, like.nbytes).view(like.dtype).view(like.shape)
+            return self._bootstrap.empty(self._transport, like.nbytes).view(like.dtype).view(like.shape)
 
     @_untraced
     def all_reduce(
@@ -147,11 +148,12 @@ class Communicator:
 
         op: "sum", "avg", "max" or "min", in fp32.
         algorithm: "auto", or one of `self.algorithms`.
+        residual: of the tensor's shape and dtype, added to the rounded reduction and left as it was.
         norm: applied to the result, in the same kernel, to give `.normed`.
         overflow: a result that is too large becomes "inf", or is made to "saturate" at the largest finite value; or
             the ranks "scale" the whole result, by a power of two that makes it fit.
         """
-        self._check_result("tensor", tensor, SUMMED)
+        self._check_result("tensor", tensor, REDUCIBLE)
         op, overflow, width = checks.reduce_op(op), checks.choice("overflow", overflow, OVERFLOWS), 0
         if overflow != "inf" and op in ("max", "min"):
             raise ValueError(f"overflow is {overflow!r}, but op={op!r} cannot overflow")
@@ -167,8 +169,8 @@ class Communicator:
 
     @_untraced
     def reduce_scatter(self, output: torch.Tensor, input: torch.Tensor, op: Op = "sum") -> None:
-        """`input` is a part for each rank, end to end. `output` gets the reduction of this rank's parts."""
-        self._check_pair(output, input, SUMMED)
+        """`input` is a part for each rank, end to end. `output` gets the reduction by `op` of this rank's parts."""
+        self._check_pair(output, input, REDUCIBLE)
         checks.part_of("output", output, "input", input, self.rank, self.size)
         self._run(Call("reduce_scatter", input.dtype, checks.reduce_op(op)), input.nbytes, Operands(output, input))
 
@@ -221,10 +223,11 @@ class Communicator:
     ) -> torch.Tensor:
         """`wl.moe` of this rank's tokens over every rank's experts. Each holds as many, and ids count on by rank.
 
+        x, gate_up, down, ids, weights, activation: as for `wl.moe`, with this rank's shard of the experts.
         capacity: at least any rank's number of tokens, and the same on all. By default, this rank's number.
         """
         self._check()
-        return spread_moe(MoeCall(x, unwrap(gate_up), unwrap(down), ids, weights, activation), self, capacity)
+        return parallel_moe(MoeCall(x, unwrap(gate_up), unwrap(down), ids, weights, activation), self, capacity)
 
     @_untraced
     def check(self) -> None:
@@ -237,10 +240,10 @@ class Communicator:
         Graphs that captured this communicator's calls must not be replayed afterwards.
         """
         try:
-            if self._link:
-                self._link.close()
+            if self._transport:
+                self._transport.close()
         finally:
-            self._link, self._group, self._closed = None, None, True
+            self._transport, self._group, self._closed = None, None, True
 
     def __enter__(self) -> Self:
         return self
@@ -252,20 +255,16 @@ class Communicator:
 
     def _dismiss_faults(self) -> None:
         """After another error, which a fault would only hide: neither closing nor exiting then waits or raises."""
-        if self._link:
-            self._link.report.dismiss()
+        if self._transport:
+            self._transport.report.dismiss()
 
     def _check(self) -> None:
-        if self._link:
-            self._link.check()
+        if self._transport:
+            self._transport.check()
         if self._group:
             self._group.check()
         if self._closed:
             raise RuntimeError("the communicator is closed")
-
-    def _exchange(self, value: Any) -> list[Any]:
-        """Every rank's value. The host waits."""
-        return self._peers.exchange(value)
 
     def _choose(self, nbytes: int, nvls_serves: bool = True) -> str:
         ranges = self._ranges[nvls_serves]
@@ -274,7 +273,7 @@ class Communicator:
     def _algorithm(self, name: Any, tensor: torch.Tensor, nvls_serves: bool) -> str | None:
         """None where the group does the work, in its own way."""
         checks.choice("algorithm", name, ("auto", *ALGORITHMS))
-        if self._link is None or not tensor.is_cuda:
+        if self._transport is None or not tensor.is_cuda:
             return None
         if name == "auto":
             return self._choose(tensor.nbytes, nvls_serves)
@@ -299,8 +298,8 @@ class Communicator:
         read = (*operands[:3], *((norm.weight, norm.bias) if norm else ()))
         refuse_tracers("a communicator's calls", read)
         device = self.device if output is None else output.device
-        if self._link and device.type == "cuda":
-            result = self._link.run(call, nbytes, operands)
+        if self._transport and device.type == "cuda":
+            result = self._transport.run(call, nbytes, operands)
             counters.collectives += 1
         else:
             assert self._group
@@ -327,9 +326,10 @@ def local_ranks(
 ) -> list[Communicator]:
     """`n` communicators on one GPU, which run the same kernels as those on many. Call each under its own `.stream`.
 
-    sms: give each rank so many SMs of its own, as `compute_groups` does. By default they share the whole card.
+    sms: give each rank so many SMs of its own, as `compute_groups` does. By default they share the whole GPU.
+    timeout, workspace_bytes, device: as for `Communicator`.
     """
-    workspace = Workspace(_workspace_bytes(workspace_bytes), whole("n", n, 2, MOST_RANKS + 1))
+    workspace = Workspace(_workspace_bytes(workspace_bytes), whole("n", n, 2, MAX_RANKS + 1))
     seconds, sms = checks.seconds(timeout), None if sms is None else whole("sms", sms, 1)
     gpu = hopper_gpu(device, "local ranks")
     with torch.cuda.device(gpu):

@@ -1,4 +1,4 @@
-"""One collective call, as facts: those that every rank must share, and this rank's tensors."""
+"""One collective call: the signature that every rank must share, and this rank's tensors."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,12 @@ from warploom.ops.norm.api import Norm
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier")
 OPS = ("sum", "avg", "max", "min")
-SWITCHLESS = ("one_shot", "two_shot", "ring")
-ALGORITHMS = (*SWITCHLESS, "nvls")
+WITHOUT_NVLS = ("one_shot", "two_shot", "ring")
+ALGORITHMS = (*WITHOUT_NVLS, "nvls")
 OVERFLOWS = ("inf", "saturate", "scale")
-SUMMED = (torch.float32, torch.float16, torch.bfloat16)
+REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16)
 DTYPES = tuple(sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str))
-MOST_RANKS = 8
+MAX_RANKS = 8
 _CHOICES = (COLLECTIVES, DTYPES, OPS, (None, *ALGORITHMS), OVERFLOWS, (False, True), (False, True))
 _ROOTS = 1 << 14
 
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     algorithm: str | None = None
     overflow: str = "inf"
     residual: bool = False
-    gate: bool = False  # only the barrier that goes ahead of the call
+    pre_barrier: bool = False  # only the one-warp barrier that goes ahead of the call
     root: int = 0
     width: int = 0  # of a normalised row
 

@@ -10,13 +10,13 @@ import torch
 from torch.distributed import ReduceOp
 
 from warploom.comm.call import DTYPES, OPS
-from warploom.comm.kernels.strides import MOST_AXES, Strides
+from warploom.comm.kernels.strides import MAX_AXES, Strides
 from warploom.ops.aliasing import check_distinct_elements, overlap
 from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_extent, check_shape, check_tensor, whole
 from warploom.runtime.launch import PLAIN_TYPES
 
-LONGEST_TIMEOUT = 1e9  # seconds, which still count in nanoseconds
+MAX_TIMEOUT = 1e9  # seconds, which still count in nanoseconds
 _REDUCE_OPS = dict(zip((ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MAX, ReduceOp.MIN), OPS, strict=True))
 ANY_DTYPE = frozenset(DTYPES)
 
@@ -38,8 +38,8 @@ def seconds(timeout: Any) -> float:
     timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if isinstance(timeout, bool) or not isinstance(timeout, Real):
         raise TypeError(f"timeout must be a number of seconds or a timedelta, not {type(timeout).__name__}")
-    if not 0 < float(timeout) <= LONGEST_TIMEOUT:
-        raise ValueError(f"timeout is {timeout}, but must be above 0 and at most {LONGEST_TIMEOUT:g} seconds")
+    if not 0 < float(timeout) <= MAX_TIMEOUT:
+        raise ValueError(f"timeout is {timeout}, but must be above 0 and at most {MAX_TIMEOUT:g} seconds")
     return float(timeout)
 
 
@@ -52,8 +52,8 @@ def operand(
     if not tensor.is_contiguous():
         if written:
             check_distinct_elements(name, tensor)
-        if len(Strides.of(tensor).axes) > MOST_AXES:
-            raise ValueError(f"{name} has more than {MOST_AXES} axes that cannot be merged: make it contiguous")
+        if len(Strides.of(tensor).axes) > MAX_AXES:
+            raise ValueError(f"{name} has more than {MAX_AXES} axes that cannot be merged: make it contiguous")
 
 
 def apart(name: str, tensor: torch.Tensor | None, other_name: str, other: torch.Tensor) -> None:
@@ -76,7 +76,7 @@ def norm_width(norm: Any, tensor: torch.Tensor) -> int:
 
 
 def part_of(name: str, part: torch.Tensor, whole_name: str, tensor: torch.Tensor, rank: int, size: int) -> None:
-    """`part` is one rank's share of `tensor`: in size, and in place if they overlap at all."""
+    """`part` is one rank's shard of `tensor`: in size, and in place if they overlap at all."""
     if part.numel() * size != tensor.numel():
         raise ValueError(
             f"{whole_name} has {tensor.numel()} elements, but must have {size} times {name}'s {part.numel()}"

@@ -40,8 +40,8 @@ _loaded: weakref.WeakKeyDictionary[Rank, set[Hashable]] = weakref.WeakKeyDiction
 _loading = threading.Lock()
 
 
-class _Messages:
-    """The layout of one for each rank: `capacity` rows, each a token, its ids and its weights."""
+class _DispatchBuffer:
+    """The layout of the message for each rank: `capacity` rows, each a token, its ids and its weights."""
 
     def __init__(self, call: MoeCall, ranks: int, capacity: int) -> None:
         x, top_k = call.x, call.ids.shape[-1]
@@ -58,13 +58,13 @@ class _Messages:
         return [rows[..., start : start + dtype.itemsize * count].view(dtype) for start, (dtype, count) in places]
 
 
-def _there_and_back(call: MoeCall, comm: Rank, capacity: int, all_to_all: Callable[[Tensor, Tensor], Any]) -> Tensor:
+def _dispatch_combine(call: MoeCall, comm: Rank, capacity: int, all_to_all: Callable[[Tensor, Tensor], Any]) -> Tensor:
     def exchange(sent: Tensor) -> Tensor:
         received = torch.empty_like(sent)
         all_to_all(received, sent)
         return received
 
-    messages, count = _Messages(call, comm.size, capacity), math.prod(call.x.shape[:-1])
+    messages, count = _DispatchBuffer(call, comm.size, capacity), math.prod(call.x.shape[:-1])
     sent = call.x.new_empty(messages.shape, dtype=torch.uint8)
     fields = messages.split(sent)
     fields[1].fill_(-1)
@@ -87,12 +87,12 @@ def _load_kernels(call: MoeCall, comm: Rank, capacity: int) -> None:
     with _loading:
         if tuple(key) not in (loaded := _loaded.setdefault(comm, set())):
             x, ids, weights = (tensor.new_zeros(capacity, tensor.shape[-1]) for tensor in own)
-            _there_and_back(replace(call, x=x, ids=ids, weights=weights), comm, capacity, Tensor.copy_)
+            _dispatch_combine(replace(call, x=x, ids=ids, weights=weights), comm, capacity, Tensor.copy_)
             loaded.add(tuple(key))
 
 
-def spread_moe(call: MoeCall, comm: Rank, capacity: int | None) -> Tensor:
-    """The call has this rank's tokens and its share of the experts."""
+def parallel_moe(call: MoeCall, comm: Rank, capacity: int | None) -> Tensor:
+    """The call has this rank's tokens and its shard of the experts."""
     call.check()
     call.check_limits()
     if call.x.device != comm.device and not (call.x.is_cpu and comm.stream is None):
@@ -107,7 +107,7 @@ def spread_moe(call: MoeCall, comm: Rank, capacity: int | None) -> Tensor:
     with torch.no_grad():
         if comm.stream is not None and not torch.cuda.is_current_stream_capturing():
             _load_kernels(call, comm, capacity)
-        result = _there_and_back(call, comm, capacity, comm.all_to_all)
+        result = _dispatch_combine(call, comm, capacity, comm.all_to_all)
     if call.x.is_cpu:  # only now, so that raising leaves no peer waiting
         unknown_ids(call.ids, call.weights, comm.size * call.down.shape[0])
     return gradients.guard(result, wanting) if wanting else result

@@ -1,15 +1,15 @@
-"""What a rank is told when the ranks fail to meet."""
+"""What a rank is told when a collective times out, or the ranks disagree."""
 
 from collections.abc import Sequence
 
 import torch
 
-from warploom.comm.call import MOST_RANKS, Call
+from warploom.comm.call import MAX_RANKS, Call
 from warploom.runtime.alarm import check_at_exit
 
 FAULTS = {"ABSENT": 1, "STALLED": 2, "DISAGREED": 3, "OVERLAPPED": 4}
-REPORT_WORDS = 6  # the alarm; then, from a rank that saw a disagreement, both calls with their bytes, and the peer
-_AFTERMATH = "The communicator cannot be used again, and the results of this call and later ones are void"
+REPORT_WORDS = 6  # the abort flag; then, from a rank that saw a disagreement, both calls, their bytes and the peer
+_CONSEQUENCE = "The communicator cannot be used again, and the results of this call and later ones are void"
 _LOCAL_HINT = (
     " Between local ranks, a thread that loads a kernel for the first time or synchronises the device waits for the "
     "ranks that have already called, and so never makes the other ranks' calls: warm up first."
@@ -39,37 +39,34 @@ def disagreement(rank: int, mine: tuple[int, int], peer: int, theirs: tuple[int,
 
 
 def error(cause: str, hint: str = "") -> CommunicatorError:
-    return CommunicatorError(f"{cause}. {_AFTERMATH}.{hint}")
+    return CommunicatorError(f"{cause}. {_CONSEQUENCE}.{hint}")
 
 
 def from_report(report: Sequence[int], rank: int, seconds: float, local: bool) -> CommunicatorError:
-    alarm, code, nbytes, other_code, other_nbytes, peer = report
-    fault, reporter = divmod(alarm >> MOST_RANKS, 1 << MOST_RANKS)
-    culprits = [each for each in range(MOST_RANKS) if alarm >> each & 1]
+    abort_flag, code, nbytes, other_code, other_nbytes, peer = report
+    fault, reporter = divmod(abort_flag >> MAX_RANKS, 1 << MAX_RANKS)
+    suspects = [each for each in range(MAX_RANKS) if abort_flag >> each & 1]
+    who, whom = f"rank {reporter}", named(suspects)
     if fault == FAULTS["ABSENT"]:
-        return error(absence(culprits, seconds), _LOCAL_HINT * local)
+        return error(absence(suspects, seconds), _LOCAL_HINT * local)
     if fault == FAULTS["STALLED"]:
-        return error(
-            f"{named(culprits)} stopped in the middle of a collective, and rank {reporter} waited {seconds:g} s"
-        )
+        return error(f"{whom} stopped in the middle of a collective, and {who} waited {seconds:g} s")
     if fault == FAULTS["OVERLAPPED"]:
-        return error(f"rank {reporter} ran two collectives at once: order its graphs' replays and its other calls")
+        return error(f"{who} ran two collectives at once: order its graphs' replays and its other calls")
     if code or other_code:
         return error(disagreement(rank, (code, nbytes), peer, (other_code, other_nbytes)))
-    return error(
-        f"rank {reporter} and {named(culprits)} disagree on a call's size or options: see rank {reporter}'s error"
-    )
+    return error(f"{who} and {whom} disagree on a call's size or options: see {who}'s error")
 
 
-class Report:
+class FaultReport:
     """The host memory in which a rank's kernels record a fault."""
 
-    def __init__(self, rank: int, seconds: float, told: set[int] | None = None) -> None:
-        """told: the ranks that have had the error, in a set that local ranks share. None between processes."""
+    def __init__(self, rank: int, seconds: float, notified: set[int] | None = None) -> None:
+        """notified: the ranks that have had the error, in a set that local ranks share. None between processes."""
         memory = torch.zeros(REPORT_WORDS, dtype=torch.int64, device="cpu", pin_memory=True)
         self.address, self._words = memory.data_ptr(), memory.numpy().data
-        self._rank, self._seconds, self._local = rank, seconds, told is not None
-        self._told = set() if told is None else told
+        self._rank, self._seconds, self._local = rank, seconds, notified is not None
+        self._notified = set() if notified is None else notified
         check_at_exit(self._check_for_process)
 
     def check(self) -> None:
@@ -79,12 +76,12 @@ class Report:
 
     def dismiss(self) -> None:
         """The caller knows that the rank has failed."""
-        self._told.add(self._rank)
+        self._notified.add(self._rank)
 
     @property
     def dismissed(self) -> bool:
-        return self._rank in self._told
+        return self._rank in self._notified
 
     def _check_for_process(self) -> None:
-        if not self._told:
+        if not self._notified:
             self.check()

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from warploom.comm import faults
-from warploom.comm.call import SWITCHLESS
+from warploom.comm.call import WITHOUT_NVLS
 from warploom.comm.kernels import plan
-from warploom.comm.kernels.plan import Site
+from warploom.comm.kernels.plan import CommContext
 from warploom.comm.kernels.workspace import Workspace
-from warploom.comm.link import Link, load
+from warploom.comm.transport import Transport, load
 from warploom.runtime.groups import borrow_stream, compute_groups
 from warploom.runtime.target import describe_card
 
-ALGORITHMS = SWITCHLESS
+ALGORITHMS = WITHOUT_NVLS
 
 
-class Table:
+class Rendezvous:
     """Where the ranks' threads exchange Python values."""
 
     def __init__(self, ranks: int, seconds: float) -> None:
@@ -39,23 +39,23 @@ class Table:
         return list(self._result)
 
 
-class Neighbours:
-    """A local rank's counterpart of `Peers`."""
+class LocalBootstrap:
+    """A local rank's counterpart of `Bootstrap`."""
 
-    def __init__(self, table: Table, rank: int, stream: torch.cuda.Stream) -> None:
-        self.table, self.rank, self.stream, self.device = table, rank, stream, stream.device
+    def __init__(self, rendezvous: Rendezvous, rank: int, stream: torch.cuda.Stream) -> None:
+        self.rendezvous, self.rank, self.stream, self.device = rendezvous, rank, stream, stream.device
 
     def exchange(self, value: Any) -> list[Any]:
-        return self.table.exchange(self.rank, value)
+        return self.rendezvous.exchange(self.rank, value)
 
-    def empty(self, link: Link, nbytes: int) -> torch.Tensor:
+    def empty(self, transport: Transport, nbytes: int) -> torch.Tensor:
         memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-        link.expose(memory, [0] * link.site.workspace.ranks)
+        transport.expose(memory, [0] * transport.context.workspace.ranks)
         return memory
 
 
 def _streams(count: int, sms: int | None, device: torch.device, owner: object) -> list[torch.cuda.Stream]:
-    """Never a compute group's first stream, which every user of the same split shares."""
+    """Never a green context's first stream, which every user of the same split shares."""
     if sms is None:
         return [torch.cuda.Stream(device) for _ in range(count)]
     try:
@@ -67,19 +67,19 @@ def _streams(count: int, sms: int | None, device: torch.device, owner: object) -
 
 def connect(
     workspace: Workspace, sms: int | None, seconds: float, device: torch.device
-) -> list[tuple[Link, Neighbours]]:
+) -> list[tuple[Transport, LocalBootstrap]]:
     count = workspace.ranks
     memory = torch.empty(count, workspace.nbytes, dtype=torch.uint8, device=device)
     streams = _streams(count, sms, device, memory)
     addresses = tuple(row.data_ptr() for row in memory)
-    site = Site(workspace, sms or describe_card(device.index).sms, sms is None, 0, seconds, addresses)
-    load(plan.every_launch(site, ALGORITHMS), device)
+    context = CommContext(workspace, sms or describe_card(device.index).sms, sms is None, 0, seconds, addresses)
+    load(plan.every_launch(context, ALGORITHMS), device)
     for row in memory:
         workspace.prepare(row)
-    table, ranks = Table(count, seconds), []
-    told: set[int] = set()
+    rendezvous, ranks = Rendezvous(count, seconds), []
+    notified: set[int] = set()
     for rank, stream in enumerate(streams):
-        rivals = [other for other in streams if other is not stream]
-        ranks.append((Link(site._replace(rank=rank), memory, rivals, told), Neighbours(table, rank, stream)))
+        transport = Transport(context._replace(rank=rank), memory, streams[:rank] + streams[rank + 1 :], notified)
+        ranks.append((transport, LocalBootstrap(rendezvous, rank, stream)))
     torch.cuda.current_stream(device).synchronize()
     return ranks

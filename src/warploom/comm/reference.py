@@ -13,7 +13,7 @@ from warploom.comm import faults
 from warploom.comm.call import Call, Operands, Reduction
 from warploom.ops.norm.reference import normalise
 
-_TAG = 0x776C  # keeps letters apart from the caller's own messages
+_TAG = 0x776C  # keeps the handshake apart from the caller's own messages
 _TICK = 0.01  # seconds. Gloo rounds a timeout down to milliseconds, and takes 0 for its default
 _ROOM = 1 - 2**-6  # of the largest value, less what roundings can add
 _MAGNITUDE = 0x7FFFFFFF
@@ -30,11 +30,11 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
-def _peak(tensor: torch.Tensor) -> torch.Tensor:
+def _amax(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.abs().nan_to_num(0, 0).max() if tensor.numel() else tensor.new_zeros(())).float()
 
 
-class ThroughGroup:
+class GroupFallback:
     def __init__(self, group: Any, seconds: float, piece_bytes: int) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.seconds, self.piece = seconds, piece_bytes // torch.float32.itemsize
@@ -47,7 +47,7 @@ class ThroughGroup:
 
     def run(self, call: Call, nbytes: int, operands: Operands, device: torch.device) -> Reduction | None:
         if device.type == "cpu":
-            self._meet(call, nbytes, operands)
+            self._handshake(call, nbytes, operands)
         # The kernels write an inference tensor in any mode.
         inference = operands.output is not None and operands.output.is_inference()
         with torch.inference_mode() if inference else torch.no_grad():
@@ -66,8 +66,8 @@ class ThroughGroup:
             self._move(call, output, operands)
         return None
 
-    def _meet(self, call: Call, nbytes: int, operands: Operands) -> None:
-        """Letters, as between the kernels. On a GPU they would make the host wait, so there the group's rules hold."""
+    def _handshake(self, call: Call, nbytes: int, operands: Operands) -> None:
+        """As between the kernels. On a GPU it would make the host wait, so there the group's rules hold."""
         if torch.device("cpu") not in self.group._device_types:
             raise ValueError(
                 f"{call.collective} was called on the CPU, but the group has no backend for it: move the tensors to "
@@ -75,11 +75,11 @@ class ThroughGroup:
             )
         sizes = (*operands.sent, *operands.received) if call.collective == "all_to_all" else (nbytes,) * 2 * self.size
         # Of one length whatever the call, since Gloo aborts on a message that is longer than expected.
-        letters = torch.zeros(self.size, 1 + 2 * self.size, dtype=torch.int64, device="cpu")
-        letters[self.rank] = torch.tensor([call.code(), *sizes], device="cpu")
+        messages = torch.zeros(self.size, 1 + 2 * self.size, dtype=torch.int64, device="cpu")
+        messages[self.rank] = torch.tensor([call.code(), *sizes], device="cpu")
         peers = [peer for peer in range(self.size) if peer != self.rank]
-        self._swap(letters, peers)
-        rows = letters.tolist()
+        self._swap(messages, peers)
+        rows = messages.tolist()
         for reader in (self.rank, *peers):
             for sender, (code, *counts) in enumerate(rows):
                 mine, theirs = (rows[reader][0], rows[reader][1 + self.size + sender]), (code, counts[reader])
@@ -87,7 +87,7 @@ class ThroughGroup:
                     self._fault = faults.disagreement(reader, mine, sender, theirs)
                     self.check()
 
-    def _swap(self, letters: torch.Tensor, peers: list[int]) -> None:
+    def _swap(self, messages: torch.Tensor, peers: list[int]) -> None:
         """It tries every peer before it blames any, since one that has hung up may only have been first to notice."""
         deadline, works = time.monotonic() + self.seconds, []
         failures: dict[int, tuple[bool, RuntimeError]] = {}  # and whether each came only at the deadline
@@ -101,8 +101,8 @@ class ThroughGroup:
 
         for peer in peers:
             with noting(peer):
-                works += [(peer, self.group.recv([letters[peer]], peer, _TAG))]
-                works += [(peer, self.group.send([letters[self.rank]], peer, _TAG))]
+                works += [(peer, self.group.recv([messages[peer]], peer, _TAG))]
+                works += [(peer, self.group.send([messages[self.rank]], peer, _TAG))]
         for peer, work in works:
             with noting(peer):
                 if peer not in failures:
@@ -133,10 +133,10 @@ class ThroughGroup:
         return result.double() / (self.headroom * (self.size if op == "avg" else 1))
 
     def _scale(self, call: Call, tensor: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-        peaks = tensor.new_zeros(self.size, dtype=torch.float64)
-        peaks[self.rank] = _peak(tensor) if residual is None else torch.maximum(_peak(tensor), _peak(residual))
-        dist.all_reduce(peaks, group=self.group)
-        bound = (peaks.max() if call.op == "avg" else peaks.sum()) + peaks.max() * call.residual
+        amax = tensor.new_zeros(self.size, dtype=torch.float64)
+        amax[self.rank] = _amax(tensor) if residual is None else torch.maximum(_amax(tensor), _amax(residual))
+        dist.all_reduce(amax, group=self.group)
+        bound = (amax.max() if call.op == "avg" else amax.sum()) + amax.max() * call.residual
         return (bound / (torch.finfo(call.dtype).max * _ROOM)).log2().ceil().clamp(min=0).neg().exp2().float()
 
     def _rounded(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from warploom.comm.api import Communicator
 from warploom.comm.faults import CommunicatorError
-from warploom.comm.local import Neighbours, Table
+from warploom.comm.local import LocalBootstrap, Rendezvous
 from warploom.engine.links import Link, ProcessLink, ThreadLink, lost
 from warploom.runtime import capture
 
@@ -39,7 +39,7 @@ def _check_alike(facts: Mapping[int, Facts]) -> None:
 
 
 def _seconds(comm: Any) -> float:
-    return comm._link.site.seconds if comm._link else comm._group.seconds
+    return comm._transport.context.seconds if comm._transport else comm._group.seconds
 
 
 class Team:
@@ -158,7 +158,7 @@ class _Making:
     left: bool = False
 
 
-_newest: "weakref.WeakKeyDictionary[Table, _Making]" = weakref.WeakKeyDictionary()  # for each set of local ranks
+_newest: "weakref.WeakKeyDictionary[Rendezvous, _Making]" = weakref.WeakKeyDictionary()  # for each set of local ranks
 
 
 class LocalTeam(Team):
@@ -166,9 +166,9 @@ class LocalTeam(Team):
 
     local = True
 
-    def __init__(self, comm: Communicator, neighbours: Neighbours) -> None:
+    def __init__(self, comm: Communicator, bootstrap: LocalBootstrap) -> None:
         super().__init__(comm.rank, comm.size, comm)
-        self.cluster, self.seconds = neighbours.table, _seconds(comm)
+        self.cluster, self.seconds = bootstrap.rendezvous, _seconds(comm)
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -197,9 +197,9 @@ def join(group: Any) -> Team | None:
     """None if there is no other rank. Between processes this is collective."""
     if isinstance(group, Communicator):
         group.check()
-        if isinstance(group._peers, Neighbours):
-            return LocalTeam(group, group._peers)
-        return ProcessTeam(group._peers.group, group) if group.size > 1 else None
+        if isinstance(group._bootstrap, LocalBootstrap):
+            return LocalTeam(group, group._bootstrap)
+        return ProcessTeam(group._bootstrap.group, group) if group.size > 1 else None
     if isinstance(group, dist.ProcessGroup):
         return ProcessTeam(getattr(group, "_inner", group), None) if group.size() > 1 else None
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:

@@ -1,5 +1,5 @@
 // Barriers and reductions for some lanes of a warp, a block, a cluster and a grid. Every member makes every call.
-// Values combine in a fixed order, so the same inputs send the same bits. Blocks and grids have one dimension.
+// Values combine in a fixed order, so the same inputs give the same bits. Blocks and grids have one dimension.
 #pragma once
 #include "include/sync/mbarrier.cuh"
 
@@ -18,7 +18,7 @@ struct Share {
   float value;
 };
 
-// sum and max send every thread the total. A group defines `reduce`.
+// sum and max give every thread the total. A group defines `reduce`.
 template <class Group> struct Reductions {
   INLINE float sum(float value) { return static_cast<Group*>(this)->template reduce<Sum>(value); }
   INLINE float max(float value) { return static_cast<Group*>(this)->template reduce<Max>(value); }

@@ -1,4 +1,4 @@
-// What every all-reduce's kernel does around its algorithm, which leaves the reduced values in the block's span.
+// What every all-reduce kernel does around its algorithm, which leaves the reduced values in the block's span.
 #pragma once
 #include "comm/kernels/norm.cuh"
 #include "include/internal.cuh"
@@ -9,17 +9,17 @@ INLINE void prefetch_weight(const Arguments& a) {
   if (a.weight.data && !a.weight.axes && byte < a.width * i64{sizeof(Element)}) prefetch_line(a.weight.data + byte);
 }
 
-template <class Algorithm> INLINE void all_reduce(const Arguments& a, Algorithm algorithm, bool relayed = false) {
-  const Span span = Span{a.output, 0, a.bytes}.share(blockIdx.x, gridDim.x, a.grain);
+template <class Algorithm> INLINE void all_reduce(const Arguments& a, Algorithm algorithm, bool forwarded = false) {
+  const Span span = Span{a.output, 0, a.bytes}.partition(blockIdx.x, gridDim.x, a.grain);
   prefetch_weight(a);
-  Meeting m(a);
-  Arithmetic arithmetic(m, relayed);
-  algorithm(m, arithmetic, span);
-  if ((arithmetic.fused() || arithmetic.restores()) && m.sync()) {
-    const auto store = [&](auto i, Vector v) { span.store(i, arithmetic.restored(v)); };
-    if (!a.normed.data) add_residual(a, arithmetic, Team::block(), span, store);
-    else if (const HeldRows rows(a, span); rows.possible()) rows.normalise(arithmetic);
-    else normalise_any_rows(a, arithmetic, span);
+  BlockComm comm(a);
+  Reducer reducer(comm, forwarded);
+  algorithm(comm, reducer, span);
+  if ((reducer.fused() || reducer.needs_rescale()) && comm.sync()) {
+    const auto store = [&](auto i, Vector v) { span.store(i, reducer.rescaled(v)); };
+    if (!a.normed.data) add_residual(a, reducer, ThreadGroup::block(), span, store);
+    else if (const RowsInRegisters rows(a, span); rows.applies()) rows.normalise(reducer);
+    else normalise_any_rows(a, reducer, span);
   }
-  m.leave(arithmetic.final_scale());
+  comm.finish(reducer.final_scale());
 }

@@ -12,11 +12,11 @@ INLINE Vector multimem_sum(const Arguments& a, i64 offset) {
   else if constexpr (SAME<Element, bf16>) LOAD_REDUCE(".acc::f32.v4.bf16x2");
   else LOAD_REDUCE(".v4.f32");
 #undef LOAD_REDUCE
-  return same_bits<Vector>(words);
+  return bit_cast<Vector>(words);
 }
 
 INLINE void multimem_store(const Arguments& a, i64 offset, Vector v) {
-  const auto bits = same_bits<Pack<float, 4>>(v);
+  const auto bits = bit_cast<Pack<float, 4>>(v);
   asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};"
                ::"l"(a.multicast + offset), "f"(bits[0]), "f"(bits[1]), "f"(bits[2]), "f"(bits[3]) : "memory");
 }

@@ -7,7 +7,7 @@ import torch
 from warploom.runtime.arguments import Address, Long, Record
 from warploom.runtime.layout import Layout
 
-MOST_AXES = 6
+MAX_AXES = 6
 
 
 class Strides(NamedTuple):
@@ -24,7 +24,7 @@ class Strides(NamedTuple):
         return cls(run * size, tuple((count, stride * size) for count, stride in axes))
 
     def record(self, slot: int | None) -> Record:
-        padded = self.axes + ((1, 0),) * (MOST_AXES - len(self.axes))
+        padded = self.axes + ((1, 0),) * (MAX_AXES - len(self.axes))
         return Record(
             "Tensor",
             data=Address(torch.uint8, slot),

@@ -1,17 +1,17 @@
 // Two-shot all-reduce: each rank reads its slice from every rank, and writes the sum back over all of them.
 #include "comm/kernels/all_reduce.cuh"
-#include "comm/kernels/offer.cuh"
+#include "comm/kernels/exchange.cuh"
 
-INLINE void run_two_shot(Meeting& m, Arithmetic& arithmetic, const Span& span) {
-  const Arguments& a = m.a;
-  const auto slice = [&](int rank) { return span.share(rank, WORLD, SLICE_GRAIN); };
-  const Terms terms{.copy_out = true, .bytes = a.bytes, .expected = a.bytes, .peak = arithmetic.own_peak(span)};
-  offer(m, terms, slice, [&, own = slice(a.rank)](const Round& round) {
-    arithmetic.agree_on_scale();
-    const Sources ranks(round);
-    Team::block().each<SOURCES_BATCH>(
+INLINE void run_two_shot(BlockComm& comm, Reducer& reducer, const Span& span) {
+  const Arguments& a = comm.a;
+  const auto slice = [&](int rank) { return span.partition(rank, WORLD, SLICE_GRAIN); };
+  const Exchange how{.copy_out = true, .bytes = a.bytes, .expected = a.bytes, .amax = reducer.local_amax(span)};
+  exchange(comm, how, slice, [&, own = slice(a.rank)](const Round& round) {
+    reducer.agree_on_scale();
+    const PeerPointers ranks(round);
+    ThreadGroup::block().each<PEER_BATCH>(
         round.of(own).vectors(), [&](int i) { return ranks.load(i); },
-        [&](int i, const Several<WORLD>& terms) { ranks.store(i, arithmetic.reduce(terms)); });
+        [&](int i, const Vectors<WORLD>& terms) { ranks.store(i, reducer.reduce(terms)); });
   });
 }
 

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.comm.call import MOST_RANKS
+from warploom.comm.call import MAX_RANKS
 from warploom.runtime.layout import VECTOR_BYTES
 
-DEFAULT_BYTES, FEWEST_BYTES, MOST_BYTES = 64 << 20, 1 << 20, 4 << 30
-MOST_BLOCKS, HALVES = 64, 2
-FLAGS_BYTES, LETTER_BYTES = 128, 32
-LETTERS_AT = 16 << 10
-MAIL_AT = LETTERS_AT + HALVES * MOST_BLOCKS * MOST_RANKS * LETTER_BYTES
-_MAIL_SHARE = 4  # the mail takes one part in so many, and the staging area the rest
+DEFAULT_BYTES, MIN_BYTES, MAX_BYTES = 64 << 20, 1 << 20, 4 << 30
+MAX_BLOCKS, HALVES = 64, 2
+FLAGS_BYTES, MESSAGE_BYTES = 128, 32
+MESSAGES_AT = 16 << 10
+LAMPORT_AT = MESSAGES_AT + HALVES * MAX_BLOCKS * MAX_RANKS * MESSAGE_BYTES
+_LAMPORT_FRACTION = 4  # one-shot's Lamport buffers take one part in so many, and the staging buffer the rest
 _LINE_VECTORS = 8
 
 
@@ -25,16 +25,16 @@ class Workspace(NamedTuple):
     ranks: int
 
     @property
-    def mailbox(self) -> int:
+    def lamport_vectors(self) -> int:
         """Vectors in one half, from one sender."""
-        return _whole_lines(self.nbytes // _MAIL_SHARE // (HALVES * self.ranks * VECTOR_BYTES))
+        return _whole_lines(self.nbytes // _LAMPORT_FRACTION // (HALVES * self.ranks * VECTOR_BYTES))
 
     @property
     def staging_at(self) -> int:
-        return MAIL_AT + HALVES * self.ranks * self.mailbox * VECTOR_BYTES
+        return LAMPORT_AT + HALVES * self.ranks * self.lamport_vectors * VECTOR_BYTES
 
-    def block_mail(self, blocks: int) -> int:
-        return _whole_lines(self.mailbox // blocks)
+    def block_lamport(self, blocks: int) -> int:
+        return _whole_lines(self.lamport_vectors // blocks)
 
     def block_staging(self, blocks: int) -> int:
         """Vectors, in whole lines for each rank."""
@@ -42,7 +42,7 @@ class Workspace(NamedTuple):
 
     def prepare(self, memory: torch.Tensor, epoch: int = 0) -> None:
         """Make `memory` as it is between calls. epoch: where the counts of calls and barriers start."""
-        memory[:LETTERS_AT] = 0
-        memory[LETTERS_AT : self.staging_at] = 0xFF  # VACANT
-        # Each block's clock, and the count of calls that follows the last block's flags.
-        memory[: (MOST_BLOCKS + 1) * FLAGS_BYTES].view(torch.int64).view(MOST_BLOCKS + 1, -1)[:, 0] = epoch
+        memory[:MESSAGES_AT] = 0
+        memory[MESSAGES_AT : self.staging_at] = 0xFF  # SENTINEL
+        # Each block's epoch, and the count of calls that follows the last block's flags.
+        memory[: (MAX_BLOCKS + 1) * FLAGS_BYTES].view(torch.int64).view(MAX_BLOCKS + 1, -1)[:, 0] = epoch

@@ -15,17 +15,17 @@ from warploom.pipeline import Verdict
 from warploom.pipeline.checker.describe import counted
 
 _SHOWN_STEPS = 16
-_MENDS = {
-    "deadlock": "Every wait needs a signal that does not depend on it, and must end on an alarm or a timeout.",
-    "early-read": "Read only after acquiring a letter or flag that the writer released.",
-    "overwrite": "Write only after acquiring a letter or flag that the last user released.",
-    "outside-call": "Touch a peer's tensor only between its letter and the last barrier.",
-    "stale-flag": "Count every barrier and send on the block's clock, and keep it between calls.",
-    "not-vacant": "Vacate each slot in the call that reads it.",
+_FIXES = {
+    "deadlock": "Every wait needs a signal that does not depend on it, and must end on an abort or a timeout.",
+    "early-read": "Read only after acquiring a message or flag that the writer released.",
+    "overwrite": "Write only after acquiring a message or flag that the last user released.",
+    "outside-call": "Touch a peer's tensor only between the handshake and the last barrier.",
+    "stale-flag": "Count every barrier and send on the block's epoch, and keep it between calls.",
+    "not-vacant": "Clear each slot in the call that reads it.",
     "split-overflow": "Follow the last sum with a barrier that carries the overflow bit.",
-    "wrong-result": "Read only what was written for this call, and spoil the result after any alarm.",
-    "no-alarm": "Raise the alarm on every rank, and spoil the result if any block has failed.",
-    "false-alarm": "Raise the alarm only on a timeout, or when every letter is in and one differs.",
+    "wrong-result": "Read only what was written for this call, and poison the result after any abort.",
+    "no-alarm": "Set the abort flag on every rank, and poison the result if any block has failed.",
+    "false-alarm": "Abort only on a timeout, or when every flag message is in and one differs.",
 }
 
 
@@ -39,7 +39,7 @@ def _check(name: str, bounds: str, scenarios: Iterable[Scenario], code: ModuleTy
             trace = tuple(" ".join(map(str, event)) for event in run.history.log)
             shown = [f"{number}. {step}" for number, step in enumerate(trace, 1)][-_SHOWN_STEPS:]
             shown[:0] = [f"(steps 1 to {len(trace) - len(shown)} folded)"] * (len(trace) > len(shown))
-            cause, mend = f"{fault.cause[0].upper()}{fault.cause[1:]} {scenario}", _MENDS[fault.kind]
+            cause, mend = f"{fault.cause[0].upper()}{fault.cause[1:]} {scenario}", _FIXES[fault.kind]
             return Verdict(name, bounds, fault.kind, cause, mend, trace, _shown=tuple(shown)), actions + len(trace)
         runs, actions = runs + 1, actions + len(run.history.log)
     return Verdict(name, f"{bounds} ({counted(runs, 'scenario')}, {counted(actions, 'action')})"), actions

@@ -1,73 +1,74 @@
-"""The collectives' device code, a block at a time. Each part mirrors the file of its name in comm/kernels."""
+"""The collectives' device code, a block at a time. Each part mirrors its namesake in comm/kernels."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from warploom.comm.kernels.plan import STRANDS
+from warploom.comm.kernels.plan import SLICES
 from warploom.comm.kernels.workspace import HALVES
-from warploom.comm.protocols.memory import VACANT, Actor, Cell, Flag, History, Steps
-from warploom.comm.protocols.world import MAILBOX, MOST_BLOCKS, Call, Rank, block_staging, total
+from warploom.comm.protocols.memory import SENTINEL, Actor, Cell, Flag, History, Steps
+from warploom.comm.protocols.world import LAMPORT_SIZE, MAX_BLOCKS, Call, Rank, block_staging, total
 from warploom.runtime.integers import ceil_div
 
-SLOTS = 2 * STRANDS
-BUSY = 2  # vectors that keep a ring's workers busy
+SLOTS = 2 * SLICES
+MIN_SLICE = 2  # vectors that keep a ring's workers busy
 UNLIMITED = 1 << 30
-LOOK, TIMEOUT = "look", "timeout"  # why a wait wakes, other than a change
+POLL, TIMEOUT = "look", "timeout"  # why a wait wakes, other than a change
 Span = list[Cell]
 Items = TypeVar("Items", Span, range)
 
 
-def share(span: Items, index: int, shares: int) -> Items:
-    return span[len(span) * index // shares : len(span) * (index + 1) // shares]
+def partition(span: Items, index: int, parts: int) -> Items:
+    return span[len(span) * index // parts : len(span) * (index + 1) // parts]
 
 
-class Letter(NamedTuple):
+class FlagMessage(NamedTuple):
     call: tuple[str, int]
     size: int
     address: Span | None = None
     rounds: int = 0
 
 
-class Meeting(Actor):
+class BlockComm(Actor):
     def __init__(self, history: History, past: int, ranks: list[Rank], rank: int, block: int, a: Call, number: int):
         super().__init__(history, f"block {block} of rank {rank}", number, past)
         self.ranks, self.rank, self.block, self.a, self.own = ranks, rank, block, a, ranks[rank]
         self.world, self.everyone, self.flags = len(ranks), range(len(ranks)), self.own.flags[block]
-        self.half, self.clock, self.failed = self.own.calls % HALVES, self.flags.clock, self.own.alarm
-        self.block_mail, self.block_staging = MAILBOX // a.blocks, block_staging(self.world, a.blocks)
+        self.half, self.epoch, self.failed = self.own.calls % HALVES, self.flags.epoch, self.own.aborted
+        self.block_lamport, self.block_staging = LAMPORT_SIZE // a.blocks, block_staging(self.world, a.blocks)
         self.code, self.span = (a.kernel, a.root), self.mine(self.own.output)
         self.overflows: frozenset = frozenset()
-        self.letters: list[Letter] = []
+        self.messages: list[FlagMessage] = []
 
     def mine(self, span: Span) -> Span:
-        return share(span, self.block, self.a.blocks)
+        return partition(span, self.block, self.a.blocks)
 
-    def letter(self, owner: int, sender: int) -> Cell:
-        return self.ranks[owner].letters[(self.half * MOST_BLOCKS + self.block) * self.world + sender]
+    def message(self, owner: int, sender: int) -> Cell:
+        return self.ranks[owner].messages[(self.half * MAX_BLOCKS + self.block) * self.world + sender]
 
-    def mail(self, owner: int, sender: int) -> Span:
-        return self.ranks[owner].mail[(self.half * self.world + sender) * MAILBOX + self.block * self.block_mail :]
+    def lamport(self, owner: int, sender: int) -> Span:
+        start = (self.half * self.world + sender) * LAMPORT_SIZE + self.block * self.block_lamport
+        return self.ranks[owner].lamport[start:]
 
     def staging(self, owner: int) -> Span:
         return self.ranks[owner].staging[self.block * self.block_staging :]
 
-    def finish(self, *terms: tuple) -> tuple:
+    def add_up(self, *terms: tuple) -> tuple:
         """Any sum may be the one that overflows."""
         self.overflows |= {value := total(*terms)}
         return value
 
-    def raise_alarm(self) -> None:
-        self.sound_alarm()
-        self.own.alarm = True
+    def raise_abort(self) -> None:
+        self.record_abort()
+        self.own.aborted = True
         for rank in self.ranks:
-            rank.told = True
+            rank.abort_pending = True
 
     def wait(self, place: Cell | Flag, over: Callable[[], bool]) -> Steps:
         while not self.failed and not over():
             if why := (yield place):
                 if why == TIMEOUT:
-                    self.raise_alarm()
-                self.failed = self.own.alarm
+                    self.raise_abort()
+                self.failed = self.own.aborted
         return not self.failed
 
     def wait_for(self, flag: Flag, least: int) -> Steps:
@@ -76,205 +77,207 @@ class Meeting(Actor):
             yield None
 
     def collect(self, slot: Cell, acquire: bool) -> Steps:
-        if (yield from self.wait(slot, lambda: slot.value is not VACANT)):
+        if (yield from self.wait(slot, lambda: slot.value is not SENTINEL)):
             word = self.receive(slot, acquire)
             yield None
             return word
 
-    def post(self, letter: Callable[[int], Letter]) -> Steps:
+    def send_messages(self, message: Callable[[int], FlagMessage]) -> Steps:
         for reader in self.everyone:
             if not self.failed:
-                yield from self.send(self.letter(reader, self.rank), letter(reader))
+                yield from self.send(self.message(reader, self.rank), message(reader))
 
-    def hear(self, expected: Callable[[int], int]) -> Steps:
+    def receive_messages(self, expected: Callable[[int], int]) -> Steps:
         for sender in self.everyone:
-            self.letters.append((yield from self.collect(self.letter(self.rank, sender), acquire=True)))
-        if not self.failed and any(heard[:2] != (self.code, expected(at)) for at, heard in enumerate(self.letters)):
+            self.messages.append((yield from self.collect(self.message(self.rank, sender), acquire=True)))
+        if not self.failed and any(got[:2] != (self.code, expected(at)) for at, got in enumerate(self.messages)):
             if self.block == 0:
-                self.raise_alarm()
+                self.raise_abort()
             self.failed = self.history.broken = True
 
-    def greet(self) -> Steps:
-        yield from self.post(lambda _: Letter(self.code, self.a.size))
-        yield from self.hear(lambda _: self.a.size)
+    def handshake(self) -> Steps:
+        yield from self.send_messages(lambda _: FlagMessage(self.code, self.a.size))
+        yield from self.receive_messages(lambda _: self.a.size)
         return not self.failed
 
     def barrier(self) -> Steps:
         if self.failed:
             return False
-        self.clock += 1
+        self.epoch += 1
         for peer in self.ranks:
-            yield from self.signal(peer.flags[self.block].arrived[self.rank], self.clock, self.overflows, release=True)
+            yield from self.signal(peer.flags[self.block].arrived[self.rank], self.epoch, self.overflows, release=True)
         for flag in self.flags.arrived:
-            yield from self.wait_for(flag, self.clock)
+            yield from self.wait_for(flag, self.epoch)
         return not self.failed
 
-    def leave(self) -> None:
+    def finish(self) -> None:
         for sender in self.everyone:
-            self.store(self.letter(self.rank, sender), VACANT, "vacates")
-        self.flags.clock = self.clock
+            self.store(self.message(self.rank, sender), SENTINEL, "clears")
+        self.flags.epoch = self.epoch
         self.own.calls = self.call + 1
         self.own.overflows |= self.overflows
-        self.own.spoiled |= self.failed
+        self.own.poisoned |= self.failed
 
 
-def barrier(m: Meeting) -> Steps:
-    yield from m.greet()
+def barrier(comm: BlockComm) -> Steps:
+    yield from comm.handshake()
 
 
-def one_shot(m: Meeting) -> Steps:
-    yield from m.post(lambda _: Letter(m.code, m.a.size))
-    for first in range(0, max(1, len(m.span)), m.block_mail):
-        if first and not (yield from m.barrier()):
+def one_shot(comm: BlockComm) -> Steps:
+    yield from comm.send_messages(lambda _: FlagMessage(comm.code, comm.a.size))
+    for first in range(0, max(1, len(comm.span)), comm.block_lamport):
+        if first and not (yield from comm.barrier()):
             return
-        piece = m.span[first : first + m.block_mail]
+        piece = comm.span[first : first + comm.block_lamport]
         for i, cell in enumerate(piece):
-            for peer in () if m.failed else m.everyone:
-                yield from m.send(m.mail(peer, m.rank)[i], m.load(cell))
+            for peer in () if comm.failed else comm.everyone:
+                yield from comm.send(comm.lamport(peer, comm.rank)[i], comm.load(cell))
         if first == 0:
-            yield from m.hear(lambda _: m.a.size)
+            yield from comm.receive_messages(lambda _: comm.a.size)
         for i, cell in enumerate(piece):
             terms = []
-            for peer in m.everyone:
-                terms.append((yield from m.collect(m.mail(m.rank, peer)[i], acquire=False)))
-                m.store(m.mail(m.rank, peer)[i], VACANT, "vacates")
-            if not m.failed:
-                m.store(cell, m.finish(*terms))
+            for peer in comm.everyone:
+                terms.append((yield from comm.collect(comm.lamport(comm.rank, peer)[i], acquire=False)))
+                comm.store(comm.lamport(comm.rank, peer)[i], SENTINEL, "clears")
+            if not comm.failed:
+                comm.store(cell, comm.add_up(*terms))
 
 
-def offer(
-    m: Meeting,
+def exchange(
+    comm: BlockComm,
     parts: list[Span],
     work: Callable[[list[Span], slice], None],
     *,
-    common: bool = False,
+    same_part: bool = False,
     copy_in: bool = True,
     copy_out: bool = False,
     sizes: tuple[list[int], list[int]] | None = None,
 ) -> Steps:
     """parts: by reader. work: takes every rank's piece, and the round. sizes: those sent and those expected."""
-    sent, expected = sizes or ([m.a.size] * m.world,) * 2
-    piece = m.block_staging if common else m.block_staging // m.world
-    staged = m.rank not in m.a.direct
-    crews = range((1 if common else m.world) if staged and not m.failed else 0)
+    sent, expected = sizes or ([comm.a.size] * comm.world,) * 2
+    piece = comm.block_staging if same_part else comm.block_staging // comm.world
+    staged = comm.rank not in comm.a.direct
+    readers = range((1 if same_part else comm.world) if staged and not comm.failed else 0)
 
     def stage(first: int) -> None:
-        for reader in crews if copy_in else ():
-            m.copy(parts[reader][first : first + piece], m.staging(m.rank)[reader * piece :])
+        for reader in readers if copy_in else ():
+            comm.copy(parts[reader][first : first + piece], comm.staging(comm.rank)[reader * piece :])
 
     stage(0)
     if staged:
-        m.fence()
+        comm.fence()
     needed = max(ceil_div(len(part), piece) for part in parts)
-    yield from m.post(lambda reader: Letter(m.code, sent[reader], None if staged else parts[reader], needed))
-    yield from m.hear(expected.__getitem__)
-    if m.failed:
+    yield from comm.send_messages(lambda to: FlagMessage(comm.code, sent[to], None if staged else parts[to], needed))
+    yield from comm.receive_messages(expected.__getitem__)
+    if comm.failed:
         return
-    direct = all(heard.address is not None for heard in m.letters)
-    rounds = 1 if direct else max(1, *(heard.rounds for heard in m.letters))
+    direct = all(got.address is not None for got in comm.messages)
+    rounds = 1 if direct else max(1, *(got.rounds for got in comm.messages))
     for first in range(0, rounds * piece, piece):
         if first:
             stage(first)
-            if not (yield from m.barrier()):
+            if not (yield from comm.barrier()):
                 return
         now = slice(first, first + (UNLIMITED if direct else piece))
         pieces = [
-            m.staging(sender)[0 if common else m.rank * piece :] if heard.address is None else heard.address[now]
-            for sender, heard in enumerate(m.letters)
+            comm.staging(sender)[0 if same_part else comm.rank * piece :] if got.address is None else got.address[now]
+            for sender, got in enumerate(comm.messages)
         ]
         work(pieces, now)
-        if not (yield from m.barrier()):  # the closing one
+        if not (yield from comm.barrier()):  # the closing one
             return
-        for reader in crews if copy_out else ():
-            m.copy(m.staging(m.rank)[reader * piece :], parts[reader][now])
-    if any(heard.address is not None for heard in m.letters):  # a peer that gave up may have reused its tensor
-        m.failed = m.own.alarm
+        for reader in readers if copy_out else ():
+            comm.copy(comm.staging(comm.rank)[reader * piece :], parts[reader][now])
+    if any(got.address is not None for got in comm.messages):  # a peer that timed out may have reused its tensor
+        comm.failed = comm.own.aborted
 
 
-def _slices(m: Meeting) -> list[Span]:
-    return [share(m.span, rank, m.world) for rank in m.everyone]
+def _by_rank(comm: BlockComm, span: Span) -> list[Span]:
+    return [partition(span, rank, comm.world) for rank in comm.everyone]
 
 
-def two_shot(m: Meeting) -> Steps:
+def two_shot(comm: BlockComm) -> Steps:
     def work(pieces: list[Span], now: slice) -> None:
-        for i in range(len(slices[m.rank][now])):
-            value = m.finish(*[m.load(piece[i]) for piece in pieces])
+        for i in range(len(slices[comm.rank][now])):
+            value = comm.add_up(*[comm.load(piece[i]) for piece in pieces])
             for piece in pieces:
-                m.store(piece[i], value)
+                comm.store(piece[i], value)
 
-    yield from offer(m, slices := _slices(m), work, copy_out=True)
+    yield from exchange(comm, slices := _by_rank(comm, comm.span), work, copy_out=True)
 
 
 nvls = two_shot  # with every rank staged, and the switch making the same loads and stores
 
 
-def reduce_scatter(m: Meeting) -> Steps:
+def reduce_scatter(comm: BlockComm) -> Steps:
     def work(pieces: list[Span], now: slice) -> None:
-        for i, cell in enumerate(m.span[now]):
-            m.store(cell, m.finish(*[m.load(piece[i]) for piece in pieces]))
+        for i, cell in enumerate(comm.span[now]):
+            comm.store(cell, comm.add_up(*[comm.load(piece[i]) for piece in pieces]))
 
-    yield from offer(m, [m.mine(share(m.own.input, reader, m.world)) for reader in m.everyone], work)
+    yield from exchange(comm, [comm.mine(part) for part in _by_rank(comm, comm.own.input)], work)
 
 
-def gather(m: Meeting) -> Steps:
-    sent = [[m.own.input[i] for i in m.a.part(m.rank, reader)] for reader in m.everyone]
-    received = [len(m.a.part(sender, m.rank)) + m.a.surplus * (sender == 0) for sender in m.everyone]
+def gather(comm: BlockComm) -> Steps:
+    sent = [[comm.own.input[i] for i in comm.a.part(comm.rank, reader)] for reader in comm.everyone]
+    received = [len(comm.a.part(sender, comm.rank)) + comm.a.surplus * (sender == 0) for sender in comm.everyone]
 
     def work(pieces: list[Span], now: slice) -> None:
         for sender, piece in enumerate(pieces):
-            m.copy(piece, m.mine(m.own.output[sum(received[:sender]) :][: received[sender]])[now])
+            comm.copy(piece, comm.mine(comm.own.output[sum(received[:sender]) :][: received[sender]])[now])
 
-    sizes = [len(part) for part in sent], received
-    yield from offer(m, [m.mine(part) for part in sent], work, common=m.a.kernel == "all_gather", sizes=sizes)
+    parts, sizes = [comm.mine(part) for part in sent], ([len(part) for part in sent], received)
+    yield from exchange(comm, parts, work, same_part=comm.a.kernel == "all_gather", sizes=sizes)
 
 
 all_gather = all_to_all = gather
 
 
-def broadcast(m: Meeting) -> Steps:
+def broadcast(comm: BlockComm) -> Steps:
     def work(pieces: list[Span], now: slice) -> None:
         for rank, piece in enumerate(pieces):
-            if rank != m.a.root:
-                m.copy(pieces[m.a.root][: len(slices[m.rank][now])], piece)
+            if rank != comm.a.root:
+                comm.copy(pieces[comm.a.root][: len(slices[comm.rank][now])], piece)
 
-    yield from offer(m, slices := _slices(m), work, copy_in=m.rank == m.a.root, copy_out=m.rank != m.a.root)
+    slices, is_root = _by_rank(comm, comm.span), comm.rank == comm.a.root
+    yield from exchange(comm, slices, work, copy_in=is_root, copy_out=not is_root)
 
 
-def ring(m: Meeting) -> Steps:
-    if not (yield from m.greet()):
+def ring(comm: BlockComm) -> Steps:
+    if not (yield from comm.handshake()):
         return
-    previous, following = (m.rank - 1) % m.world, (m.rank + 1) % m.world
-    steps, capacity, origin = 2 * m.world - 1, m.block_staging // SLOTS, m.clock
+    previous, following = (comm.rank - 1) % comm.world, (comm.rank + 1) % comm.world
+    steps, capacity, origin = 2 * comm.world - 1, comm.block_staging // SLOTS, comm.epoch
+    upstream, downstream = (comm.ranks[rank].flags[comm.block] for rank in (previous, following))
     received = sent = 0
 
-    def work(step: int, chunk: Span) -> None:
-        incoming = m.staging(m.rank)[received % SLOTS * capacity :]
-        outgoing = m.staging(following)[sent % SLOTS * capacity :]
-        for i, cell in enumerate(chunk):
-            value: Any = m.load(incoming[i]) if step else ()
-            if step < m.world:
-                value = (m.finish if step == m.world - 1 else total)(value, m.load(cell))
+    def work(step: int, span: Span) -> None:
+        incoming = comm.staging(comm.rank)[received % SLOTS * capacity :]
+        outgoing = comm.staging(following)[sent % SLOTS * capacity :]
+        for i, cell in enumerate(span):
+            value: Any = comm.load(incoming[i]) if step else ()
+            if step < comm.world:
+                value = (comm.add_up if step == comm.world - 1 else total)(value, comm.load(cell))
             if step < steps - 1:
-                m.store(outgoing[i], value)
-            if step >= m.world - 1:
-                m.store(cell, value)
+                comm.store(outgoing[i], value)
+            if step >= comm.world - 1:
+                comm.store(cell, value)
 
-    for first in range(0, len(m.span), m.world * STRANDS * capacity):
-        lap = m.span[first : first + m.world * STRANDS * capacity]
-        strands = STRANDS if len(lap) > m.world * min(capacity, BUSY) else 1
+    for first in range(0, len(comm.span), comm.world * SLICES * capacity):
+        loop = comm.span[first : first + comm.world * SLICES * capacity]
+        slices = SLICES if len(loop) > comm.world * min(capacity, MIN_SLICE) else 1
         for step in range(steps):
             receives, sends = step > 0, step < steps - 1
-            for strand in range(strands):
+            for s in range(slices):
                 if receives:
-                    yield from m.wait_for(m.flags.filled, origin + received + 1)
+                    yield from comm.wait_for(comm.flags.filled, origin + received + 1)
                 if sends and sent >= SLOTS:
-                    yield from m.wait_for(m.flags.freed, origin + sent + 1 - SLOTS)
-                if m.failed:
+                    yield from comm.wait_for(comm.flags.freed, origin + sent + 1 - SLOTS)
+                if comm.failed:
                     return
-                work(step, share(share(lap, (m.rank + steps - step) % m.world, m.world), strand, strands))
-                received, sent, m.clock = received + receives, sent + sends, m.clock + sends
+                work(step, partition(partition(loop, (comm.rank + steps - step) % comm.world, comm.world), s, slices))
+                received, sent, comm.epoch = received + receives, sent + sends, comm.epoch + sends
                 if sends:
-                    yield from m.signal(m.ranks[following].flags[m.block].filled, origin + sent, release=True)
+                    yield from comm.signal(downstream.filled, origin + sent, release=True)
                 if receives:
-                    yield from m.signal(m.ranks[previous].flags[m.block].freed, origin + received, release=True)
-    yield from m.barrier()
+                    yield from comm.signal(upstream.freed, origin + received, release=True)
+    yield from comm.barrier()

@@ -3,7 +3,7 @@
 Blocks branch only on what their waits return. If
 
 1. any two accesses to a cell, one of them a store, are ordered by happens-before, save a slot's sending and receipt;
-2. a slot is received only after its last vacating, so that the wait can see no other word;
+2. a slot is received only after it was last cleared, so that the wait can see no other word;
 3. a flag's stores are ordered and rise, and a wait gains only the past of the first one that would end it;
 4. any later store that the wait could see instead is of the same call, and forgets no overflow;
 
@@ -15,7 +15,7 @@ As in the pipelines' proof, a past is an int. It has a bit for each stretch of a
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-VACANT, JUNK = None, ((),)
+SENTINEL, JUNK = None, ((),)
 
 
 class Fault(Exception):
@@ -24,13 +24,13 @@ class Fault(Exception):
 
 
 class Cell:
-    """A vector of data, or a slot, which is VACANT until a word is sent to it."""
+    """A vector of data, or a slot, which holds SENTINEL until a word is sent to it."""
 
-    __slots__ = ("area", "carried", "index", "reads", "retired", "vacated", "value", "written")
+    __slots__ = ("area", "carried", "cleared", "index", "reads", "retired", "value", "written")
 
     def __init__(self, area: str, index: int, value: Any) -> None:
         self.area, self.index, self.value, self.retired = area, index, value, False
-        self.written = self.reads = self.vacated = self.carried = 0
+        self.written = self.reads = self.cleared = self.carried = 0
 
     def __str__(self) -> str:
         return f"{self.area}[{self.index}]"
@@ -67,7 +67,7 @@ class History:
         self.actors: list[Actor] = []  # of each stretch
         self.waits: list[tuple[Actor, int, Flag, int]] = []  # each with its stretch, and the signal that ended it
         self.changed: list[Cell | Flag] = []
-        self.alarm = 0  # the past of the first one
+        self.first_abort = 0  # as a past
         self.broken = False  # a block has failed, after which only results are judged
 
     def fail(self, kind: str, cause: str) -> None:
@@ -126,9 +126,9 @@ class Actor:
         for old, new in zip(source, target, strict=False):
             self.store(new, self.load(old))
 
-    def sound_alarm(self) -> None:
-        self.note((self, "raises", "the alarm"))
-        self.history.alarm, self.history.broken = self.history.alarm or self.past, True
+    def record_abort(self) -> None:
+        self.note((self, "sets", "the abort flag"))
+        self.history.first_abort, self.history.broken = self.history.first_abort or self.past, True
 
     def retire(self, cell: Cell) -> Any:
         """Takes a tensor's value after its call. Whatever runs next may write anything there."""
@@ -139,16 +139,16 @@ class Actor:
 
     def send(self, slot: Cell, word: Any) -> Steps:
         """A relaxed store, which carries only what came before the last fence."""
-        if slot.value is not VACANT:
-            self.history.fail("overwrite", f"{self} sends to {slot}, which is not vacant.")
-        slot.vacated, slot.carried = slot.written, self.published
+        if slot.value is not SENTINEL:
+            self.history.fail("overwrite", f"{self} sends to {slot}, which has not been cleared.")
+        slot.cleared, slot.carried = slot.written, self.published
         self.store(slot, word, "sends to")
         self.history.changed.append(slot)
         yield None
 
     def receive(self, slot: Cell, acquire: bool) -> Any:
         self.note((self, "receives from", slot))
-        self._follow(slot.vacated, "early-read", "polls", slot)
+        self._follow(slot.cleared, "early-read", "polls", slot)
         slot.written = self.stretch  # having seen the word, this actor's own stores there come after it
         self.past |= slot.carried * acquire
         return slot.value

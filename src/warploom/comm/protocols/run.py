@@ -1,8 +1,8 @@
 """Runs a scenario once, and judges it.
 
-Until an alarm, the rules of `memory` make this run stand for all. A wait times out only when nothing else can move,
-which is the same state in every schedule. A block that has failed signals no more, so to notice an alarm early can
-only spoil more results. Here it arrives last, and so every result that any schedule leaves unspoiled is judged.
+Until an abort, the rules of `memory` make this run stand for all. A wait times out only when nothing else can move,
+which is the same state in every schedule. A block that has failed signals no more, so to notice an abort early can
+only poison more results. Here it arrives last, and so every result that any schedule leaves unpoisoned is judged.
 What a stalled rank does once it resumes is the exception: that is run in one order only.
 """
 
@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from warploom.comm.call import ALGORITHMS
 from warploom.comm.protocols import kernels
-from warploom.comm.protocols.kernels import LOOK, TIMEOUT, Meeting
-from warploom.comm.protocols.memory import VACANT, Actor, Cell, Fault, Flag, History, Steps, cells
+from warploom.comm.protocols.kernels import POLL, TIMEOUT, BlockComm
+from warploom.comm.protocols.memory import SENTINEL, Actor, Cell, Fault, Flag, History, Steps, cells
 from warploom.comm.protocols.world import Call, Rank, result, spelled
 from warploom.pipeline.checker.describe import listed
 
@@ -35,7 +35,7 @@ class Scenario(NamedTuple):
         return " ".join([*words, "Rank {} stalls after {} steps.".format(*self.stall)] if self.stall else words)
 
 
-Task = tuple[Meeting, Steps]
+Task = tuple[BlockComm, Steps]
 
 
 class Run:
@@ -56,19 +56,19 @@ class Run:
             self._launch(rank, 0)
         self._settle()
         if self.stall:
-            self._check_alarms(self.stall[0])
+            self._check_aborts(self.stall[0])
             self.ready.extend((task, None) for task in self.stalled)
             self.stall = None
             self._settle()
         if self.scenario.stall or self.scenario.doomed is not None:
-            self._check_alarms()
-            if not self.scenario.lacks_a_rank and self.doomed_launches & ~self.history.alarm:
-                raise Fault("false-alarm", "The alarm can reach a rank that is still in an earlier call.")
+            self._check_aborts()
+            if not self.scenario.lacks_a_rank and self.doomed_launches & ~self.history.first_abort:
+                raise Fault("false-alarm", "The abort can reach a rank that is still in an earlier call.")
             return
         self.history.check_waits()
-        for slot in (slot for rank in self.ranks for slot in rank.letters + rank.mail):
-            if slot.value is not VACANT:
-                raise Fault("not-vacant", f"{slot} is not vacant after the last call.")
+        for slot in (slot for rank in self.ranks for slot in rank.messages + rank.lamport):
+            if slot.value is not SENTINEL:
+                raise Fault("not-vacant", f"{slot} has not been cleared after the last call.")
 
     def _launch(self, rank: int, number: int) -> None:
         call, own = self.scenario.calls[rank][number], self.ranks[rank]
@@ -78,61 +78,61 @@ class Run:
             stream.store(cell, ((number, rank, cell.index),))
         if call.kernel not in (*ALGORITHMS, "broadcast"):
             own.output = cells(f"{own.name} output", len(result(call, number, rank, self.world)))
-        own.overflows, own.spoiled, self.running[rank], self.pasts[rank] = frozenset(), False, call.blocks, stream.past
+        own.overflows, own.poisoned, self.running[rank], self.pasts[rank] = frozenset(), False, call.blocks, stream.past
         self.doomed_launches |= stream.stretch * (number == self.scenario.doomed)
         for block in range(call.blocks):
-            m = self.code.Meeting(self.history, stream.past, self.ranks, rank, block, call, number)
-            self.ready.append(((m, getattr(self.code, call.kernel)(m)), None))
+            comm = self.code.BlockComm(self.history, stream.past, self.ranks, rank, block, call, number)
+            self.ready.append(((comm, getattr(self.code, call.kernel)(comm)), None))
 
     def _turn(self) -> None:
         task, why = self.ready.popleft()
-        m, steps = task
-        if self.stall and self.stall[0] == m.rank and self.steps[m.rank] >= self.stall[1]:
+        comm, steps = task
+        if self.stall and self.stall[0] == comm.rank and self.steps[comm.rank] >= self.stall[1]:
             self.stalled.append(task)
             return
         try:
             if place := steps.send(why):
                 self.asleep.setdefault(place, []).append(task)
             else:
-                self.steps[m.rank] += m.call == 0
+                self.steps[comm.rank] += comm.call == 0
                 self.ready.append((task, None))
         except StopIteration:
-            self._end(m)
+            self._end(comm)
         while self.history.changed:
-            if m.failed:
-                raise Fault("wrong-result", f"{m} has failed, and yet signals through {self.history.changed[0]}.")
+            if comm.failed:
+                raise Fault("wrong-result", f"{comm} has failed, and yet signals through {self.history.changed[0]}.")
             for sleeper in self.asleep.pop(self.history.changed.pop(), ()):
                 self.ready.append((sleeper, None))
 
-    def _end(self, m: Meeting) -> None:
-        m.leave()
-        self.pasts[m.rank] |= m.past
-        self.running[m.rank] -= 1
-        if self.running[m.rank]:
+    def _end(self, comm: BlockComm) -> None:
+        comm.finish()
+        self.pasts[comm.rank] |= comm.past
+        self.running[comm.rank] -= 1
+        if self.running[comm.rank]:
             return
-        stream = Actor(self.history, f"the stream of rank {m.rank}", m.call, self.pasts[m.rank])
-        values = [stream.retire(cell) for cell in m.own.output]
-        for cell in m.own.input if m.own.input is not m.own.output else ():
+        stream = Actor(self.history, f"the stream of rank {comm.rank}", comm.call, self.pasts[comm.rank])
+        values = [stream.retire(cell) for cell in comm.own.output]
+        for cell in comm.own.input if comm.own.input is not comm.own.output else ():
             stream.retire(cell)
-        self._judge(m, values)
-        self.pasts[m.rank] = stream.past
-        if m.call + 1 < len(self.scenario.calls[m.rank]):
-            self._launch(m.rank, m.call + 1)
+        self._judge(comm, values)
+        self.pasts[comm.rank] = stream.past
+        if comm.call + 1 < len(self.scenario.calls[comm.rank]):
+            self._launch(comm.rank, comm.call + 1)
 
-    def _judge(self, m: Meeting, values: list[tuple]) -> None:
-        doomed = self.scenario.doomed is not None and m.call >= self.scenario.doomed
-        who, expected = f"Call {m.call} of rank {m.rank}", result(m.a, m.call, m.rank, self.world)
-        if m.own.spoiled:
-            if not m.own.alarm:
-                raise Fault("no-alarm", f"{who} fails with no alarm to report.")
+    def _judge(self, comm: BlockComm, values: list[tuple]) -> None:
+        doomed = self.scenario.doomed is not None and comm.call >= self.scenario.doomed
+        who, expected = f"Call {comm.call} of rank {comm.rank}", result(comm.a, comm.call, comm.rank, self.world)
+        if comm.own.poisoned:
+            if not comm.own.aborted:
+                raise Fault("no-alarm", f"{who} fails with no abort to report.")
             if not doomed and not self.scenario.stall:
                 raise Fault("false-alarm", f"{who} fails, though every rank made the same call.")
         elif doomed:
-            raise Fault("no-alarm", f"{who} ends unspoiled, though the ranks made different calls.")
+            raise Fault("no-alarm", f"{who} ends unpoisoned, though the ranks made different calls.")
         elif values != expected:
             i = next(i for i, value in enumerate(values) if value != expected[i])
             raise Fault("wrong-result", f"{who} gives {spelled(values[i])}, not {spelled(expected[i])}.")
-        elif m.a.kernel in ALGORITHMS and m.own.overflows != set(expected):
+        elif comm.a.kernel in ALGORITHMS and comm.own.overflows != set(expected):
             raise Fault("split-overflow", f"{who} does not report an overflow exactly when one of its sums has one.")
 
     def _settle(self) -> None:
@@ -140,15 +140,15 @@ class Run:
         missing = self.scenario.lacks_a_rank
         self._drain()
         while self.asleep:
-            if not self._wake(LOOK) and not (missing and self._wake(TIMEOUT)):
-                waits = listed(f"{m} waits on {place}" for place, tasks in self.asleep.items() for m, _ in tasks)
+            if not self._wake(POLL) and not (missing and self._wake(TIMEOUT)):
+                waits = listed(f"{comm} waits on {place}" for place, tasks in self.asleep.items() for comm, _ in tasks)
                 raise Fault("deadlock", f"Nothing can move{' without a timeout' * (not missing)}: {waits}.")
 
     def _drain(self) -> None:
         while self.ready:
             self._turn()
         for own in self.ranks:
-            own.alarm |= own.told
+            own.aborted |= own.abort_pending
 
     def _wake(self, why: str) -> bool:
         """Whether any of the sleepers then gave up."""
@@ -156,9 +156,9 @@ class Run:
         self.asleep.clear()
         self.ready.extend((task, why) for task in sleepers)
         self._drain()
-        return any(m.failed for m, _ in sleepers)
+        return any(comm.failed for comm, _ in sleepers)
 
-    def _check_alarms(self, stalled: int | None = None) -> None:
+    def _check_aborts(self, stalled: int | None = None) -> None:
         for rank, own in enumerate(self.ranks):
-            if rank != stalled and not own.spoiled and len(self.scenario.calls[rank]) > (self.scenario.doomed or 0):
-                raise Fault("no-alarm", f"Rank {rank} ends its last call with no alarm.")
+            if rank != stalled and not own.poisoned and len(self.scenario.calls[rank]) > (self.scenario.doomed or 0):
+                raise Fault("no-alarm", f"Rank {rank} ends its last call with no abort.")

@@ -4,33 +4,33 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import combinations
 
-from warploom.comm.kernels.plan import STRANDS
+from warploom.comm.kernels.plan import SLICES
 from warploom.comm.protocols.kernels import SLOTS
 from warploom.comm.protocols.memory import Fault
 from warploom.comm.protocols.run import Run, Scenario
-from warploom.comm.protocols.world import KERNELS, MAILBOX, OFFERING, Call, block_staging
+from warploom.comm.protocols.world import DIRECT_KERNELS, KERNELS, LAMPORT_SIZE, Call, block_staging
 
 WORLDS = (2, 3)
 
 
 def _call(kernel: str, ranks: int, blocks: int, pieces: int, direct: tuple[int, ...] = (), root: int = 0) -> Call:
-    """Each block takes so many whole pieces, rounds or laps, and the last block one vector more."""
+    """Each block takes so many whole pieces, rounds or loops, and the last block one vector more."""
     if kernel == "barrier":
         return Call(kernel, 0, 1)
     staging = block_staging(ranks, blocks)
     piece = {
-        "one_shot": MAILBOX // blocks,
-        "ring": staging // SLOTS * STRANDS * ranks,
+        "one_shot": LAMPORT_SIZE // blocks,
+        "ring": staging // SLOTS * SLICES * ranks,
         "reduce_scatter": staging // ranks,
         "all_to_all": staging // ranks,
     }.get(kernel, staging)
     return Call(
-        kernel, blocks * pieces * piece + 1, blocks, direct * (kernel in OFFERING), root * (kernel == "broadcast")
+        kernel, blocks * pieces * piece + 1, blocks, direct * (kernel in DIRECT_KERNELS), root * (kernel == "broadcast")
     )
 
 
 def repeated(kernel: str, ranks: int) -> Iterator[Scenario]:
-    counts = range(ranks + 1 if kernel in OFFERING else 1)
+    counts = range(ranks + 1 if kernel in DIRECT_KERNELS else 1)
     for direct in (chosen for count in counts for chosen in combinations(range(ranks), count)):
         others = tuple(rank for rank in range(ranks) if rank not in direct)
         shapes = (2, 2, direct), (1, 0, direct), (2, 0, others), (1, 1, direct), (2, 1, direct)
@@ -61,7 +61,7 @@ def disagreeing(kernel: str, ranks: int) -> Iterator[Scenario]:
 def stalling(kernel: str, ranks: int) -> Iterator[Scenario]:
     last, everyone = ranks - 1, tuple(range(ranks))
     calls = _call(kernel, ranks, 2 if ranks == 2 else 1, 1, (0,)), _call(kernel, ranks, 2, 0, everyone)
-    for first in calls[: 2 if kernel in OFFERING else 1]:
+    for first in calls[: 2 if kernel in DIRECT_KERNELS else 1]:
         healthy = Run(Scenario(((first, calls[1]),) * ranks))
         with suppress(Fault):  # which the scenarios below will meet too
             healthy.run()
@@ -73,5 +73,5 @@ FAMILIES: dict[Callable[[str, int], Iterator[Scenario]], str] = {
     repeated: "5 calls of up to 3 pieces on grids of 1 and 2 blocks, with each choice of direct ranks",
     mixed: "4 calls in turn with each other kernel, on grids of 1 and 2 blocks",
     disagreeing: "3 calls, of which one rank skips the second or makes a different one",
-    stalling: "2 calls, with the last rank stopped at each step of the first until the others give up",
+    stalling: "2 calls, with the last rank stopped at each step of the first until the others time out",
 }

@@ -4,20 +4,20 @@ from functools import cache
 from typing import NamedTuple
 
 from warploom.comm.call import ALGORITHMS
-from warploom.comm.kernels.plan import STRANDS
+from warploom.comm.kernels.plan import SLICES
 from warploom.comm.kernels.workspace import HALVES
-from warploom.comm.protocols.memory import VACANT, Cell, Flag, cells
+from warploom.comm.protocols.memory import SENTINEL, Cell, Flag, cells
 from warploom.runtime.integers import ceil_div
 
-MOST_BLOCKS = 2
-MAILBOX = MOST_BLOCKS  # vectors in one half, from one sender
-OFFERING = ("two_shot", "reduce_scatter", "all_gather", "all_to_all", "broadcast")  # a rank may be direct in these
-KERNELS = (*ALGORITHMS, *OFFERING[1:], "barrier")
+MAX_BLOCKS = 2
+LAMPORT_SIZE = MAX_BLOCKS  # vectors in one half, from one sender
+DIRECT_KERNELS = ("two_shot", "reduce_scatter", "all_gather", "all_to_all", "broadcast")  # a rank may skip staging
+KERNELS = (*ALGORITHMS, *DIRECT_KERNELS[1:], "barrier")
 
 
 def block_staging(ranks: int, blocks: int) -> int:
     """On the largest grid, just enough for the ring's slots."""
-    return ceil_div(2 * STRANDS, ranks) * MOST_BLOCKS // blocks * ranks
+    return ceil_div(2 * SLICES, ranks) * MAX_BLOCKS // blocks * ranks
 
 
 def total(*terms: tuple) -> tuple:
@@ -32,7 +32,7 @@ class Call(NamedTuple):
     kernel: str
     size: int  # vectors in the tensor, or in the largest part of it
     blocks: int
-    direct: tuple[int, ...] = ()  # the ranks whose tensors peers reach where they lie
+    direct: tuple[int, ...] = ()  # the ranks whose tensors peers access with no staging
     root: int = 0
     surplus: int = 0  # that this rank wrongly expects from rank 0, in an all-to-all
 
@@ -60,7 +60,7 @@ def result(call: Call, number: int, rank: int, ranks: int) -> list[tuple]:
 
 class Flags:
     def __init__(self, owner: str, ranks: int) -> None:
-        self.clock, self.filled, self.freed = 0, Flag(f"{owner} filled"), Flag(f"{owner} freed")
+        self.epoch, self.filled, self.freed = 0, Flag(f"{owner} filled"), Flag(f"{owner} freed")
         self.arrived = [Flag(f"{owner} arrived[{peer}]") for peer in range(ranks)]
 
 
@@ -70,13 +70,13 @@ class Rank:
     input: list[Cell]
     output: list[Cell]
     overflows: frozenset
-    spoiled: bool
+    poisoned: bool
 
     def __init__(self, rank: int, ranks: int) -> None:
         self.name = name = f"rank {rank}'s"
-        self.flags = [Flags(f"{name} block {block}'s", ranks) for block in range(MOST_BLOCKS)]
-        self.letters = cells(f"{name} letters", HALVES * MOST_BLOCKS * ranks, VACANT)
-        self.mail = cells(f"{name} mail", HALVES * ranks * MAILBOX, VACANT)
+        self.flags = [Flags(f"{name} block {block}'s", ranks) for block in range(MAX_BLOCKS)]
+        self.messages = cells(f"{name} flag messages", HALVES * MAX_BLOCKS * ranks, SENTINEL)
+        self.lamport = cells(f"{name} Lamport buffer", HALVES * ranks * LAMPORT_SIZE, SENTINEL)
         self.staging = cells(f"{name} staging", block_staging(ranks, 1))
-        self.calls, self.alarm = 0, False
-        self.told = False  # an alarm is on its way
+        self.calls, self.aborted = 0, False
+        self.abort_pending = False  # a peer's store to the abort flag is on its way

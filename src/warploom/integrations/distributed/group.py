@@ -17,7 +17,7 @@ from torch.distributed import Work
 from torch.distributed import distributed_c10d as options
 
 from warploom.comm.api import Communicator
-from warploom.comm.call import SUMMED
+from warploom.comm.call import REDUCIBLE
 from warploom.integrations.distributed.streams import Collective, CommStream, Tensors
 from warploom.ops.gradients import announce_writes
 from warploom.runtime.counters import fall_back
@@ -60,7 +60,7 @@ def _count_writes(value: Any) -> None:
 
 
 def _reduction(opts: Any, tensors: Sequence[Tensor]) -> str | None:
-    return _OPS.get(opts.reduceOp.op) if all(tensor.dtype in SUMMED for tensor in tensors) else None
+    return _OPS.get(opts.reduceOp.op) if all(tensor.dtype in REDUCIBLE for tensor in tensors) else None
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:

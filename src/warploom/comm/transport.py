@@ -1,20 +1,20 @@
-"""A rank's end of the kernels: it launches calls, knows which memory peers reach, and reads the fault report."""
+"""A rank's peer-to-peer transport: it launches calls, knows which memory peers can address, and reports faults."""
 
-import functools
 import math
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 
 from warploom.comm import faults
-from warploom.comm.call import MOST_RANKS, Call, Operands, Reduction
+from warploom.comm.call import MAX_RANKS, Call, Operands, Reduction
 from warploom.comm.kernels import plan
-from warploom.comm.kernels.plan import Form, Site
+from warploom.comm.kernels.plan import CommContext, Layouts
 from warploom.comm.kernels.strides import CONTIGUOUS, Strides
 from warploom.runtime.cache import CacheMiss
 from warploom.runtime.launch import MAX_CACHED_RUNNERS, allocate
@@ -24,10 +24,10 @@ from warploom.runtime.settings import settings
 from warploom.runtime.target import current_group
 
 _OUTCOME = (2,), (1,), torch.float32
-_NOWHERE = [0] * MOST_RANKS
+_ZEROS = [0] * MAX_RANKS
 _STAGED = ("one_shot", "ring", "nvls")  # these go through the workspace by design
 # A graph may be replayed after its communicator has been dropped, so only `close` frees one that was captured.
-_captured: set["Link"] = set()
+_captured: set["Transport"] = set()
 
 
 def load(launches: Sequence[Launch], device: torch.device) -> None:
@@ -48,28 +48,28 @@ def load(launches: Sequence[Launch], device: torch.device) -> None:
         ) from error
 
 
-def _wide(parameter: torch.Tensor | None) -> bool:
+def _is_fp32(parameter: torch.Tensor | None) -> bool:
     return parameter is not None and parameter.dtype == torch.float32
 
 
-class Link:
+class Transport:
     def __init__(
         self,
-        site: Site,
+        context: CommContext,
         memory: torch.Tensor,
-        rivals: Sequence[torch.cuda.Stream] | None = None,
-        told: set[int] | None = None,
+        peer_streams: Sequence[torch.cuda.Stream] | None = None,
+        notified: set[int] | None = None,
     ) -> None:
-        """memory: what keeps the workspaces alive. A local rank has rivals, the streams of the others, and `told`."""
-        self.report = faults.Report(site.rank, site.seconds, told)
-        self.site = site._replace(report=self.report.address)
-        self.memory, self.index, self.rivals = memory, memory.device.index, rivals
-        # From `empty`: whether this rank still has its tensor, and what keeps the peers' ones mapped here.
+        """memory: what keeps the workspaces alive. Only a local rank has `peer_streams` and `notified`."""
+        self.report = faults.FaultReport(context.rank, context.seconds, notified)
+        self.context = context._replace(report=self.report.address)
+        self.memory, self.index, self.peer_streams = memory, memory.device.index, peer_streams
+        # For each `empty`: whether this rank still has its tensor, and the handle that keeps the peers' mapped here.
         self.mappings: list[tuple[weakref.finalize, object]] = []
         self._offsets: dict[int, Sequence[int]] = {}
         self._launchers: dict[Hashable, list[Any]] = {}
         self._lock = threading.Lock()
-        self._count_blocks = functools.lru_cache(MAX_CACHED_RUNNERS)(functools.partial(plan.count_blocks, site=site))
+        self._count_blocks = lru_cache(MAX_CACHED_RUNNERS)(partial(plan.count_blocks, context=context))
         self._caller: tuple[threading.Thread, int, bool] | None = None  # not its ident, which the next thread may get
         self._last_stream: torch.cuda.Stream | None = None
         self._last_eager_stream: torch.cuda.Stream | None = None
@@ -95,14 +95,14 @@ class Link:
             self._last_eager_stream.synchronize()
         self.check()
 
-    def _seen_at(self, call: Call, tensor: torch.Tensor | None, parts: Sequence[int]) -> list[int]:
+    def _direct_at(self, call: Call, tensor: torch.Tensor | None, parts: Sequence[int]) -> list[int]:
         """Peers read and write whole vectors, so every part must be made of them. An empty view has no address."""
         if tensor is None or not self._offsets or call.algorithm in _STAGED:
-            return _NOWHERE
+            return _ZEROS
         offsets, address = self._offsets.get(tensor.untyped_storage().data_ptr()), tensor.data_ptr()
         if not (offsets and address and tensor.is_contiguous()) or math.gcd(address, *parts) % VECTOR_BYTES:
-            return _NOWHERE
-        return [address + offset for offset in offsets] + _NOWHERE[len(offsets) :]
+            return _ZEROS
+        return [address + offset for offset in offsets] + _ZEROS[len(offsets) :]
 
     def run(self, call: Call, nbytes: int, operands: Operands) -> Reduction | None:
         if torch._C._cuda_getDevice() != self.index:
@@ -110,24 +110,23 @@ class Link:
                 return self.run(call, nbytes, operands)
         output, source, residual, norm, received, sent = operands
         tensors: list[torch.Tensor | None] = [output, source, residual, None, None, None]
-        centre, wide, numbers, result = False, (False, False), (0.0, 0.0), None
+        centre, fp32, numbers, result = False, (False, False), (0.0, 0.0), None
         if norm is not None and output is not None:
             tensors[plan.Slot.NORMED :] = output.new_empty(output.shape), norm.weight, norm.bias
-            centre, wide, numbers = norm._centre, (_wide(norm.weight), _wide(norm.bias)), (norm.eps, norm.offset)
+            centre, fp32, numbers = norm._centre, (_is_fp32(norm.weight), _is_fp32(norm.bias)), (norm.eps, norm.offset)
         words = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if call.collective == "all_reduce":
             result = Reduction(tensors[plan.Slot.NORMED], allocate(*_OUTCOME))
-        # What a fault spoils, which is never a broadcast's source.
-        written = (
-            0 if output is None or (call.collective, call.root) == ("broadcast", self.site.rank) else output.nbytes
-        )
-        seen_at = self._seen_at(call, output if source is None else source, sent or (written or nbytes,))
-        words += result._outcome.data_ptr() if result else 0, nbytes, written, *seen_at
+        # What a fault poisons, which is never a broadcast's source.
+        is_source = call.collective == "broadcast" and call.root == self.context.rank
+        written = 0 if output is None or is_source else output.nbytes
+        direct_at = self._direct_at(call, output if source is None else source, sent or (written or nbytes,))
+        words += result._outcome.data_ptr() if result else 0, nbytes, written, *direct_at
         for parts in (received, sent) if received else ():
-            words += accumulate((*parts, *_NOWHERE[len(parts) :]), initial=0)
+            words += accumulate((*parts, *_ZEROS[len(parts) :]), initial=0)
 
         strides = tuple([None if t is None else CONTIGUOUS if t.is_contiguous() else Strides.of(t) for t in tensors])
-        key = call, self._count_blocks(call, nbytes), strides, seen_at is not _NOWHERE, centre, wide
+        key = call, self._count_blocks(call, nbytes), strides, direct_at is not _ZEROS, centre, fp32
         stream = torch._C._cuda_getCurrentRawStream(self.index)
         with self._lock:
             capturing = torch._C._cuda_isCurrentStreamCapturing()
@@ -143,7 +142,7 @@ class Link:
 
         if len(self._launchers) == MAX_CACHED_RUNNERS:
             self._launchers.clear()
-        launches = plan.launches(key[0], key[1], Form(*key[2:]), self.site)
+        launches = plan.launches(key[0], key[1], Layouts(*key[2:]), self.context)
         return self._launchers.setdefault(key, [driver.Launcher(launch, self.index, words) for launch in launches])
 
     def _change_caller(self, capturing: bool) -> None:
@@ -152,12 +151,12 @@ class Link:
 
         driver.adopt_thread(self.index)
         stream, last = torch.cuda.current_stream(), self._last_stream if capturing else self._last_eager_stream
-        if self.rivals is not None:
-            shared = not capturing and (stream in self.rivals or stream == torch.cuda.default_stream())
-            if shared or not (self.site.crowded or current_group(self.index)):
+        if self.peer_streams is not None:
+            shared = not capturing and (stream in self.peer_streams or stream == torch.cuda.default_stream())
+            if shared or not (self.context.shares_sms or current_group(self.index)):
                 raise ValueError(
-                    f"local rank {self.site.rank} was called on a stream that is not its own, where it could hold up "
-                    "the peers that it waits for: call it under `with torch.cuda.stream(rank.stream)`"
+                    f"local rank {self.context.rank} was called on a stream that is not its own, where it could hold "
+                    "up the peers that it waits for: call it under `with torch.cuda.stream(rank.stream)`"
                 )
         if last is not None and last != stream:
             with torch.cuda.stream(last):
@@ -169,5 +168,5 @@ class Link:
             _captured.add(self)
             return
         self._last_eager_stream = stream
-        if self.rivals is not None:
+        if self.peer_streams is not None:
             self.memory.record_stream(stream)

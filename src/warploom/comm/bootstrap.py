@@ -1,9 +1,10 @@
-"""How processes come to reach one another's memory, and what they do if they cannot. Every step is collective."""
+"""How processes map one another's memory, and what they do if they cannot. Every step is collective."""
 
 import os
 import socket
 import uuid
 from collections.abc import Callable
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from warploom.comm import symmetric
-from warploom.comm.call import ALGORITHMS, MOST_RANKS, SWITCHLESS
+from warploom.comm.call import ALGORITHMS, MAX_RANKS, WITHOUT_NVLS
 from warploom.comm.kernels import plan
-from warploom.comm.kernels.plan import Site
+from warploom.comm.kernels.plan import CommContext
 from warploom.comm.kernels.workspace import Workspace
-from warploom.comm.link import Link, load
 from warploom.comm.selftest import self_test
+from warploom.comm.transport import Transport, load
 from warploom.runtime.cache import CacheMiss
 from warploom.runtime.target import describe_card, unsupported
 
@@ -28,7 +29,7 @@ class Unavailable(RuntimeError):
     """Some rank failed at a step that all of them must take. Every rank raises it."""
 
 
-class Member(NamedTuple):
+class PeerInfo(NamedTuple):
     node: tuple[str, str]
     workspace_bytes: int
     fallback_reason: str | None
@@ -48,31 +49,31 @@ def _setting(name: str) -> str:
     return os.environ.get(name, "").strip().upper()
 
 
-def survey(device: torch.device, workspace_bytes: int) -> Member:
+def peer_info(device: torch.device, workspace_bytes: int) -> PeerInfo:
     node = socket.gethostname(), _BOOT.read_text()
     if fallback_reason := unsupported(device):
-        return Member(node, workspace_bytes, fallback_reason)
+        return PeerInfo(node, workspace_bytes, fallback_reason)
     if _setting("NCCL_P2P_DISABLE") not in ("", "0"):
         fallback_reason = "NCCL_P2P_DISABLE is set"
     elif _setting("NCCL_P2P_LEVEL") in ("LOC", "0"):
         fallback_reason = "NCCL_P2P_LEVEL forbids peer access"
     gpu, no_nvls = str(torch.cuda.get_device_properties(device).uuid), _setting("NCCL_NVLS_ENABLE") == "0"
-    return Member(node, workspace_bytes, fallback_reason, gpu, describe_card(device.index).sms, no_nvls)
+    return PeerInfo(node, workspace_bytes, fallback_reason, gpu, describe_card(device.index).sms, no_nvls)
 
 
-def fallback_reason(members: list[Member]) -> str | None:
+def fallback_reason(infos: list[PeerInfo]) -> str | None:
     """Why these ranks cannot use the kernels, if that is plain before trying."""
-    for rank, member in enumerate(members):
-        if member.fallback_reason:
-            return f"on rank {rank}, {member.fallback_reason}"
-    if len(nodes := {member.node for member in members}) > 1:
+    for rank, info in enumerate(infos):
+        if info.fallback_reason:
+            return f"on rank {rank}, {info.fallback_reason}"
+    if len(nodes := {info.node for info in infos}) > 1:
         return f"the ranks are on {len(nodes)} nodes"
-    if not 2 <= len(members) <= MOST_RANKS:
-        return f"the kernels take 2 to {MOST_RANKS} ranks, and the group has {len(members)}"
+    if not 2 <= len(infos) <= MAX_RANKS:
+        return f"the kernels take 2 to {MAX_RANKS} ranks, and the group has {len(infos)}"
     return None
 
 
-class Peers:
+class Bootstrap:
     def __init__(self, group: Any, device: torch.device) -> None:
         self.group, self.device, self.rank = group, device, group.rank()
 
@@ -100,31 +101,31 @@ class Peers:
         handle = self.together("mapping peer memory", lambda: symmetric.rendezvous(memory, self.group, tokens[0]))
         return Mapping(memory, list(handle.buffer_ptrs), handle.multicast_ptr, handle)
 
-    def empty(self, link: Link, nbytes: int) -> torch.Tensor:
-        """A rank that has dropped its own tensor may yet be offered a peer's, so mappings go only when all have."""
+    def empty(self, transport: Transport, nbytes: int) -> torch.Tensor:
+        """A rank that has dropped its own tensor may yet access a peer's, so mappings go only when all have."""
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("between processes, comm.empty cannot be captured in a graph: allocate beforehand")
-        held = zip(*self.exchange([exposed.alive for exposed, _ in link.mappings]), strict=True)
-        link.mappings = [mapping for mapping, by_rank in zip(link.mappings, held, strict=True) if any(by_rank)]
+        held = zip(*self.exchange([exposed.alive for exposed, _ in transport.mappings]), strict=True)
+        transport.mappings = list(compress(transport.mappings, map(any, held)))
         memory, addresses, _, handle = self.map(nbytes)
         offsets = [theirs[self.rank] - memory.data_ptr() for theirs in self.exchange(addresses)]
-        link.mappings.append((link.expose(memory, offsets), handle))
+        transport.mappings.append((transport.expose(memory, offsets), handle))
         return memory[:nbytes]
 
-    def connect(self, members: list[Member], seconds: float) -> tuple[Link, str | None]:
-        """A link that has passed its self-test, and why it lacks NVLS if it does. Raises Unavailable."""
-        if len({member.gpu for member in members}) < len(members):
+    def connect(self, infos: list[PeerInfo], seconds: float) -> tuple[Transport, str | None]:
+        """A transport that has passed its self-test, and why it lacks NVLS if it does. Raises Unavailable."""
+        if len({info.gpu for info in infos}) < len(infos):
             os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-        workspace = Workspace(members[0].workspace_bytes, len(members))
+        workspace = Workspace(infos[0].workspace_bytes, len(infos))
         memory, addresses, multicast, _ = self.map(workspace.nbytes)
-        sms = min(member.sms for member in members)
-        site = Site(workspace, sms, False, self.rank, seconds, tuple(addresses), multicast)
+        sms = min(info.sms for info in infos)
+        context = CommContext(workspace, sms, False, self.rank, seconds, tuple(addresses), multicast)
         no_nvls = None if all(self.exchange(multicast)) else "the GPUs have no multicast, which needs an NVSwitch"
-        no_nvls = "NCCL_NVLS_ENABLE is 0" if any(member.no_nvls for member in members) else no_nvls
+        no_nvls = "NCCL_NVLS_ENABLE is 0" if any(info.no_nvls for info in infos) else no_nvls
 
-        launches = plan.every_launch(site, SWITCHLESS if no_nvls else ALGORITHMS)
-        own_share = launches[self.rank :: len(members)]  # the others' then come from the cache
-        self.together("compiling", lambda: load(own_share, self.device))
+        launches = plan.every_launch(context, WITHOUT_NVLS if no_nvls else ALGORITHMS)
+        own_part = launches[self.rank :: len(infos)]  # the others' then come from the cache
+        self.together("compiling", lambda: load(own_part, self.device))
         self.together("loading the kernels", lambda: load(launches, self.device))
 
         def prepare() -> None:
@@ -133,13 +134,13 @@ class Peers:
 
         def test(algorithms: tuple[str, ...]) -> None:
             self.together("preparing the workspace", prepare)
-            self.together(f"the self-test of {', '.join(algorithms)}", lambda: self_test(site, memory, algorithms))
+            self.together(f"the self-test of {', '.join(algorithms)}", lambda: self_test(context, memory, algorithms))
 
-        test(SWITCHLESS)
+        test(WITHOUT_NVLS)
         try:
             if not no_nvls:
                 test(("nvls",))
         except Unavailable as error:
             no_nvls = str(error)
             self.together("preparing the workspace", prepare)
-        return Link(site, memory), no_nvls
+        return Transport(context, memory), no_nvls

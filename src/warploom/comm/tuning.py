@@ -7,7 +7,7 @@ from warploom.planner.crossovers import crossovers
 from warploom.planner.presets import SYSTEMS, preset_for
 
 Ranges = list[tuple[float, str]]  # ascending: the largest size of each range, and its algorithm
-_ASSUMED_SYSTEM = "h100-sxm"  # for a Hopper card that has no preset, or whose preset's nodes are smaller
+_ASSUMED_SYSTEM = "h100-sxm"  # for a Hopper GPU that has no preset, or whose preset's nodes are smaller
 # Measured on an H100, by the number of ranks: up to how many bytes one-shot is the faster.
 _LOCAL_ONE_SHOT = {2: 1 << 20, 3: 1 << 18, 4: 1 << 17, 5: 1 << 17, 6: 1 << 16, 7: 1 << 16, 8: 1 << 16}
 
