@@ -106,13 +106,13 @@ def whole_prompt(decoder, tokens):
 
 
 def pages_held(engine):
-    return sum(engine._worker.scheduler.pool.holders)
+    return sum(engine._client.core.cache.pool.holders)
 
 
 def watch_jobs(engine):
     """A list that gains every job submitted from now on."""
-    jobs, add = [], engine._worker.add
-    engine._worker.add = lambda new: (jobs.extend(new), add(new))
+    jobs, add = [], engine._client.add
+    engine._client.add = lambda new: (jobs.extend(new), add(new))
     return jobs
 
 
@@ -120,20 +120,20 @@ def watch_jobs(engine):
 def only_replays(*engines):
     """Inside, nothing compiles or falls back, and the only launches outside a graph are those of checksums."""
     before, weights = wl.stats(), []
-    for watch in (engine._watch for engine in engines):
+    for watch in (engine._client.watch for engine in engines):
         watch.checksum = lambda real=watch.checksum, own=watch.weights: (weights.append(len(own)), real())[1]
     yield
     launches = sum(weights) if engines[0]._model.device.type == "cuda" else 0
     assert wl.stats() == dataclasses.replace(before, launches=before.launches + launches)
     for engine in engines:
-        del engine._watch.checksum
+        del engine._client.watch.checksum
 
 
 class Gate:
     """Lets an engine launch only so many steps, so that a test knows where it is."""
 
     def __init__(self, engine):
-        self.permits, self.reached, runner = threading.Semaphore(0), threading.Semaphore(0), engine._worker.runner
+        self.permits, self.reached, runner = threading.Semaphore(0), threading.Semaphore(0), engine._client.core.runner
         launch = runner.launch
 
         def held(*arguments):

@@ -32,9 +32,9 @@ def model_of(name):
 
 def generate(model, graphed=True, **options):
     with engine_for(model, **options) as engine:
-        assert bool(engine._worker.runner.graphs) == (graphed and model.device.type == "cuda")
+        assert bool(engine._client.core.runner.graphs) == (graphed and model.device.type == "cuda")
         with torch.inference_mode():
-            for keys, values in engine._worker.runner.cache.layers:
+            for keys, values in engine._client.core.runner.cache.layers:
                 keys.fill_(torch.nan), values.fill_(torch.nan)
         jobs = watch_jobs(engine)
         return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), jobs

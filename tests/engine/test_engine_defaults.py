@@ -47,7 +47,7 @@ def test_only_keys_that_are_set_count(keys, given, wanted):
     with engine_for(having(**keys)) as engine:
         jobs = watch_jobs(engine)
         engine.generate([[1]], 1, **given), engine.submit([1], 1, **given)
-    assert [job.terms.sampling for job in jobs] == [wanted] * 2
+    assert [job.add.sampling for job in jobs] == [wanted] * 2
 
 
 @pytest.mark.parametrize("pages, late", [(64, False), (7, False), (7, True)])
@@ -55,12 +55,12 @@ def test_the_penalty_follows_transformers_through_chunks_preemption_and_sharing(
     model, penalties = tiny(), [1.5, None, 0.7, 3.0, 1.5, 1.1] * 2
     with engine_for(model, pages, max_step_tokens=24) as engine:
         if late:
-            engine._worker.runner.queue = engine._worker.runner.seen.queue = LateQueue()
+            engine._client.core.runner.queue = engine._client.core.runner.seen.queue = LateQueue()
         jobs, calls = watch_jobs(engine), list(zip(PROMPTS * 2, penalties, strict=True))
         requests = [engine.submit(prompt, 30, repetition_penalty=penalty) for prompt, penalty in calls]
         found = ids(request.result() for request in requests)
     assert found == [stock_tokens(model, prompt, 30, repetition_penalty=penalty) for prompt, penalty in calls[:6]] * 2
-    assert any(job.preemptions for job in jobs) == (pages == 7)
+    assert any(job.finished.preemptions for job in jobs) == (pages == 7)
 
 
 @pytest.mark.gpu
@@ -111,7 +111,7 @@ def test_the_file_as_people_leave_it(tmp_path, quantize):
 
     def defaults():
         with wl.Engine(tmp_path, quantize=quantize, max_batch=1, max_step_tokens=16) as engine:
-            return engine._defaults.eos, engine._defaults.keys.get("top_k")
+            return engine._inputs.defaults.eos, engine._inputs.defaults.keys.get("top_k")
 
     for damaged in '{"eos_token_id": [7],}', "", "null", "[7]":
         path.write_text(damaged)

@@ -115,7 +115,7 @@ def test_one_thread_pauses_local_ranks_and_writes_their_weights(device):
         with engines[0].paused(), engines[1].paused():
             weight.neg_()
             requests = [engine.submit(PROMPTS[0], 8) for engine in engines]
-        assert results_of(requests) != old and not jobs[2].reused_tokens
+        assert results_of(requests) != old and not jobs[2].finished.reused_tokens
         stream.close()
         results_of(running)
 
@@ -126,10 +126,10 @@ def test_ranks_may_pause_out_of_turn_and_for_longer_than_the_timeout_and_close_i
             pass
         requests = [engine.submit(PROMPTS[1], 3) for engine in (first, second)]
         with second.paused():
-            first._worker.team.link.seconds = 1.0
+            first._client.lockstep.team.link.seconds = 1.0
             with pytest.raises(TimeoutError):
                 requests[0].result(1.5)
-            first._worker.team.link.seconds = SECONDS
+            first._client.lockstep.team.link.seconds = SECONDS
         assert results_of(requests).finish_reason == "length"
         with first.paused(), second.paused():
             requests = [engine.submit(PROMPTS[1], 3) for engine in (first, second)]
@@ -141,7 +141,7 @@ def test_a_rank_that_skips_a_pause_fails_them_all():
     with engines_for(tiny(), local_ranks("cpu", 2)) as engines:
         with engines[0].paused():
             pass
-        engines[1]._worker.team.link.seconds = 0.5
+        engines[1]._client.lockstep.team.link.seconds = 0.5
         for request in reversed([engine.submit(PROMPTS[1], 9) for engine in engines]):
             with pytest.raises(RuntimeError, match=r"but rank 1 has not|lost rank 1"):
                 request.result(PATIENCE)
@@ -151,14 +151,14 @@ def test_no_token_is_handed_out_from_a_step_whose_collective_failed():
     """A kernel only records its fault, and the step runs on to sample nonsense."""
     ranks = local_ranks("cpu", 2)
     with engines_for(tiny(), ranks) as engines:
-        runner, jobs = engines[0]._worker.runner, watch_jobs(engines[0])
+        runner, jobs = engines[0]._client.core.runner, watch_jobs(engines[0])
         collect = runner.collect
         runner.collect = lambda slot: (setattr(ranks[0]._group, "_fault", "rank 1 is stuck"), collect(slot))[1]
         requests = [engine.submit(PROMPTS[1], 9) for engine in engines]
         for request, message in zip(requests, ["rank 1 is stuck", "lost rank 0"], strict=True):
             with pytest.raises(RuntimeError, match=message):
                 request.result(PATIENCE)
-    assert jobs[0].tokens.tolist() == PROMPTS[1]
+    assert not jobs[0].tokens
 
 
 def test_a_shards_kernels_are_all_found_ahead():
@@ -189,7 +189,7 @@ def test_an_engine_made_in_a_compute_group_stays_there(monkeypatch):
         with torch.cuda.stream(group.stream):
             engine = engine_for(model)
         with engine:
-            stream = engine._worker.runner.queue.stream
+            stream = engine._client.core.runner.queue.stream
             assert stream != group.stream and sms_of(stream.cuda_stream) == 8
             return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), None
 

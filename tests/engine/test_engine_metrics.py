@@ -19,7 +19,7 @@ def test_metrics_and_a_span_for_each_request():
     def read():
         (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
         points = [(metric.name, point) for metric in scope.metrics for point in metric.data.data_points]
-        ours = engine._worker.monitor.attributes
+        ours = engine._client.monitor.attributes
         return {name.removeprefix("warploom.engine."): point for name, point in points if point.attributes == ours}
 
     gate = Gate(engine)

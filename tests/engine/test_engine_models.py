@@ -70,7 +70,7 @@ def test_activations_as_large_as_real_models_have(name, dtype, device, monkeypat
 @pytest.mark.parametrize("device", DEVICES)
 def test_preemption_loses_nothing(device, monkeypatch):
     *_, jobs = assert_within_contract(model_of("llama"), device, torch.bfloat16, monkeypatch, pages=7)
-    assert sum(job.preemptions for job in jobs)
+    assert sum(job.finished.preemptions for job in jobs)
 
 
 def test_the_host_runs_a_step_ahead_of_a_device_that_is_as_late_as_can_be():
@@ -79,8 +79,10 @@ def test_the_host_runs_a_step_ahead_of_a_device_that_is_as_late_as_can_be():
     stops = [tokens[3 + 3 * n] for n, tokens in enumerate(wanted[:3])]
     wanted = [tokens[: next((at + 1 for at, t in enumerate(tokens) if t in stops), NEW)] for tokens in wanted]
     with engine_for(model, pages=8, max_step_tokens=20) as engine:
-        queue = engine._worker.runner.queue = LateQueue()
-        engine._worker.runner.graphs = engine._worker.runner.programs()  # of fixed sizes, as captured ones are
+        queue = engine._client.core.runner.queue = LateQueue()
+        engine._client.core.runner.graphs = (
+            engine._client.core.runner.programs()
+        )  # of fixed sizes, as captured ones are
         for _ in range(2):
             assert ids(engine.generate(PROMPTS, NEW, stop_token_ids=stops)) == wanted
         assert queue.most_marks == 2 and not pages_held(engine)
@@ -96,12 +98,12 @@ def test_a_seed_gives_the_same_tokens_whatever_else_happens():
     with engine_for(model, pages=7, max_step_tokens=13) as engine:
         jobs = watch_jobs(engine)
         assert ids(engine.generate(PROMPTS, seed=range(5), **options)) == alone
-        assert sum(job.preemptions for job in jobs)
+        assert sum(job.finished.preemptions for job in jobs)
 
 
 def test_the_head_sees_only_rows_that_sample():
     with engine_for(tiny()) as engine:
-        decoder, rows = engine._worker.runner.decoder, []
+        decoder, rows = engine._client.core.runner.decoder, []
         head = decoder.head
         decoder.head = lambda hidden: (rows.append(len(hidden)), head(hidden))[1]
         engine.generate(prompts_of(200), 2)
@@ -172,7 +174,7 @@ def test_a_model_and_engine_made_in_inference_mode():
         engine, wanted = engine_for(model, prefix_cache=False), stock_tokens(model, PROMPTS[0], 3)
     jobs = watch_jobs(engine)
     assert ids(engine.generate(PROMPTS[:1] * 2, 3)) == [wanted] * 2
-    assert not any(job.reused_tokens for job in jobs)
+    assert not any(job.finished.reused_tokens for job in jobs)
     engine.close()
 
 
@@ -217,7 +219,7 @@ def test_after_warm_up_steps_only_replay_graphs_and_memory_is_flat():
 def test_five_launches_a_layer(name, batch):
     with engine_for(model_of(name).to("cuda", torch.bfloat16), max_batch=batch) as engine, torch.inference_mode():
         before = wl.stats().launches
-        engine._worker.runner.programs()[runner.DECODE, batch]()
+        engine._client.core.runner.programs()[runner.DECODE, batch]()
         assert wl.stats().launches - before == 2 * 5 + 2  # and the head and the sampler
 
 
@@ -227,5 +229,5 @@ def test_fp32_on_a_gpu_runs_the_references_without_graphs(monkeypatch):
     monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
     model = tiny().cuda()
     with engine_for(model) as engine:
-        assert not engine._worker.runner.graphs
+        assert not engine._client.core.runner.graphs
         assert ids(engine.generate(PROMPTS[:2], 5)) == [stock_tokens(model, prompt, 5) for prompt in PROMPTS[:2]]

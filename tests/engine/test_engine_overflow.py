@@ -32,7 +32,7 @@ def test_none_of_its_pages_is_used_again(device, options):
         with pytest.raises(RuntimeError, match=r"logits of prompts\[1\] are not finite after 49 tokens.*float16"):
             engine.generate([OTHER, BAD], 4, **options)
         assert ids(engine.generate([GOOD], 4)) == answers(model, GOOD)
-        assert not jobs[-1].reused_tokens and not pages_held(engine)
+        assert not jobs[-1].finished.reused_tokens and not pages_held(engine)
 
 
 @pytest.mark.parametrize("quantize", [None, "w8a16", "w8a8", "fp8"])
@@ -56,17 +56,19 @@ def test_pages_that_it_only_borrowed_stay_in_the_cache(device):
         jobs, wanted = watch_jobs(engine), engine.generate([GOOD], 4)
         with pytest.raises(RuntimeError, match="not finite"):
             engine.generate([BAD], 4)
-        assert engine.generate([GOOD], 4) == wanted and jobs[-1].reused_tokens == len(SYSTEM)
+        assert engine.generate([GOOD], 4) == wanted and jobs[-1].finished.reused_tokens == len(SYSTEM)
 
 
 def test_a_failure_after_the_first_token_keeps_the_borrowed_pages_too():
     with engine_for(model := overflowing()) as engine:
         jobs, _ = watch_jobs(engine), engine.generate([GOOD], 1)
-        head, calls = engine._worker.runner.decoder.head, iter([1, torch.nan])
-        engine._worker.runner.decoder.head = lambda hidden: head(hidden) * next(calls, 1)
+        head, calls = engine._client.core.runner.decoder.head, iter([1, torch.nan])
+        engine._client.core.runner.decoder.head = lambda hidden: head(hidden) * next(calls, 1)
         with pytest.raises(RuntimeError, match="after 50 tokens"):
             engine.generate([GOOD], 4)
-        assert ids(engine.generate([GOOD], 4)) == answers(model, GOOD) and jobs[-1].reused_tokens == len(SYSTEM)
+        assert ids(engine.generate([GOOD], 4)) == answers(model, GOOD) and jobs[-1].finished.reused_tokens == len(
+            SYSTEM
+        )
 
 
 def test_one_that_is_cancelled_before_its_first_logits_harms_nobody(device):
@@ -80,7 +82,7 @@ def test_one_that_is_cancelled_before_its_first_logits_harms_nobody(device):
         gate.open()
         assert request.result().finish_reason == "cancelled"
         assert engine.generate([GOOD], 4) == engine.generate([GOOD], 4) == wanted
-        assert jobs[-1].reused_tokens == len(SYSTEM) and not jobs[-1].suspected
+        assert jobs[-1].finished.reused_tokens == len(SYSTEM)
 
 
 def test_a_token_that_the_head_rules_out_is_no_fault():

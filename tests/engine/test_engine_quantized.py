@@ -171,7 +171,7 @@ def test_a_name_is_quantised_one_weight_at_a_time(name, fused, tmp_path, monkeyp
     monkeypatch.setattr(Checkpoint, "read", watched)
     with wl.Engine(tmp_path, quantize="fp8", max_batch=1) as named, engine_for(model, quantize="fp8") as live:
         ours, theirs = (engine._model.weights for engine in (named, live))
-        assert named._defaults.eos == {511} and len(alive) == len(list(model.parameters()))
+        assert named._inputs.defaults.eos == {511} and len(alive) == len(list(model.parameters()))
         assert ids(named.generate(PROMPTS[2:3], 4)) == ids(live.generate(PROMPTS[2:3], 4))
     assert ours.keys() == theirs.keys()
     for path, weight in ours.items():

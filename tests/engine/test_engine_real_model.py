@@ -31,8 +31,8 @@ def test_a_ragged_batch(model, wanted, tight, reuse):
         results = engine.generate(TEXTS, NEW, ignore_eos=True)
     assert ids(results) == wanted
     assert [result.text for result in results] == real_tokenizer().batch_decode(wanted, skip_special_tokens=True)
-    assert any(job.preemptions for job in jobs) == tight
-    assert any(job.reused_tokens for job in jobs) == reuse
+    assert any(job.finished.preemptions for job in jobs) == tight
+    assert any(job.finished.reused_tokens for job in jobs) == reuse
 
 
 @pytest.mark.parametrize("scheme, most", [("w8a16", 0.01), ("w8a8", 0.25), ("fp8", 0.1)])

@@ -68,10 +68,10 @@ def test_tokens_stream_before_the_end_and_leaving_the_loop_cancels(engine, wante
     gate, request = Gate(engine), engine.submit(PROMPTS[0], 200)
     gate.hold_after(4)
     for piece in request.stream():
-        assert (piece.token_ids, piece.finish_reason) == (wanted[0][:3], None)  # the host is a step behind
+        assert (piece.token_ids, piece.finish_reason) == (wanted[0][:2], None)  # two steps are in flight
         break
     gate.open()
-    assert (request.result().token_ids, request.result().finish_reason) == (wanted[0][:4], "cancelled")
+    assert (request.result().token_ids, request.result().finish_reason) == (wanted[0][:3], "cancelled")
 
 
 def test_cancelling_running_and_waiting_requests_disturbs_no_other(engine, wanted):
@@ -83,7 +83,7 @@ def test_cancelling_running_and_waiting_requests_disturbs_no_other(engine, wante
         requests[index].cancel()
     gate.open()
     results = [request.result() for request in requests]
-    assert ids(results) == [wanted[0][:5], *wanted[1:5], []]
+    assert ids(results) == [wanted[0][:4], *wanted[1:5], []]
     assert [result.finish_reason for result in results] == ["cancelled", *["length"] * 4, "cancelled"]
 
 
@@ -100,7 +100,7 @@ def test_an_interrupt_cancels_all_of_a_call(engine):
         engine.generate(PROMPTS, 100)
     signal.signal(signal.SIGINT, before)
     gate.open()
-    assert all(job.ended.wait(PATIENCE) and job.reason == "cancelled" for job in jobs)
+    assert all(job.ended.wait(PATIENCE) and job.finished.reason == "cancelled" for job in jobs)
 
 
 @pytest.mark.parametrize("kind", [torch.OutOfMemoryError, BaseException])  # Rust's panics are the latter
@@ -112,7 +112,7 @@ def test_a_failed_step_is_reported_to_those_who_wait(engine, kind, monkeypatch):
         raise kind("no room")
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine._worker.runner.decoder, "head", fail)
+        patch.setattr(engine._client.core.runner.decoder, "head", fail)
         with pytest.raises(RuntimeError, match=r"the engine failed.*no room") as kept:
             engine.generate(PROMPTS, 5)
         assert type(kept.value.__cause__) is kind and activations[0]() is None
@@ -150,8 +150,8 @@ def test_a_stop_string_may_name_a_special_token():
 
 def test_closing_cancels_and_frees(model):
     engine, ended = engine_for(model), []
-    engine._worker.monitor.ended = lambda job, *_: ended.append(job)
-    cache, jobs = weakref.ref(engine._worker.runner.decoder), watch_jobs(engine)
+    engine._client.monitor.ended = lambda job, *_: ended.append(job)
+    cache, jobs = weakref.ref(engine._client.core.runner.decoder), watch_jobs(engine)
     requests = [engine.submit(PROMPTS[0], 200) for _ in range(20)]
     engine.close()
     engine.close()
@@ -163,7 +163,7 @@ def test_closing_cancels_and_frees(model):
 
 def test_a_dropped_engine_finishes_its_requests_and_then_goes(model, wanted):
     engine = engine_for(model)
-    cache, thread = weakref.ref(engine._worker.runner.decoder), engine._worker.thread
+    cache, thread = weakref.ref(engine._client.core.runner.decoder), engine._client.thread
     request = engine.submit(PROMPTS[0], 12)
     del engine
     assert request.result().token_ids == wanted[0]

@@ -153,13 +153,13 @@ def _pauses():
         next(stream := request.stream())
         time.sleep(0.3 * is_last())
         with engine.paused():
-            before = jobs[0].tokens.tolist()
+            before = jobs[0].tokens.copy()
             model.model.layers[0].self_attn.v_proj.weight.data[:64] *= -1
         while len(jobs[0].tokens) < len(before) + 5:
             next(stream)
         request.cancel()
         request.result(PATIENCE)
-        assert jobs[0].tokens[len(before) :][:5].tolist() == stock_tokens(model, before, 5)
+        assert jobs[0].tokens[len(before) :][:5] == stock_tokens(model, PROMPTS[0] + before, 5)
     return before
 
 
@@ -216,7 +216,7 @@ def test_a_folder_over_every_kind_of_group(ranks, tmp_path):
 
 def _idle_and_then_absent():
     with sharded(group=wl.Communicator(timeout=PATIENCE)) as engine:
-        engine._worker.team.link.seconds = 1.0
+        engine._client.lockstep.team.link.seconds = 1.0
         time.sleep(1.5)
         dist.barrier()
         engine.generate(PROMPTS[1:2], 1)
@@ -238,7 +238,7 @@ def _a_step_fails_on_one_rank():
 
     with sharded() as engine:
         if is_last():
-            sublayers = engine._worker.runner.decoder.sublayers
+            sublayers = engine._client.core.runner.decoder.sublayers
             sublayers[2] = sublayers[2][0], fail
         with pytest.raises(RuntimeError, match="no room" if is_last() else "has lost rank") as caught:
             engine.generate(PROMPTS, 5)
@@ -269,7 +269,7 @@ def _the_last_rank_dies(device, report):
         request = engine.submit(PROMPTS[0], 100)
         if gate:
             gate.hold_after(5)
-            engine._worker.runner.drain()  # or the others would sit out the timeout in the step before
+            engine._client.core.runner.drain()  # or the others would sit out the timeout in the step before
             os._exit(0)
         with pytest.raises(RuntimeError) as caught:
             list(request.stream())
@@ -318,7 +318,9 @@ def _by_name(folder, whole_bytes):
     with wl.Engine(folder, group=dist.group.WORLD, max_batch=1, max_step_tokens=16) as engine:
         assert 0.5 < (torch.cuda.memory_allocated() - before) / whole_bytes < 0.6
         stats, tokens = wl.stats(), ids(engine.generate(PROMPTS[2:3], 4, temperature=1.0))
-        assert not engine._worker.team.comm.fallback and wl.stats() == stats  # so the steps only replayed graphs
+        assert (
+            not engine._client.lockstep.team.comm.fallback and wl.stats() == stats
+        )  # so the steps only replayed graphs
     return tokens
 
 

@@ -150,7 +150,7 @@ def test_nothing_done_to_the_callers_tokenizer_changes_a_prompt():
         finally:
             done.set()
             thread.join(PATIENCE)
-    assert [job.tokens[: job.prompt_length].tolist() for job in jobs] == [wanted] * 20
+    assert [job.add.prompt.tolist() for job in jobs] == [wanted] * 20
 
 
 def test_a_tokenizer_that_cannot_be_copied_is_refused():

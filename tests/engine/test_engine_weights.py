@@ -27,13 +27,14 @@ def flip(model):
 def reuse(engine, prompt, new=2):
     jobs = watch_jobs(engine)
     engine.generate([prompt], new)
-    return jobs[0].reused_tokens
+    return jobs[0].finished.reused_tokens
 
 
 def note_events(engine):
-    events, runner, watch = [], engine._worker.runner, engine._watch
-    collect, checksum = runner.collect, watch.checksum
-    runner.collect = lambda slot: (events.append("step"), collect(slot))[1]
+    """A checksum, or a step whose tokens are handed out."""
+    events, core, watch = [], engine._client.core, engine._client.watch
+    step, checksum = core.step, watch.checksum
+    core.step = lambda inbox: (outputs := step(inbox), events.extend(["step"] * bool(outputs.tokens)))[0]
     watch.checksum = lambda: (events.append("checksum"), checksum())[1]
     return events
 
@@ -68,7 +69,7 @@ def test_a_write_just_after_a_cancel(size, restored):
     model = tiny()
     with engine_for(model) as engine:
         reuse(engine, OTHER)
-        engine._worker.runner.queue = LateQueue()
+        engine._client.core.runner.queue = LateQueue()
         gate, request = Gate(engine), engine.submit(LONG, 2)
         gate.hold_after(2)
         request.cancel()
@@ -80,13 +81,13 @@ def test_a_write_just_after_a_cancel(size, restored):
                 flip(model)
         jobs = watch_jobs(engine)
         assert engine.submit(LONG, 6).result().token_ids == stock_tokens(model, LONG, 6)
-        assert jobs[0].reused_tokens == (64 if restored and size == "small" else 0)
+        assert jobs[0].finished.reused_tokens == (64 if restored and size == "small" else 0)
 
 
 def test_a_cancelled_request_gets_no_token_from_weights_that_were_written_after_it():
     with engine_for(model := tiny()) as engine:
         wanted, queue = stock_tokens(model, PROMPT, 3), LateQueue()
-        engine._worker.runner.queue, wait, waits = queue, queue.wait, []
+        engine._client.core.runner.queue, wait, waits = queue, queue.wait, []
 
         def overtaken(slot):
             waits.append(slot)
@@ -104,15 +105,15 @@ def test_a_cancelled_request_gets_no_token_from_weights_that_were_written_after_
 def test_a_checksum_that_ends_in_a_gap_counts_for_nothing(monkeypatch):
     monkeypatch.setattr(guard, "_QUICK_BYTES", 0)
     with engine_for(model := tiny()) as engine:
-        checksum = engine._watch.checksum
+        checksum = engine._client.watch.checksum
 
         def overtaken():
-            engine._watch.checksum = checksum
+            engine._client.watch.checksum = checksum
             request.cancel()
             flip(model)
             return checksum()
 
-        engine._watch.checksum = overtaken
+        engine._client.watch.checksum = overtaken
         with engine.paused():
             request = engine.submit(PROMPT, 9)
         assert request.result().finish_reason == "cancelled" and reuse(engine, PROMPT) == 0
@@ -125,7 +126,7 @@ def test_the_checksum_is_behind_the_first_token_unless_that_needs_a_cached_page(
         engine.generate([LONG[:40]], 1)
         assert events == ["step"]
         engine.generate([PROMPT, PROMPT], 2)
-        assert events[1:] == ["step", "checksum", "step", "step"] and jobs[-1].reused_tokens == 32
+        assert events[1:] == ["step", "checksum", "step", "step"] and jobs[-1].finished.reused_tokens == 32
         assert reuse(engine, PROMPT, 1) == 32 and events[5:] == ["checksum", "step"]
 
 
@@ -134,7 +135,7 @@ def test_no_checksum_without_a_prefix_cache_or_of_the_engines_own_weights():
         events = note_events(engine)
         assert reuse(engine, PROMPT) == reuse(engine, PROMPT) == 0 and set(events) == {"step"}
     with engine_for(model, quantize="w8a16") as engine:
-        assert (reuse(engine, PROMPT, 1), reuse(engine, PROMPT, 1), engine._worker.guard) == (0, 32, None)
+        assert (reuse(engine, PROMPT, 1), reuse(engine, PROMPT, 1), engine._client.core.guard) == (0, 32, None)
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
@@ -143,21 +144,22 @@ def test_requests_go_on_after_a_pause_as_the_new_weights_would(size, prefix_cach
     model = tiny(max_position_embeddings=4096)
     with engine_for(model, pages=256, prefix_cache=prefix_cache) as engine:
         jobs, stream = watch_jobs(engine), engine.submit(PROMPT, 4000, repetition_penalty=1.5).stream()
-        while len(jobs[0].tokens) < 44:
+        while len(jobs[0].tokens) < 4:
             next(stream)
         with engine.paused(), engine.paused():
-            before, later = jobs[0].tokens.tolist(), engine.submit(OTHER, 3)
+            before, later = jobs[0].tokens.copy(), engine.submit(OTHER, 3)
             if write:
                 flip(model)
             with pytest.raises(TimeoutError):
                 later.result(0.2)
-            assert jobs[0].tokens.tolist() == before
+            assert jobs[0].tokens == before
         while len(jobs[0].tokens) < len(before) + 6:
             next(stream)
         stream.close()
         assert later.result().token_ids == stock_tokens(model, OTHER, 3)
-        assert jobs[0].tokens[len(before) :][:6].tolist() == stock_tokens(model, before, 6, repetition_penalty=1.5)
-        assert bool(jobs[0].reused_tokens) == (prefix_cache and not write)
+        assert jobs[0].tokens[len(before) :][:6] == stock_tokens(model, PROMPT + before, 6, repetition_penalty=1.5)
+        assert jobs[0].ended.wait(PATIENCE)
+        assert bool(jobs[0].finished.reused_tokens) == (prefix_cache and not write)
 
 
 def test_nothing_waits_for_ever_inside_a_pause():
@@ -208,4 +210,4 @@ def test_a_slow_write_on_the_callers_stream_comes_before_the_checksum(size):
             jobs, request = watch_jobs(engine), engine.submit(PROMPT, 2)
             torch.cuda._sleep(200_000_000)
             flip(model)
-        assert request.result() and not jobs[0].reused_tokens
+        assert request.result() and not jobs[0].finished.reused_tokens

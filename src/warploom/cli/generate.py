@@ -16,7 +16,7 @@ from warploom.cli.output import Outcome
 from warploom.cli.prompts import OPTIONS, Prompt, read_prompts
 
 if TYPE_CHECKING:
-    from warploom.engine.generation_config import Defaults
+    from warploom.engine.inputs import InputProcessor
     from warploom.engine.request import Request
     from warploom.engine.text import Codec
 
@@ -83,18 +83,13 @@ def _encode(codec: "Codec", prompt: Prompt, context: int, arguments: argparse.Na
     return codec.encode("the prompt", prompt.text, context)
 
 
-def _check(given: Mapping[str, Any], tokens: int, codec: "Codec", defaults: "Defaults", context: int) -> None:
+def _check(given: Mapping[str, Any], tokens: list[int], inputs: "InputProcessor") -> None:
     """What the engine would refuse, but only after the wait for the weights."""
-    from warploom.engine.options import seeds, stop_strings
-    from warploom.runtime.checks import check_flag
+    from warploom.engine.options import Options
 
-    heat, top_k, top_p = (given.get(name, ...) for name in ("temperature", "top_k", "top_p"))
-    turned_off = {name: None for name in given if name not in OPTIONS}
-    defaults.sampling(heat, top_k, top_p, given.get("repetition_penalty", ...), turned_off)
-    seeds(given.get("seed"), 1)
-    check_flag("ignore_eos", given["ignore_eos"])
-    codec.special_stops(stop_strings(given.get("stop")), context)
-    defaults.new_tokens(given.get("max_new_tokens", ...), "the prompt", tokens, {"the model's context is": context})
+    own = {name: value for name, value in given.items() if name in OPTIONS and name != "seed"}
+    turned_off = dict.fromkeys(name for name in given if name not in OPTIONS)
+    inputs.requests({"the prompt": tokens}, given.get("seed"), Options(**own, turned_off=turned_off))
 
 
 def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float | None:
@@ -156,6 +151,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     from warploom.bench import machine, models
     from warploom.engine import generation_config
     from warploom.engine.api import Engine
+    from warploom.engine.inputs import InputProcessor
     from warploom.engine.text import Codec, load_tokenizer
     from warploom.models.checkpoint import Named
     from warploom.models.families import describe
@@ -173,7 +169,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     for prompt in prompts:
         with _refusing(prompt):
             encoded.append(_encode(codec, prompt, context, arguments))
-            _check(prompt.options, len(encoded[-1]), codec, defaults, context)
+            _check(prompt.options, encoded[-1], InputProcessor(defaults, codec, context, context))
 
     progress(f"Loading {checkpoint.name}, and starting the engine ...")
     name = Named(checkpoint.name, arguments.dtype and getattr(torch, arguments.dtype))
@@ -189,7 +185,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
         answers = list(_follow(prompts, requests, None if arguments.json else arguments.stdout))
         end = time.perf_counter()
     # The engine's own clock: with many prompts, tokens come long before the last is submitted.
-    first = min(filter(None, (request._job.first_token_at for request in requests)), default=end)
+    first = min(filter(None, (request._state.first_token_at for request in requests)), default=end)
     results = [
         {"id": prompt.id, "prompt": prompt.text, "prompt_tokens": len(tokens), **answer}
         for prompt, tokens, answer in zip(prompts, encoded, answers, strict=True)

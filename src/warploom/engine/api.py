@@ -2,29 +2,25 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from types import EllipsisType
 from typing import Any, Self
 
 import torch
 
 from warploom.comm.api import Communicator
-from warploom.engine import generation_config, options
-from warploom.engine.generation_config import Defaults
-from warploom.engine.guard import WeightGuard
-from warploom.engine.lockstep import Lockstep
-from warploom.engine.options import Sampling, listed
-from warploom.engine.request import Job, Request, Result, Terms
-from warploom.engine.scheduler import Scheduler
-from warploom.engine.sizing import Limits, prepare, prepare_shard
+from warploom.engine import generation_config
+from warploom.engine.client import ThreadClient
+from warploom.engine.inputs import InputProcessor
+from warploom.engine.options import Options, listed
+from warploom.engine.request import Request, Result
+from warploom.engine.sizing import Limits, prepare
 from warploom.engine.team import join
-from warploom.engine.text import Codec, copy_tokenizer, load_tokenizer
-from warploom.engine.warmup import make_runner, make_sharded_runner
-from warploom.engine.worker import Worker
+from warploom.engine.text import find_codec
+from warploom.engine.warmup import make_core
 from warploom.formats.registry import check_scheme
 from warploom.models.loader import open_source
 from warploom.models.watch import ModelWatch
-from warploom.runtime.checks import check_flag
 
 Prompt = str | Sequence[int]
 Unset = EllipsisType
@@ -34,12 +30,13 @@ class Engine:
     """Generates with a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE model, for any number of callers at once.
 
     model_or_name: a loaded Transformers model, whose weights are shared, or a name or folder of safetensors.
-    group: shards the model over these ranks, each of which must make the same engine and the same calls.
+    group: a process group or `Communicator` for tensor parallelism. Each rank makes the same engine and the same calls.
     quantize: "w8a16", "w8a8" or "fp8". The engine then runs a snapshot of its own, and shares nothing.
-    tokenizer: the engine keeps a copy. By default the one that the model's name or folder has, if any.
-    max_batch: the most requests that run at once.
-    kv_cache_bytes: by default enough for `max_batch` full contexts, but at most half of the GPU's free memory.
-    max_step_tokens: the most tokens that a step computes. Longer prompts go in chunks.
+    tokenizer: the engine keeps a copy. By default that of the model's name or folder; with none, prompts are token ids.
+    max_batch: the most requests that run at once, up to 1024. Others wait.
+    kv_cache_bytes: on each rank. By default enough for `max_batch` full contexts, but at most half of the GPU's free
+        memory, or 1 GiB on the CPU.
+    max_step_tokens: the most tokens that a step computes, from `max_batch` to 65536. Longer prompts go in chunks.
     prefix_cache: whether requests that begin alike share pages.
     """
 
@@ -61,33 +58,17 @@ class Engine:
                 check_scheme(quantize, "quantize")
             if tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
                 raise TypeError(f"tokenizer must be a Transformers tokenizer, not {type(tokenizer).__name__}")
-            limits = Limits.checked(max_batch, kv_cache_bytes, max_step_tokens)
-            check_flag("prefix_cache", prefix_cache)
+            limits = Limits.checked(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache)
             source = open_source(model_or_name, team.comm.device if team and team.comm else None)
             generation = source.module.generation_config if source.module else generation_config.read(source.name)
-            given = source, quantize, limits
-            model, self._sizes = prepare_shard(*given, team, prefix_cache) if team else prepare(*given)
-            self._vocabulary, self._positions = model.spec.vocabulary, model.spec.context
-            self._defaults = Defaults(source.config, generation)
-            self._codec, self._why_no_codec = None, ""
-            try:
-                own = load_tokenizer(source.name) if tokenizer is None else copy_tokenizer(tokenizer)
-                self._codec = Codec(own)
-            except ValueError as error:
-                self._why_no_codec = str(error)
-            self._watch = ModelWatch(source.module) if source.module and not quantize else None
-            with torch.inference_mode():
-                runner = make_sharded_runner(model, self._sizes, team) if team else make_runner(model, self._sizes)
-                if self._watch and model.device.type == "cuda":  # loads its kernel
-                    with runner.queue.warming_up():
-                        self._watch.checksum()
-        self._model = model
-        self._queue = runner.queue
-        scheduler = Scheduler(self._sizes.pages, self._sizes.max_batch, self._sizes.max_step_tokens, prefix_cache)
-        guard = WeightGuard(self._watch, scheduler, team.link.exchange if team else None) if self._watch else None
-        parts = runner, scheduler, source.name or source.config.model_type, guard
-        self._worker = Lockstep(*parts, team) if team else Worker(*parts)
-        weakref.finalize(self, self._worker.abandon).atexit = False
+            model, sizes = prepare(source, quantize, limits, team)
+            defaults, codec = generation_config.Defaults(source.config, generation), find_codec(tokenizer, source.name)
+            self._inputs = InputProcessor(defaults, codec, model.spec.context, sizes.context)
+            watch = ModelWatch(source.module) if source.module and not quantize else None
+            core = make_core(model, sizes, watch, team)
+        self._model: Any = model
+        self._client = ThreadClient(core, source.name or source.config.model_type, watch, team)
+        weakref.finalize(self, self._client.abandon).atexit = False
 
     def generate(
         self,
@@ -108,26 +89,25 @@ class Engine:
 
         An option that is left out comes from the model's generation_config, and None turns it off.
 
-        max_new_tokens: by default the generation_config's or else 256, or as many as fit.
-        temperature: 0 is greedy. Otherwise top_k and then top_p narrow the draw.
+        max_new_tokens: by default the generation_config's or else 256, and no more than fit. None is as many as fit.
+        temperature: 0 is greedy, as is the default unless the generation_config sets do_sample.
+        ignore_eos: carry on past the EOS ids of the tokenizer and the model.
+        top_k, top_p: draw from the top_k likeliest tokens, and of those from the fewest that hold top_p.
         repetition_penalty: above 1, makes the tokens of the prompt and of the answer so far less likely.
-        seed: for every prompt, or a list of one for each. By default each gets a random one.
-        stop, stop_token_ids: strings and tokens that end a request, as the model's EOS does unless it is ignored.
+        seed: 0 to 2**64 - 1, for every prompt, or a list of one for each. By default each gets a random one.
+        stop, stop_token_ids: strings and tokens that end a request. A string may be a special token, but not hold one.
         turned_off: options of the generation_config that the engine lacks, and otherwise refuses.
         """
-        with self._worker.checking_call():
-            sampling = self._defaults.sampling(temperature, top_k, top_p, repetition_penalty, turned_off)
-            terms = self._terms(sampling, ignore_eos, stop, stop_token_ids)
+        options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, stop, stop_token_ids
+        with self._client.checking_call():
             given = listed("prompts", prompts, "strings or of token-id lists")
-            seeds = options.seeds(seed, len(given))
-            jobs = [
-                self._job(f"prompts[{at}]", each, max_new_tokens, seeds[at], terms) for at, each in enumerate(given)
-            ]
+            named = {f"prompts[{at}]": prompt for at, prompt in enumerate(given)}
+            requests = self._inputs.requests(named, seed, Options(*options, turned_off))
         try:
-            self._worker.add(jobs)
-            return [Request(job, self._worker).result() for job in jobs]
+            self._client.add(requests)
+            return [Request(request, self._client).result() for request in requests]
         except BaseException:
-            self._worker.cancel(*jobs)
+            self._client.cancel(*requests)
             raise
 
     def submit(
@@ -146,61 +126,26 @@ class Engine:
         **turned_off: None,
     ) -> Request:
         """Start one request, with the options of `generate`, and return at once."""
-        with self._worker.checking_call():
-            sampling = self._defaults.sampling(temperature, top_k, top_p, repetition_penalty, turned_off)
-            terms = self._terms(sampling, ignore_eos, stop, stop_token_ids)
-            job = self._job("prompt", prompt, max_new_tokens, options.seeds(seed, 1)[0], terms)
-        self._worker.add([job])
-        return Request(job, self._worker)
+        options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, stop, stop_token_ids
+        with self._client.checking_call():
+            requests = self._inputs.requests({"prompt": prompt}, seed, Options(*options, turned_off))
+        self._client.add(requests)
+        return Request(requests[0], self._client)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager[None]:
         """No step runs inside, so the model's weights may be written in place while there are requests.
 
         Those requests keep their tokens, and go on as if the new weights had read them all.
         """
-        with self._worker.paused():
-            try:
-                yield
-            finally:
-                self._queue.follow_caller()
+        return self._client.paused()
 
     def close(self) -> None:
         """Cancel every request and free the cache. Dropping the engine frees it too, once its requests have ended."""
-        self._worker.close()
-        self._watch = self._model = None
+        self._client.close()
+        self._model = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _need_codec(self, name: str) -> Codec:
-        if self._codec is None:
-            raise ValueError(f"{name} is text, which needs a tokenizer, but {self._why_no_codec}: pass tokenizer=")
-        return self._codec
-
-    def _terms(self, sampling: Sampling, ignore_eos: Any, stop: Any, stop_ids: Any) -> Terms:
-        check_flag("ignore_eos", ignore_eos)
-        stop_ids = [] if stop_ids is None else listed("stop_token_ids", stop_ids, "token ids")
-        stop_tokens = frozenset(options.token_ids("stop_token_ids", stop_ids, self._vocabulary))
-        stop_name, stop = self._defaults.choose("stop", stop)
-        if stops := options.stop_strings(stop):
-            stop_tokens |= self._need_codec(stop_name).special_stops(stops, self._positions)
-        if not ignore_eos:
-            stop_tokens |= self._defaults.eos | (self._codec.end_tokens if self._codec else frozenset())
-        version = watch.version() if (watch := self._watch) else 0
-        if watch and self._worker.in_gap(version):
-            self._queue.follow_caller()
-        return Terms(sampling, stop_tokens, stops, self._codec, version)
-
-    def _job(self, name: str, prompt: Any, max_new_tokens: Any, seed: int, terms: Terms) -> Job:
-        if isinstance(prompt, str):
-            prompt = self._need_codec(name).encode(name, prompt, self._positions) if prompt else []
-        tokens = listed(name, prompt, "token ids, or a string")
-        if not tokens:
-            raise ValueError(f"{name} is empty")
-        limits = {"the model's context is": self._positions, "kv_cache_bytes holds": self._sizes.context}
-        most = self._defaults.new_tokens(max_new_tokens, name, len(tokens), limits)
-        return Job(name, options.token_ids(name, tokens, self._vocabulary), most, seed, terms)

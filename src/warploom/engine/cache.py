@@ -1,12 +1,17 @@
-"""The KV cache."""
+"""The KV cache: its memory, which sequence holds what, and the prefixes that can be found again.
+
+Steps run in order, so a page counts as written, or can go to a new owner, as soon as the step that uses it is launched.
+"""
 
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from warploom.engine.pages import PAGE_TOKENS
+from warploom.engine.pages import PAGE_TOKENS, PagePool, pages_for
+from warploom.engine.sequence import Chunk, Sequence
 from warploom.ops.attention.paged import paged_attention
 
 
@@ -29,10 +34,20 @@ class PagedBatch(NamedTuple):
         return paged_attention(q, *cached, query_starts=self.query_starts, k=k, v=v, constant_cache=True, **options)
 
 
+def _known_pages(chunk: Chunk) -> int:
+    """How many pages are full after the chunk, of tokens that the host has."""
+    return (chunk.end - (chunk.source is not None)) // PAGE_TOKENS
+
+
+def _completes(chunk: Chunk, index: int, digest: bytes) -> bool:
+    return chunk.sequence.published <= index < _known_pages(chunk) and chunk.sequence.digest(index) == digest
+
+
 class KVCache:
-    def __init__(self, kv_shapes: Iterable[tuple[int, int]], pages: int, like: Tensor) -> None:
+    def __init__(self, kv_shapes: Iterable[tuple[int, int]], pages: int, like: Tensor, prefix_cache: bool = True):
         """kv_shapes: each layer's KV heads and head size. like: has the dtype and the device."""
         self.layers = [like.new_empty(2, pages, PAGE_TOKENS, *shape).unbind() for shape in kv_shapes]
+        self.pool, self.prefix_cache = PagePool(pages), prefix_cache
 
     def fence(
         self, ids: Tensor, sources: Tensor, block_table: Tensor, lengths: Tensor, query_starts: Tensor | None
@@ -43,3 +58,87 @@ class KVCache:
         So an ordinary kernel, which waits for all earlier writes, must part two passes. The gather is that kernel.
         """
         return PagedBatch(ids.index_select(0, sources), self.layers, block_table, lengths, query_starts)
+
+    def usage(self) -> float:
+        return 1 - len(self.pool.free) / len(self.pool.holders)
+
+    def clear(self) -> None:
+        self.pool = PagePool(len(self.pool.holders))
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Make room for all of its tokens, if there is enough."""
+        if (count := pages_for(sequence.length) - len(sequence.block_table)) > len(self.pool.free):
+            return False
+        sequence.block_table.extend(self.pool.take() for _ in range(count))
+        sequence.reserved = len(sequence.block_table) * PAGE_TOKENS
+        return True
+
+    def admit(self, sequence: Sequence, beside: list[Chunk]) -> bool:
+        """Give it its cached prefix and room for the rest, unless it had better wait. beside: the step so far."""
+        pool, found = self.pool, self._find(sequence)
+        if not pool.checked and not all(map(pool.may_share, found)):
+            return False
+        if (index := len(found)) < self._shareable(sequence) and any(
+            _completes(chunk, index, sequence.digest(index)) for chunk in beside if self._shares(chunk.sequence)
+        ):
+            return False  # it can share that page in the next step
+        # A spare page for each that runs already, or the newcomer would soon be preempted.
+        if pages_for(sequence.length) + len(beside) - sum(pool.holders[page] > 0 for page in found) > len(pool.free):
+            return False
+        sequence.block_table.extend(map(pool.share, found))
+        sequence.published = sequence.borrowed = len(found)
+        sequence.computed, sequence.first_own = len(found) * PAGE_TOKENS, min(sequence.first_own, len(found))
+        sequence.reused_tokens += sequence.computed
+        return self.reserve(sequence)
+
+    def commit(self, chunks: list[Chunk]) -> list[bytes]:
+        """Take the chunks as computed. Returns what to `withdraw`, should their step prove worthless."""
+        published = []
+        for chunk in chunks:
+            sequence = chunk.sequence
+            sequence.computed = end = chunk.end
+            if sequence.published < end // PAGE_TOKENS and self._shares(sequence):
+                for index in range(sequence.published, _known_pages(chunk)):
+                    self.pool.publish(sequence.block_table[index], sequence.digest(index))
+                    published.append(sequence.digest(index))
+                    sequence.published += 1
+        return published
+
+    def withdraw(self, published: list[bytes]) -> None:
+        self.pool.withdraw(published)
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(reversed(sequence.block_table))  # a page is of no use without those before it
+        del sequence.block_table[:]
+        sequence.reserved = 0
+
+    def confirm(self, sequence: Sequence) -> None:
+        """Its logits were finite. If they were not with borrowed pages, then those pages were the cause."""
+        self.pool.withdraw(map(sequence.digest, range(sequence.suspected)))
+        sequence.borrowed = sequence.suspected = 0
+
+    def reject(self, sequence: Sequence) -> bool:
+        """Its logits were not finite. Returns whether it deserves another run, in which it will share nothing.
+
+        A NaN spoils even the earlier positions of its chunk, as 0 x NaN, so no page that it wrote can be trusted. Nor
+        can it be blamed while it borrows: a page is shared before the logits of its writer are known, if they ever are.
+        """
+        self.pool.withdraw(map(sequence.digest, range(sequence.first_own, sequence.published)))
+        sequence.suspected, sequence.borrowed = sequence.borrowed, 0
+        return bool(sequence.suspected)
+
+    def awaits_check(self, sequence: Sequence) -> bool:
+        """Whether it would share a page whose weights have yet to be checked."""
+        return not all(map(self.pool.may_share, self._find(sequence)))
+
+    def _shares(self, sequence: Sequence) -> bool:
+        return self.prefix_cache and not sequence.suspected
+
+    def _shareable(self, sequence: Sequence) -> int:
+        """Of its pages. The last token is always computed, for its logits, and so never lies in a shared page."""
+        return (sequence.length - 1) // PAGE_TOKENS if self._shares(sequence) else 0
+
+    def _find(self, sequence: Sequence) -> list[int]:
+        """The published pages that it begins with."""
+        known, digests = self.pool.by_digest, map(sequence.digest, range(self._shareable(sequence)))
+        return [known[digest] for digest in takewhile(known.__contains__, digests)]

@@ -11,7 +11,8 @@ import transformers
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_file
 
-from warploom.engine.options import Sampling, listed
+from warploom.engine.messages import SamplingParams
+from warploom.engine.options import Options, listed, sampling_params
 from warploom.runtime.checks import check_flag, whole
 
 # Options that would change the tokens and that the engine lacks, each with the value at which it does nothing.
@@ -85,19 +86,17 @@ class Defaults:
             raise ValueError(f"{name} has {prompt} tokens and max_new_tokens is {most}, but {limit} {longest} tokens")
         return min(most or room, room)
 
-    def sampling(
-        self, temperature: Any, top_k: Any, top_p: Any, penalty: Any, turned_off: Mapping[str, Any]
-    ) -> Sampling:
-        heat = self.choose("temperature", temperature)
-        if heat[1] is None or (temperature is ... and not self.keys["do_sample"]):
+    def sampling(self, options: Options) -> SamplingParams:
+        heat = self.choose("temperature", options.temperature)
+        if heat[1] is None or (options.temperature is ... and not self.keys["do_sample"]):
             heat = "temperature", float(self.keys["do_sample"])
-        others = ("top_k", top_k), ("top_p", top_p), ("repetition_penalty", penalty)
-        kept, mass, factor = (self.choose(*other) for other in others)
-        sampling = Sampling.checked(heat, kept, mass, factor, self.vocabulary)
-        self._check_lacking(turned_off, sampling)
+        top_k, top_p = self.choose("top_k", options.top_k), self.choose("top_p", options.top_p)
+        penalty = self.choose("repetition_penalty", options.repetition_penalty)
+        sampling = sampling_params(heat, top_k, top_p, penalty, self.vocabulary)
+        self._check_lacking(options.turned_off, sampling)
         return sampling
 
-    def _check_lacking(self, given: Mapping[str, Any], sampling: Sampling) -> None:
+    def _check_lacking(self, given: Mapping[str, Any], sampling: SamplingParams) -> None:
         """given: the call's other keyword arguments, which may only turn such options off."""
         for name, value in given.items():
             if name not in _LACKING:

@@ -1,58 +1,58 @@
 """Keeping cached pages with the weights that made them, where those are a caller's.
 
-The caller may write them in a gap: while no request is wanted, or in a pause. Such a write may leave no trace, so the
-weights are checksummed once between two gaps. Whatever the device did counts only if a request was still wanted when
-it had finished, since a cancelled request's steps run on while its caller is already writing.
+The caller may write them in a gap: while it wants no request, or in a pause. Such a write may leave no trace, so the
+weights are checksummed once between two gaps. A cancelled request's steps run on while its caller is already writing.
+So a step or a checksum counts only if one of its sequences outlives an inbox that was read after it had finished.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from warploom.engine.scheduler import Scheduler, Step
-from warploom.models.watch import ModelWatch
+from warploom.engine.scheduler import Scheduler
+from warploom.engine.sequence import Sequence
 
 _QUICK_BYTES = 1 << 24  # whose checksum is not worth putting off
 
 
-class WeightsDiffer(ValueError):
-    """Between the ranks of one engine."""
-
-
 class WeightGuard:
-    """For the engine's thread. In a sharded engine every rank makes the same calls, and comes to the same result."""
-
-    def __init__(self, watch: ModelWatch, scheduler: Scheduler, exchange: Callable[[Any], list[Any]] | None) -> None:
-        """exchange: gives every rank's value. Ranks compare their weights before they compute with them."""
-        self.watch, self.scheduler, self.exchange = watch, scheduler, exchange or (lambda value: [value])
-        self.checks = bool(exchange) or scheduler.prefix_cache
-        self.at_once = bool(exchange) or watch.nbytes <= _QUICK_BYTES
+    def __init__(self, scheduler: Scheduler, checksums: Callable[[], list[int]], nbytes: int, *, sharded: bool) -> None:
+        """checksums: every rank's, now. Ranks compare their weights before they compute with them."""
+        self.scheduler, self.cache, self.checksums = scheduler, scheduler.cache, checksums
+        self.checks, self.at_once = sharded or self.cache.prefix_cache, sharded or nbytes <= _QUICK_BYTES
         self.checksum: int | None = None
+        self.unconfirmed: tuple[list[int], list[Sequence]] | None = None
+        self.gap = False  # which the scheduler has yet to hear of
         self.answered = False  # since the last gap
 
-    def after_gap(self) -> None:
-        """With no step in flight."""
-        self.answered = False
-        self.scheduler.restart_running()
-        if self.checks:
-            self.scheduler.pool.note_gap()
+    def note_gap(self) -> None:
+        self.gap, self.unconfirmed = True, None
 
-    def trusts(self, step: Step, still_wanted: bool) -> bool:
-        """Of a step that has finished."""
-        self.answered |= bool(step.sampled)
-        return all(self.exchange(still_wanted))
+    def may_launch(self, in_flight: bool) -> bool:
+        """After a gap, running sequences start again as preempted ones do, once all their tokens are known."""
+        if self.gap and not in_flight:
+            self.gap = self.answered = False
+            while self.scheduler.running:
+                self.scheduler.requeue(self.scheduler.running[-1])
+            if self.checks:
+                self.cache.pool.note_gap()
+        return not (self.gap or self.check_is_due())
 
     def check_is_due(self) -> bool:
         """Behind the first token, unless that needs a page from before the gap."""
-        return not self.scheduler.pool.checked and (self.at_once or self.answered or self.scheduler.awaits_check())
+        if self.gap or self.cache.pool.checked:
+            return False
+        first = next(iter(self.scheduler.waiting), None)
+        return self.at_once or self.answered or bool(first and self.cache.awaits_check(first))
 
-    def check(self, still_wanted: Callable[[], bool]) -> None:
-        checksum = self.watch.checksum()
-        checksums, wanted = zip(*self.exchange((checksum, still_wanted())), strict=True)
-        if not all(wanted):
-            return
+    def check(self, sequences: Iterable[Sequence]) -> None:
+        self.unconfirmed = self.checksums(), list(sequences)
+
+    def confirm(self) -> str | None:
+        """After the inbox that follows a check. Returns why no request can run, if that is so."""
+        (checksums, sequences), self.unconfirmed = self.unconfirmed or ([], []), None
+        if all(sequence.finished for sequence in sequences):
+            return None
         if others := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
-            raise WeightsDiffer(
-                f"every rank must have the same model, but ranks 0 and {others[0]} differ in the weights"
-            )
-        self.scheduler.pool.note_check(same_weights=checksum == self.checksum)
-        self.checksum = checksum
+            return f"every rank must have the same model, but ranks 0 and {others[0]} differ in the weights"
+        self.cache.pool.note_check(same_weights=checksums[0] == self.checksum)
+        self.checksum = checksums[0]
+        return None

@@ -1,4 +1,7 @@
-"""How the ranks of one engine hear from one another on the host, apart from whatever the user's group is doing."""
+"""How the ranks of one engine hear from one another on the host, apart from whatever the user's group is doing.
+
+`exchange` gives every rank's value, and raises CommunicatorError if one has closed its link, or is silent for too long.
+"""
 
 import contextlib
 import pickle
@@ -26,26 +29,7 @@ def _late(rank: int, seconds: float) -> CommunicatorError:
     return CommunicatorError(f"rank {rank} did not make the same call to its engine within {seconds:g} s")
 
 
-class Link:
-    rank: int
-    size: int
-    seconds: float
-
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value. Raises CommunicatorError if one has left, or is silent for too long."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """Peers that wait for this rank, now or later, get an error."""
-        raise NotImplementedError
-
-    def hang_up(self) -> list[int]:
-        """Close at once, after a failure. The first call returns the peers that are known to have gone."""
-        self.close()
-        return []
-
-
-class ThreadLink(Link):
+class ThreadLink:
     """Between local ranks. `mail[a][b]` goes from b to a."""
 
     def __init__(self, mail: list[list[SimpleQueue[Any]]], rank: int, seconds: float) -> None:
@@ -71,8 +55,12 @@ class ThreadLink(Link):
     def close(self) -> None:
         self._send(_GONE)
 
+    def hang_up(self) -> list[int]:
+        self.close()
+        return []
 
-class ProcessLink(Link):
+
+class ProcessLink:
     """Gloo connections of the engine's own, which break as soon as a process ends. Making one is collective.
 
     Each rank writes straight to every other: that is one hop, and tells which rank is missing.
@@ -109,9 +97,8 @@ class ProcessLink(Link):
         for peer in self.peers:
             with self._blaming(peer, seconds):
                 for move, message in (self.gloo.recv, heard[peer]), (self.gloo.send, data):
-                    waits += (
-                        [(peer, move([torch.frombuffer(message, dtype=torch.uint8)], peer, _NEWS))] if message else []
-                    )
+                    if message:
+                        waits.append((peer, move([torch.frombuffer(message, dtype=torch.uint8)], peer, _NEWS)))
         for peer, work in waits:
             with self._blaming(peer, seconds):
                 work.wait(timedelta(seconds=seconds))
@@ -129,7 +116,8 @@ class ProcessLink(Link):
         self.gloo = None
 
     def hang_up(self) -> list[int]:
-        """A traceback may keep the connections alive. Gloo has no call that closes them, but a timeout does."""
+        """Close at once, after a failure. The first call returns the peers that are known to have gone."""
+        # A traceback may keep the connections alive. Gloo has no call that closes them, but a timeout does.
         peers, self.peers, unanswered = self.peers, [], {}
         for peer in peers:
             with contextlib.suppress(RuntimeError):

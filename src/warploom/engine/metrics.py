@@ -4,11 +4,11 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
 
 from opentelemetry import metrics, trace
 
-from warploom.engine.request import Job
+from warploom.engine.messages import Finished
+from warploom.engine.request import RequestState
 from warploom.engine.scheduler import Scheduler
 
 _meter = metrics.get_meter("warploom")
@@ -34,12 +34,7 @@ _first_token = _seconds("time_to_first_token", "From a request's submission to i
 _later_tokens = _seconds("time_per_token", "A request's mean time for each token after its first")
 _preemptions = _meter.create_counter("warploom.engine.preemptions", "{preemption}", "Requests that gave up their pages")
 _gauge("queue_length", "{request}", "Requests that wait to run", lambda s: len(s.waiting))
-_gauge("cache_use", "1", "The share of pages that requests hold", lambda s: 1 - len(s.pool.free) / len(s.pool.holders))
-
-
-class _Record(NamedTuple):
-    span: trace.Span
-    submitted_at: float
+_gauge("cache_use", "1", "The share of pages that requests hold", lambda s: s.cache.usage())
 
 
 class Monitor:
@@ -48,27 +43,28 @@ class Monitor:
         self.attributes: dict[str, str | int] = {"gen_ai.request.model": model_name, "warploom.engine.id": serial}
         self.scheduler, _monitors[serial] = scheduler, self
 
-    def submitted(self, job: Job) -> None:
+    def submitted(self, request: RequestState) -> None:
         """On the caller's thread, whose current span is the parent."""
-        attributes = {**self.attributes, "gen_ai.usage.input_tokens": job.prompt_length}
-        job.record = _Record(_tracer.start_span("warploom.engine.request", attributes=attributes), time.perf_counter())
+        attributes = {**self.attributes, "gen_ai.usage.input_tokens": len(request.add.prompt)}
+        request.span = _tracer.start_span("warploom.engine.request", attributes=attributes)
+        request.submitted_at = time.perf_counter()
 
-    def first_token(self, job: Job) -> None:
-        job.first_token_at = time.perf_counter()
-        _first_token.record(job.first_token_at - job.record.submitted_at, self.attributes)
+    def first_token(self, request: RequestState) -> None:
+        request.first_token_at = time.perf_counter()
+        _first_token.record(request.first_token_at - request.submitted_at, self.attributes)
 
     def preempted(self, count: int) -> None:
         _preemptions.add(count, self.attributes)
 
-    def ended(self, job: Job, reason: str, error: BaseException | None) -> None:
-        span, tokens = job.record.span, len(job.tokens) - job.prompt_length
+    def ended(self, request: RequestState, finished: Finished) -> None:
+        span, tokens = request.span, len(request.tokens)
         if tokens > 1:
-            _later_tokens.record((time.perf_counter() - job.first_token_at) / (tokens - 1), self.attributes)
+            _later_tokens.record((time.perf_counter() - request.first_token_at) / (tokens - 1), self.attributes)
         if span.is_recording():
             span.set_attribute("gen_ai.usage.output_tokens", tokens)
-            span.set_attribute("gen_ai.response.finish_reasons", [reason])
-            span.set_attribute("warploom.engine.reused_tokens", job.reused_tokens)
-            span.set_attribute("warploom.engine.preemptions", job.preemptions)
-            if error:
-                span.set_status(trace.StatusCode.ERROR, str(error))
+            span.set_attribute("gen_ai.response.finish_reasons", [finished.reason])
+            span.set_attribute("warploom.engine.reused_tokens", finished.reused_tokens)
+            span.set_attribute("warploom.engine.preemptions", finished.preemptions)
+            if finished.error:
+                span.set_status(trace.StatusCode.ERROR, finished.error)
         span.end()

@@ -7,12 +7,26 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
-from warploom.ops.sample.choice import CHOICE
+from warploom.engine.messages import SamplingParams
 from warploom.runtime.checks import whole
 
 SEEDS = 2**64
 _HUGE = 1e30  # as good as any larger factor, and still finite in fp32
 Named = tuple[str, Any]  # an option's value, and what an error should call it
+
+
+class Options(NamedTuple):
+    """Of `Engine.generate`, as its caller gave them. One that was left out is `...`."""
+
+    max_new_tokens: Any = ...
+    temperature: Any = ...
+    ignore_eos: Any = False
+    top_k: Any = ...
+    top_p: Any = ...
+    repetition_penalty: Any = ...
+    stop: Any = ...
+    stop_token_ids: Any = None
+    turned_off: Mapping[str, Any] = {}
 
 
 def _number(name: str, value: Any, allows: Callable[[Any], bool], allowed: str) -> float:
@@ -39,23 +53,13 @@ def token_ids(name: str, values: list[Any], vocabulary: int) -> "array[int]":
     return array("i", values)
 
 
-class Sampling(NamedTuple):
-    temperature: float
-    top_p: float
-    top_k: int  # 0 for none
-    repetition_penalty: float  # likewise
-
-    @classmethod
-    def checked(cls, temperature: Named, top_k: Named, top_p: Named, penalty: Named, vocabulary: int) -> "Sampling":
-        heat = _number(*temperature, lambda value: 0 <= value < math.inf, "finite and not negative")
-        mass = _number(*top_p, lambda value: 0 < value <= 1, "above 0 and at most 1")
-        factor = _number(*penalty, lambda value: 0 < value < math.inf, "finite and above 0")
-        kept = 0 if top_k[1] is None else min(whole(*top_k, 1), vocabulary)
-        # A top-k of 1 is greedy, since sampling would keep every logit that ties for the best.
-        return cls(0.0 if kept == 1 else heat, mass, kept, 0.0 if factor == 1 else max(factor, 1 / _HUGE))
-
-    def choice(self, position: int, seed: int, seen_row: int) -> bytes:
-        return CHOICE.pack(self.temperature, self.top_p, self.top_k, position, seed, self.repetition_penalty, seen_row)
+def sampling_params(temperature: Named, top_k: Named, top_p: Named, penalty: Named, vocabulary: int) -> SamplingParams:
+    heat = _number(*temperature, lambda value: 0 <= value < math.inf, "finite and not negative")
+    mass = _number(*top_p, lambda value: 0 < value <= 1, "above 0 and at most 1")
+    factor = _number(*penalty, lambda value: 0 < value < math.inf, "finite and above 0")
+    kept = 0 if top_k[1] is None else min(whole(*top_k, 1), vocabulary)
+    # A top-k of 1 is greedy, since sampling would keep every logit that ties for the best.
+    return SamplingParams(0.0 if kept == 1 else heat, mass, kept, 0.0 if factor == 1 else max(factor, 1 / _HUGE))
 
 
 class Drawn(int):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor
 
-from warploom.engine.links import Link
 from warploom.runtime.capture import GraphPool, private_stream
 
 Programs = dict[Hashable, Callable[[], None]]
@@ -105,9 +104,9 @@ class LocalQueue(CudaQueue):
     hold up the upload of a peer that the step waits for. So no download is queued until all ranks have launched.
     """
 
-    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None, link: Link) -> None:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None, barrier: Callable[[], object]) -> None:
         super().__init__(device, stream)
-        self.link = link
+        self.barrier = barrier
 
     def follow_caller(self) -> None:
         """On the host: an event could queue in hardware behind a rank that waits for this one."""
@@ -116,5 +115,5 @@ class LocalQueue(CudaQueue):
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         if target.is_cpu:
-            self.link.exchange(None)
+            self.barrier()
         super().copy(target, source)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from warploom.engine.queues import SLOTS, Queue
-from warploom.engine.scheduler import Chunk, Sequence
+from warploom.engine.sequence import Chunk, Sequence
 from warploom.ops.sample.choice import BYTE_BITS
 from warploom.runtime.integers import ceil_div
 

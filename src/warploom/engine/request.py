@@ -1,66 +1,60 @@
-"""A request as the engine's thread works on it, and as its caller sees it."""
+"""A request on its caller's side: its text, its stop strings, and waiting for it."""
 
 import math
 import threading
-from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import torch
-
-from warploom.engine.options import Sampling
-from warploom.engine.scheduler import Sequence
+from warploom.engine.messages import FAILED, STOP, Add, Finished
 from warploom.engine.text import Codec, StopWatcher, StreamedText, before_stop
-
-STOP, LENGTH, CANCELLED, FAILED = "stop", "length", "cancelled", "error"
 
 
 @dataclass(frozen=True)
 class Result:
     """A request's new tokens, or in a stream the next of them."""
 
-    token_ids: list[int]
-    text: str | None  # None without a tokenizer
+    token_ids: list[int]  # including the one that ended the request
+    text: str | None  # what they add to the prompt's, without special tokens, up to any stop; None with no tokenizer
     finish_reason: str | None  # "stop", "length" or "cancelled"; None until a stream's last piece
 
 
-class Terms(NamedTuple):
-    sampling: Sampling
-    stop_tokens: frozenset[int]
-    stops: tuple[str, ...]
-    codec: Codec | None
-    version: int  # of a caller's weights, as far as PyTorch counts their writes
+class RequestState:
+    """Once it is submitted, only the client's thread changes it."""
 
-
-class Job(Sequence):
-    """Once it is submitted, only the engine's thread changes it."""
-
-    def __init__(self, name: str, prompt: "array[int]", max_new_tokens: int, seed: int, terms: Terms) -> None:
-        super().__init__(prompt, max_new_tokens)
-        self.name, self.seed, self.terms = name, seed, terms
-        self.follows_gap = False  # see guard.py
-        self.watcher = StopWatcher(terms.codec, prompt, terms.stops) if terms.codec and terms.stops else None
-        self.reason: str | None = None
-        self.error: BaseException | None = None
+    def __init__(self, add: Add, codec: Codec | None, stops: tuple[str, ...]) -> None:
+        self.add, self.codec, self.stops = add, codec, stops
+        self.watcher = StopWatcher(codec, add.prompt, stops) if codec and stops else None
+        self.tokens: list[int] = []
+        self.stopped = False  # by a string
+        self.finished: Finished | None = None
+        self.cause: BaseException | None = None  # of a failure of the whole engine
         self.ended = threading.Event()
         self.listeners: list[threading.Event] = []  # one for each stream; nobody else is woken for a token
-        self.first_token_at = 0.0  # by time.perf_counter
-        self.record: Any = None  # see metrics.py
+        self.submitted_at = self.first_token_at = 0.0  # by time.perf_counter
+        self.span: Any = None
 
-    def accept(self, token: int) -> str | None:
-        """Returns why this token is the last, if it is."""
+    def accept(self, token: int) -> bool:
+        """Returns whether this token completes a stop string."""
+        if self.stopped:
+            return False
         self.tokens.append(token)
-        if token in self.terms.stop_tokens or (self.watcher and self.watcher.stops_at(token)):
-            return STOP
-        if len(self.tokens) == self.final_length:
-            return LENGTH
-        if self.listeners:
+        if self.watcher and self.watcher.stops_at(token):
+            self.stopped = True
+        elif self.listeners:
             self._wake()
-        return None
+        return self.stopped
 
-    def end(self, reason: str, error: BaseException | None) -> None:
-        self.error, self.reason = error, reason
+    def outcome(self, finished: Finished, cause: BaseException | None) -> Finished:
+        """Nothing that happened after a stop string counts."""
+        if self.stopped:
+            return finished._replace(reason=STOP, error=None)
+        if cause:
+            return finished._replace(reason=FAILED, error=f"the engine failed while it held this request: {cause}")
+        return finished
+
+    def end(self, finished: Finished, cause: BaseException | None) -> None:
+        self.cause, self.finished = cause, finished
         self.ended.set()
         self._wake()
 
@@ -69,73 +63,62 @@ class Job(Sequence):
             listener.set()
 
 
-class NotFinite(FloatingPointError):
-    """Fails one request, and no other."""
+class Client(Protocol):
+    """What a request needs of whoever drives the core."""
 
-    @classmethod
-    def at(cls, job: Job, dtype: torch.dtype) -> "NotFinite":
-        cause = "a weight is not finite, or an activation has overflowed"
-        if dtype == torch.float16:
-            cause += " float16; bfloat16 has a wider range"
-        return cls(f"the logits of {job.name} are not finite after {len(job.tokens)} tokens: {cause}")
-
-
-class Owner(Protocol):
-    """What a request needs of the engine's thread."""
-
-    def cancel(self, *jobs: Job) -> None: ...
-    def check_may_wait(self, job: Job) -> None: ...
+    def cancel(self, *requests: RequestState) -> None: ...
+    def check_may_wait(self, request: RequestState) -> None: ...
 
 
 class Request:
     """What `Engine.submit` returns. Any thread may use it."""
 
-    def __init__(self, job: Job, owner: Owner) -> None:
-        self._job, self._owner = job, owner
+    def __init__(self, state: RequestState, client: Client) -> None:
+        self._state, self._client = state, client
 
     def cancel(self) -> None:
         """End the request at the next step, keeping the tokens that it has. Does nothing if it has ended."""
-        if self._job.reason is None:
-            self._owner.cancel(self._job)
+        if not self._state.finished:
+            self._client.cancel(self._state)
 
     def result(self, timeout: float | None = None) -> Result:
-        """Wait for the end. A TimeoutError leaves the request running, and an interrupt cancels it."""
-        job, timeout = self._job, None if timeout == math.inf else timeout
-        if timeout is None and job.reason is None:
-            self._owner.check_may_wait(job)
+        """Wait for the end, at most `timeout` seconds. A TimeoutError leaves it running; an interrupt cancels it."""
+        state, timeout = self._state, None if timeout == math.inf else timeout
+        if timeout is None:
+            self._client.check_may_wait(state)
         try:
-            ended = job.ended.wait(timeout)
+            state.ended.wait(timeout)
         except KeyboardInterrupt:
             self.cancel()
             raise
-        if not ended:
+        if not state.finished:
             raise TimeoutError(f"the request has not ended after {timeout} seconds")
-        if isinstance(job.error, NotFinite):
-            raise RuntimeError(*job.error.args)
-        if job.error:
-            raise RuntimeError(f"the engine failed while it held this request: {job.error}") from job.error
-        tokens, codec = job.tokens[job.prompt_length :].tolist(), job.terms.codec
-        text = before_stop(codec.answer(job.tokens[: job.prompt_length], tokens), job.terms.stops) if codec else None
-        return Result(tokens, text, job.reason)
+        if state.finished.error:
+            raise RuntimeError(state.finished.error) from state.cause
+        text = before_stop(state.codec.answer(state.add.prompt, state.tokens), state.stops) if state.codec else None
+        return Result(state.tokens.copy(), text, state.finished.reason)
 
     def stream(self) -> Iterator[Result]:
-        """The result in pieces, from its start and as they come. Leaving the loop early cancels the request."""
-        job, news = self._job, threading.Event()
-        text = job.terms.codec and StreamedText(job.terms.codec, job.tokens[: job.prompt_length], job.terms.stops)
+        """The result in pieces, from its start and as they come. Leaving the loop early cancels the request.
+
+        Text that may begin a stop string, or is part of a character, is held back.
+        """
+        state, news = self._state, threading.Event()
+        text = state.codec and StreamedText(state.codec, state.add.prompt, state.stops)
         tokens = characters = 0
-        job.listeners.append(news)
+        state.listeners.append(news)
         try:
-            while job.reason is None:
-                if new := job.tokens[job.prompt_length + tokens :].tolist():
+            while not state.finished:
+                if new := state.tokens[tokens:]:
                     piece = Result(new, text.add(new) if text else None, None)
                     tokens, characters = tokens + len(new), characters + len(piece.text or "")
                     yield piece
                 else:
-                    self._owner.check_may_wait(job)
+                    self._client.check_may_wait(state)
                     news.wait()
                     news.clear()
             whole = self.result()
             yield Result(whole.token_ids[tokens:], whole.text and whole.text[characters:], whole.finish_reason)
         finally:
-            job.listeners.remove(news)
+            state.listeners.remove(news)
             self.cancel()

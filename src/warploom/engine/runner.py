@@ -16,7 +16,7 @@ from warploom.engine.repeats import SeenTokens
 from warploom.engine.scheduler import Step
 from warploom.models.decoder import Decoder
 from warploom.ops.sample.api import sample
-from warploom.ops.sample.choice import WORDS
+from warploom.ops.sample.choice import CHOICE, WORDS
 
 DECODE, MIXED, PICK = "decode", "mixed", "pick"
 ROW_GRAIN, TOKEN_GRAIN, FEWEST_TOKENS = 8, 128, 16
@@ -29,6 +29,7 @@ class Sizes(NamedTuple):
     context: int
     max_batch: int
     max_step_tokens: int
+    prefix_cache: bool = True
 
 
 def buckets(smallest: int, grain: int, largest: int) -> list[int]:
@@ -53,12 +54,12 @@ class Fields(NamedTuple):
     last_tokens: Any
     lengths: Any
     choices: Any
-    page_columns: Any  # the page table transposed, so that an upload ends with the longest sequence's pages
+    table_columns: Any  # the block tables transposed, so that an upload ends with the longest sequence's pages
 
 
 class Runner:
     def __init__(self, decoder: Decoder, sizes: Sizes, queue: Queue) -> None:
-        self.decoder, self.queue, self.max_batch = decoder, queue, sizes.max_batch
+        self.decoder, self.sizes, self.queue = decoder, sizes, queue
         rows, tokens, self.width = sizes.max_batch, sizes.max_step_tokens, pages_for(sizes.context)
         self.row_buckets, self.token_buckets = buckets(1, ROW_GRAIN, rows), buckets(FEWEST_TOKENS, TOKEN_GRAIN, tokens)
         counts = Fields(rows * _OUTCOME_WORDS, tokens, tokens, rows + 1, rows, rows, rows * WORDS, self.width * rows)
@@ -67,10 +68,10 @@ class Runner:
 
         def split(buffer: Any) -> Fields:
             fields = Fields(*(buffer[start : start + count] for start, count in zip(starts, counts, strict=True)))
-            sampled, page_columns = fields.sampled.reshape(rows, -1), fields.page_columns.reshape(-1, rows)
-            return fields._replace(sampled=sampled, page_columns=page_columns)
+            sampled, table_columns = fields.sampled.reshape(rows, -1), fields.table_columns.reshape(-1, rows)
+            return fields._replace(sampled=sampled, table_columns=table_columns)
 
-        self.cache = KVCache(decoder.kv_shapes, sizes.pages, decoder.embedding)
+        self.cache = KVCache(decoder.kv_shapes, sizes.pages, decoder.embedding, sizes.prefix_cache)
         self.buffer = decoder.embedding.new_zeros(words, dtype=torch.int32)
         self.hidden = decoder.embedding.new_zeros(tokens, decoder.embedding.shape[1])
         self.device = split(self.buffer)
@@ -79,7 +80,7 @@ class Runner:
         self.hosts = [split(staging.numpy()) for staging in self.staging]
         self.downloads = [split(staging).sampled for staging in self.staging]
         self.seen = SeenTokens(rows, decoder.vocabulary, self.buffer.device, queue)
-        self.page_lists = [[array("i")] * rows for _ in range(SLOTS)]  # what each one's page table holds
+        self.block_tables = [[array("i")] * rows for _ in range(SLOTS)]  # what each slot's rows hold
         self.own_places = np.arange(tokens, dtype=np.int32) + self.starts.tokens
         self.graphs: Programs = {}
         self.slot = 0
@@ -95,8 +96,8 @@ class Runner:
         if kind == PICK:
             hidden = self.hidden.index_select(0, fields.last_tokens[:size])
         else:
-            rows, query_starts = (size, None) if kind == DECODE else (self.max_batch, fields.query_starts)
-            sequences = fields.page_columns[:width, :rows].T, fields.lengths[:rows], query_starts
+            rows, query_starts = (size, None) if kind == DECODE else (self.sizes.max_batch, fields.query_starts)
+            sequences = fields.table_columns[:width, :rows].T, fields.lengths[:rows], query_starts
             self.decoder(self.cache.fence(self.buffer, fields.sources[:size], *sequences), hidden)
         if kind != MIXED:
             choices = fields.choices[: size * WORDS].view(size, WORDS)
@@ -117,7 +118,7 @@ class Runner:
             host.last_tokens[:] = host.query_starts[1:] - 1
             keys = [(MIXED, _fitting(self.token_buckets, step.tokens))]
             keys += [(PICK, _fitting(self.row_buckets, step.sampled))] if step.sampled else []
-        upload = slice(self.starts.tokens, self.starts.page_columns + width * self.max_batch)
+        upload = slice(self.starts.tokens, self.starts.table_columns + width * self.sizes.max_batch)
         queue.copy(self.buffer[upload], self.staging[slot][upload])
         for key in keys:
             queue.run(self.graphs[key] if self.graphs else partial(self._compute, *key, width))
@@ -126,21 +127,24 @@ class Runner:
         return slot
 
     def _choices(self, step: Step, slot: int) -> bytes:
-        chunks: list[Any] = step.chunks[: step.sampled]
-        rows = self.seen.place([chunk for chunk in chunks if chunk.sequence.terms.sampling.repetition_penalty], slot)
-        return b"".join([job.terms.sampling.choice(end, job.seed, rows.get(job, 0)) for job, _, end, _ in chunks])
+        chunks, choices = step.chunks[: step.sampled], []
+        rows = self.seen.place([chunk for chunk in chunks if chunk.sequence.sampling.repetition_penalty], slot)
+        for sequence, _, end, _ in chunks:
+            temperature, top_p, top_k, penalty = sequence.sampling
+            choices.append(CHOICE.pack(temperature, top_p, top_k, end, sequence.seed, penalty, rows.get(sequence, 0)))
+        return b"".join(choices)
 
     def _write_sequences(self, host: Fields, step: Step) -> int:
         """Padding is sequences of length 0, and whatever valid tokens were there. Returns the most pages in use."""
         host.sources[:] = self.own_places
-        place, lengths, page_lists = 0, [], self.page_lists[self.slot]
+        place, lengths, block_tables = 0, [], self.block_tables[self.slot]
         for row, (sequence, start, end, source) in enumerate(step.chunks):
             if source is None:
                 host.tokens[place : place + end - start] = sequence.tokens[start:end]
             else:
                 host.sources[place] = source * _OUTCOME_WORDS
-            if (pages := sequence.pages) != page_lists[row]:  # seldom, and comparing is much the quicker
-                host.page_columns[: len(pages), row] = page_lists[row] = pages[:]
+            if (pages := sequence.block_table) != block_tables[row]:  # seldom, and comparing is much the quicker
+                host.table_columns[: len(pages), row] = block_tables[row] = pages[:]
             lengths.append(end)
             place += end - start
         host.lengths[: len(lengths)], host.lengths[len(lengths) :] = lengths, 0

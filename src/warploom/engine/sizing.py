@@ -14,7 +14,7 @@ from warploom.formats.packed import Weight
 from warploom.models.loader import Model, Source, load
 from warploom.models.shard import Shard
 from warploom.ops.checksum.api import checksum
-from warploom.runtime.checks import MAX_EXTENT, whole
+from warploom.runtime.checks import MAX_EXTENT, check_flag, whole
 from warploom.runtime.target import free_bytes
 from warploom.torch_private.pytree import tree_leaves
 
@@ -27,15 +27,17 @@ class Limits(NamedTuple):
     max_batch: int
     kv_cache_bytes: int | None
     max_step_tokens: int
+    prefix_cache: bool
 
     @classmethod
-    def checked(cls, max_batch: Any, kv_cache_bytes: Any, max_step_tokens: Any) -> "Limits":
+    def checked(cls, max_batch: Any, kv_cache_bytes: Any, max_step_tokens: Any, prefix_cache: Any) -> "Limits":
         max_batch = whole("max_batch", max_batch, 1, MOST_BATCH + 1)
         max_step_tokens = whole("max_step_tokens", max_step_tokens, 1, MOST_STEP_TOKENS + 1)
         if max_step_tokens < max_batch:
             raise ValueError(f"max_step_tokens is {max_step_tokens}, but must be at least max_batch, {max_batch}")
         kv_cache_bytes = None if kv_cache_bytes is None else whole("kv_cache_bytes", kv_cache_bytes, 1)
-        return cls(max_batch, kv_cache_bytes, max_step_tokens)
+        check_flag("prefix_cache", prefix_cache)
+        return cls(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache)
 
 
 def _room(device: torch.device) -> int:
@@ -44,7 +46,7 @@ def _room(device: torch.device) -> int:
 
 def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
     """The same on every rank, since pages are taken to be as large as those of rank 0, which has the most KV heads."""
-    (max_batch, kv_cache_bytes, max_step_tokens), context = limits, model.spec.context
+    (max_batch, kv_cache_bytes, max_step_tokens, prefix_cache), context = limits, model.spec.context
     each = page_bytes(model.spec.state_specs(Shard(0, model.shard.ranks)), model.dtype)
     if kv_cache_bytes is None:
         most = room // 2 if model.device.type == "cuda" else _CPU_CACHE_BYTES
@@ -57,18 +59,14 @@ def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
             f"which take {each} bytes each in this model"
         )
     context = min(context, pages * PAGE_TOKENS)
-    return Sizes(pages, context, max_batch, min(max_step_tokens, max_batch * context))
+    return Sizes(pages, context, max_batch, min(max_step_tokens, max_batch * context), prefix_cache)
 
 
-def prepare(source: Source, scheme: str | None, limits: Limits) -> tuple[Model, Sizes]:
-    model = load(source, Shard(), scheme)
-    return model, _sizes(model, limits, _room(model.device))
-
-
-def prepare_shard(
-    source: Source, scheme: str | None, limits: Limits, team: Team, prefix_cache: bool
-) -> tuple[Model, Sizes]:
+def prepare(source: Source, scheme: str | None, limits: Limits, team: Team | None) -> tuple[Model, Sizes]:
     """Raises unless every rank has the same settings and model. The cache fits the rank with the least room."""
+    if not team:
+        model = load(source, Shard(), scheme)
+        return model, _sizes(model, limits, _room(model.device))
     if team.comm and team.comm.device != source.device:
         raise ValueError(f"the model is on {source.device}, but group is a communicator on {team.comm.device}")
     digest = hashlib.sha256(repr(source.spec).encode())
@@ -77,7 +75,7 @@ def prepare_shard(
         digest.update(b"%d," % int(checksum([tensor.to(source.device) for tensor in tree_leaves(weight)])))
 
     model = load(source, Shard(team.rank, team.size), scheme, note)
-    facts = {**limits._asdict(), "prefix_cache": prefix_cache, "the kind of device": model.device.type}
+    facts = {**limits._asdict(), "the kind of device": model.device.type}
     facts["quantize"] = None if source.importer else scheme
     facts |= {f"config.{name}": value for name, value in source.config.to_dict().items() if name not in _INCIDENTAL}
     facts |= {"the weights' dtype": model.dtype, "the weights": digest.digest()}

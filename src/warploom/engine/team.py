@@ -13,7 +13,7 @@ import torch.distributed as dist
 from warploom.comm.api import Communicator
 from warploom.comm.faults import CommunicatorError
 from warploom.comm.local import LocalBootstrap, Rendezvous
-from warploom.engine.links import Link, ProcessLink, ThreadLink, lost
+from warploom.engine.links import ProcessLink, ThreadLink, lost
 from warploom.runtime import capture
 
 Facts = dict[str, Any]
@@ -44,7 +44,7 @@ def _seconds(comm: Any) -> float:
 
 class Team:
     local = False
-    link: Link
+    link: ProcessLink | ThreadLink
 
     def __init__(self, rank: int, size: int, comm: Communicator | None) -> None:
         self.rank, self.size, self.comm = rank, size, comm

@@ -149,6 +149,14 @@ class Codec:
         return found
 
 
+def find_codec(tokenizer: Any, name: str) -> Codec | str:
+    """Of the caller's tokenizer, or else of the model's name or folder; or why there is none."""
+    try:
+        return Codec(load_tokenizer(name) if tokenizer is None else copy_tokenizer(tokenizer))
+    except ValueError as error:
+        return str(error)
+
+
 def before_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min((found for stop in stops if (found := text.find(stop)) >= 0), default=len(text))]
 

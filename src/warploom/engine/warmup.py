@@ -1,13 +1,19 @@
-"""Making a runner that compiles nothing once it takes requests."""
+"""Making a core that compiles nothing once it takes requests."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import torch
+
+from warploom.engine.core import EngineCore
+from warploom.engine.guard import WeightGuard
 from warploom.engine.queues import CudaQueue, LocalQueue, Queue
 from warploom.engine.runner import DECODE, Runner, Sizes
 from warploom.engine.team import Team
 from warploom.models.decoder import Decoder, ShardedDecoder
 from warploom.models.loader import Model
+from warploom.models.watch import ModelWatch
 from warploom.ops.fallback import KERNEL_DTYPES
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel
@@ -27,7 +33,7 @@ def kernels_for(model: Model, sizes: Sizes, card: Target, team: Team | None = No
 
 
 def _runs_on_kernels(runner: Runner, model: Model, sizes: Sizes, team: Team | None) -> bool:
-    """In a graph, a reference would pay for the whole width of the page table at every step."""
+    """In a graph, a reference would pay for the whole width of the block table at every step."""
     if settings.cache and not unsupported(model.device) and model.dtype in KERNEL_DTYPES:
         target = describe(model.device.index)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # running them would compile one at a time
@@ -37,35 +43,37 @@ def _runs_on_kernels(runner: Runner, model: Model, sizes: Sizes, team: Team | No
     return counters.fallbacks == fallbacks and not settings.disable
 
 
-def make_runner(model: Model, sizes: Sizes) -> Runner:
-    decoder = Decoder(model, sizes.context)
-    if model.device.type == "cpu":
-        return Runner(decoder, sizes, Queue())
-    runner = Runner(decoder, sizes, queue := CudaQueue(model.device))
-    with queue.warming_up():
-        if _runs_on_kernels(runner, model, sizes, None):
-            runner.graphs = queue.capture(runner.programs())
-    return runner
+def _queue(device: torch.device, team: Team | None) -> Queue:
+    if device.type == "cpu":
+        return Queue()
+    if team and team.local:
+        return LocalQueue(device, team.connect(device).stream, partial(team.link.exchange, None))
+    return CudaQueue(device)
 
 
-def make_sharded_runner(part: Model, sizes: Sizes, team: Team) -> Runner:
+@torch.inference_mode()
+def make_core(model: Model, sizes: Sizes, watch: ModelWatch | None, team: Team | None) -> EngineCore:
     """Runs no collective, so it never waits for a peer, and leaves nothing to load while a peer waits for it."""
-    comm, decoder = team.connect(part.device), ShardedDecoder(part, sizes.context)
-    if part.device.type == "cpu":
-        decoder.comm = comm
-        return Runner(decoder, sizes, Queue())
-    queue = LocalQueue(part.device, comm.stream, team.link) if team.local else CudaQueue(part.device)
-    runner = Runner(decoder, sizes, queue)
+    comm = team.connect(model.device) if team else None
+    decoder, queue = (ShardedDecoder if team else Decoder)(model, sizes.context), _queue(model.device, team)
+    core = EngineCore(runner := Runner(decoder, sizes, queue))
+    if watch:
+        gather = team.link.exchange if team else lambda checksum: [checksum]
+        core.guard = WeightGuard(core.scheduler, lambda: gather(watch.checksum()), watch.nbytes, sharded=bool(team))
     with queue.warming_up():
-        graphed = _runs_on_kernels(runner, part, sizes, team)
-        if team.local and not graphed:
+        graphed = isinstance(queue, CudaQueue) and _runs_on_kernels(runner, model, sizes, team)
+        if isinstance(queue, LocalQueue) and not graphed:
             raise ValueError(
                 "local ranks need a model that runs wholly on warploom's kernels, with no fallback and none disabled: "
                 "loading one of PyTorch's while another rank waits would stall them both"
             )
-        for program in runner.programs().values() if graphed else ():
-            program()
-        decoder.comm = comm
-        if graphed and not comm.fallback:
-            runner.graphs = queue.capture(runner.programs(), run=False)
-    return runner
+        if isinstance(decoder, ShardedDecoder):
+            for program in runner.programs().values() if graphed else ():
+                program()
+            decoder.comm = comm
+        if isinstance(queue, CudaQueue):
+            if graphed and not (comm and comm.fallback):
+                runner.graphs = queue.capture(runner.programs(), run=not team)
+            if watch:
+                watch.checksum()  # loads its kernel
+    return core

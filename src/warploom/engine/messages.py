@@ -1,0 +1,61 @@
+"""All that goes into and comes out of the engine's core: plain values, which can be pickled."""
+
+from array import array
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+RequestId = tuple[int, int]  # the number of its call, and its place in that
+STOP, LENGTH, CANCELLED, FAILED = "stop", "length", "cancelled", "error"
+
+
+class SamplingParams(NamedTuple):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 for none
+    repetition_penalty: float = 0.0  # likewise
+
+
+class Add(NamedTuple):
+    """Start a request. It must fit the model's context and the cache."""
+
+    id: RequestId
+    prompt: "array[int]"
+    max_new_tokens: int
+    sampling: SamplingParams = SamplingParams()
+    seed: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    name: str = "the prompt"  # for errors
+
+
+class Abort(NamedTuple):
+    """End those of these requests that have not ended."""
+
+    ids: list[RequestId]
+    error: str | None = None
+
+
+class Signal(Enum):
+    CHECK_WEIGHTS = auto()  # they may have been written: see guard.py
+    PAUSE = auto()  # launch nothing in this step; the weights may be written once nothing is in flight
+
+
+Message = Add | Abort | Signal
+
+
+class Finished(NamedTuple):
+    id: RequestId
+    reason: str
+    error: str | None = None
+    reused_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass
+class Outputs:
+    """Of one step. A request's tokens come before its end."""
+
+    ids: list[RequestId] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # one for each of `ids`
+    finished: list[Finished] = field(default_factory=list)
+    preemptions: int = 0
