@@ -126,10 +126,10 @@ def test_ranks_may_pause_out_of_turn_and_for_longer_than_the_timeout_and_close_i
             pass
         requests = [engine.submit(PROMPTS[1], 3) for engine in (first, second)]
         with second.paused():
-            first._client.lockstep.team.link.seconds = 1.0
+            first._client.lockstep.tp.link.seconds = 1.0
             with pytest.raises(TimeoutError):
                 requests[0].result(1.5)
-            first._client.lockstep.team.link.seconds = SECONDS
+            first._client.lockstep.tp.link.seconds = SECONDS
         assert results_of(requests).finish_reason == "length"
         with first.paused(), second.paused():
             requests = [engine.submit(PROMPTS[1], 3) for engine in (first, second)]
@@ -141,7 +141,7 @@ def test_a_rank_that_skips_a_pause_fails_them_all():
     with engines_for(tiny(), local_ranks("cpu", 2)) as engines:
         with engines[0].paused():
             pass
-        engines[1]._client.lockstep.team.link.seconds = 0.5
+        engines[1]._client.lockstep.tp.link.seconds = 0.5
         for request in reversed([engine.submit(PROMPTS[1], 9) for engine in engines]):
             with pytest.raises(RuntimeError, match=r"but rank 1 has not|lost rank 1"):
                 request.result(PATIENCE)
@@ -163,11 +163,11 @@ def test_no_token_is_handed_out_from_a_step_whose_collective_failed():
 
 def test_a_shards_kernels_are_all_found_ahead():
     part, sizes = loaded(model_of("qwen2").bfloat16(), 1, 3), Sizes(8, 128, 2, 32)
-    team = SimpleNamespace(rank=1, size=3)
+    tp = SimpleNamespace(rank=1, size=3)
     with dry_run(H100, every_size=False) as launched:
         for program in Runner(ShardedDecoder(part, 128), sizes, Queue()).programs().values():
             program()
-    assert launched and kernels_for(part, sizes, H100, team) == launched
+    assert launched and kernels_for(part, sizes, H100, tp) == launched
 
 
 @pytest.mark.gpu

@@ -267,12 +267,12 @@ def test_bad_checkpoints_are_refused_by_name(tmp_path):
 def test_the_kernels_are_all_found_ahead(scheme, ranks):
     model = tiny("qwen3_moe", **QWEN | {"mlp_only_layers": [1]}, num_hidden_layers=3).bfloat16()
     part, sizes = loaded(model, ranks - 1, ranks, scheme), Sizes(8, 128, 2, 32)
-    team = SimpleNamespace(rank=ranks - 1, size=ranks) if ranks > 1 else None
-    decoder = (ShardedDecoder if team else Decoder)(part, 128)
+    tp = SimpleNamespace(rank=ranks - 1, size=ranks) if ranks > 1 else None
+    decoder = (ShardedDecoder if tp else Decoder)(part, 128)
     with dry_run(H100, every_size=False) as launched:
         for program in Runner(decoder, sizes, Queue()).programs().values():
             program()
-    assert launched and kernels_for(part, sizes, H100, team) == launched
+    assert launched and kernels_for(part, sizes, H100, tp) == launched
 
 
 def test_every_rank_needs_an_expert():

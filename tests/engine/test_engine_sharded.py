@@ -216,7 +216,7 @@ def test_a_folder_over_every_kind_of_group(ranks, tmp_path):
 
 def _idle_and_then_absent():
     with sharded(group=wl.Communicator(timeout=PATIENCE)) as engine:
-        engine._client.lockstep.team.link.seconds = 1.0
+        engine._client.lockstep.tp.link.seconds = 1.0
         time.sleep(1.5)
         dist.barrier()
         engine.generate(PROMPTS[1:2], 1)
@@ -318,9 +318,7 @@ def _by_name(folder, whole_bytes):
     with wl.Engine(folder, group=dist.group.WORLD, max_batch=1, max_step_tokens=16) as engine:
         assert 0.5 < (torch.cuda.memory_allocated() - before) / whole_bytes < 0.6
         stats, tokens = wl.stats(), ids(engine.generate(PROMPTS[2:3], 4, temperature=1.0))
-        assert (
-            not engine._client.lockstep.team.comm.fallback and wl.stats() == stats
-        )  # so the steps only replayed graphs
+        assert not engine._client.lockstep.tp.comm.fallback and wl.stats() == stats  # so the steps only replayed graphs
     return tokens
 
 

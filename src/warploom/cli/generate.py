@@ -140,7 +140,7 @@ def _summary(data: dict[str, Any]) -> str:
     if rate is None:
         return line
     if limit is None:
-        return f"{line} Decoding ran at {rate:.1f} tokens/s on the CPU, so there is no card's limit to compare."
+        return f"{line} Decoding ran at {rate:.1f} tokens/s on the CPU, so there is no GPU's limit to compare."
     card = data["machine"]["card"]
     return f"{line} Decoding ran at {rate:.1f} tokens/s: {rate / limit:.0%} of the {limit:.0f} that {card} allows."
 

@@ -15,8 +15,8 @@ from warploom.engine.inputs import InputProcessor
 from warploom.engine.options import Options, listed
 from warploom.engine.request import Request, Result
 from warploom.engine.sizing import Limits, prepare
-from warploom.engine.team import join
 from warploom.engine.text import find_codec
+from warploom.engine.tp_group import join
 from warploom.engine.warmup import make_core
 from warploom.formats.registry import check_scheme
 from warploom.models.loader import open_source
@@ -52,22 +52,22 @@ class Engine:
         max_step_tokens: int = 2304,
         prefix_cache: bool = True,
     ) -> None:
-        team = join(group)
-        with team.setting_up() if team else contextlib.nullcontext():
+        tp = join(group)
+        with tp.setting_up() if tp else contextlib.nullcontext():
             if quantize is not None:
                 check_scheme(quantize, "quantize")
             if tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
                 raise TypeError(f"tokenizer must be a Transformers tokenizer, not {type(tokenizer).__name__}")
             limits = Limits.checked(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache)
-            source = open_source(model_or_name, team.comm.device if team and team.comm else None)
+            source = open_source(model_or_name, tp.comm.device if tp and tp.comm else None)
             generation = source.module.generation_config if source.module else generation_config.read(source.name)
-            model, sizes = prepare(source, quantize, limits, team)
+            model, sizes = prepare(source, quantize, limits, tp)
             defaults, codec = generation_config.Defaults(source.config, generation), find_codec(tokenizer, source.name)
             self._inputs = InputProcessor(defaults, codec, model.spec.context, sizes.context)
             watch = ModelWatch(source.module) if source.module and not quantize else None
-            core = make_core(model, sizes, watch, team)
+            core = make_core(model, sizes, watch, tp)
         self._model: Any = model
-        self._client = ThreadClient(core, source.name or source.config.model_type, watch, team)
+        self._client = ThreadClient(core, source.name or source.config.model_type, watch, tp)
         weakref.finalize(self, self._client.abandon).atexit = False
 
     def generate(

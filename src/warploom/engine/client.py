@@ -15,7 +15,7 @@ from warploom.engine.lockstep import Call, Lockstep
 from warploom.engine.messages import CANCELLED, Abort, Finished, Message, Outputs, RequestId, Signal
 from warploom.engine.metrics import Monitor
 from warploom.engine.request import RequestState
-from warploom.engine.team import Team
+from warploom.engine.tp_group import TPGroup
 from warploom.models.watch import ModelWatch
 
 CALL, CANCEL, PAUSE, RESUME, ABANDON, CLOSE = range(6)  # what callers ask of the thread
@@ -24,12 +24,12 @@ _PAUSED_SECONDS = 0.01  # between the steps of a paused engine, in which its ran
 
 
 class ThreadClient:
-    def __init__(self, core: EngineCore, name: str, watch: ModelWatch | None, team: Team | None) -> None:
+    def __init__(self, core: EngineCore, name: str, watch: ModelWatch | None, tp: TPGroup | None) -> None:
         """watch: None where the weights are the engine's own."""
-        self.core, self.watch, self.lockstep = core, watch, Lockstep(team) if team else None
+        self.core, self.watch, self.lockstep = core, watch, Lockstep(tp) if tp else None
         self.queue, self.monitor = core.runner.queue, Monitor(name, core.scheduler)
         self.mail: SimpleQueue[tuple[int, Any]] = SimpleQueue()
-        self.door, self.closed = threading.Lock(), ""  # why; the lock lets no request in after that
+        self.lock, self.closed = threading.Lock(), ""  # why; the lock lets no request in after that
         self.calls = self.version = 0
         self.requests: dict[RequestId, RequestState] = {}  # that have not ended
         # Nor been cancelled. It has no lock, since the garbage collector may cancel a stream on any thread.
@@ -44,8 +44,8 @@ class ThreadClient:
         atexit.register(self.close)  # Python would stop a daemon in the middle of a PyTorch call, which aborts
 
     @contextlib.contextmanager
-    def _open_door(self) -> Iterator[None]:
-        with self.door:
+    def _while_open(self) -> Iterator[None]:
+        with self.lock:
             if self.closed or not self.thread.is_alive():
                 raise RuntimeError(self.closed or "an engine does not survive a fork")
             yield
@@ -60,12 +60,12 @@ class ThreadClient:
         try:
             yield
         except BaseException:
-            with contextlib.suppress(RuntimeError), self._open_door():
+            with contextlib.suppress(RuntimeError), self._while_open():
                 self._post(Call([]))
             raise
 
     def add(self, requests: list[RequestState]) -> None:
-        with self.checking_call(), self._open_door():
+        with self.checking_call(), self._while_open():
             version = self.watch.version() if self.watch else 0
             # Whether the weights may have been written since the last call. See guard.py.
             if follows_gap := bool(self.watch) and (not self.wanted or version != self.version):
@@ -87,7 +87,7 @@ class ThreadClient:
         """Pauses may overlap in any way. Steps go on when the last has ended."""
         self.pausers[begun := threading.Event()] = threading.current_thread()
         try:
-            with self._open_door():
+            with self._while_open():
                 self.mail.put((PAUSE, begun))
             begun.wait()
             try:
@@ -103,7 +103,7 @@ class ThreadClient:
             raise RuntimeError("no step runs inside engine.paused(), so waiting there for a request would never end")
 
     def close(self) -> None:
-        with self.door:
+        with self.lock:
             self.closed = _CLOSED
             self.mail.put((CLOSE, None))
         self.thread.join()
@@ -132,7 +132,7 @@ class ThreadClient:
         lockstep, self.watch, self.lockstep = self.lockstep, None, None
         del self.core, self.monitor
         if lockstep:
-            lockstep.team.leave()
+            lockstep.tp.leave()
 
     def _step(self) -> None:
         self.core.wait()
@@ -207,13 +207,13 @@ class ThreadClient:
         """No page can be trusted. A sharded engine fails for good, since the ranks' collectives are out of step."""
         traceback.clear_frames(error.__traceback__)  # or each failed request would keep the cache and activations
         if self.lockstep:
-            error = self.lockstep.team.fail(error)
+            error = self.lockstep.tp.fail(error)
         closed = f"the engine has failed, and every rank must make a new one: {error}" if self.lockstep else ""
         self._end_all(closed, error)
 
     def _end_all(self, closed: str, cause: BaseException | None = None) -> None:
         """Those that the core has yet to hear of too. Callers hear before the device has given up."""
-        with self.door:
+        with self.lock:
             self._read_mail(0)
             self.closed = self.closed or closed
             self.over = bool(self.closed)

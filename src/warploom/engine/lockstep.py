@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from warploom.engine.messages import Abort, Add, Message, RequestId, Signal
 from warploom.engine.options import Drawn
-from warploom.engine.team import Facts, Team, difference
+from warploom.engine.tp_group import Facts, TPGroup, difference
 
 
 def _digest(items: list[Any]) -> bytes:
@@ -46,11 +46,11 @@ class Call(NamedTuple):
 class Lockstep:
     """A call starts once every rank has made it. Any one rank can cancel a request, pause them all, or close."""
 
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, tp: TPGroup) -> None:
+        self.tp = tp
         self.calls: deque[Call] = deque()  # this rank's, which not every rank has made yet
         # The rest is the same on every rank.
-        self.told: list[deque[tuple[Facts, list[int], bool]]] = [deque() for _ in range(team.size)]
+        self.told: list[deque[tuple[Facts, list[int], bool]]] = [deque() for _ in range(tp.size)]
         self.started = 0  # calls
         self.aborted: list[RequestId] = []  # of later calls
         self.history = 0  # a hash of every token and stop string so far
@@ -59,18 +59,18 @@ class Lockstep:
     @property
     def awaiting(self) -> bool:
         """One thread may drive all local ranks. If one refuses its call, the others will never get theirs."""
-        return any(call.adds for call in self.calls) if self.team.local else bool(self.calls)
+        return any(call.adds for call in self.calls) if self.tp.local else bool(self.calls)
 
     def note(self, tokens: list[int], stopped: list[RequestId]) -> None:
         self.history = hash((self.history, *tokens, *stopped))
 
     def agree(self, aborted: list[RequestId], pauses: tuple[bool, int], closing: bool) -> tuple[list[Message], str]:
         """The inbox, and why the engine is closed, if it is. pauses: whether in one, and how many there have been."""
-        self.team.check()  # or the step that has just finished may have sampled nonsense
-        untold = list(self.calls)[len(self.told[self.team.rank]) :]
+        self.tp.check()  # or the step that has just finished may have sampled nonsense
+        untold = list(self.calls)[len(self.told[self.tp.rank]) :]
         new = [(call.facts(), [int(add.seed) for add in call.adds], call.follows_gap) for call in untold]
         news = self.history, new, aborted, *pauses, closing and not self.awaiting
-        histories, calls, aborts, inside, counts, closes = zip(*self.team.link.exchange(news), strict=True)
+        histories, calls, aborts, inside, counts, closes = zip(*self.tp.link.exchange(news), strict=True)
         if len(set(histories)) > 1:
             raise RuntimeError("the ranks disagree on their requests' tokens or ends: are their tokenizers the same?")
         inbox: list[Message] = [Signal.PAUSE] if self._paused(inside, counts) else []
@@ -99,6 +99,6 @@ class Lockstep:
             self.unexcused_since = None
             return any(inside)
         self.unexcused_since = self.unexcused_since or time.monotonic()
-        if time.monotonic() - self.unexcused_since > self.team.link.seconds:
+        if time.monotonic() - self.unexcused_since > self.tp.link.seconds:
             raise RuntimeError(f"another rank has paused its engine, but rank {counts.index(min(counts))} has not")
         return True

@@ -43,7 +43,7 @@ class Queue:
 
 
 class CudaQueue(Queue):
-    """The stream that is given, or else one of its own in the current stream's compute group.
+    """The stream that is given, or else one of its own in the current stream's green context.
 
     Nothing here waits for the whole device, which would spoil a capture on any other thread.
     """

@@ -18,7 +18,7 @@ from warploom.models.decoder import Decoder
 from warploom.ops.sample.api import sample
 from warploom.ops.sample.choice import CHOICE, WORDS
 
-DECODE, MIXED, PICK = "decode", "mixed", "pick"
+DECODE, MIXED, SAMPLE = "decode", "mixed", "sample"
 ROW_GRAIN, TOKEN_GRAIN, FEWEST_TOKENS = 8, 128, 16
 _OUTCOME_WORDS = 2  # a row's token, and whether it failed
 _FIELD_WORDS = 4  # every field starts at a multiple of 16 bytes
@@ -87,13 +87,13 @@ class Runner:
 
     def programs(self) -> Programs:
         """Every one that a step can need, the largest first. Before the first step, they find only empty sequences."""
-        kinds = (MIXED, self.token_buckets), (DECODE, self.row_buckets), (PICK, self.row_buckets)
+        kinds = (MIXED, self.token_buckets), (DECODE, self.row_buckets), (SAMPLE, self.row_buckets)
         return {(kind, n): partial(self._compute, kind, n, self.width) for kind, sizes in kinds for n in sizes[::-1]}
 
     def _compute(self, kind: str, size: int, width: int) -> None:
-        """DECODE is a whole step of one token a sequence. MIXED is the layers alone, which PICK follows."""
+        """DECODE is a whole step of one token a sequence. MIXED is the layers alone, which SAMPLE follows."""
         fields, hidden = self.device, self.hidden[:size]
-        if kind == PICK:
+        if kind == SAMPLE:
             hidden = self.hidden.index_select(0, fields.last_tokens[:size])
         else:
             rows, query_starts = (size, None) if kind == DECODE else (self.sizes.max_batch, fields.query_starts)
@@ -117,7 +117,7 @@ class Runner:
             host.query_starts[1 : rows + 1], host.query_starts[rows + 1 :] = ends, step.tokens
             host.last_tokens[:] = host.query_starts[1:] - 1
             keys = [(MIXED, _fitting(self.token_buckets, step.tokens))]
-            keys += [(PICK, _fitting(self.row_buckets, step.sampled))] if step.sampled else []
+            keys += [(SAMPLE, _fitting(self.row_buckets, step.sampled))] if step.sampled else []
         upload = slice(self.starts.tokens, self.starts.table_columns + width * self.sizes.max_batch)
         queue.copy(self.buffer[upload], self.staging[slot][upload])
         for key in keys:

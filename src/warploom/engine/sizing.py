@@ -9,7 +9,7 @@ import torch
 from warploom.engine.cache import page_bytes
 from warploom.engine.pages import PAGE_TOKENS, pages_for
 from warploom.engine.runner import Sizes
-from warploom.engine.team import Team
+from warploom.engine.tp_group import TPGroup
 from warploom.formats.packed import Weight
 from warploom.models.loader import Model, Source, load
 from warploom.models.shard import Shard
@@ -62,21 +62,21 @@ def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
     return Sizes(pages, context, max_batch, min(max_step_tokens, max_batch * context), prefix_cache)
 
 
-def prepare(source: Source, scheme: str | None, limits: Limits, team: Team | None) -> tuple[Model, Sizes]:
+def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | None) -> tuple[Model, Sizes]:
     """Raises unless every rank has the same settings and model. The cache fits the rank with the least room."""
-    if not team:
+    if not tp:
         model = load(source, Shard(), scheme)
         return model, _sizes(model, limits, _room(model.device))
-    if team.comm and team.comm.device != source.device:
-        raise ValueError(f"the model is on {source.device}, but group is a communicator on {team.comm.device}")
+    if tp.comm and tp.comm.device != source.device:
+        raise ValueError(f"the model is on {source.device}, but group is a communicator on {tp.comm.device}")
     digest = hashlib.sha256(repr(source.spec).encode())
 
     def note(weight: Weight) -> None:
         digest.update(b"%d," % int(checksum([tensor.to(source.device) for tensor in tree_leaves(weight)])))
 
-    model = load(source, Shard(team.rank, team.size), scheme, note)
+    model = load(source, Shard(tp.rank, tp.size), scheme, note)
     facts = {**limits._asdict(), "the kind of device": model.device.type}
     facts["quantize"] = None if source.importer else scheme
     facts |= {f"config.{name}": value for name, value in source.config.to_dict().items() if name not in _INCIDENTAL}
     facts |= {"the weights' dtype": model.dtype, "the weights": digest.digest()}
-    return model, _sizes(model, limits, team.settle(facts, model.device, _room(model.device)))
+    return model, _sizes(model, limits, tp.settle(facts, model.device, _room(model.device)))

@@ -1,4 +1,4 @@
-"""The ranks of one sharded engine: how they find one another, and agree on what they are making."""
+"""The tensor-parallel group of one engine: how its ranks meet, and agree on what they are making."""
 
 import contextlib
 import weakref
@@ -42,7 +42,7 @@ def _seconds(comm: Any) -> float:
     return comm._transport.context.seconds if comm._transport else comm._group.seconds
 
 
-class Team:
+class TPGroup:
     local = False
     link: ProcessLink | ThreadLink
 
@@ -64,7 +64,7 @@ class Team:
             raise
 
     def settle(self, facts: Facts, device: torch.device, room: int) -> int:
-        """Check that the ranks' facts agree. `room` is the device's free bytes; returns each rank's share."""
+        """Check that the ranks' facts agree. `room` is the device's free bytes; returns what each rank may use."""
         raise NotImplementedError
 
     def connect(self, device: torch.device) -> Communicator:
@@ -102,7 +102,7 @@ class Team:
         self.link.close()
 
 
-class ProcessTeam(Team):
+class ProcessTPGroup(TPGroup):
     link: ProcessLink
 
     def __init__(self, group: dist.ProcessGroup, comm: Communicator | None) -> None:
@@ -111,8 +111,8 @@ class ProcessTeam(Team):
         self.group, self.seconds = group, _seconds(comm) if comm else backend.options._timeout.total_seconds()
         self.link, self.stopped = ProcessLink(group, self.seconds), False
 
-    def _meet(self, value: Any = None, *, error: str | None = None) -> list[Any]:
-        """A rank that has failed says so at whichever meeting the others reach next, and that one is their last."""
+    def _handshake(self, value: Any = None, *, error: str | None = None) -> list[Any]:
+        """A rank that has failed says so at whichever handshake the others reach next, and that one is their last."""
         self.stopped = True
         errors, values = zip(*self.link.exchange((error, value), LOADING_SECONDS), strict=True)
         for rank, theirs in enumerate(errors):
@@ -126,17 +126,17 @@ class ProcessTeam(Team):
         try:
             with super().setting_up():
                 yield
-                self._meet()
+                self._handshake()
         except BaseException as error:
             if isinstance(error, Exception) and not self.stopped:
                 with contextlib.suppress(RuntimeError):
-                    self._meet(error=f"{type(error).__name__}: {error}")
+                    self._handshake(error=f"{type(error).__name__}: {error}")
             self.link.close()
             raise
 
     def settle(self, facts: Facts, device: torch.device, room: int) -> int:
         gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else self.rank
-        everyones, gpus, rooms = zip(*self._meet((facts, gpu, room)), strict=True)
+        everyones, gpus, rooms = zip(*self._handshake((facts, gpu, room)), strict=True)
         _check_alike(dict(enumerate(everyones)))
         return min(room // gpus.count(gpu) for gpu, room in zip(gpus, rooms, strict=True))
 
@@ -149,19 +149,19 @@ class ProcessTeam(Team):
 
 
 @dataclass
-class _Making:
+class _Peers:
     """What the local ranks of one engine have in common."""
 
     mail: list[list[SimpleQueue[Any]]]
-    seated: dict[int, Facts] = field(default_factory=dict)
+    joined: dict[int, Facts] = field(default_factory=dict)
     room: int = 0
     left: bool = False
 
 
-_newest: "weakref.WeakKeyDictionary[Rendezvous, _Making]" = weakref.WeakKeyDictionary()  # for each set of local ranks
+_newest: "weakref.WeakKeyDictionary[Rendezvous, _Peers]" = weakref.WeakKeyDictionary()  # for each set of local ranks
 
 
-class LocalTeam(Team):
+class LocalTPGroup(TPGroup):
     """One thread may make the ranks' engines in turn, so none waits: each follows those that came before it."""
 
     local = True
@@ -172,36 +172,36 @@ class LocalTeam(Team):
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
-        with capture.lock, super().setting_up():  # ranks take their seats one at a time
-            making = _newest.get(self.cluster)
-            if making is None or making.left or self.rank in making.seated:
+        with capture.lock, super().setting_up():  # ranks join one at a time
+            peers = _newest.get(self.cluster)
+            if peers is None or peers.left or self.rank in peers.joined:
                 ranks = range(self.size)
-                making = _newest[self.cluster] = _Making([[SimpleQueue() for _ in ranks] for _ in ranks])
-            self.making, self.link = making, ThreadLink(making.mail, self.rank, self.seconds)
+                peers = _newest[self.cluster] = _Peers([[SimpleQueue() for _ in ranks] for _ in ranks])
+            self.peers, self.link = peers, ThreadLink(peers.mail, self.rank, self.seconds)
             yield
-            making.seated[self.rank] = self.facts
+            peers.joined[self.rank] = self.facts
 
     def settle(self, facts: Facts, device: torch.device, room: int) -> int:
         self.facts = facts
-        _check_alike(self.making.seated | {self.rank: facts})
-        if not self.making.seated:
-            self.making.room = room // self.size
-        return self.making.room
+        _check_alike(self.peers.joined | {self.rank: facts})
+        if not self.peers.joined:
+            self.peers.room = room // self.size
+        return self.peers.room
 
     def leave(self) -> None:
-        self.making.left = True
+        self.peers.left = True
         super().leave()
 
 
-def join(group: Any) -> Team | None:
+def join(group: Any) -> TPGroup | None:
     """None if there is no other rank. Between processes this is collective."""
     if isinstance(group, Communicator):
         group.check()
         if isinstance(group._bootstrap, LocalBootstrap):
-            return LocalTeam(group, group._bootstrap)
-        return ProcessTeam(group._bootstrap.group, group) if group.size > 1 else None
+            return LocalTPGroup(group, group._bootstrap)
+        return ProcessTPGroup(group._bootstrap.group, group) if group.size > 1 else None
     if isinstance(group, dist.ProcessGroup):
-        return ProcessTeam(getattr(group, "_inner", group), None) if group.size() > 1 else None
+        return ProcessTPGroup(getattr(group, "_inner", group), None) if group.size() > 1 else None
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("group does not include this rank")
     if group is not None:
