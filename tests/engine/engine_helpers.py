@@ -109,11 +109,11 @@ def pages_held(engine):
     return sum(engine._client.core.cache.pool.holders)
 
 
-def watch_jobs(engine):
-    """A list that gains every job submitted from now on."""
-    jobs, add = [], engine._client.add
-    engine._client.add = lambda new: (jobs.extend(new), add(new))
-    return jobs
+def watch_requests(engine):
+    """A list that gains the state of every request submitted from now on."""
+    states, add = [], engine._client.add
+    engine._client.add = lambda new: (states.extend(new), add(new))
+    return states
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from engine_helpers import CONTEXT, LLAMA3, engine_for, ids, prompts_of, tiny, watch_jobs
+from engine_helpers import CONTEXT, LLAMA3, engine_for, ids, prompts_of, tiny, watch_requests
 
 import warploom as wl
 from warploom.engine import runner
@@ -36,8 +36,8 @@ def generate(model, graphed=True, **options):
         with torch.inference_mode():
             for keys, values in engine._client.core.runner.cache.layers:
                 keys.fill_(torch.nan), values.fill_(torch.nan)
-        jobs = watch_jobs(engine)
-        return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), jobs
+        states = watch_requests(engine)
+        return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), states
 
 
 def generate_with_logits(model, monkeypatch, run=generate, **options):
@@ -52,10 +52,10 @@ def generate_with_logits(model, monkeypatch, run=generate, **options):
         sample(logits, choices, *others)
 
     monkeypatch.setattr(runner, "sample", spy)
-    tokens, jobs = run(model, **options)
+    tokens, states = run(model, **options)
     logits = torch.cat([seen[n + 1, len(prompt) : len(prompt) + NEW] for n, prompt in enumerate(PROMPTS)])
     assert logits.argmax(-1).view(-1, NEW).tolist() == tokens
-    return tokens, logits.float(), jobs
+    return tokens, logits.float(), states
 
 
 @torch.no_grad()
@@ -72,9 +72,9 @@ def assert_within_contract(model, device, dtype, monkeypatch, **options):
     for weight, rounded in zip(model.parameters(), narrow.parameters(), strict=True):
         rounded.data = rounded.data.to(dtype)
         weight.data = rounded.data.float()
-    tokens, logits, jobs = generate_with_logits(narrow.to(device), monkeypatch, **options)
+    tokens, logits, states = generate_with_logits(narrow.to(device), monkeypatch, **options)
     exact = stock_logits(model, tokens).to(device)
     allowed = 2 * (stock_logits(narrow, tokens) - exact).abs().max() + exact.abs().max() * torch.finfo(dtype).eps / 2
     assert (logits - exact).abs().max() <= allowed < exact.std()
     assert wl.stats().fallbacks == fallbacks
-    return tokens, logits, allowed, jobs
+    return tokens, logits, allowed, states

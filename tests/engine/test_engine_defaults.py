@@ -13,7 +13,7 @@ from engine_helpers import (
     real_tokenizer,
     stock_tokens,
     tiny,
-    watch_jobs,
+    watch_requests,
 )
 
 import warploom as wl
@@ -45,9 +45,9 @@ def having(**keys):
 )
 def test_only_keys_that_are_set_count(keys, given, wanted):
     with engine_for(having(**keys)) as engine:
-        jobs = watch_jobs(engine)
+        states = watch_requests(engine)
         engine.generate([[1]], 1, **given), engine.submit([1], 1, **given)
-    assert [job.add.sampling for job in jobs] == [wanted] * 2
+    assert [state.add.sampling for state in states] == [wanted] * 2
 
 
 @pytest.mark.parametrize("pages, late", [(64, False), (7, False), (7, True)])
@@ -56,11 +56,11 @@ def test_the_penalty_follows_transformers_through_chunks_preemption_and_sharing(
     with engine_for(model, pages, max_step_tokens=24) as engine:
         if late:
             engine._client.core.runner.queue = engine._client.core.runner.seen.queue = LateQueue()
-        jobs, calls = watch_jobs(engine), list(zip(PROMPTS * 2, penalties, strict=True))
+        states, calls = watch_requests(engine), list(zip(PROMPTS * 2, penalties, strict=True))
         requests = [engine.submit(prompt, 30, repetition_penalty=penalty) for prompt, penalty in calls]
         found = ids(request.result() for request in requests)
     assert found == [stock_tokens(model, prompt, 30, repetition_penalty=penalty) for prompt, penalty in calls[:6]] * 2
-    assert any(job.finished.preemptions for job in jobs) == (pages == 7)
+    assert any(state.finished.preemptions for state in states) == (pages == 7)
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import transformers
-from engine_helpers import CONTEXT, VOCABULARY, engine_for, real_tokenizer, stock_tokens, tiny, watch_jobs
+from engine_helpers import CONTEXT, VOCABULARY, engine_for, real_tokenizer, stock_tokens, tiny, watch_requests
 from safetensors.torch import load_file, save_file
 
 import warploom as wl
@@ -49,11 +49,11 @@ BAD_REQUESTS = [
 def test_bad_requests_are_refused_at_submission_and_disturb_no_other():
     model = tiny()
     with engine_for(model, tokenizer=real_tokenizer()) as engine:
-        good, jobs = engine.submit([5, 6], 10), watch_jobs(engine)
+        good, states = engine.submit([5, 6], 10), watch_requests(engine)
         for options, kind, message in BAD_REQUESTS:
             with pytest.raises(kind, match=message):
                 engine.generate(**{"prompts": [[1]], "max_new_tokens": 2} | options)
-        assert not jobs and good.result().token_ids == stock_tokens(model, [5, 6], 10)
+        assert not states and good.result().token_ids == stock_tokens(model, [5, 6], 10)
         assert engine.generate([[1]], 2, 10**400, top_k=10**30)[0].finish_reason == "length"
 
 

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from engine_helpers import PATIENCE, engine_for, ids, loaded, only_replays, tiny, watch_jobs
+from engine_helpers import PATIENCE, engine_for, ids, loaded, only_replays, tiny, watch_requests
 from engine_logits import NEW, PROMPTS, SEEDS, assert_within_contract, model_of
+from engine_tokenizers import byte_fallback, byte_level
 from traps import sms_of
 
 import warploom as wl
@@ -109,13 +110,13 @@ def test_one_thread_pauses_local_ranks_and_writes_their_weights(device):
     weight = model.model.layers[0].self_attn.v_proj.weight.data
     weight.neg_().neg_()  # loads the kernel
     with engines_for(model, local_ranks(device, 2)) as engines:
-        jobs, old = watch_jobs(engines[0]), results_of([engine.submit(PROMPTS[0], 8) for engine in engines])
+        states, old = watch_requests(engines[0]), results_of([engine.submit(PROMPTS[0], 8) for engine in engines])
         running = [engine.submit(PROMPTS[1], 250) for engine in engines]
         next(stream := running[0].stream())
         with engines[0].paused(), engines[1].paused():
             weight.neg_()
             requests = [engine.submit(PROMPTS[0], 8) for engine in engines]
-        assert results_of(requests) != old and not jobs[2].finished.reused_tokens
+        assert results_of(requests) != old and not states[2].finished.reused_tokens
         stream.close()
         results_of(running)
 
@@ -147,18 +148,33 @@ def test_a_rank_that_skips_a_pause_fails_them_all():
                 request.result(PATIENCE)
 
 
+def test_ranks_drop_the_same_tokens_past_a_stop_string_or_else_fail():
+    def stopped(*tokenizers):
+        with contextlib.ExitStack() as stack:
+            ranks = zip(local_ranks("cpu", 2), tokenizers, strict=True)
+            engines = [stack.enter_context(engine_for(model, group=comm, tokenizer=own)) for comm, own in ranks]
+            return results_of([engine.submit([5], 9, stop=" the the") for engine in engines])
+
+    model, the = tiny(), byte_fallback().convert_tokens_to_ids("▁the")
+    model.lm_head.bias = torch.nn.Parameter(torch.eye(len(model.lm_head.weight))[the] * 100)
+    result = stopped(byte_fallback(), byte_fallback())
+    assert (result.token_ids, result.text, result.finish_reason) == ([the] * 2, "", "stop")
+    with pytest.raises(RuntimeError, match="are their tokenizers the same"):
+        stopped(byte_fallback(), byte_level())
+
+
 def test_no_token_is_handed_out_from_a_step_whose_collective_failed():
     """A kernel only records its fault, and the step runs on to sample nonsense."""
     ranks = local_ranks("cpu", 2)
     with engines_for(tiny(), ranks) as engines:
-        runner, jobs = engines[0]._client.core.runner, watch_jobs(engines[0])
+        runner, states = engines[0]._client.core.runner, watch_requests(engines[0])
         collect = runner.collect
         runner.collect = lambda slot: (setattr(ranks[0]._group, "_fault", "rank 1 is stuck"), collect(slot))[1]
         requests = [engine.submit(PROMPTS[1], 9) for engine in engines]
         for request, message in zip(requests, ["rank 1 is stuck", "lost rank 0"], strict=True):
             with pytest.raises(RuntimeError, match=message):
                 request.result(PATIENCE)
-    assert not jobs[0].tokens
+    assert not states[0].tokens
 
 
 def test_a_shards_kernels_are_all_found_ahead():

@@ -17,7 +17,7 @@ from engine_helpers import (
     prompts_of,
     stock_tokens,
     tiny,
-    watch_jobs,
+    watch_requests,
 )
 from engine_logits import (
     MODELS,
@@ -69,8 +69,8 @@ def test_activations_as_large_as_real_models_have(name, dtype, device, monkeypat
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_preemption_loses_nothing(device, monkeypatch):
-    *_, jobs = assert_within_contract(model_of("llama"), device, torch.bfloat16, monkeypatch, pages=7)
-    assert sum(job.finished.preemptions for job in jobs)
+    *_, states = assert_within_contract(model_of("llama"), device, torch.bfloat16, monkeypatch, pages=7)
+    assert sum(state.finished.preemptions for state in states)
 
 
 def test_the_host_runs_a_step_ahead_of_a_device_that_is_as_late_as_can_be():
@@ -96,9 +96,9 @@ def test_a_seed_gives_the_same_tokens_whatever_else_happens():
         assert engine.generate(PROMPTS[:1], seed=99, **options)[0].token_ids != alone[0]
         assert ids(engine.generate(PROMPTS[:2], 9, 2.0, top_k=1)) == ids(engine.generate(PROMPTS[:2], 9))
     with engine_for(model, pages=7, max_step_tokens=13) as engine:
-        jobs = watch_jobs(engine)
+        states = watch_requests(engine)
         assert ids(engine.generate(PROMPTS, seed=range(5), **options)) == alone
-        assert sum(job.finished.preemptions for job in jobs)
+        assert sum(state.finished.preemptions for state in states)
 
 
 def test_the_head_sees_only_rows_that_sample():
@@ -172,9 +172,9 @@ def test_a_model_and_engine_made_in_inference_mode():
     with torch.inference_mode():
         model = tiny()
         engine, wanted = engine_for(model, prefix_cache=False), stock_tokens(model, PROMPTS[0], 3)
-    jobs = watch_jobs(engine)
+    states = watch_requests(engine)
     assert ids(engine.generate(PROMPTS[:1] * 2, 3)) == [wanted] * 2
-    assert not any(job.finished.reused_tokens for job in jobs)
+    assert not any(state.finished.reused_tokens for state in states)
     engine.close()
 
 

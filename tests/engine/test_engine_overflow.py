@@ -12,8 +12,9 @@ from engine_helpers import (
     pages_held,
     stock_tokens,
     tiny,
-    watch_jobs,
+    watch_requests,
 )
+from engine_tokenizers import byte_fallback
 
 SYSTEM = list(range(3, 51))
 GOOD, BAD, OTHER = [*SYSTEM, 100], [*SYSTEM, OVERFLOW], [7, 8, 9]
@@ -28,11 +29,11 @@ def answers(model, *prompts):
 def test_none_of_its_pages_is_used_again(device, options):
     model = overflowing(device)
     with engine_for(model) as engine:
-        jobs = watch_jobs(engine)
+        states = watch_requests(engine)
         with pytest.raises(RuntimeError, match=r"logits of prompts\[1\] are not finite after 49 tokens.*float16"):
             engine.generate([OTHER, BAD], 4, **options)
         assert ids(engine.generate([GOOD], 4)) == answers(model, GOOD)
-        assert not jobs[-1].finished.reused_tokens and not pages_held(engine)
+        assert not states[-1].finished.reused_tokens and not pages_held(engine)
 
 
 @pytest.mark.parametrize("quantize", [None, "w8a16", "w8a8", "fp8"])
@@ -53,22 +54,31 @@ def test_those_that_share_its_batch_or_its_prefix_are_right(device, quantize, ne
 
 def test_pages_that_it_only_borrowed_stay_in_the_cache(device):
     with engine_for(overflowing(device)) as engine:
-        jobs, wanted = watch_jobs(engine), engine.generate([GOOD], 4)
+        states, wanted = watch_requests(engine), engine.generate([GOOD], 4)
         with pytest.raises(RuntimeError, match="not finite"):
             engine.generate([BAD], 4)
-        assert engine.generate([GOOD], 4) == wanted and jobs[-1].finished.reused_tokens == len(SYSTEM)
+        assert engine.generate([GOOD], 4) == wanted and states[-1].finished.reused_tokens == len(SYSTEM)
 
 
 def test_a_failure_after_the_first_token_keeps_the_borrowed_pages_too():
     with engine_for(model := overflowing()) as engine:
-        jobs, _ = watch_jobs(engine), engine.generate([GOOD], 1)
+        states, _ = watch_requests(engine), engine.generate([GOOD], 1)
         head, calls = engine._client.core.runner.decoder.head, iter([1, torch.nan])
         engine._client.core.runner.decoder.head = lambda hidden: head(hidden) * next(calls, 1)
         with pytest.raises(RuntimeError, match="after 50 tokens"):
             engine.generate([GOOD], 4)
-        assert ids(engine.generate([GOOD], 4)) == answers(model, GOOD) and jobs[-1].finished.reused_tokens == len(
+        assert ids(engine.generate([GOOD], 4)) == answers(model, GOOD) and states[-1].finished.reused_tokens == len(
             SYSTEM
         )
+
+
+def test_an_overflow_past_a_stop_string_is_no_fault():
+    with engine_for(model := tiny(), tokenizer=byte_fallback()) as engine:
+        the = byte_fallback().convert_tokens_to_ids("▁the")
+        logits = iter([torch.eye(model.config.vocab_size)[[the]]])
+        engine._client.core.runner.decoder.head = lambda _: next(logits, torch.full((1, OVERFLOW + 1), torch.nan))
+        result = engine.submit([5], 9, stop="the").result()
+    assert (result.token_ids, result.finish_reason) == ([the], "stop")
 
 
 def test_one_that_is_cancelled_before_its_first_logits_harms_nobody(device):
@@ -76,13 +86,13 @@ def test_one_that_is_cancelled_before_its_first_logits_harms_nobody(device):
     with engine_for(model, quantize="w8a16", prefix_cache=False) as engine:
         wanted = engine.generate([GOOD], 4)
     with engine_for(model, quantize="w8a16") as engine:  # whose pages no gap puts in doubt
-        gate, jobs, request = Gate(engine), watch_jobs(engine), engine.submit(BAD + [5] * 150, 4)
+        gate, states, request = Gate(engine), watch_requests(engine), engine.submit(BAD + [5] * 150, 4)
         gate.hold_after(1)
         request.cancel()
         gate.open()
         assert request.result().finish_reason == "cancelled"
         assert engine.generate([GOOD], 4) == engine.generate([GOOD], 4) == wanted
-        assert jobs[-1].finished.reused_tokens == len(SYSTEM)
+        assert states[-1].finished.reused_tokens == len(SYSTEM)
 
 
 def test_a_token_that_the_head_rules_out_is_no_fault():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from engine_helpers import REAL, engine_for, ids, loaded, real_tokenizer, watch_jobs, whole_prompt
+from engine_helpers import REAL, engine_for, ids, loaded, real_tokenizer, watch_requests, whole_prompt
 
 from warploom.models.decoder import Decoder
 
@@ -27,12 +27,12 @@ def wanted(model):
 @pytest.mark.parametrize("tight, reuse", [(False, False), (True, False), (True, True)])
 def test_a_ragged_batch(model, wanted, tight, reuse):
     with engine_for(model, pages=4 if tight else 32, max_step_tokens=32, prefix_cache=reuse) as engine:
-        jobs = watch_jobs(engine)
+        states = watch_requests(engine)
         results = engine.generate(TEXTS, NEW, ignore_eos=True)
     assert ids(results) == wanted
     assert [result.text for result in results] == real_tokenizer().batch_decode(wanted, skip_special_tokens=True)
-    assert any(job.finished.preemptions for job in jobs) == tight
-    assert any(job.finished.reused_tokens for job in jobs) == reuse
+    assert any(state.finished.preemptions for state in states) == tight
+    assert any(state.finished.reused_tokens for state in states) == reuse
 
 
 @pytest.mark.parametrize("scheme, most", [("w8a16", 0.01), ("w8a8", 0.25), ("fp8", 0.1)])

@@ -21,7 +21,7 @@ from engine_helpers import (
     real_tokenizer,
     stock_tokens,
     tiny,
-    watch_jobs,
+    watch_requests,
 )
 
 PROMPTS = prompts_of(20, 3, 40, 17, 1, 33)
@@ -88,19 +88,19 @@ def test_cancelling_running_and_waiting_requests_disturbs_no_other(engine, wante
 
 
 def test_an_interrupt_cancels_all_of_a_call(engine):
-    gate, jobs = Gate(engine), watch_jobs(engine)
+    gate, states = Gate(engine), watch_requests(engine)
 
     def interrupt():
         gate.hold_after(3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background states ignore it
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt)
         engine.generate(PROMPTS, 100)
     signal.signal(signal.SIGINT, before)
     gate.open()
-    assert all(job.ended.wait(PATIENCE) and job.finished.reason == "cancelled" for job in jobs)
+    assert all(state.ended.wait(PATIENCE) and state.finished.reason == "cancelled" for state in states)
 
 
 @pytest.mark.parametrize("kind", [torch.OutOfMemoryError, BaseException])  # Rust's panics are the latter
@@ -150,13 +150,13 @@ def test_a_stop_string_may_name_a_special_token():
 
 def test_closing_cancels_and_frees(model):
     engine, ended = engine_for(model), []
-    engine._client.monitor.ended = lambda job, *_: ended.append(job)
-    cache, jobs = weakref.ref(engine._client.core.runner.decoder), watch_jobs(engine)
+    engine._client.monitor.ended = lambda state, *_: ended.append(state)
+    cache, states = weakref.ref(engine._client.core.runner.decoder), watch_requests(engine)
     requests = [engine.submit(PROMPTS[0], 200) for _ in range(20)]
     engine.close()
     engine.close()
     assert all(request.result().finish_reason == "cancelled" for request in requests) and cache() is None
-    assert ended == jobs
+    assert ended == states
     with pytest.raises(RuntimeError, match="closed"):
         engine.submit(PROMPTS[0], 5)
 
@@ -173,12 +173,12 @@ def test_a_dropped_engine_finishes_its_requests_and_then_goes(model, wanted):
 
 def test_finished_requests_leave_nothing_behind(model):
     with engine_for(model, max_batch=32) as engine:
-        jobs = watch_jobs(engine)
+        states = watch_requests(engine)
         engine.generate(prompts_of(*[2] * 96), 2)
-        finished = [weakref.ref(job) for job in jobs]
-        jobs.clear()
+        finished = [weakref.ref(state) for state in states]
+        states.clear()
         engine.generate(PROMPTS[:1], 1)
-        assert len(finished) == 96 and not any(job() for job in finished)
+        assert len(finished) == 96 and not any(state() for state in finished)
 
 
 def test_python_exits_cleanly_with_requests_running():

@@ -20,7 +20,7 @@ from engine_helpers import (
     real_tokenizer,
     stock_tokens,
     tiny,
-    watch_jobs,
+    watch_requests,
 )
 from engine_logits import (
     NEW,
@@ -149,17 +149,17 @@ def _pauses():
     with sharded(model, pages=256) as engine:
         with engine.paused():
             pass
-        jobs, request = watch_jobs(engine), engine.submit(PROMPTS[0], 4000)
+        states, request = watch_requests(engine), engine.submit(PROMPTS[0], 4000)
         next(stream := request.stream())
         time.sleep(0.3 * is_last())
         with engine.paused():
-            before = jobs[0].tokens.copy()
+            before = states[0].tokens.copy()
             model.model.layers[0].self_attn.v_proj.weight.data[:64] *= -1
-        while len(jobs[0].tokens) < len(before) + 5:
+        while len(states[0].tokens) < len(before) + 5:
             next(stream)
         request.cancel()
         request.result(PATIENCE)
-        assert jobs[0].tokens[len(before) :][:5] == stock_tokens(model, PROMPTS[0] + before, 5)
+        assert states[0].tokens[len(before) :][:5] == stock_tokens(model, PROMPTS[0] + before, 5)
     return before
 
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from engine_helpers import PATIENCE, engine_for, tiny, watch_jobs
+from engine_helpers import PATIENCE, engine_for, tiny, watch_requests
 from engine_tokenizers import SPECIAL, WORDS, byte_fallback, byte_level, sentencepiece, word_ends
 from tokenizers import pre_tokenizers, processors
 
@@ -143,14 +143,14 @@ def test_nothing_done_to_the_callers_tokenizer_changes_a_prompt():
         assert tokenizer.backend_tokenizer.truncation["max_length"] == 2
         tokenizer.add_tokens(["the end"])
         tokenizer.split_special_tokens, tokenizer.backend_tokenizer.post_processor = True, processors.ByteLevel()
-        jobs, thread = watch_jobs(engine), threading.Thread(target=use)
+        states, thread = watch_requests(engine), threading.Thread(target=use)
         thread.start()
         try:
             engine.generate([text] * 20, 1)
         finally:
             done.set()
             thread.join(PATIENCE)
-    assert [job.add.prompt.tolist() for job in jobs] == [wanted] * 20
+    assert [state.add.prompt.tolist() for state in states] == [wanted] * 20
 
 
 def test_a_tokenizer_that_cannot_be_copied_is_refused():

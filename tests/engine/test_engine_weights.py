@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from engine_helpers import PATIENCE, Gate, LateQueue, engine_for, prompts_of, stock_tokens, tiny, watch_jobs
+from engine_helpers import PATIENCE, Gate, LateQueue, engine_for, prompts_of, stock_tokens, tiny, watch_requests
 
 from warploom.engine import guard
 
@@ -25,9 +25,9 @@ def flip(model):
 
 
 def reuse(engine, prompt, new=2):
-    jobs = watch_jobs(engine)
+    states = watch_requests(engine)
     engine.generate([prompt], new)
-    return jobs[0].finished.reused_tokens
+    return states[0].finished.reused_tokens
 
 
 def note_events(engine):
@@ -79,9 +79,9 @@ def test_a_write_just_after_a_cancel(size, restored):
             request.result()
             with engine.paused():
                 flip(model)
-        jobs = watch_jobs(engine)
+        states = watch_requests(engine)
         assert engine.submit(LONG, 6).result().token_ids == stock_tokens(model, LONG, 6)
-        assert jobs[0].finished.reused_tokens == (64 if restored and size == "small" else 0)
+        assert states[0].finished.reused_tokens == (64 if restored and size == "small" else 0)
 
 
 def test_a_cancelled_request_gets_no_token_from_weights_that_were_written_after_it():
@@ -122,11 +122,11 @@ def test_a_checksum_that_ends_in_a_gap_counts_for_nothing(monkeypatch):
 def test_the_checksum_is_behind_the_first_token_unless_that_needs_a_cached_page(monkeypatch):
     monkeypatch.setattr(guard, "_QUICK_BYTES", 0)
     with engine_for(tiny()) as engine:
-        events, jobs = note_events(engine), watch_jobs(engine)
+        events, states = note_events(engine), watch_requests(engine)
         engine.generate([LONG[:40]], 1)
         assert events == ["step"]
         engine.generate([PROMPT, PROMPT], 2)
-        assert events[1:] == ["step", "checksum", "step", "step"] and jobs[-1].finished.reused_tokens == 32
+        assert events[1:] == ["step", "checksum", "step", "step"] and states[-1].finished.reused_tokens == 32
         assert reuse(engine, PROMPT, 1) == 32 and events[5:] == ["checksum", "step"]
 
 
@@ -143,23 +143,23 @@ def test_no_checksum_without_a_prefix_cache_or_of_the_engines_own_weights():
 def test_requests_go_on_after_a_pause_as_the_new_weights_would(size, prefix_cache, write):
     model = tiny(max_position_embeddings=4096)
     with engine_for(model, pages=256, prefix_cache=prefix_cache) as engine:
-        jobs, stream = watch_jobs(engine), engine.submit(PROMPT, 4000, repetition_penalty=1.5).stream()
-        while len(jobs[0].tokens) < 4:
+        states, stream = watch_requests(engine), engine.submit(PROMPT, 4000, repetition_penalty=1.5).stream()
+        while len(states[0].tokens) < 4:
             next(stream)
         with engine.paused(), engine.paused():
-            before, later = jobs[0].tokens.copy(), engine.submit(OTHER, 3)
+            before, later = states[0].tokens.copy(), engine.submit(OTHER, 3)
             if write:
                 flip(model)
             with pytest.raises(TimeoutError):
                 later.result(0.2)
-            assert jobs[0].tokens == before
-        while len(jobs[0].tokens) < len(before) + 6:
+            assert states[0].tokens == before
+        while len(states[0].tokens) < len(before) + 6:
             next(stream)
         stream.close()
         assert later.result().token_ids == stock_tokens(model, OTHER, 3)
-        assert jobs[0].tokens[len(before) :][:6] == stock_tokens(model, PROMPT + before, 6, repetition_penalty=1.5)
-        assert jobs[0].ended.wait(PATIENCE)
-        assert bool(jobs[0].finished.reused_tokens) == (prefix_cache and not write)
+        assert states[0].tokens[len(before) :][:6] == stock_tokens(model, PROMPT + before, 6, repetition_penalty=1.5)
+        assert states[0].ended.wait(PATIENCE)
+        assert bool(states[0].finished.reused_tokens) == (prefix_cache and not write)
 
 
 def test_nothing_waits_for_ever_inside_a_pause():
@@ -207,7 +207,7 @@ def test_a_slow_write_on_the_callers_stream_comes_before_the_checksum(size):
         flip(model)
         assert reuse(engine, PROMPT) == 0
         with engine.paused():
-            jobs, request = watch_jobs(engine), engine.submit(PROMPT, 2)
+            states, request = watch_requests(engine), engine.submit(PROMPT, 2)
             torch.cuda._sleep(200_000_000)
             flip(model)
-        assert request.result() and not jobs[0].finished.reused_tokens
+        assert request.result() and not states[0].finished.reused_tokens

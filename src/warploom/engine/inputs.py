@@ -16,8 +16,8 @@ _UNNUMBERED = -1, -1  # until a client takes the request
 class InputProcessor:
     def __init__(self, defaults: Defaults, codec: Codec | str, context: int, cache_tokens: int) -> None:
         """codec: or why there is none."""
-        self.defaults, self.context = defaults, context
-        self.codec, self.why_no_codec = (codec, "") if isinstance(codec, Codec) else (None, codec)
+        self.defaults, self.context, self.why_no_codec = defaults, context, codec
+        self.codec = codec if isinstance(codec, Codec) else None
         self.limits = {"the model's context is": context, "kv_cache_bytes holds": cache_tokens}
 
     def requests(self, prompts: Mapping[str, Any], seed: Any, options: Options) -> list[RequestState]:
