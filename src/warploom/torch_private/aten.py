@@ -1,4 +1,4 @@
-"""ATen's private operators: those that appear in traced graphs, and the kernels that benchmarks compare with."""
+"""ATen's private operators, most of which appear in traced graphs."""
 
 import torch
 

@@ -13,7 +13,6 @@ is_capturing: Callable[[], bool] = _C.get("_cuda_isCurrentStreamCapturing")
 # (shape, strides, dtype), on the current device. Inductor's own code allocates so, in a third of torch.empty's time.
 empty_strided: Callable[..., torch.Tensor] = _C["_dynamo"].guards._empty_strided_cuda
 fp32_precision: Callable[[str, str], str] = _C["_get_fp32_precision_getter"]  # ("cuda", "matmul") and so on
-spin: Callable[[int], None] = torch.cuda._sleep  # keeps the current stream busy for so many clock cycles
 
 
 def capturing(tensor: torch.Tensor) -> bool:

@@ -1,12 +1,12 @@
 """A GEMM with what surrounds it in a model, against eager PyTorch, Inductor and cuBLASLt's own epilogue."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import warploom as wl
 from warploom.bench import Refusal
 from warploom.bench.suite import Case, Random, Suite, Variant, inductor
+from warploom.torch_private import baselines
 
 EPS = 1e-5
 
@@ -17,7 +17,7 @@ def relu_scale(random: Random, m: int, n: int, k: int) -> Case:
 
     def cublaslt(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         # In the peer's favour, it is timed as if the bias had been scaled ahead of time: its epilogue has no scale.
-        return torch._addmm_activation(bias, x, weight.T, alpha=0.5)
+        return baselines.addmm_activation(bias, x, weight.T, alpha=0.5)
 
     return Case(
         inputs=lambda: (random(m, k), random(n, k, std=k**-0.5), random(n)),

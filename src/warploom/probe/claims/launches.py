@@ -14,6 +14,7 @@ from warploom.probe.finding import Check, Measurement, Probe, Readings
 from warploom.probe.measuring import event, sample
 from warploom.runtime import driver
 from warploom.runtime.compiler import Kernel
+from warploom.torch_private.baselines import spin
 
 CLAIMED_RATIO = 2.2
 THREADS, CLUSTER_BLOCKS = 128, 2
@@ -54,7 +55,7 @@ def _call(times: int, function: Callable[..., Any], *arguments: Any) -> None:
 def _microseconds(label: str, queue: Queue, side: str) -> float:
     """The GPU is held back until all are queued, so that neither side waits for the other."""
     for cycles in HOLD_CYCLES:
-        torch.cuda._sleep(cycles)
+        spin(cycles)
         start, began = event(), time.perf_counter()
         queue()
         seconds, end = time.perf_counter() - began, event()
