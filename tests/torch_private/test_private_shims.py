@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from warploom.attributes import temporarily
 from warploom.torch_private import c10d, cuda, dispatcher, dynamo, dynamo_records, inductor, modules, tensors
 from warploom.torch_private.dynamo_guards import Trace
 from warploom.torch_private.shape_env import Questions
@@ -19,7 +20,6 @@ aten = torch.ops.aten
 def test_only_their_own_modules_import_the_compilers():
     code = """
 import importlib, pkgutil, sys, warploom.torch_private as package
-from warploom.attributes import temporarily
 for _, name, _ in pkgutil.iter_modules(package.__path__):
     if not name.startswith(("dynamo", "inductor")):
         importlib.import_module(f"{package.__name__}.{name}")
