@@ -1,12 +1,12 @@
 """Every kernel family compiles for sm_90a with no spill, stack frame or serialised wgmma. Needs no GPU."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
+from gemm.launch_twin import config
 
 import warploom as wl
 from warploom.gemm.program import PRIMITIVES
@@ -131,17 +131,15 @@ PACKED = [
 
 
 def fullest(kernels):
-    """The products with the most accumulators, which are the first to spill: for few rows and many, gated and not."""
-
-    def of(kernel, *names):
-        return tuple(re.search(rf" {name} = (\w+);", kernel.source)[1] for name in names)
+    """The GEMMs with the most accumulators, which are the first to spill: for small M and large, gated and not."""
+    configs = {kernel: config(kernel) for kernel in kernels if kernel.name == "gemm"}
 
     def size(kernel):
-        blocks, across, rows, columns = map(int, of(kernel, "MMA_BLOCKS", "MMA_COLUMNS", "TILE_ROWS", "TILE_COLUMNS"))
-        return blocks * across, rows * columns, kernel
+        tile, mma = configs[kernel].Tile, configs[kernel].Mma
+        return mma.BLOCKS * (tile.M if mma.SWAP_AB else tile.N * tile.PARTS), tile.M * tile.N, kernel
 
-    products = sorted((kernel for kernel in kernels if kernel.name.startswith("gemm")), key=size)
-    return list({of(kernel, "FEW_ROWS", "PARTS"): kernel for kernel in products}.values())
+    tiles = ((configs[kernel].Tile, kernel) for kernel in sorted(configs, key=size))
+    return list({(tile.SMALL_M, tile.PARTS): kernel for tile, kernel in tiles}.values())
 
 
 def assert_clean(call, sample=list, **options):
@@ -163,7 +161,7 @@ def test_linear_with_any_number_of_rows(layer):
 
 
 @pytest.mark.parametrize(("form", "fusion"), PACKED)
-def test_quantised_sparse_and_grouped_products(form, fusion):
+def test_quantised_sparse_and_grouped_gemms(form, fusion):
     assert_clean(lambda: FUSIONS[fusion](form), fullest)
 
 

@@ -5,39 +5,38 @@ from itertools import chain, product
 
 from warploom.comm.protocols import Collective
 from warploom.comm.protocols.world import KERNELS
+from warploom.formats.registry import FORMATS
 from warploom.gemm import candidates
-from warploom.gemm.problem import DENSE, Form
-from warploom.gemm.shapes import CONVOLUTION, FEW_ROWS, FEW_ROWS_GATED, GATHERED, GROUPED, TUNABLE
+from warploom.gemm.policies import operand_a
+from warploom.gemm.policies.operand_b import DENSE, Gathered, OperandB
+from warploom.gemm.shapes import GROUPED, SMALL_M, SMALL_M_GATED, TUNABLE
 from warploom.gemm.tiles import Variant, pipeline_of
 from warploom.ops.attention.kernels import shapes as attention
 from warploom.pipeline import Pipeline, Plan
 
 
-def _variants() -> Iterator[Variant]:
+def _variants(b: OperandB) -> Iterator[Variant]:
     """The layout of the result changes only how much is staged, and so at most the number of stages."""
-    gathered = (*GATHERED, *(shape._replace(blocks_per_sm=1) for shape in (FEW_ROWS, FEW_ROWS_GATED)))
-    shapes = [(shape, False) for shape in TUNABLE] + [(shape, True) for shape in gathered]
-    for (shape, gather), parts, out_bytes, fused, many in product(shapes, (1, 2), (2, 4), (False, True), (False, True)):
-        if shape.columns // parts % (16 * parts) == 0 and (
-            not fused or (shape.few_rows and shape.rows <= candidates.SCALED_ROWS)
-        ):
-            variant = Variant(shape, parts, out_bytes, gather, fused, many)
-            yield from (variant, candidates.with_stages(variant, candidates.FEWEST_STAGES))
+    for parts, small in (1, SMALL_M), (2, SMALL_M_GATED):
+        for shape, out_bytes, many in product(b.shapes(small) or (*TUNABLE, *GROUPED), (2, 4), (False, True)):
+            for a in filter(None, (operand_a.OperandA(), operand_a.for_norm(b, shape))):
+                if candidates.columns_suit(variant := Variant(shape, a, b, parts, out_bytes, many)):
+                    yield variant
 
 
-def _packed_variants() -> Iterator[Variant]:
-    forms = (DENSE, Form("w8a16"), Form("2:4"), Form("blocks"), Form("w8a8", promote=False), Form("fp8"))
-    for form, parts, out_bytes, fused, many in product(forms, (1, 2), (2, 4), (False, True), (False, True)):
-        for shape in GROUPED if form == DENSE else candidates.packed_shapes(form, parts):
-            if shape.columns // parts % 32 == 0 and (not fused or (form.halved and shape.few_rows)):
-                yield Variant(shape, parts, out_bytes, False, fused, many, form)
+def _tunable_variants() -> Iterator[Variant]:
+    for variant in chain(_variants(DENSE), _variants(Gathered())):
+        yield from (variant, candidates.with_stages(variant, candidates.FEWEST_STAGES))
 
 
-def _convolution_variants() -> Iterator[Variant]:
-    """A step of 8-bit operands has the bytes of a dense one."""
-    for route, shapes in CONVOLUTION.items():
-        for shape, out_bytes, residual in product(shapes, (1, 2), (False, True)):
-            yield Variant(shape, 1, out_bytes, False, False, route=route, channels=True, staged_residual=residual)
+def _gemm_variants() -> Iterator[Variant]:
+    yield from _tunable_variants()
+    for format in FORMATS.values():
+        for b in filter(None, (format.policy, format.fast_policy)):
+            yield from _variants(b)
+    for a in operand_a.Im2col(), operand_a.Gathered(), operand_a.Direct():  # whose stages are the same in eight bits
+        for shape, out_bytes, residual in product(a.convolution_shapes, (1, 2), (False, True)):
+            yield Variant(shape, a, DENSE, 1, out_bytes, channels=True, staged_residual=residual)
 
 
 def _structure(plan: Plan) -> object:
@@ -50,8 +49,8 @@ def _structure(plan: Plan) -> object:
 
 def pipelines() -> list[Pipeline]:
     distinct: dict[object, Pipeline] = {}
-    products = (pipeline_of(variant)[0] for variant in chain(_variants(), _packed_variants(), _convolution_variants()))
-    for plan in chain(products, map(attention.pipeline_of, attention.every_shape())):
+    gemms = (pipeline_of(variant)[0] for variant in _gemm_variants())
+    for plan in chain(gemms, map(attention.pipeline_of, attention.every_shape())):
         distinct.setdefault(_structure(plan), plan.pipeline)
     return list(distinct.values())
 

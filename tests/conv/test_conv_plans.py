@@ -13,7 +13,7 @@ from test_kernels_compile import assert_clean, empty
 
 import warploom as wl
 from warploom.gemm import candidates
-from warploom.gemm.im2col import Route, tap_pitch
+from warploom.gemm.im2col import tap_pitch
 from warploom.ops.conv import plan as planning
 from warploom.ops.conv.call import ConvCall
 from warploom.runtime.arguments import TensorMap
@@ -62,7 +62,7 @@ def plan_of(call, device):
 
 @cache
 def case(seed):
-    """A call, its plan, what that packs, and its product."""
+    """A call, its plan, what that packs, and its GEMM."""
     call = random_call(seed)
     with (
         mock.patch.object(planning, "plan_pack", wraps=planning.plan_pack) as pack,
@@ -73,7 +73,7 @@ def case(seed):
 
 
 def rows_of(problem, source):
-    """x's rows as TMA's im2col mode would give them. The other routes must agree with it."""
+    """x's rows as TMA's im2col mode would give them. The other policies must agree with it."""
     if problem.taps is None:
         return source.flatten(0, -2)
     window, (lower, upper, steps) = problem.taps, problem.taps.traversal(problem.x)
@@ -137,7 +137,7 @@ def test_launches_keep_within_the_hardwares_limits():
 def test_the_cases_reach_every_path():
     problems = [case(seed)[3] for seed in SEEDS]
     assert {len(case(seed)[2]) for seed in SEEDS} == {0, 1, 2}
-    assert {p.route for p in problems if p.taps} == set(Route) and not all(p.taps for p in problems)
+    assert {p.a.name for p in problems} == {"DenseA", "Im2colA", "GatheredA", "DirectA"}
     assert {(bool(p.residual), bool(p.operands)) for p in problems} == {(False, False), (True, False), (False, True)}
     assert {p.tma_stores for p in problems} == {False, True}
 

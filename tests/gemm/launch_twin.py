@@ -1,5 +1,6 @@
-"""What a kernel sees, in Python: its arguments decoded by its own C++ declarations, and gemm/schedule.cuh's walk."""
+"""What a kernel sees, in Python: its arguments decoded by its own C++ declarations, and its Schedule's walk."""
 
+import json
 import re
 import struct
 from types import SimpleNamespace
@@ -8,10 +9,15 @@ SCALARS = {"int": "i", "i64": "q", "float": "f"}
 MAP_BYTES = 128
 
 
-def constants(launch):
-    found = re.findall(r"^\S* ?constexpr (?:int|bool) (\w+) = (\w+);", launch.kernel.source, re.MULTILINE)
-    found += re.findall(r"^#define (\w+) (\d)$", launch.kernel.source, re.MULTILINE)
-    return SimpleNamespace(**{name: int({"true": 1, "false": 0}.get(text, text)) for name, text in found})
+def config(kernel):
+    """Its Config's policies, each with its `name` and its named options."""
+
+    def policy(name, text):
+        options = re.findall(r"/\*(\w+)=\*/(true|false|\d+)", text)
+        return SimpleNamespace(name=name, **{option: json.loads(value) for option, value in options})
+
+    members = re.findall(r"using (\w+) = (\w+)<(.*)>;", kernel.source.partition("struct Config {")[2])
+    return SimpleNamespace(**{role: policy(name, text) for role, name, text in members})
 
 
 def arguments(launch):
@@ -59,19 +65,19 @@ def remainder(n, divisor):
 
 class Block:
     def __init__(self, a, c, index, grid):
-        self.a, self.c, s = a, c, a.schedule
+        self.a, self.c, s = a, c, a.grid
         self.split, place = remainder(quotient(index, s.sharers), s.splits), remainder(index, s.sharers)
         self.row_rank, self.column_rank = remainder(place, s.cluster_rows), quotient(place, s.cluster_rows)
         first, stride = (quotient(quotient(n, s.sharers), s.splits) for n in (index, grid))
         self.first, self.stride, self.units = first, stride, range(first, s.units, stride)
-        self.steps = range(*(quotient(s.steps * n, s.splits) for n in (self.split, self.split + 1)))
+        self.k_tiles = range(*(quotient(s.k_tiles * n, s.splits) for n in (self.split, self.split + 1)))
         first_sharer = self.split * s.sharers.value
-        self.weight_receivers = s.column_pattern << first_sharer + place - self.row_rank
-        self.x_receivers = s.row_pattern << first_sharer + self.row_rank
+        self.b_receivers = s.column_pattern << first_sharer + place - self.row_rank
+        self.a_receivers = s.row_pattern << first_sharer + self.row_rank
 
     def locate(self, unit, zigzag=False):
         """The tile's first row, its segment, and its first column within that."""
-        s, segments = self.a.schedule, self.a.segments
+        s, segments = self.a.grid, self.a.segments
         band, inside = quotient(unit, s.band_units), remainder(unit, s.band_units)
         height = s.heights[band == s.whole_bands]
         row = (band * s.heights[0].value + remainder(inside, height)) * s.cluster_rows.value + self.row_rank
@@ -80,26 +86,26 @@ class Block:
             across = quotient(s.band_units.value, s.heights[0]) - 1 - across
         column = across * s.cluster_columns.value + self.column_rank
         segment = sum(column >= later.first_tile for later in segments[1:])
-        return row * self.c.TILE_ROWS, segment, (column - segments[segment].first_tile) * self.c.TILE_COLUMNS
+        return row * self.c.Tile.M, segment, (column - segments[segment].first_tile) * self.c.Tile.N
 
     def sparse_tiles(self, runs):
         """For each unit: its first row, its segment, its first column, and which stored tiles it takes."""
-        s = self.a.schedule
+        s = self.a.grid
         for unit in self.units:
             turn = unit // self.stride
             mirrored = turn % 2 and (turn + 1) * self.stride <= s.units
             row, segment, column = self.locate(unit + self.stride - 1 - 2 * self.first if mirrored else unit, True)
-            first_column, first, count, _ = runs[segment][column // self.c.TILE_COLUMNS]
+            first_column, first, count, _ = runs[segment][column // self.c.Tile.N]
             ends = (first + quotient(count * n, s.splits) for n in (self.split, self.split + 1))
             yield row, segment, first_column, range(*ends)
 
     def grouped_tiles(self, table):
         """For each unit: its entry of the table, which holds (place in band, band's height) last, and its column."""
-        s = self.a.schedule
+        s = self.a.grid
         for unit in range(self.first, len(table) * s.units, self.stride):
             band = quotient(unit, s.band_units)
             place, height = table[band][-1]
             across, down = divmod(unit - (band - place) * s.units, height)
             down = (down + across) % height
             column = across * s.cluster_columns.value + self.column_rank
-            yield table[(band - place + down) * s.cluster_rows.value + self.row_rank], column * self.c.TILE_COLUMNS
+            yield table[(band - place + down) * s.cluster_rows.value + self.row_rank], column * self.c.Tile.N

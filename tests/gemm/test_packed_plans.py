@@ -2,27 +2,31 @@
 
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
 import pytest
 import torch
-from launch_twin import Block, arguments, constants
+from launch_twin import Block, arguments, config
 
 import warploom as wl
 from warploom import catalog
 from warploom.formats.api import unwrap
+from warploom.formats.layout import WeightLayout
 from warploom.formats.registry import FORMATS
 from warploom.gemm import candidates, grouped
-from warploom.gemm.problem import DENSE, Form
-from warploom.gemm.row_tiles import most_row_tiles
+from warploom.gemm.build import build
+from warploom.gemm.policies.operand_b import LONGEST_EXACT
+from warploom.gemm.problem import most_row_tiles
 from warploom.gemm.tiles import pipeline_of
 from warploom.ops.linear.plan import describe_problem, plan_tiling, record_calls
+from warploom.ops.moe.plan import grouped_problem
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import CARDS, H100
 
-DEVICES = list(CARDS.values())
+TARGETS = list(CARDS.values())
 FORMS = ("w8a16", "w8a8", "fp8", "fp8 blocks", "2:4", "blocks")
 BAND = 16
 
@@ -43,15 +47,15 @@ def weight_of(form, n, k, seed=0):
     return wl.sparsify(values, "2:4" if form == "2:4" else (128, 128))
 
 
-def planned(rows, weights, device, **options):
+def planned(rows, weights, target, **options):
     """The call's problem, and the kernels that it needs with these rows."""
-    with record_calls() as calls, dry_run(device, every_size=False) as kernels:
+    with record_calls() as calls, dry_run(target, every_size=False) as kernels:
         wl.linear(meta(rows, weights[0].shape[1]), [weight.to("meta") for weight in weights], **options)
     return describe_problem(calls[0]), kernels
 
 
 def blocks_of(launch):
-    c, a = constants(launch), arguments(launch)
+    c, a = config(launch.kernel), arguments(launch)
     for clusters in {launch.clusters, -(-launch.clusters // 3) if launch.persistent else launch.clusters}:
         grid = clusters * launch.cluster_blocks
         yield c, a, [Block(a, c, index, grid) for index in range(grid)]
@@ -62,27 +66,24 @@ def some_tilings(tilings, rng):
 
 
 @pytest.mark.parametrize("seed", range(36))
-def test_every_stored_step_is_taken_once_for_every_tile_of_rows(seed):
-    rng, form, device = random.Random(seed), FORMS[seed % len(FORMS)], DEVICES[seed % len(DEVICES)]
+def test_every_stored_k_tile_is_taken_once_for_every_tile_of_rows(seed):
+    rng, form, target = random.Random(seed), FORMS[seed % len(FORMS)], TARGETS[seed % len(TARGETS)]
     rows, k = rng.choice((rng.randint(1, 32), rng.randint(33, 3000))), 4 * rng.randint(1, 400)
     weights = [weight_of(form, rng.randint(1, 2000), k, seed) for _ in range(rng.choice((1, 3)))]
-    problem, _ = planned(rows, weights, device)
-    for tiling in some_tilings(candidates.tilings(problem, device), rng):
-        assert problem.form.kind != "blocks" or tiling.cluster_columns == 1
+    problem, _ = planned(rows, weights, target)
+    for tiling in some_tilings(candidates.tilings(problem, target), rng):
+        assert form != "blocks" or tiling.cluster_columns == 1
         for c, a, blocks in blocks_of(plan_tiling(problem, tiling).launches[-1]):
             covered, wanted = defaultdict(list), {}
             runs = [unwrap(weight).parts[1].tolist() for weight in weights] if form == "blocks" else None
             for block in blocks:
-                dense = ((*block.locate(unit), block.steps) for unit in block.units)
+                dense = ((*block.locate(unit), block.k_tiles) for unit in block.units)
                 for row, segment, column, steps in block.sparse_tiles(runs) if runs else dense:
                     if row < rows and column < a.segments[segment].width:
                         covered[row, segment, column] += steps
-            for row in range(0, rows, c.TILE_ROWS):
+            for row in range(0, rows, c.Tile.M):
                 for at, weight in enumerate(weights):
-                    every = [
-                        (column, 0, -(-k // (c.X_LINE * c.SLABS)), 0)
-                        for column in range(0, weight.shape[0], c.TILE_COLUMNS)
-                    ]
+                    every = [(column, 0, -(-k // c.Tile.K), 0) for column in range(0, weight.shape[0], c.Tile.N)]
                     for column, first, count, _ in runs[at] if runs else every:
                         wanted[row, at, column] = list(range(first, first + count))
             assert {tile: sorted(steps) for tile, steps in covered.items()} == wanted
@@ -102,25 +103,24 @@ def test_uneven_block_rows_are_dealt_evenly():
 
 @pytest.mark.parametrize("seed", range(24))
 def test_every_tile_of_every_group_is_taken_once_however_the_rows_fall(seed):
-    rng, device = random.Random(seed), DEVICES[seed % len(DEVICES)]
+    rng, target = random.Random(seed), TARGETS[seed % len(TARGETS)]
     experts, rows, n = rng.choice((1, 4, 60)), round(6000 ** rng.random()), 8 * rng.randint(1, 200)
     x, out = Layout.dense(0, (rows, 512), torch.bfloat16), Layout.dense(2, (rows, n), torch.bfloat16)
-    problem = grouped.grouped_problem(x, None, grouped.Experts(DENSE, Layout.dense(1, (experts, n, 512), x.dtype)), out)
+    weight = Layout.dense(1, (experts, n, 512), x.dtype)
+    problem = grouped_problem(x, None, WeightLayout(None, (weight,), weight.shape), out, None)
     counts = Counter(rng.choices(range(experts), [rng.random() ** 8 for _ in range(experts)], k=rows))
-    offered = [
-        tiling for variant in candidates.variants(problem) for tiling in candidates.tilings_of(problem, variant, device)
-    ]
+    offered = candidates.tilings_of(problem, candidates.variants(problem), target)
     for tiling in some_tilings(offered, rng):
         height, table = tiling.variant.shape.rows, []
         for expert, count in sorted(counts.items()):
             tiles = -(-count // height)
             table += [(expert, tile, (tile % BAND, min(BAND, tiles - tile // BAND * BAND))) for tile in range(tiles)]
         assert len(table) <= most_row_tiles(rows, experts, height) and tiling.cluster_rows == 1
-        for c, _, blocks in blocks_of(grouped.build_grouped(problem, tiling, Layout.dense(3, (1, 4), torch.int32))):
+        for c, _, blocks in blocks_of(build(replace(problem, row_tiles=Layout.dense(3, (1, 4), torch.int32)), tiling)):
             taken = [list(block.grouped_tiles(table)) for block in blocks]
             assert tiling.splits == 1 or max(map(len, taken)) <= 1
             found = Counter(tile for tiles in taken for tile in tiles if tile[1] < n)
-            assert found == {(entry, at): tiling.splits for entry in table for at in range(0, n, c.TILE_COLUMNS)}
+            assert found == {(entry, at): tiling.splits for entry in table for at in range(0, n, c.Tile.N)}
 
 
 @cache
@@ -143,33 +143,34 @@ def test_one_dry_run_covers_every_row_count_and_verify_covers_its_pipelines(form
 def test_integer_sums_are_promoted_before_they_could_wrap():
     def promoted(k):
         problem, _ = planned(1, [weight_of("w8a8", 8, k)], H100)
-        return {variant.promoted for variant in candidates.variants(problem)}
+        return {variant.b.promote for variant in candidates.variants(problem)}
 
-    assert candidates.LONGEST_EXACT * 128 * 128 < 2**31
-    assert (promoted(candidates.LONGEST_EXACT), promoted(candidates.LONGEST_EXACT + 1)) == ({False}, {True})
+    assert LONGEST_EXACT * 128 * 128 < 2**31
+    assert (promoted(LONGEST_EXACT), promoted(LONGEST_EXACT + 1)) == ({False}, {True})
 
 
-@pytest.mark.parametrize("device", [H100, H100._replace(sms=8, grain=8), H100._replace(sms=24, grain=8)])
-def test_any_two_kinds_of_experts_share_a_height_in_clusters_that_fit(device):
+@pytest.mark.parametrize("target", [H100, H100._replace(sms=8, grain=8), H100._replace(sms=24, grain=8)])
+def test_any_two_kinds_of_experts_share_a_height_in_clusters_that_fit(target):
     def problem(kind, rows, gated):
-        form, shape = Form(kind.split()[0], "blocks" in kind), (8, 512, 256)
-        data = Layout.dense(1, shape, FORMATS[form.kind].parts[0].dtype if form.quantised else torch.bfloat16)
+        format, shape = FORMATS.get(kind), (8, 512, 256)
+        data = Layout.dense(1, shape, format.parts[0].dtype if format else torch.bfloat16)
         data = data._replace(strides=(512 * 256, 1, 512)) if "transposed" in kind else data
         data = data._replace(misalignment=2 * ("gathered" in kind))
-        scales = Layout.dense(2, (8, 4, 2) if form.block_scales else (8, 512), torch.float32)
-        x, out = Layout.dense(0, (rows, 256), form.activations or torch.bfloat16), (rows, 512 // (1 + gated))
-        experts = grouped.Experts(form, data, scales if form.quantised else None)
-        row_scales = form.activations and Layout.dense(3, (rows,), torch.float32)
-        return grouped.grouped_problem(x, row_scales, experts, Layout.dense(4, out, torch.bfloat16), gated=gated)
+        scales = [Layout.dense(2, format.shapes(shape, None)[1], torch.float32)] if format else []
+        experts = WeightLayout(format, (data, *scales), shape)
+        dtype = experts.policy().activations
+        x, row_scales = Layout.dense(0, (rows, 256), dtype or torch.bfloat16), Layout.dense(3, (rows,), torch.float32)
+        out = Layout.dense(4, (rows, 512 // (1 + gated)), torch.bfloat16)
+        return grouped_problem(x, dtype and row_scales, experts, out, "silu" if gated else None)
 
-    kinds = "dense", "dense transposed", "dense gathered", "w8a16", "w8a8", "fp8", "fp8 blocks"
-    assert problem(kinds[1], 1, True).transposed and problem(kinds[2], 1, True).gather
+    kinds = "dense", "dense transposed", "dense gathered", "w8a16", "w8a8", "fp8", "fp8 with block scales"
+    assert problem(kinds[1], 1, True).b.transposed and not problem(kinds[2], 1, True).b.by_tma
     for first, second, rows in product(kinds, kinds, (1, 140, 9000)):
-        tilings = grouped.choose_together([problem(first, rows, True), problem(second, rows, False)], device)
+        tilings = grouped.choose_together([problem(first, rows, True), problem(second, rows, False)], target)
         assert len({tiling.variant.shape.rows for tiling in tilings}) == 1
         for tiling in tilings:
             assert (
-                1
-                <= tiling.clusters
-                <= candidates.resident_clusters(tiling.variant.shape, tiling.cluster_blocks, device)
+                0
+                < tiling.clusters
+                <= target.resident_clusters(tiling.cluster_blocks, tiling.variant.shape.blocks_per_sm)
             )

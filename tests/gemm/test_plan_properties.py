@@ -1,4 +1,4 @@
-"""What must hold of every plan, over seeded random layers on meta tensors and every card."""
+"""What must hold of every plan, over seeded random layers on meta tensors and every GPU."""
 
 import random
 from collections import defaultdict
@@ -7,20 +7,20 @@ from itertools import accumulate
 
 import pytest
 import torch
-from launch_twin import Block, arguments, constants, quotient
+from launch_twin import Block, arguments, config, quotient
 
 import warploom as wl
 from warploom.gemm import candidates, cost
-from warploom.gemm.im2col import divisor
+from warploom.gemm.policies.schedule import CLUSTERS
 from warploom.ops.linear.call import FIRST_WEIGHT, Call, check_call
 from warploom.ops.linear.plan import describe_problem, plan_linear, plan_tiling
-from warploom.runtime.arguments import TensorMap
+from warploom.runtime.arguments import TensorMap, divisor
 from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import CARDS, Target
 
-DEVICES = [*CARDS.values(), Target("a slice", 16, 4e11)]
-SEEDS = pytest.mark.parametrize("seed", range(20 * len(DEVICES)))
+TARGETS = [*CARDS.values(), Target("a slice", 16, 4e11)]
+SEEDS = pytest.mark.parametrize("seed", range(20 * len(TARGETS)))
 LAYOUTS = ("dense", "dense", "dense", "padded", "transposed", "shifted", "every other")
 
 
@@ -87,59 +87,59 @@ def random_call(seed, rows=None):
 
 @cache
 def case(seed):
-    """A call, its card, and its plans: the chosen one, then some that another cost model could choose."""
-    call, device = random_call(seed), DEVICES[seed % len(DEVICES)]
+    """A call, its target, and its plans: the chosen one, then some that another cost model could choose."""
+    call, target = random_call(seed), TARGETS[seed % len(TARGETS)]
     problem = describe_problem(call)
-    tilings = candidates.tilings(problem, device)
+    tilings = candidates.tilings(problem, target)
     others = random.Random(seed).sample(tilings, min(3, len(tilings)))
-    return call, device, [plan_linear(call, device), *(plan_tiling(problem, tiling) for tiling in others)]
+    return call, target, [plan_linear(call, target), *(plan_tiling(problem, tiling) for tiling in others)]
 
 
-def products(seed):
-    """Each plan's last launch, with its constants and arguments."""
-    return [(launch := plan.launches[-1], constants(launch), arguments(launch)) for plan in case(seed)[2]]
+def gemms(seed):
+    """Each plan's last launch, with its Config and arguments."""
+    return [(launch := plan.launches[-1], config(launch.kernel), arguments(launch)) for plan in case(seed)[2]]
 
 
 @SEEDS
-def test_every_tile_and_step_is_covered_exactly_once(seed):
+def test_every_tile_and_k_tile_is_covered_exactly_once(seed):
     call = case(seed)[0]
     rows, depth = call.x.shape
-    for launch, c, a in products(seed):
+    for launch, c, a in gemms(seed):
         wanted = {
             (row, index, column)
             for index, segment in enumerate(a.segments)
-            for row in range(0, rows, c.TILE_ROWS)
-            for column in range(0, segment.width, c.TILE_COLUMNS)
+            for row in range(0, rows, c.Tile.M)
+            for column in range(0, segment.width, c.Tile.N)
         }
-        steps = list(range(-(-depth // (64 * c.SLABS))))
+        steps = list(range(-(-depth // c.Tile.K)))
         # The driver shrinks a persistent grid to what the card holds at once.
         for clusters in {launch.clusters, -(-launch.clusters // 3) if launch.persistent else launch.clusters}:
             grid, covered = clusters * launch.cluster_blocks, defaultdict(list)
             for block in (Block(a, c, index, grid) for index in range(grid)):
-                assert block.steps
-                assert len(block.units) == 1 if a.schedule.splits.value > 1 else block.units
+                assert block.k_tiles
+                assert len(block.units) == 1 if a.grid.splits.value > 1 else block.units
                 for tile in map(block.locate, block.units):
                     if tile[0] < rows and tile[2] < a.segments[tile[1]].width:
-                        covered[tile] += block.steps
+                        covered[tile] += block.k_tiles
             assert covered == dict.fromkeys(wanted, steps)
 
 
 @SEEDS
 def test_a_multicast_reaches_exactly_the_blocks_that_need_it(seed):
-    for launch, c, a in products(seed):
-        count, s = launch.cluster_blocks, a.schedule
+    for launch, c, a in gemms(seed):
+        count, s = launch.cluster_blocks, a.grid
         assert count == s.sharers.value * s.splits.value
         for cluster in {0, launch.clusters - 1}:
             blocks = [Block(a, c, cluster * count + rank, launch.clusters * count) for rank in range(count)]
             assert len({block.units for block in blocks}) == 1
             for unit in blocks[0].units[0], blocks[0].units[-1]:
-                x_needs = [(block.locate(unit)[0], block.steps) for block in blocks]
-                weight_needs = [(block.locate(unit)[1:], block.steps) for block in blocks]
+                x_needs = [(block.locate(unit)[0], block.k_tiles) for block in blocks]
+                weight_needs = [(block.locate(unit)[1:], block.k_tiles) for block in blocks]
                 for rank, block in enumerate(blocks):
                     x_peers = [i for i in range(count) if x_needs[i] == x_needs[rank]]
                     weight_peers = [i for i in range(count) if weight_needs[i] == weight_needs[rank]]
-                    assert block.x_receivers == sum(1 << i for i in x_peers)
-                    assert block.weight_receivers == sum(1 << i for i in weight_peers)
+                    assert block.a_receivers == sum(1 << i for i in x_peers)
+                    assert block.b_receivers == sum(1 << i for i in weight_peers)
                     # Between them, the peers fetch each run of the tile's lines once.
                     assert [blocks[i].column_rank for i in x_peers] == list(range(s.cluster_columns.value))
                     assert [blocks[i].row_rank for i in weight_peers] == list(range(s.cluster_rows.value))
@@ -170,7 +170,7 @@ def assert_addressable(spec):
 
 @SEEDS
 def test_launches_keep_within_the_hardwares_limits(seed):
-    call, device, plans = case(seed)
+    call, target, plans = case(seed)
     rows, depth = call.x.shape
     for plan in plans:
         assert plan.scratch_bytes <= rows * (depth + 7) * 2, "one copy of x, with rows padded to a whole vector"
@@ -184,9 +184,9 @@ def test_launches_keep_within_the_hardwares_limits(seed):
             for position, spec in launch.arguments.of_kind(TensorMap):
                 assert position % 128 == 0
                 assert_addressable(spec)
-        product = plan.launches[-1]
-        blocks_an_sm = 228 * 1024 // (product.shared_bytes + 1024)
-        assert product.clusters * product.cluster_blocks <= device.sms * blocks_an_sm
+        gemm = plan.launches[-1]
+        blocks_an_sm = 228 * 1024 // (gemm.shared_bytes + 1024)
+        assert gemm.clusters * gemm.cluster_blocks <= target.sms * blocks_an_sm
 
 
 def place_of(tensors, first_slot, row):
@@ -206,23 +206,23 @@ def test_segments_partition_the_columns_and_point_at_their_rows(seed):
     width, weights = call.result_shape[-1], [(weight, len(weight)) for weight in call.weights]
     lengths = [len(weight) for weight in call.weights] if len(call.biases) > 1 else [call.weight_rows]
     biases = list(zip(call.biases or [None], lengths, strict=True))
-    for _, c, a in products(seed):
+    for _, c, a in gemms(seed):
         assert [0, *accumulate(s.width for s in a.segments)] == [*(s.column for s in a.segments), width]
         for index, segment in enumerate(a.segments):
             assert segment.width > 0
-            if c.TMA_STORE:
+            if hasattr(a, "out_maps"):
                 out = a.out_maps[index].matrix
                 assert (out.offset, out.shape[-1]) == (segment.column * out.dtype.itemsize, segment.width)
             for part in range(1 + call.gated):
                 slot, offset, weight, left = place_of(weights, FIRST_WEIGHT, segment.column + part * width)
                 assert segment.width <= left
-                if c.GATHER:
+                if c.B.name == "GatheredB":
                     view = segment.weights[part]
                     assert (view.data.slot, view.data.offset, view.column_stride) == (slot, offset, weight.stride(1))
                     assert segment.width == 1 or view.row_strides == [weight.stride(0)]
                 else:
                     mapped = a.weight_maps[index][part][0].matrix
-                    mapped = mapped.transposed() if c.TRANSPOSED else mapped
+                    mapped = mapped.transposed() if c.B.TRANSPOSED else mapped
                     assert (mapped.slot, mapped.offset, mapped.strides) == (slot, offset, weight.stride())
                     assert mapped.shape == (segment.width, weight.shape[1])
 
@@ -232,29 +232,31 @@ def test_segments_partition_the_columns_and_point_at_their_rows(seed):
                 assert bias is None or view.column_stride == bias.stride(0)
 
 
-@pytest.mark.parametrize("seed", range(8 * len(DEVICES)))
+@pytest.mark.parametrize("seed", range(8 * len(TARGETS)))
 def test_one_dry_run_covers_every_row_count_with_twelve_kernels(seed):
-    device, rng = DEVICES[seed % len(DEVICES)], random.Random(seed)
+    target, rng = TARGETS[seed % len(TARGETS)], random.Random(seed)
     needed = set()
     for rows in 1, 2, 8, 16, 17, 64, 128, 129, 512, 4096, *(rng.randint(1, 4096) for _ in range(6)):
-        needed.update(launch.kernel for launch in plan_linear(random_call(seed, rows), device).launches)
+        needed.update(launch.kernel for launch in plan_linear(random_call(seed, rows), target).launches)
     assert len(needed) <= 12
     # Not one row, whose layout cannot show the row strides that more would have.
     for rows in 2, 300:
         call = random_call(seed, rows)
         names = "norm", "activation", "gated", "scale", "residual", "out", "out_dtype", "constant_weight"
-        with dry_run(device, every_size=True) as collected:
+        with dry_run(target, every_size=True) as collected:
             wl.linear(call.x, call.weights, call.biases, **{name: getattr(call, name) for name in names})
         assert len(collected) <= 12
         assert not [kernel.name for kernel in needed - collected]
 
 
 def test_the_cases_reach_every_kind_of_launch():
-    launches = [item for seed in SEEDS.args[1] for item in products(seed)]
-    for flag in "GATHER", "TRANSPOSED", "FEW_ROWS", "RESIDENT_X", "SCALED_X", "TMA_STORE":
-        assert {getattr(c, flag) for _, c, _ in launches} == {0, 1}, flag
-    schedules = [a.schedule for _, _, a in launches]
-    assert {(s.cluster_rows.value, s.cluster_columns.value) for s in schedules} == set(candidates.CLUSTERS)
+    launches = [item for seed in SEEDS.args[1] for item in gemms(seed)]
+    assert {c.A.name for _, c, _ in launches} == {"DenseA", "ResidentNormA", "StreamedNormA"}
+    assert {getattr(c.B, "TRANSPOSED", c.B.name) for _, c, _ in launches} == {False, True, "GatheredB"}
+    stores = {(c.Epilogue.name, hasattr(a, "out_maps")) for _, c, a in launches}
+    assert stores == {("DirectStore", False), ("StagedStore", False), ("StagedStore", True)}
+    schedules = [a.grid for _, _, a in launches]
+    assert {(s.cluster_rows.value, s.cluster_columns.value) for s in schedules} == set(CLUSTERS)
     assert any(s.splits.value > 1 and s.sharers.value > 1 for s in schedules)
     assert any(s.heights[0].value != s.heights[1].value for s in schedules)
 
@@ -265,10 +267,10 @@ def test_the_last_tile_of_the_largest_shapes_is_reached(shape):
     x, weight = matrix(m, k, "dense", torch.float16), matrix(n, k, "dense", torch.float16)
     call = Call(x, (weight,), (), None, None, False, None, None, None, None, (), None, None, False)
     problem = describe_problem(call)
-    (launch,) = plan_tiling(problem, cost.choose(problem, DEVICES[0])).launches
-    c, a, count = constants(launch), arguments(launch), launch.cluster_blocks
+    (launch,) = plan_tiling(problem, cost.choose(problem, TARGETS[0])).launches
+    c, a, count = config(launch.kernel), arguments(launch), launch.cluster_blocks
     block = Block(a, c, count - 1, launch.clusters * count)
-    row, _, column = block.locate(a.schedule.units - 1)
-    assert m <= row + c.TILE_ROWS < 2**31
-    assert n <= column + c.TILE_COLUMNS < 2**31
-    assert k <= block.steps.stop * c.SLABS * 64 < 2**31
+    row, _, column = block.locate(a.grid.units - 1)
+    assert m <= row + c.Tile.M < 2**31
+    assert n <= column + c.Tile.N < 2**31
+    assert k <= block.k_tiles.stop * c.Tile.K < 2**31

@@ -238,15 +238,15 @@ def test_every_tiling(device, monkeypatch, scheme, share):
     with pytest.raises(ZeroDivisionError):
         wl.moe(**call)
     (gated, plain), card = asked
-    monkeypatch.setattr(candidates, "LIKELY_FULL", len(middle))  # few-row tiles too
+    monkeypatch.setattr(candidates, "LIKELY_FULL", len(middle))  # small-M tiles too
     partners = {
-        variant.shape.rows: next(candidates.tilings_of(plain, variant, card)) for variant in candidates.variants(plain)
+        variant.shape.rows: candidates.tilings_of(plain, [variant], card)[0] for variant in candidates.variants(plain)
     }
     offered = [(problem, variant) for problem in (gated, plain) for variant in candidates.variants(problem)]
     usable = [(problem, variant) for problem, variant in offered if variant.shape.rows in partners]
     assert len(usable) >= SHARES
     for problem, variant in usable[share::SHARES]:
-        for tiling in candidates.tilings_of(problem, variant, card):
+        for tiling in candidates.tilings_of(problem, [variant], card):
             chosen = [tiling, partners[tiling.variant.shape.rows]] if problem is gated else [tiling]
             monkeypatch.setattr(plan, "choose_together", lambda *_, chosen=chosen: chosen)
             calls._remembered.runners.clear()

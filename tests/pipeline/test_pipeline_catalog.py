@@ -9,7 +9,7 @@ from warploom.gemm.tiles import pipeline_of
 def test_every_depth_that_a_tuning_file_can_name_is_sound():
     verified = {catalog._structure(pipeline.plan()) for pipeline in catalog.pipelines()}
     between = {}
-    for variant in set(catalog._variants()):
+    for variant in set(catalog._tunable_variants()):
         for depth in range(candidates.FEWEST_STAGES, candidates.stages_of(variant)):
             plan = pipeline_of(candidates.with_stages(variant, depth))[0]
             between.setdefault(catalog._structure(plan), plan)

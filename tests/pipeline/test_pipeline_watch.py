@@ -70,11 +70,11 @@ def test_every_gemm_tiling_does_what_its_model_does(monkeypatch, m, n, k, kind):
             traced = run(lambda *_, tiling=tiling: tiling)
         assert torch.equal(traced, run(lambda *_, tiling=tiling: tiling))
         (launch,) = trace.launches
-        if tiling.steps % tiling.splits == 0:  # a model gives all its blocks the same number of steps
+        if tiling.k_tiles % tiling.splits == 0:  # a model gives all its blocks the same number of steps
             tiles = len(range(0, tiling.unit_rows * tiling.unit_columns, tiling.clusters))
             sizes = {"sharers": tiling.cluster_rows * tiling.cluster_columns, "splits": tiling.splits}
             peers = {each.name: sizes[each.name] for each in launch.plan._flow.peers}
-            assert_follows_model(launch, 0, [tiling.steps // tiling.splits] * tiles, peers)
+            assert_follows_model(launch, 0, [tiling.k_tiles // tiling.splits] * tiles, peers)
     dispatch._remembered.runners.clear()
 
 

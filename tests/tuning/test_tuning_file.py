@@ -188,7 +188,7 @@ def test_an_update_keeps_the_keys_that_it_does_not_know(path):
 def test_whatever_tune_may_save_loads_as_the_same_tiling(layer, m):
     problem = problem_of(layer, m, 520, 1096)
     variants = [candidates.with_stages(v, most) for v in candidates.tunable_variants(problem) for most in (2, 16)]
-    tilings = [tiling for variant in variants for tiling in candidates.tilings_of(problem, variant, CARD)]
+    tilings = candidates.tilings_of(problem, variants, CARD)
     assert set(candidates.tilings(problem, CARD)) < set(tilings)
     for tiling in tilings:
         entry = {"problem": Key.of(problem)._asdict(), "tiling": Choice.of(tiling)._asdict()}
@@ -203,7 +203,7 @@ def test_an_entry_is_passed_over_for_a_problem_that_is_harder_than_its_key(tmp_p
 
     easy, hard = problem(empty(768)), problem(empty(769)[1:])
     fused = cost.choose(easy, CARD)
-    assert fused.variant.fused_norm and Key.of(easy) == Key.of(hard)
+    assert fused.variant.a.fused_norm and Key.of(easy) == Key.of(hard)
     file.update(tmp_path / "mine.json", CARD, {Key.of(easy): Choice.of(fused)})
     wl.configure(tuning=tmp_path / "mine.json")
     assert (active.tuned_tiling(easy, CARD), active.tuned_tiling(hard, CARD)) == (fused, None)

@@ -30,25 +30,25 @@ def test_each_shape_compiles_without_spills(shape):
     assert "registers" in compiled.log and "warning" not in compiled.log and not compiled.defects
 
 
-def test_a_few_row_kernel_is_offered_only_rows_that_it_holds():
+def test_a_small_m_kernel_is_offered_only_rows_that_it_holds():
     for m in (8, 9, 17, 64, 65):
         problem = problem_of("swiglu", m, 512, 768)
-        offered = [v for v in candidates.tunable_variants(problem) if any(candidates.tilings_of(problem, v, CARD))]
-        assert {v.shape.rows for v in offered if v.shape.few_rows} == {rows for rows in (8, 16, 32, 64) if rows >= m}
-        assert any(v.fused_norm for v in offered) == (m <= 32)
+        offered = [t.variant for t in candidates.tilings_of(problem, candidates.tunable_variants(problem), CARD)]
+        assert {v.shape.rows for v in offered if v.shape.small_m} == {rows for rows in (8, 16, 32, 64) if rows >= m}
+        assert any(v.a.fused_norm for v in offered) == (m <= 32)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(7, 328, 1096), (61, 328, 1096), (2100, 4808, 328)])
 def test_each_shape_is_right_on_a_ragged_problem_with_the_most_and_the_fewest_stages(sizes):
-    call, card = call_of("plain", *sizes), describe(torch.cuda.current_device())
+    call, target = call_of("plain", *sizes), describe(torch.cuda.current_device())
     problem = describe_problem(call)
     variants = {
         candidates.with_stages(v, most)
         for v in candidates.tunable_variants(problem)
         for most in (candidates.FEWEST_STAGES, 16)
     }
-    tilings = [tiling for variant in variants for tiling in candidates.tilings_of(problem, variant, card)]
+    tilings = candidates.tilings_of(problem, variants, target)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(fetch, {plan_tiling(problem, tiling).launches[0].kernel for tiling in tilings}))
     with open_harness(call) as harness:

@@ -42,9 +42,7 @@ class Candidate:
 
 def shortlist(problem: Problem, target: Target) -> list[Tiling]:
     """The cost model's choice, each tile's most promising tiling, and then the most promising of the rest."""
-    every = [
-        t for variant in candidates.tunable_variants(problem) for t in candidates.tilings_of(problem, variant, target)
-    ]
+    every = candidates.tilings_of(problem, candidates.tunable_variants(problem), target)
     predicted = {tiling: cost.predict(problem, tiling, target) for tiling in every}
     least = min(predicted.values())
     ranked = sorted(every, key=predicted.__getitem__)

@@ -48,7 +48,7 @@ def _row(sweep: Sweep, written: bool) -> list[str]:
 
 def _prediction_errors(sweeps: Sequence[Sweep]) -> list[float]:
     """The cost model predicts the GEMM alone, so a call that first normalises or packs x is left out."""
-    alone = [sweep for sweep in sweeps if sweep.untuned.variant.fused_norm or not sweep.problem.copies_x]
+    alone = [sweep for sweep in sweeps if sweep.untuned.variant.a.fused_norm or not sweep.problem.copies_x]
     return [abs(sweep.candidates[sweep.untuned].predicted / sweep.final(sweep.untuned) - 1) for sweep in alone]
 
 

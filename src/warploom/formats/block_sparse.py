@@ -14,7 +14,8 @@ from torch.nn.functional import pad
 from warploom.formats.bsr import dense_rows
 from warploom.formats.chunks import check_finite, chunks, refuse
 from warploom.formats.format import Part, Parts, Shape, WeightFormat
-from warploom.gemm.problem import SPARSE_TILE, Form
+from warploom.gemm.policies import operand_b
+from warploom.gemm.policies.operand_b import SPARSE_TILE
 from warploom.runtime.integers import ceil_div
 
 TILE_ROWS, TILE_COLUMNS = SPARSE_TILE
@@ -83,4 +84,4 @@ class BlockSparse(WeightFormat):
 
 
 _PARTS = Part("data"), Part("runs", torch.int32), Part("depths", torch.int32)
-BLOCK_SPARSE = BlockSparse("blocks", _PARTS, Form("blocks"))
+BLOCK_SPARSE = BlockSparse("blocks", _PARTS, operand_b.BlockSparse())

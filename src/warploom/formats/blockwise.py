@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warploom.formats.format import COLUMNS, ROWS, Part, Parts, Shape, View
 from warploom.formats.quantized import QuantizedFormat
-from warploom.gemm.problem import SCALE_BLOCK, Form
+from warploom.gemm.policies.operand_b import SCALE_BLOCK, BlockScaledFp8
 from warploom.runtime.integers import ceil_div
 
 
@@ -35,4 +35,4 @@ class Blockwise(QuantizedFormat):
 
 
 _PARTS = Part("data", torch.float8_e4m3fn, padded_rows=True), Part("scales", torch.float32)
-FP8_BLOCKWISE = Blockwise("fp8 with block scales", _PARTS, Form("fp8", block_scales=True))
+FP8_BLOCKWISE = Blockwise("fp8 with block scales", _PARTS, BlockScaledFp8())

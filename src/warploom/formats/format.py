@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
-from warploom.gemm.problem import Form
+from warploom.gemm.policies.operand_b import OperandB
 from warploom.runtime.layout import VECTOR_BYTES, row_pitch
 from warploom.runtime.precision import exact_dtype
 
@@ -53,8 +53,8 @@ class WeightFormat(ABC):
 
     name: str  # in the registry, in traced graphs and in messages
     parts: tuple[Part, ...]  # the values first
-    policy: Form  # the GEMM's operand policy that reads them
-    fast_policy: Form | None = None  # the one for fast_accumulation=True, if that differs
+    policy: OperandB  # the GEMM's operand policy that reads them
+    fast_policy: OperandB | None = None  # the one for fast_accumulation=True, if that differs
 
     # The rows and columns at whose multiples a weight can be cut, or None where it cannot.
     granularity: ClassVar[tuple[int | None, int | None]] = None, None

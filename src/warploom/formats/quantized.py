@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warploom.formats.chunks import check_finite, chunks, refuse
 from warploom.formats.format import ROWS, Parts, Shape, WeightFormat
-from warploom.gemm.problem import LARGEST
+from warploom.gemm.policies.operand_b import LARGEST
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.tracing import being_traced
 

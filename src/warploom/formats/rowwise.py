@@ -8,7 +8,7 @@ from torch import Tensor
 from warploom.formats.chunks import check_finite, chunks
 from warploom.formats.format import ROWS, Part, Parts, Shape, View
 from warploom.formats.quantized import QuantizedFormat, quantize_rows
-from warploom.gemm.problem import Form
+from warploom.gemm.policies.operand_b import Dequantised, Fp8, Int8
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.tracing import readable
 
@@ -57,6 +57,6 @@ class Rowwise(QuantizedFormat):
 
 _INT8 = Part("data", torch.int8, padded_rows=True), Part("scales", torch.float32)
 _FP8 = Part("data", torch.float8_e4m3fn, padded_rows=True), Part("scales", torch.float32)
-W8A16 = Rowwise("w8a16", _INT8, Form("w8a16"))
-W8A8 = Rowwise("w8a8", _INT8, Form("w8a8"))
-FP8 = Rowwise("fp8", _FP8, Form("fp8"), fast_policy=Form("fp8", promote=False))
+W8A16 = Rowwise("w8a16", _INT8, Dequantised())
+W8A8 = Rowwise("w8a8", _INT8, Int8())
+FP8 = Rowwise("fp8", _FP8, Fp8(promote=True), fast_policy=Fp8())

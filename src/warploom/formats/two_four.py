@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from warploom.formats.bsr import dense_rows
 from warploom.formats.chunks import check_finite, chunks, first_true, refuse
 from warploom.formats.format import Part, Parts, Shape, View, WeightFormat
-from warploom.gemm.problem import Form
+from warploom.gemm.policies import operand_b
 from warploom.runtime.integers import ceil_div
 
 K_BLOCK = 128
@@ -75,4 +75,4 @@ class TwoFour(WeightFormat):
         return data.narrow(0, start, length), metadata.narrow(1, start, length)
 
 
-TWO_FOUR = TwoFour("2:4", (Part("data"), Part("metadata", torch.int16)), Form("2:4"))
+TWO_FOUR = TwoFour("2:4", (Part("data"), Part("metadata", torch.int16)), operand_b.TwoFour())

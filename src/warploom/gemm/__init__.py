@@ -1,1 +1,1 @@
-"""The matrix-product kernels that every linear operator shares. Private."""
+"""The GEMM that linear layers, experts and convolutions share: one kernel, composed from policies. Private."""

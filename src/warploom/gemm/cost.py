@@ -1,43 +1,37 @@
 """Chooses a tiling by predicting each one's time. Nothing is measured here.
 
 Times are in microseconds. The constants were fitted to about 5,000 timings of tilings on an H100 SXM, for the best
-choices first and accurate times second. GATHER_LINE, UNALIGNED_STORE and LONE_WARPGROUP are estimates, and the other
-constants for quantised and sparse weights were read off a few dozen timings. Those for convolutions were fitted to
-about 1,200.
+choices first and accurate times second. GATHER_LINE, UNALIGNED_STORE and LONE_WARPGROUP are estimates. PROMOTION and
+the times of B's policies were read off a few dozen timings. Those for convolutions were fitted to about 1,200.
 """
 
 from functools import lru_cache
 
-from warploom.gemm.candidates import resident_clusters, tilings
-from warploom.gemm.problem import DENSE, Problem
-from warploom.gemm.row_tiles import likely_row_tiles
+from warploom.gemm.candidates import tilings
+from warploom.gemm.problem import Problem
 from warploom.gemm.tiles import Tiling, Variant
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.target import Target
 
 LAUNCH = 0.56
-FEW_ROWS_LAUNCH, FEW_ROWS_ROW = 0.43, 0.03
+SMALL_M_LAUNCH, SMALL_M_ROW = 0.43, 0.03
 CLUSTER_PEER = 0.125  # for each further block of a cluster
-NO_ROOM_FOR_NEXT, FEW_ROWS_NO_ROOM = 0.3, 1.0  # when the next kernel cannot move in before this one ends
+NO_ROOM_FOR_NEXT, SMALL_M_NO_ROOM = 0.3, 1.0  # when the next kernel cannot move in before this one ends
 SPLIT = 0.42
-# For one step:
-ISSUE = 0.125  # the least that a loader and a warpgroup take to go round their loops
-FEW_ROWS_STEP = 0.16  # its products do not overlap
-WIDENING = 0.3  # of a few-row step's INT8 weights
-MULTICAST = 1.036  # times the step, since each block waits for the slower
-SHARED_STREAM = 0.975  # times the step of two teams, when a pair shares a weight that is too large for L2
-L2_BYTES = 50 << 20
+# For one iteration of the mainloop:
+ISSUE = 0.125  # the least that a producer and a consumer take to go round their loops
+SMALL_M_ITERATION = 0.16  # its MMAs do not overlap
+MULTICAST = 1.036  # times the iteration, since each block waits for the slower
+SHARED_STREAM = 0.975  # times that of ping-pong consumers, when a pair shares a weight that is too large for L2
 BRIEF_TILES = 4  # a block's; with more, the power that multicast saves makes up for that
-# For one slab of K:
+# For one K block:
 MULTIPLY = 1.81e-5  # for each accumulator
 SM_LINE = 8.6e-4  # for each line that an SM takes in
 L2_LINE = 1.69e-5  # for each line that L2 sends out
 GATHER_LINE = 1.2e-2
-EFFORT = {"2:4": 0.8, "w8a16": 1.25}
 PROMOTION, LONE_WARPGROUP = 1.1, 1.5
-GPCS = 8  # the SMs of one share a line that they ask for at the same time
 READ_ONCE = 0.885  # times the memory's time, for an evict-first weight
-UNHIDDEN = 0.096  # of the main loops' time, which adds to the slowest limit
+UNHIDDEN = 0.096  # of the mainloops' time, which adds to the slowest limit
 # For one tile:
 EPILOGUE_START = 0.29
 RESTART = 1.0  # of the tensor cores, after an epilogue that no other team covered
@@ -56,81 +50,81 @@ def _slowest(*times: float) -> float:
     return sum(time**4 for time in times) ** 0.25
 
 
-def _fetched_share(readers: float) -> float:
-    """Of the requests for a line, those that reach L2: one for each GPC that holds a reader."""
-    return GPCS * (1 - (1 - 1 / GPCS) ** readers) / readers
+def _fetched_share(readers: float, gpcs: int) -> float:
+    """Of the requests for a line, those that reach L2: one for each GPC that holds a reader, since its SMs share."""
+    return gpcs * (1 - (1 - 1 / gpcs) ** readers) / readers
 
 
-def _epilogue(problem: Problem, swapped: bool) -> float:
+def _epilogue(problem: Problem, swap_ab: bool) -> float:
     cheap, costly = problem.program.effort()
     matrices = sum(any(operand.strides[:-1]) and operand.strides[-1] != 0 for operand in problem.operands)
-    store = STORE * problem.out.dtype.itemsize / 2 if problem.tma_stores and not swapped else UNALIGNED_STORE
+    store = STORE * problem.out.dtype.itemsize / 2 if problem.tma_stores and not swap_ab else UNALIGNED_STORE
     store += STAGED_RESIDUAL * bool(problem.residual)
     return store + matrices * MATRIX_OPERAND + cheap * CHEAP_STEP + costly * COSTLY_STEP
 
 
-def _memory(problem: Problem, tiling: Tiling, device: Target) -> float:
+def _memory(problem: Problem, tiling: Tiling, target: Target) -> float:
     weights = problem.weight_bytes * (READ_ONCE if tiling.weight_read_once else 1)
     others = sum(layout.nbytes for layout in (problem.x, problem.out, problem.residual, *problem.operands) if layout)
-    return (weights + others) / device.read_bandwidth * 1e6
+    return (weights + others) / target.read_bandwidth * 1e6
 
 
 def _effort(variant: Variant) -> float:
-    """Of a slab's products, beside a dense one's. A lone warpgroup has none to cover its waits."""
+    """Of a K block's MMAs, beside a dense one's. A lone warpgroup has none to cover its waits."""
     stalls = LONE_WARPGROUP if not variant.in_flight and variant.shape.groups == 1 else 1
-    return stalls * (PROMOTION if variant.promoted else EFFORT.get(variant.form.kind, 1))
+    return stalls * (PROMOTION if variant.b.promote else variant.b.mma_time)
 
 
 def _busy_share(problem: Problem, tiling: Tiling) -> float:
-    """Of the warpgroups in a grouped product, where those with no rows sit a tile out."""
+    """Of the warpgroups in a grouped GEMM, where those with no rows sit a tile out."""
     shape = tiling.variant.shape
-    if not problem.grouped or shape.swapped:
+    if not problem.grouped or shape.swap_ab:
         return 1
-    return min(1, likely_row_tiles(problem, shape.rows // shape.groups) / (tiling.unit_rows * shape.groups))
+    return min(1, problem.likely_row_tiles(shape.rows // shape.groups) / (tiling.unit_rows * shape.groups))
 
 
-def _step(problem: Problem, tiling: Tiling) -> float:
+def _iteration(problem: Problem, tiling: Tiling, target: Target) -> float:
     shape = tiling.variant.shape
     x_lines = min(shape.rows, problem.rows)
-    weight_lines = shape.columns * tiling.variant.weight_slabs / shape.slabs
+    weight_lines = shape.columns / problem.b.compression
     band = tiling.unit_rows / tiling.experts if problem.grouped else tiling.band
     across = min(tiling.unit_columns, max(1, tiling.clusters / band))
     down = min(tiling.clusters / across, band) if problem.grouped else tiling.clusters / across
-    l2_lines = x_lines * tiling.cluster_rows * _fetched_share(across)
-    l2_lines += weight_lines * tiling.cluster_columns * _fetched_share(down)
-    products = shape.rows * shape.columns * MULTIPLY * _effort(tiling.variant) * _busy_share(problem, tiling)
-    slab = _slowest(
-        0 if shape.few_rows else products,
-        x_lines * SM_LINE + weight_lines * (GATHER_LINE if tiling.variant.gather else SM_LINE),
+    l2_lines = x_lines * tiling.cluster_rows * _fetched_share(across, target.gpcs)
+    l2_lines += weight_lines * tiling.cluster_columns * _fetched_share(down, target.gpcs)
+    mmas = shape.rows * shape.columns * MULTIPLY * _effort(tiling.variant) * _busy_share(problem, tiling)
+    k_block = _slowest(
+        0 if shape.small_m else mmas / target.tensor_rate,
+        x_lines * SM_LINE + weight_lines * (SM_LINE if problem.b.by_tma else GATHER_LINE),
         l2_lines * tiling.splits * tiling.clusters * L2_LINE,
-        ISSUE / shape.slabs,
+        ISSUE / shape.k_blocks,
     )
     brief = tiling.unit_rows * tiling.unit_columns <= BRIEF_TILES * tiling.clusters
-    serial = FEW_ROWS_STEP + WIDENING * (problem.form.kind == "w8a16")
+    serial = SMALL_M_ITERATION + problem.b.small_m_time
     coupled = tiling.cluster_rows * tiling.cluster_columns > 1 and brief
-    if shape.teams > 1 and tiling.cluster_rows > 1 and not brief and problem.form == DENSE:
-        slab *= SHARED_STREAM if problem.weight_bytes > L2_BYTES else 1
-    return shape.slabs * slab * (MULTICAST if coupled else 1) + serial * shape.few_rows
+    if shape.teams > 1 and tiling.cluster_rows > 1 and not brief and not problem.b.activations:
+        k_block *= SHARED_STREAM if problem.weight_bytes > target.l2_bytes else 1
+    return shape.k_blocks * k_block * (MULTICAST if coupled else 1) + serial * shape.small_m
 
 
-def _overhead(tiling: Tiling, device: Target) -> float:
+def _overhead(tiling: Tiling, target: Target) -> float:
     shape = tiling.variant.shape
-    crowded = 2 * tiling.clusters > resident_clusters(shape, tiling.cluster_blocks, device)
-    if shape.few_rows:
-        launch = FEW_ROWS_LAUNCH + shape.rows * FEW_ROWS_ROW + FEW_ROWS_NO_ROOM * (crowded and tiling.splits > 1)
+    crowded = 2 * tiling.clusters > target.resident_clusters(tiling.cluster_blocks, shape.blocks_per_sm)
+    if shape.small_m:
+        launch = SMALL_M_LAUNCH + shape.rows * SMALL_M_ROW + SMALL_M_NO_ROOM * (crowded and tiling.splits > 1)
     else:
         launch = LAUNCH + NO_ROOM_FOR_NEXT * crowded
     return launch + CLUSTER_PEER * (tiling.cluster_blocks - 1)
 
 
-def predict(problem: Problem, tiling: Tiling, device: Target) -> float:
+def predict(problem: Problem, tiling: Tiling, target: Target) -> float:
     shape = tiling.variant.shape
     results = min(shape.rows, problem.rows) * tiling.variant.tile_columns / RESULTS
-    epilogue = 0 if shape.few_rows else EPILOGUE_START + results * _epilogue(problem, shape.swapped) * 2 / shape.groups
+    epilogue = 0 if shape.small_m else EPILOGUE_START + results * _epilogue(problem, shape.swap_ab) * 2 / shape.groups
     split = SPLIT + SPLIT_SUM * results * problem.parts if tiling.splits > 1 else 0
-    loop = ceil_div(tiling.steps, tiling.splits) * _step(problem, tiling)
-    if not shape.few_rows:  # blocks that share an SM share its tensor cores
-        loop *= ceil_div(tiling.clusters * tiling.cluster_blocks, device.sms)
+    loop = ceil_div(tiling.k_tiles, tiling.splits) * _iteration(problem, tiling, target)
+    if not shape.small_m:  # blocks that share an SM share its tensor cores
+        loop *= ceil_div(tiling.clusters * tiling.cluster_blocks, target.sms)
     later_tiles = ceil_div(tiling.unit_rows * tiling.unit_columns, tiling.clusters) - 1
     if problem.channels:  # the loop may be so short that the teams' epilogues overlap one another
         whole = CHANNELS_START + loop + epilogue
@@ -140,10 +134,10 @@ def predict(problem: Problem, tiling: Tiling, device: Target) -> float:
         loops, pauses = loop + later_tiles * max(loop, epilogue), 0.0
     else:
         loops, pauses = loop + later_tiles * loop, later_tiles * (epilogue + RESTART * (not problem.grouped))
-    main = _slowest(loops, _memory(problem, tiling, device)) + UNHIDDEN * loop * (1 + later_tiles)
-    return _overhead(tiling, device) + main + pauses + split + epilogue
+    main = _slowest(loops, _memory(problem, tiling, target)) + UNHIDDEN * loop * (1 + later_tiles)
+    return _overhead(tiling, target) + main + pauses + split + epilogue
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem, device: Target) -> Tiling:
-    return min(tilings(problem, device), key=lambda tiling: predict(problem, tiling, device))
+def choose(problem: Problem, target: Target) -> Tiling:
+    return min(tilings(problem, target), key=lambda tiling: predict(problem, tiling, target))

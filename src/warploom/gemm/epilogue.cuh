@@ -1,47 +1,48 @@
-// What both kernels do between the accumulators and the result: add the biases, then run the generated `finish`.
+// What every epilogue does between the accumulators and the result: add the biases, then run the generated Program.
 #pragma once
-#include "gemm/schedule.cuh"
-#include "include/view.cuh"
+#include "gemm/common.cuh"
 
 // All that is read for N neighbouring results in each of two rows.
-template <int N> struct Inputs {
+template <class C, int N> struct EpilogueInputs {
+  static constexpr int PARTS = C::Tile::PARTS;
   Loaded<N, BiasView> biases[PARTS];
-  Operands<N> operands[2];
+  Program::Operands<N> operands[2];
 
   // What lies past the result's edge is never stored, so any value serves for it.
   INLINE void read(const Arguments& a, const Segment& segment, const int (&rows)[2], int column) {
     if (column >= segment.width) return;
     UNROLL for (int part = 0; part < PARTS; part++) {
       const BiasView& bias = segment.biases[part];
-      if (ANY_BIAS && (EVERY_BIAS || bias.data)) biases[part] = load<N>(bias, bias.data, column, segment.width);
+      const bool given = Segment::ANY_BIAS && (Segment::EVERY_BIAS || bias.data);
+      if (given) biases[part] = load<N>(bias, bias.data, column, segment.width);
       else biases[part] = {};
     }
     UNROLL for (int row = 0; row < 2; row++)
       operands[row].read(a, min(rows[row], a.rows - 1), segment.column + column, segment.column + segment.width);
   }
 
-  // `product(part)` is the accumulator of the row's result i.
-  template <class Product> INLINE float result(const Arguments& a, int row, int i, Product product) const {
-    float products[PARTS];
+  // `sum(part)` is the accumulator of the row's result i.
+  INLINE float result(const Arguments& a, int row, int i, auto sum) const {
+    float sums[PARTS];
     UNROLL for (int part = 0; part < PARTS; part++)
-      products[part] = ANY_BIAS ? product(part) + biases[part][i] : product(part);
-    return operands[row].finish(a, products, i);
+      sums[part] = Segment::ANY_BIAS ? sum(part) + biases[part][i] : sum(part);
+    return operands[row].finish(a, sums, i);
   }
 };
 
-// Prefetches bring the epilogue's inputs to L2 during the main loop. One brings a span of a row.
-constexpr int SPAN = 32, SPANS = TILE_COLUMNS / SPAN;
+// Brings those inputs to L2 during the mainloop, a span of a row at a time.
+template <class C> struct EpiloguePrefetch {
+  static constexpr int SPAN = 32, SPANS = C::Tile::N / SPAN;
 
-INLINE int span_column(const Arguments& a, const Tile& tile, int span) {
-  return min(tile.column + span * SPAN, a.segments[tile.segment].width - 1);
-}
-
-INLINE void prefetch_span(const Arguments& a, const Tile& tile, int row, int span) {
-  prefetch_operands(a, min(row, a.rows - 1), a.segments[tile.segment].column + span_column(a, tile, span));
-}
-
-// By one warp.
-INLINE void prefetch_biases(const Arguments& a, const Tile& tile) {
-  UNROLL for (const BiasView& bias : a.segments[tile.segment].biases)
-    if (ANY_BIAS && bias.data && lane_index() < SPANS) prefetch(bias, 0, span_column(a, tile, lane_index()));
-}
+  static INLINE int column(const Arguments& a, const WorkTile& tile, int span) {
+    return min(tile.column + span * SPAN, a.segments[tile.segment].width - 1);
+  }
+  static INLINE void span(const Arguments& a, const WorkTile& tile, int row, int span) {
+    Program::prefetch_operands(a, min(row, a.rows - 1), a.segments[tile.segment].column + column(a, tile, span));
+  }
+  // By one warp.
+  static INLINE void biases(const Arguments& a, const WorkTile& tile) {
+    UNROLL for (const BiasView& bias : a.segments[tile.segment].biases)
+      if (Segment::ANY_BIAS && bias.data && lane_index() < SPANS) prefetch(bias, 0, column(a, tile, lane_index()));
+  }
+};

@@ -73,6 +73,14 @@ Step = tuple[Any, ...]
 PRODUCT, OPERAND, NUMBER = LEAVES = "product", "operand", "number"
 
 
+def _expression(step: Step) -> str:
+    name, *arguments = step
+    leaves = {PRODUCT: "sums[{0}]", OPERAND: "values{0}[i]", NUMBER: "a.numbers[{0}]"}
+    if name in leaves:
+        return leaves[name].format(*arguments)
+    return PRIMITIVES[name].cuda.format(*(f"v{argument}" for argument in arguments))
+
+
 class Program(NamedTuple):
     """The last step is the result. Numbers stand apart from the steps so that a new value needs no new kernel."""
 
@@ -104,6 +112,27 @@ class Program(NamedTuple):
         names = [name for name, *_ in self.steps if name not in LEAVES]
         cheap = sum(name in _CHEAP or PRIMITIVES[name].boolean for name in names)
         return cheap, len(names) - cheap
+
+    def source(self, operands: int) -> str:
+        """For gemm/epilogue.cuh. The arguments hold a view `operand<i>` of type `Operand<i>` for each operand."""
+        each = range(operands)
+        lines = [
+            '#include "gemm/functions.cuh"',
+            '#include "include/view.cuh"',
+            f"struct Program {{\n  static constexpr int OPERANDS = {operands};",
+            "  template <int N> struct Operands {",
+            *(f"    Loaded<N, Operand{i}> values{i};" for i in each),
+            "    INLINE void read(const Arguments& a, int row, int column, int end) {",
+            *(f"      values{i} = load<N>(a.operand{i}, row_start(a.operand{i}, row), column, end);" for i in each),
+            "    }",
+            "    INLINE float finish(const Arguments& a, const float* sums, int i) const {",
+            *(f"      [[maybe_unused]] const float v{i} = {_expression(step)};" for i, step in enumerate(self.steps)),
+            f"      return v{len(self.steps) - 1};\n    }}\n  }};",
+            "  static INLINE void prefetch_operands(const Arguments& a, int row, int column) {",
+            *(f"    prefetch(a.operand{i}, row, column);" for i in each),
+            "  }\n};",
+        ]
+        return "\n".join(lines)
 
     def dumps(self) -> str:
         """As text, which is how a program passes through a compiled graph."""

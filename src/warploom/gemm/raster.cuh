@@ -1,5 +1,5 @@
-// In a grouped product a band is tiles of one expert, so that all the readers of a tile of its weight run together.
-// A tile's entry in the table says where it lies in its band.
+// The rasterisation of a grouped GEMM. A band is tiles of one expert, so that all the readers of a tile of its B run
+// together. A tile's entry in the table says where it lies in its band.
 #pragma once
 #include "include/types.cuh"
 

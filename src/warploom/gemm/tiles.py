@@ -1,109 +1,58 @@
-"""Tile shapes, the pipeline that each declares, and how tiles are dealt to blocks."""
+"""A kernel's tile and policies, the pipeline that they declare, and how tiles are dealt to blocks."""
 
 import contextlib
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from warploom.gemm.im2col import Route
-from warploom.gemm.problem import DENSE, Form
-from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
+from warploom.gemm.policies.operand_a import OperandA
+from warploom.gemm.policies.operand_b import OperandB
+from warploom.gemm.shapes import MAX_STAGES, Shape
+from warploom.gemm.wgmma import LINE_BYTES, SLAB, WARP_ROWS
 from warploom.pipeline import Buffer, Peers, Pipeline, Plan, Role, Steps, Tiles
-from warploom.pipeline.declare import Loop, Use
 from warploom.pipeline.registers import GROUP_WARPS, LANES
 from warploom.runtime.integers import round_up
 
-PLACES_BYTES = 16  # that say where the values of a 2:4 weight's line belong
 TERM_BYTES = 8  # a channel's factor and shift
-MAX_STAGES = 16
 ENOUGH_STAGES, ENOUGH_STAGING = 4, 2
-MATH_REGISTERS = 232  # the most that each of two warpgroups can have beside a loader
-THREE_GROUP_REGISTERS = 152
+TWO_GROUP_REGISTERS, THREE_GROUP_REGISTERS = 232, 152  # the most that each consumer can have beside a producer
 EPILOGUE_REGISTERS = 104  # beside the accumulators
 SPLITS = (1, 2, 3, 4, 6)
-MOST_SPLIT_ACCUMULATORS = 128 * 160  # larger tiles seldom gain from a split, whose code is a third of their compile
-HELPER_WARPS = 12  # with the four that multiply, a warp for each row of a fused norm
-WIDENING_HELPER_WARPS = 4  # which leaves the others registers to widen a weight in
-NORM_BYTES = 48 * 1024  # for a fused norm: x and the parameters, then eight bytes of moments for each row
-RESIDENT_ROWS = 16
-RESIDENT_BYTES = NORM_BYTES - RESIDENT_ROWS * 8
-
-
-class Shape(NamedTuple):
-    """What is compiled in. Everything else about a launch, M, N and K included, is an argument."""
-
-    rows: int  # of x
-    columns: int  # rows of the weight, both parts of a gated one together
-    groups: int = 1  # warpgroups that share a tile's rows
-    teams: int = 1  # sets of them that take tiles in turn
-    slabs: int = 1  # to a step
-    blocks_per_sm: int = 1
-    few_rows: bool = False
-    stages: int = MAX_STAGES  # at most
-    weight_first: bool = False  # many rows, but with the weight on wgmma's 64-row side as for few
-
-    @property
-    def swapped(self) -> bool:
-        return self.few_rows or self.weight_first
-
-    @property
-    def accumulators(self) -> int:
-        """A thread's."""
-        return self.rows * self.columns // (self.groups * GROUP_WARPS * LANES)
-
-    @property
-    def mma_blocks(self) -> int:
-        return (self.columns if self.swapped else self.rows) // self.groups // MMA_ROWS
-
-    @property
-    def step_depth(self) -> int:
-        return self.slabs * SLAB
-
-    @property
-    def can_split(self) -> bool:
-        return self.teams == 1 and self.rows * self.columns <= MOST_SPLIT_ACCUMULATORS
 
 
 class Variant(NamedTuple):
-    """A shape, and what the problem's layout asks of its pipeline."""
+    """All that decides a kernel's pipeline."""
 
     shape: Shape
+    a: OperandA
+    b: OperandB
     parts: int
     out_bytes: int
-    gather: bool  # TMA cannot address the weight
-    fused_norm: bool
     many_operands: bool = False
-    form: Form = DENSE  # with `promote` only if the main loop does
-    route: Route = Route.TMA
     channels: bool = False  # see gemm/channels.cuh
     staged_residual: bool = False
 
     @property
-    def promoted(self) -> bool:
-        return bool(self.form.activations) and self.form.promote
-
-    @property
     def in_flight(self) -> int:
-        """wgmma groups that stay unfinished from step to step."""
-        return 0 if self.shape.swapped or self.promoted or self.route == Route.DIRECT else 1
+        """wgmma groups that stay unfinished from one iteration of the mainloop to the next."""
+        return 0 if self.shape.swap_ab or self.b.promote or self.a.in_registers else 1
 
     @property
-    def step_depth(self) -> int:
-        return self.shape.step_depth * (2 if self.form.activations else 1)
+    def gathers(self) -> bool:
+        return self.a.gathered or not self.b.by_tma
 
     @property
-    def weight_slabs(self) -> int:
-        return self.shape.slabs // (2 if self.form.halved else 1)
+    def multicasts(self) -> bool:
+        return self.a.by_tma and self.b.by_tma and not self.shape.small_m
 
     @property
-    def resident_x(self) -> bool:
-        """The fused norm of gemm/normaliser.cuh."""
-        return self.fused_norm and self.shape.rows <= RESIDENT_ROWS
+    def tile_depth(self) -> int:
+        return self.shape.k_blocks * (LINE_BYTES // self.b.activations.itemsize if self.b.activations else SLAB)
 
     @property
-    def scaled_x(self) -> bool:
-        """The fused norm of gemm/scaler.cuh."""
-        return self.fused_norm and not self.resident_x
+    def b_lines(self) -> int:
+        """In a stage."""
+        return self.shape.columns * self.shape.k_blocks // self.b.compression
 
     @property
     def tile_columns(self) -> int:
@@ -122,9 +71,34 @@ class Variant(NamedTuple):
         """A warp's, for each tile."""
         return self.shape.mma_blocks * self.tile_columns // self.box_columns
 
+    @property
+    def consumer(self) -> Role:
+        shape = self.shape
+        role = Role("Consumer", GROUP_WARPS * shape.groups * shape.teams, teams=shape.teams)
+        most = TWO_GROUP_REGISTERS if shape.groups * shape.teams < 3 else THREE_GROUP_REGISTERS
+        needs = shape.accumulators + max(EPILOGUE_REGISTERS, shape.columns * self.b.promote)
+        return role if shape.small_m else replace(role, registers=min(most, needs))
+
+    def __str__(self) -> str:
+        shape = self.shape
+        traits = {
+            self.a.name: self.a.name != OperandA.name,
+            self.b.name: self.b.name != OperandB.name,
+            "promoted": self.b.promote,
+            f"{shape.groups} warpgroups": shape.groups > 1,
+            "ping-pong": shape.teams > 1,
+            "channels": self.channels,
+            "residual": self.staged_residual,
+            f"{8 * self.out_bytes}-bit result": self.out_bytes != 2,
+            "narrow boxes": self.many_operands,
+            f"{shape.stages} stages": shape.stages < MAX_STAGES,
+        }
+        size = f"{'small-M' if shape.small_m else 'tiled'} {shape.rows}x{shape.columns}x{self.tile_depth}"
+        return ", ".join([f"gemm {size}", *filter(traits.get, traits)])
+
 
 class Tiling(NamedTuple):
-    """How one problem is laid over the card. See gemm/schedule.cuh."""
+    """How one problem is laid over the GPU. See Block in gemm/common.cuh."""
 
     variant: Variant
     cluster_rows: int = 1
@@ -132,10 +106,10 @@ class Tiling(NamedTuple):
     splits: int = 1
     unit_rows: int = 1
     unit_columns: int = 1
-    steps: int = 1
+    k_tiles: int = 1
     clusters: int = 1
-    band: int = 1
-    prefetch_steps: int = 0
+    band: int = 1  # rows of units that the rasterisation takes together
+    prefetch_k_tiles: int = 0
     experts: int = 1  # that are likely to have rows, as `unit_rows` is then only likely
 
     @property
@@ -147,75 +121,31 @@ class Tiling(NamedTuple):
         return self.unit_rows <= self.experts
 
 
-def math_role(variant: Variant) -> Role:
-    shape = variant.shape
-    role = Role("Math", GROUP_WARPS * shape.groups * shape.teams, teams=shape.teams)
-    needs = min(
-        MATH_REGISTERS if shape.groups * shape.teams < 3 else THREE_GROUP_REGISTERS,
-        shape.accumulators + max(EPILOGUE_REGISTERS, shape.columns * variant.promoted),
-    )
-    return role if shape.few_rows else replace(role, registers=needs)
-
-
-def _name(variant: Variant) -> str:
-    shape = variant.shape
-    traits = {
-        variant.form.kind: variant.form != DENSE,
-        "promoted": variant.promoted,
-        f"{shape.groups} warpgroups": shape.groups > 1,
-        "ping-pong": shape.teams > 1,
-        "gathered": variant.gather,
-        variant.route.value: variant.route != Route.TMA,
-        "channels": variant.channels,
-        "residual": variant.staged_residual,
-        "8-bit result": variant.out_bytes == 1,
-        "fused norm": variant.fused_norm,
-        "fp32 result": variant.out_bytes == 4,
-        "narrow boxes": variant.many_operands,
-        f"{shape.stages} stages": shape.stages < MAX_STAGES,
-    }
-    size = f"{'few rows' if shape.few_rows else 'tiled'} {shape.rows}x{shape.columns}x{variant.step_depth}"
-    return ", ".join([f"gemm {size}", *filter(traits.get, traits)])
-
-
 def _declare(variant: Variant, staging_slots: int) -> Pipeline:
-    shape = variant.shape
-    math, loader = (
-        math_role(variant),
-        Role("Loader", GROUP_WARPS if variant.gather or variant.route == Route.GATHERED else 1),
-    )
-    weight = Buffer("Weight", variant.weight_slabs * shape.columns * LINE_BYTES)
-    x = Buffer("X", NORM_BYTES if variant.resident_x else shape.slabs * shape.rows * LINE_BYTES)
+    shape, a, b, consumer = variant.shape, variant.a, variant.b, variant.consumer
+    producer = Role("Producer", GROUP_WARPS if variant.gathers else 1)
+    a_buffers, row_sums, b_buffers = a.buffers(shape), a.row_sums(shape), b.buffers(variant.b_lines)
+    b_tile = Buffer("BTile", variant.b_lines * LINE_BYTES)
     boxes = staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes
-    staging = Buffer("Staging", math.warps * (boxes + variant.channels * shape.columns * TERM_BYTES))
+    staging = [Buffer("Staging", consumer.warps * (boxes + variant.channels * shape.columns * TERM_BYTES))]
+    staging = [] if shape.swap_ab else staging
 
-    def store() -> list[Use]:
-        return [] if shape.swapped else [math.keeps(staging)]
-
-    # A pair of blocks shares the weight or, with the same barriers and counts, x.
-    sharers = None if shape.few_rows or variant.route != Route.TMA else Peers("sharers", (1, 2))
-    fills = [loader.writes(weight) if variant.gather else loader.loads(weight, shared_by=sharers)]
-    phases: list[Use | Loop] = []
-    gains = [Buffer("Gains", shape.slabs * LINE_BYTES)] * variant.scaled_x
-    squares = [math.keeps(Buffer("Squares", shape.rows * 4))] * variant.scaled_x
-    places = [Buffer("Places", variant.weight_slabs * shape.columns * PLACES_BYTES)] * (variant.form.kind == "2:4")
-    ringed = [x] * (variant.route != Route.DIRECT)
-    unshared = ringed * (not variant.resident_x) + gains + places
-    if variant.resident_x:
-        helpers = Role("Helpers", WIDENING_HELPER_WARPS if variant.form.kind == "w8a16" else HELPER_WARPS)
-        phases += math.writes(x), helpers.writes(x)
-    if variant.route == Route.GATHERED:
-        fills.append(loader.writes(x))
-    elif unshared:
-        fills.insert(0, loader.loads(*unshared))
-    reads = math.reads(*ringed, weight, *gains, *places, in_flight=variant.in_flight)
-    phases.append(Tiles(Steps(*fills, reads), *store(), *squares))
+    # A pair of blocks shares B or, with the same barriers and counts, A.
+    sharers = Peers("sharers", (1, 2)) if variant.multicasts else None
+    fills = [producer.loads(b_tile, shared_by=sharers) if b.by_tma else producer.writes(b_tile)]
+    if unshared := a_buffers * a.by_tma + b_buffers:
+        fills.insert(0, producer.loads(*unshared))
+    if a.gathered:
+        fills.append(producer.writes(*a_buffers))
+    mainloop = Steps(*fills, consumer.reads(*a_buffers, b_tile, *b_buffers, in_flight=variant.in_flight))
+    phases = [*a.prologue(consumer, a_buffers, b), Tiles(mainloop, *map(consumer.keeps, staging + row_sums))]
     if shape.can_split:
-        most_warps = max(round_up(math.warps, splits) for splits in SPLITS)  # whose values one block receives
-        values = shape.accumulators // shape.mma_blocks * (shape.mma_blocks + variant.scaled_x)
-        shares = Buffer("Shares", most_warps * LANES * values * 4)
-        phases += math.sends(shares, among=Peers("splits", SPLITS)), math.reads(shares), *store()
-    return Pipeline(_name(variant), *phases, max_stages=shape.stages, blocks_per_sm=shape.blocks_per_sm)
+        most_warps = max(round_up(consumer.warps, splits) for splits in SPLITS)  # whose values one block receives
+        values = shape.accumulators // shape.mma_blocks * (shape.mma_blocks + len(row_sums))
+        partials = Buffer("Partials", most_warps * LANES * values * 4)
+        phases += consumer.sends(partials, among=Peers("splits", SPLITS)), consumer.reads(partials)
+        phases += map(consumer.keeps, staging)
+    return Pipeline(str(variant), *phases, max_stages=shape.stages, blocks_per_sm=shape.blocks_per_sm)
 
 
 @cache

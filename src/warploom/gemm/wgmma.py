@@ -1,10 +1,9 @@
-"""The device code that has to be written as text: the wgmma instruction and the traced epilogue."""
+"""The wgmma instruction, which has to be written as text, and the sizes of include/mma/wgmma.cuh."""
 
 from functools import cache
 
 import torch
 
-from warploom.gemm.program import NUMBER, OPERAND, PRIMITIVES, PRODUCT, Step
 from warploom.runtime.arguments import C_TYPES
 
 MMA_ROWS, WARP_ROWS = 64, 16
@@ -29,7 +28,7 @@ def mma_source(
 ) -> str:
     """With None for `transpose_left`, that operand is four registers of each thread and not a descriptor.
 
-    With a selector the left operand is 2:4, and that pair of each four lanes says where its values belong.
+    With a selector the left operand is 2:4, and that pair of each four lanes gives its metadata.
     """
     count, sparse = columns // 2, selector is not None
     if transpose_left is None:
@@ -43,41 +42,10 @@ def mma_source(
     operand = operand if len(left) == 1 else f"{{{operand}}}"
     bound = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
     depth = _MMA_BYTES // dtype.itemsize * (1 + sparse)
-    parameters = f"{sum_type} (&sums)[{count}], {left_type} left, u64 right, {'u32 places, ' * sparse}int accumulate"
+    parameters = f"{sum_type} (&sums)[{count}], {left_type} left, u64 right, {'u32 metadata, ' * sparse}int accumulate"
     return f"""INLINE void {name}({parameters}) {{
   asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{right + 1}, 0;"
     "wgmma.mma_async{".sp" * sparse}.sync.aligned.m64n{columns}k{depth}.{types} {{{registers}}},"
     "{operand}, %{right}, {f"%{right + 2}, {selector}, " * sparse}p{options}; }}"
-    : {bound} : {", ".join(left)}, "l"(right), "r"(accumulate){', "r"(places)' * sparse});
+    : {bound} : {", ".join(left)}, "l"(right), "r"(accumulate){', "r"(metadata)' * sparse});
 }}"""
-
-
-def _expression(step: Step) -> str:
-    name, *arguments = step
-    leaves = {PRODUCT: "products[{0}]", OPERAND: "values{0}[i]", NUMBER: "a.numbers[{0}]"}
-    if name in leaves:
-        return leaves[name].format(*arguments)
-    return PRIMITIVES[name].cuda.format(*(f"v{argument}" for argument in arguments))
-
-
-def epilogue_source(steps: tuple[Step, ...], operands: int) -> str:
-    """For gemm/epilogue.cuh. The arguments hold a view `operand<i>` of type `Operand<i>` for each operand."""
-    each = range(operands)
-    lines = [
-        '#include "gemm/functions.cuh"',
-        '#include "include/view.cuh"',
-        "template <int N> struct Operands {",
-        *(f"  Loaded<N, Operand{i}> values{i};" for i in each),
-        "  INLINE void read(const Arguments& a, int row, int column, int end) {",
-        *(f"    values{i} = load<N>(a.operand{i}, row_start(a.operand{i}, row), column, end);" for i in each),
-        "  }",
-        "  INLINE float finish(const Arguments& a, const float (&products)[PARTS], int i) const {",
-        *(f"    [[maybe_unused]] const float v{index} = {_expression(step)};" for index, step in enumerate(steps)),
-        f"    return v{len(steps) - 1};",
-        "  }",
-        "};",
-        "INLINE void prefetch_operands(const Arguments& a, int row, int column) {",
-        *(f"  prefetch(a.operand{i}, row, column);" for i in each),
-        "}",
-    ]
-    return "\n".join(lines)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warploom.gemm.problem import VECTOR
 from warploom.runtime.integers import ceil_div
+from warploom.runtime.layout import VECTOR
 
 
 class Shard(NamedTuple):

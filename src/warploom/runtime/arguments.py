@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 
 C_TYPES = {
@@ -184,6 +185,12 @@ class Packed:
 
     def of_kind(self, kind: type) -> Iterator[tuple[int, Any]]:
         return ((position, value) for position, value in self.blanks if isinstance(value, kind))
+
+
+def divisor(value: int) -> Record:
+    """A number that a kernel divides by, as a multiplication and a shift."""
+    shift = 31 + (value - 1).bit_length()
+    return Record("Divisor", multiplier=Long(ceil_div(1 << shift, value)), shift=shift, value=value)
 
 
 def view(type_name: str, layout: Layout, *, vector: int = 1, general: bool = False) -> Record:

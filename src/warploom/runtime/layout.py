@@ -8,6 +8,7 @@ import torch
 from warploom.runtime.integers import ceil_div
 
 VECTOR_BYTES = 16  # the widest access of a thread, and the alignment that TMA asks of addresses and strides
+VECTOR = 8  # 16-bit elements in one
 
 
 def row_pitch(width: int, dtype: torch.dtype) -> int:

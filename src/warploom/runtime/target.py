@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
     def resident_clusters(self, cluster_blocks: int, blocks_per_sm: int) -> int:
         """How many it is sure to hold at once: none of a size that it lacks."""
-        if self.grain:  # its sets may all lie in different GPCs
+        if self.grain and cluster_blocks <= self.arch.max_cluster:  # its sets may all lie in different GPCs
             return self.sms // self.grain * (self.grain * blocks_per_sm // cluster_blocks)
         return int(self.sms * dict(self.cluster_reach).get(cluster_blocks, 0)) * blocks_per_sm // cluster_blocks
 

@@ -24,32 +24,32 @@ def _forget() -> None:
 settings.on_retune.append(_forget)
 
 
-def path_for(device: Target) -> Path | None:
+def path_for(target: Target) -> Path | None:
     if settings.tuning is not ...:
         return settings.tuning
-    return settings.cache and settings.cache / file.FILE_NAME.format(card=file.card_name(device))
+    return settings.cache and settings.cache / file.FILE_NAME.format(card=file.card_name(target))
 
 
-def read(path: Path, device: Target | None) -> file.Table:
+def read(path: Path, target: Target | None) -> file.Table:
     """The default file need not exist, but one that the user named must."""
-    table = file.read(path, device)
+    table = file.read(path, target)
     if table is None and settings.tuning is not ...:
         raise file.Unusable("it does not exist")
     return table or {}
 
 
-def _table(device: Target) -> file.Table:
-    """A compute group has none: what was quickest on the whole card says little about a part of it."""
-    if device.grain or (path := path_for(device)) is None:
+def _table(target: Target) -> file.Table:
+    """A green context has none: what was quickest on the whole GPU says little about a part of it."""
+    if target.grain or (path := path_for(target)) is None:
         return {}
     with _lock:
-        if (path, device) in _tables:
-            return _tables[path, device]
+        if (path, target) in _tables:
+            return _tables[path, target]
         try:
-            _tables[path, device] = read(path, device)
-            return _tables[path, device]
+            _tables[path, target] = read(path, target)
+            return _tables[path, target]
         except file.Unusable as error:
-            _tables[path, device] = {}
+            _tables[path, target] = {}
             message = f"warploom ignores the tuning file {path}: {error}"
             fresh = message not in _reported
             _reported.add(message)
@@ -58,15 +58,15 @@ def _table(device: Target) -> file.Table:
     return {}
 
 
-def tuned_tiling(problem: Problem, device: Target) -> Tiling | None:
+def tuned_tiling(problem: Problem, target: Target) -> Tiling | None:
     """The entry is checked again on the problem itself, which may be harder than its key says."""
-    table = _table(device)
+    table = _table(target) if problem.b.tunable else {}
     choice = table.get(Key.of(problem)) if table else None
-    return choice.tiling(problem, device) if choice else None
+    return choice.tiling(problem, target) if choice else None
 
 
-def tuned_variants(problem: Problem, device: Target) -> list[Variant]:
+def tuned_variants(problem: Problem, target: Target) -> list[Variant]:
     """Those that the table names for this problem with any number of rows."""
-    key = Key.of(problem)
-    named = (choice.variant(problem) for other, choice in _table(device).items() if other._replace(m=key.m) == key)
+    key, table = Key.of(problem), _table(target) if problem.b.tunable else {}
+    named = (choice.variant(problem) for other, choice in table.items() if other._replace(m=key.m) == key)
     return [variant for variant in named if variant]

@@ -5,11 +5,14 @@ from typing import NamedTuple
 import torch
 
 from warploom.gemm import candidates
-from warploom.gemm.problem import VECTOR, NormLayout, Problem, Segment
+from warploom.gemm.norm import NormLayout
+from warploom.gemm.policies.operand_b import Segment
+from warploom.gemm.problem import Problem
 from warploom.gemm.program import LEAVES, PRODUCT, Program
-from warploom.gemm.tiles import Shape, Tiling, Variant
+from warploom.gemm.shapes import Shape
+from warploom.gemm.tiles import Tiling, Variant
 from warploom.runtime.arguments import TensorMap
-from warploom.runtime.layout import Layout
+from warploom.runtime.layout import Layout, row_pitch
 from warploom.runtime.target import Target
 
 OPERAND_KINDS = ("scalar", "per_column", "per_row", "matrix")
@@ -44,7 +47,7 @@ class Key(NamedTuple):
             k=problem.depth,
             dtype=str(problem.x.dtype).removeprefix("torch."),
             out_dtype=str(problem.out.dtype).removeprefix("torch."),
-            weight="strided" if problem.gather else "transposed" if problem.transposed else "rows",
+            weight="transposed" if problem.b.transposed else "rows" if problem.b.by_tma else "strided",
             gated=problem.parts == 2,
             bias=any(problem.biases),
             norm=None if problem.norm is None else "layer" if problem.norm.centre else "rms",
@@ -70,18 +73,20 @@ class Key(NamedTuple):
         dtype, parts = getattr(torch, self.dtype), 1 + self.gated
 
         def matrix(rows: int, columns: int) -> Layout:
-            return Layout(0, (rows, columns), (-(-columns // VECTOR) * VECTOR, 1), dtype)
+            return Layout(0, (rows, columns), (row_pitch(columns, dtype), 1), dtype)
 
         def segment(width: int) -> Segment:
             weight = matrix(self.k, width).transposed() if self.weight == "transposed" else matrix(width, self.k)
             weight = weight._replace(misalignment=dtype.itemsize * (self.weight == "strided"))
-            return Segment(0, (weight,) * parts, (Layout.dense(0, (width,), dtype) if self.bias else None,) * parts)
+            bias = Layout.dense(0, (width,), dtype) if self.bias else None
+            return Segment(0, width, ((weight,),) * parts, (bias,) * parts)
 
         out = Layout.dense(0, (self.m, sum(self.n)), getattr(torch, self.out_dtype))
         return Problem(
             x=matrix(self.m, self.k),
             norm=NormLayout(self.norm == "layer", None, None, 0) if self.norm else None,
             segments=tuple(map(segment, self.n)),
+            depth=self.k,
             program=Program(((PRODUCT, 0),), ()),
             operands=(out,) * len(self.operands),
             out=out,
@@ -95,9 +100,9 @@ class Choice(NamedTuple):
     columns: int
     groups: int
     teams: int
-    slabs: int
+    slabs: int  # K blocks
     blocks_per_sm: int
-    few_rows: bool
+    few_rows: bool  # small M
     stages: int
     fused_norm: bool
     cluster_rows: int
@@ -107,14 +112,14 @@ class Choice(NamedTuple):
     @classmethod
     def of(cls, tiling: Tiling) -> "Choice":
         variant, shape = tiling.variant, tiling.variant.shape
-        tile = shape.rows, shape.columns, shape.groups, shape.teams, shape.slabs, shape.blocks_per_sm, shape.few_rows
+        tile = shape.rows, shape.columns, shape.groups, shape.teams, shape.k_blocks, shape.blocks_per_sm, shape.small_m
         cluster = tiling.cluster_rows, tiling.cluster_columns, tiling.splits
-        return cls(*tile, candidates.stages_of(variant), variant.fused_norm, *cluster)
+        return cls(*tile, candidates.stages_of(variant), variant.a.fused_norm, *cluster)
 
     def __str__(self) -> str:
         words = [
             f"{self.rows}x{self.columns}",
-            self.few_rows and "few-row",
+            self.few_rows and "small-M",
             self.fused_norm and "fused-norm",
             self.groups > 1 and f"groups={self.groups}",
             self.teams > 1 and f"teams={self.teams}",
@@ -126,18 +131,18 @@ class Choice(NamedTuple):
         return " ".join(word for word in words if isinstance(word, str))
 
     def variant(self, problem: Problem) -> Variant | None:
-        """None unless the menu offers it for such a problem, with some number of rows."""
+        """None unless it is a candidate for such a problem, with some number of rows."""
         shape = Shape(self.rows, self.columns, self.groups, self.teams, self.slabs, self.blocks_per_sm, self.few_rows)
         for variant in candidates.tunable_variants(problem):
-            if (variant.shape, variant.fused_norm) == (
+            if (variant.shape, variant.a.fused_norm) == (
                 shape,
                 self.fused_norm,
             ) and self.stages >= candidates.FEWEST_STAGES:
                 return candidates.with_stages(variant, self.stages)
         return None
 
-    def tiling(self, problem: Problem, device: Target) -> Tiling | None:
-        """Picked from the menu and never built from these numbers, so that no file can make a kernel hang."""
+    def tiling(self, problem: Problem, target: Target) -> Tiling | None:
+        """Picked from the candidates and never built from these numbers, so that no file can make a kernel hang."""
         variant, cluster = self.variant(problem), (self.cluster_rows, self.cluster_columns, self.splits)
-        offered = candidates.tilings_of(problem, variant, device) if variant else ()
+        offered = candidates.tilings_of(problem, [variant] if variant else [], target)
         return next((t for t in offered if (t.cluster_rows, t.cluster_columns, t.splits) == cluster), None)

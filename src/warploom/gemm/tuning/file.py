@@ -12,7 +12,7 @@ from warploom.runtime.target import Target
 
 FORMAT, VERSION = "warploom-tuning", 1
 FILE_NAME = "tuning-{card}.json"
-# So that a table made on a card is found when `warploom compile --card` plans for that card.
+# So that a table made on a GPU is found when `warploom compile --card` plans for that GPU.
 _SHORT_NAMES = {
     "NVIDIA H100 80GB HBM3": "h100-sxm",
     "NVIDIA H100 PCIe": "h100-pcie",
@@ -66,8 +66,8 @@ _KEY = {
 _CHOICE = {name: _FLAG if name in ("few_rows", "fused_norm") else _COUNT for name in Choice._fields}
 
 
-def card_name(device: Target) -> str:
-    return _SHORT_NAMES.get(device.name) or "-".join(re.findall("[a-z0-9]+", device.name.lower()))
+def card_name(target: Target) -> str:
+    return _SHORT_NAMES.get(target.name) or "-".join(re.findall("[a-z0-9]+", target.name.lower()))
 
 
 def _fields(source: dict[str, Any], rules: Mapping[str, Rule], where: str) -> dict[str, Any]:
@@ -84,29 +84,29 @@ def _key(problem: dict[str, Any], where: str = "") -> Key:
     return key._replace(epilogue=tuple(sorted(key.epilogue)), operands=tuple(sorted(key.operands)))
 
 
-def _parse(document: Any, device: Target | None) -> Table:
+def _parse(document: Any, target: Target | None) -> Table:
     if type(document) is not dict or document.get("format") != FORMAT:
         raise Unusable(f'it is not a tuning file, whose "format" is "{FORMAT}"')
     if type(version := document.get("version")) is not int or version != VERSION:
         raise Unusable(f"its version is {json.dumps(version):.40}, and this warploom reads version {VERSION}")
     card, sms, entries = _fields(document, _HEADER, "").values()
-    if device and (card, sms) != (card_name(device), device.sms):
-        raise Unusable(f"it is for another card, {card} with {sms} SMs, not {card_name(device)} with {device.sms}")
-    device = device or Target(card, sms, read_bandwidth=0)  # which tilings are valid does not depend on bandwidth
+    if target and (card, sms) != (card_name(target), target.sms):
+        raise Unusable(f"it is for another card, {card} with {sms} SMs, not {card_name(target)} with {target.sms}")
+    target = target or Target(card, sms, read_bandwidth=0)  # which tilings are valid does not depend on bandwidth
     table: Table = {}
     for index, entry in enumerate(entries):
         where = f"linear[{index}]"
         problem, tiling = _fields(entry, {"problem": _OBJECT, "tiling": _OBJECT}, f"{where}.").values()
         key = _key(problem, f"{where}.problem.")
         choice = Choice(**_fields(tiling, _CHOICE, f"{where}.tiling."))
-        if choice.tiling(key.example(), device) is None:
+        if choice.tiling(key.example(), target) is None:
             raise Unusable(f"{where}: {choice} is not a valid tiling of {key}")
         if table.setdefault(key, choice) != choice:
             raise Unusable(f"{where} gives a second tiling for {key}")
     return table
 
 
-def _load(path: Path, device: Target | None) -> tuple[dict[str, Any], Table] | None:
+def _load(path: Path, target: Target | None) -> tuple[dict[str, Any], Table] | None:
     try:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -115,18 +115,18 @@ def _load(path: Path, device: Target | None) -> tuple[dict[str, Any], Table] | N
         raise Unusable(f"it cannot be read ({error.strerror})") from error
     except (ValueError, RecursionError) as error:
         raise Unusable(f"it is not JSON ({error})") from error
-    return document, _parse(document, device)
+    return document, _parse(document, target)
 
 
-def read(path: Path, device: Target | None) -> Table | None:
-    """None if there is no such file. Without a device, the file is checked against the card that it names."""
-    return loaded[1] if (loaded := _load(path, device)) else None
+def read(path: Path, target: Target | None) -> Table | None:
+    """None if there is no such file. Without a target, the file is checked against the GPU that it names."""
+    return loaded[1] if (loaded := _load(path, target)) else None
 
 
-def update(path: Path, device: Target, changes: Mapping[Key, Choice | None]) -> None:
+def update(path: Path, target: Target, changes: Mapping[Key, Choice | None]) -> None:
     """Merge into what the file holds now; None removes an entry. A file that `read` refuses is left alone."""
-    header: dict[str, Any] = {"format": FORMAT, "version": VERSION, "card": card_name(device), "sms": device.sms}
-    document, before = _load(path, device) or (header | {"linear": []}, {})
+    header: dict[str, Any] = {"format": FORMAT, "version": VERSION, "card": card_name(target), "sms": target.sms}
+    document, before = _load(path, target) or (header | {"linear": []}, {})
     table = {key: choice for key, choice in {**before, **changes}.items() if choice}
     if table == before:
         return

@@ -14,7 +14,7 @@ from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.compiler.masks import count_fallback
 from warploom.formats.blockwise import FP8_BLOCKWISE
 from warploom.formats.packed import PackedWeight, Weight
-from warploom.gemm.problem import SCALE_BLOCK
+from warploom.gemm.policies.operand_b import SCALE_BLOCK
 from warploom.ops.call import dispatch
 from warploom.ops.gradients import wanting_gradients
 from warploom.ops.moe.dispatch import MoeCall

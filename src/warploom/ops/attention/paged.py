@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.gemm.problem import NormLayout
+from warploom.gemm.norm import NormLayout
 from warploom.ops.attention.kernels.plan import plan_append, plan_paged
 from warploom.ops.attention.problem import K_NORM, Q_NORM, Append, Paged, Settled, Tables
 from warploom.ops.attention.reference import Packing, append, attend_pages, rotate

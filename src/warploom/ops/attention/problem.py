@@ -6,7 +6,7 @@ A call's addresses are its tensors, then `out`, then the scratch. No result is e
 from enum import IntEnum
 from typing import NamedTuple
 
-from warploom.gemm.problem import NormLayout
+from warploom.gemm.norm import NormLayout
 from warploom.runtime.layout import Layout
 
 SMALLEST_HEAD, LARGEST_HEAD, HEAD_STEP = 32, 256, 8

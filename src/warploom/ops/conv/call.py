@@ -209,7 +209,7 @@ class ConvCall(Call):
             channels=Channels(*vectors),
             activation=self.activation,
             residual=residual,
-            device=device,
+            target=device,
             every_size=every_size,
         )
 

@@ -1,4 +1,4 @@
-"""A convolution as a product: pixels are its rows, filters its columns, and taps times channels its K."""
+"""A convolution as an implicit GEMM: pixels are its rows, filters its columns, and taps times channels its K."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ import torch
 from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
 from warploom.gemm.im2col import Neighbours, Pair, Window, tap_pitch
-from warploom.gemm.problem import DENSE, OUT_SCALE, RESIDUAL_SCALE, Channels, Form, Problem, Segment
+from warploom.gemm.policies.operand_b import DENSE, Segment, UnscaledInt8
+from warploom.gemm.problem import OUT_SCALE, RESIDUAL_SCALE, Channels, Problem
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace
@@ -51,7 +52,7 @@ def _can_stage(residual: Layout, out: Layout) -> bool:
 
 
 class _Planner:
-    """Collects the launches that pack operands, and then the product's."""
+    """Collects the launches that pack operands, and then the GEMM's."""
 
     def __init__(self, out: Layout) -> None:
         self.scratch, self.launches = Scratch(out.slot + 1), list[Launch]()
@@ -79,7 +80,7 @@ class _Planner:
     def fold(self, x: Layout, weight: Layout, window: Window) -> tuple[Layout, Layout, Window]:
         """For few channels. The pixels under a row of the window lie side by side, and so can be one tap.
 
-        The product sees an image whose pixels are those runs, which overlap in memory.
+        The GEMM sees an image whose pixels are those runs, which overlap in memory.
         """
         (height, size), (down, across), (top, left), (dilation, _), places, _ = window
         half = VECTOR_BYTES // 2 // x.dtype.itemsize
@@ -92,8 +93,8 @@ class _Planner:
         matrix = _rows(self.pack(weight, tap_pitch(runs) // channels, channels))
         return runs, matrix, Window((height, 1), (down, 1), (top, 0), (dilation, 1), places, folded=True)
 
-    def finish(self, problem: Problem, device: Target, every_size: bool) -> Plan:
-        tilings = map(Tiling, candidates.variants(problem)) if every_size else [cost.choose(problem, device)]
+    def finish(self, problem: Problem, target: Target, every_size: bool) -> Plan:
+        tilings = map(Tiling, candidates.variants(problem)) if every_size else [cost.choose(problem, target)]
         return Plan((*self.launches, *(build(problem, tiling) for tiling in tilings)), self.scratch.nbytes)
 
 
@@ -114,12 +115,12 @@ def _problem(
     operand = None if staged else residual
     return Problem(
         x,
-        None,
-        (Segment(0, (matrix,), (None,)),),
+        (Segment(0, matrix.shape[0], ((matrix,),), (None,)),),
+        matrix.shape[1],
         _program(activation, operand, out),
-        (operand,) if operand else (),
         out,
-        form=DENSE if x.dtype.is_floating_point else Form("bytes"),
+        (operand,) if operand else (),
+        DENSE if x.dtype.is_floating_point else UnscaledInt8(),
         taps=taps,
         channels=channels,
         residual=staged,
@@ -151,7 +152,7 @@ def plan_conv2d(
     channels: Channels,
     activation: str | None,
     residual: Layout | None,
-    device: Target,
+    target: Target,
     every_size: bool = False,
 ) -> Plan:
     """Axes are in PyTorch's order, and padding is that above and to the left. No tensor may be empty.
@@ -171,7 +172,7 @@ def plan_conv2d(
         matrix = planner.matrix(weight, tap_pitch(x))
     plain = window == Window((1, 1), (1, 1), (0, 0), (1, 1), (x.shape[1], x.shape[2])) and TensorMap.can_address(x)
     problem = _problem(x, matrix, None if plain else window, out, channels, activation, residual)
-    return planner.finish(problem, device, every_size)
+    return planner.finish(problem, target, every_size)
 
 
 def plan_gathered(
@@ -180,7 +181,7 @@ def plan_gathered(
     weight: Layout,
     bias: Layout | None,
     out: Layout,
-    device: Target,
+    target: Target,
     every_size: bool = False,
 ) -> Plan:
     """A convolution whose table [taps, rows of out] lists the rows of `features` under each tap."""
@@ -188,4 +189,4 @@ def plan_gathered(
     features = planner.addressable(features)
     matrix = planner.matrix(_channels_last(weight), tap_pitch(features))
     problem = _problem(features, matrix, Neighbours(neighbours), out, Channels(bias=bias))
-    return planner.finish(problem, device, every_size)
+    return planner.finish(problem, target, every_size)

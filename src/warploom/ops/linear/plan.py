@@ -5,15 +5,17 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 import torch
 
-from warploom.formats.format import ROWS, WeightFormat
+from warploom.formats.format import ROWS
+from warploom.formats.layout import WeightLayout
 from warploom.formats.packed import format_of
 from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
-from warploom.gemm.problem import DENSE, VECTOR, NormLayout, Problem, Segment
+from warploom.gemm.norm import NormLayout
+from warploom.gemm.policies.operand_b import DENSE, Segment
+from warploom.gemm.problem import Problem
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace, Value
@@ -21,27 +23,11 @@ from warploom.gemm.tuning.active import tuned_tiling, tuned_variants
 from warploom.ops.linear.call import FIRST_WEIGHT, NORM_WEIGHT, OUT, RESIDUAL, SCALE, Call, X
 from warploom.ops.norm.plan import plan_norm
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.layout import Layout, row_pitch
+from warploom.runtime.layout import VECTOR, Layout, row_pitch
 from warploom.runtime.plan import Launch, Plan, Scratch
 from warploom.runtime.target import Target
 
 _recordings: list[list[Call]] = []
-
-
-class _Block(NamedTuple):
-    """A run of the weight's rows, as it is stored."""
-
-    rows: int
-    values: Layout
-    sides: tuple[Layout, ...]
-
-    def narrow(self, format: WeightFormat | None, first: int, rows: int) -> "_Block":
-        if rows == self.rows:
-            return self
-        if format is None:
-            return _Block(rows, self.values.narrow(0, first, rows), ())
-        values, *sides = format.narrow((self.values, *self.sides), ROWS, first, rows)
-        return _Block(rows, values, tuple(sides))
 
 
 def _cuts(heights: Sequence[int], parts: int) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
@@ -61,20 +47,15 @@ def _cuts(heights: Sequence[int], parts: int) -> Iterator[tuple[int, int, list[t
         )
 
 
-def _segments(
-    blocks: list[_Block], biases: list[Layout | None], format: WeightFormat | None, parts: int
-) -> tuple[Segment, ...]:
-    heights = [block.rows for block in blocks]
+def _segments(blocks: list[WeightLayout], biases: list[Layout | None], parts: int) -> Iterator[Segment]:
+    heights = [block.shape[0] for block in blocks]
     if len(biases) < len(blocks):
         whole = biases[0] if biases else None
         starts = accumulate(heights, initial=0)
         biases = [whole and whole.narrow(0, start, rows) for start, rows in zip(starts, heights, strict=False)]
-    segments = []
     for column, width, places in _cuts(heights, parts):
-        _, values, sides = zip(*(blocks[at].narrow(format, first, width) for at, first in places), strict=True)
         shifts = tuple((bias := biases[at]) and bias.narrow(0, first, width) for at, first in places)
-        segments.append(Segment(column, values, shifts, sides, width) if format else Segment(column, values, shifts))
-    return tuple(segments)
+        yield Segment(column, width, tuple(blocks[at].rows(first, width) for at, first in places), shifts)
 
 
 def _parts_pair_up(call: Call) -> bool:
@@ -116,8 +97,8 @@ def _program(call: Call, slots: list[int]) -> tuple[Program, list[int]]:
     return trace.finish(h)._replace(numbers=numbers), slots
 
 
-def _no_weight(rows: int, x: Layout) -> _Block:
-    return _Block(rows, Layout(x.slot, (rows, 0), (0, 1), x.dtype), ())
+def _no_weight(rows: int, x: Layout) -> WeightLayout:
+    return WeightLayout(None, (Layout(x.slot, (rows, 0), (0, 1), x.dtype),), (rows, 0))
 
 
 def describe_problem(call: Call) -> Problem:
@@ -131,38 +112,32 @@ def describe_problem(call: Call) -> Problem:
     if call.norm is not None:
         parameters = call.norm._centre, call.norm.weight, call.norm.bias
         norm = NormLayout.of(*parameters, first_slot=NORM_WEIGHT, first_number=len(call.numbers()) - 2)
-    sides = [side for side in layouts[first_side:] if side]
-    each = len(sides) // len(call.weights)
+    others = [layout for layout in layouts[first_side:] if layout]
+    format, each = format_of(call.weights[0]), len(others) // len(call.weights)
     blocks = [
-        _Block(
-            rows, Layout.of(tensors[FIRST_WEIGHT + at], FIRST_WEIGHT + at), tuple(sides[at * each : (at + 1) * each])
-        )
-        for at, rows in enumerate(call.heights)
+        WeightLayout(format, (Layout.of(tensors[slot], slot), *others[at * each : (at + 1) * each]), (rows, depth))
+        for at, (slot, rows) in enumerate(enumerate(call.heights, FIRST_WEIGHT))
     ]
-    format = format_of(call.weights[0])
     if format and not depth:
-        format, blocks = None, [_no_weight(block.rows, x) for block in blocks]
-    form = DENSE if format is None else (call.fast_accumulation and format.fast_policy) or format.policy
+        blocks = [_no_weight(rows, x) for rows in call.heights]
     return Problem(
         x=x,
         norm=norm,
-        segments=_segments(
-            blocks, layouts[first_bias:first_operand], format, 1 + (call.gated and _parts_pair_up(call))
-        ),
+        segments=tuple(_segments(blocks, layouts[first_bias:first_operand], 1 + (call.gated and _parts_pair_up(call)))),
+        depth=depth,
         program=program,
         operands=tuple(layout.expand(call.result_shape) for slot in slots if (layout := layouts[slot])),
         out=(layouts[OUT] or Layout.dense(OUT, call.result_shape, call.result_dtype))._replace(slot=len(tensors)),
         constant_weight=bool(call.constant_weight),
-        form=form,
-        sparse_depth=0 if form.quantised or form == DENSE else depth,
+        policy=blocks[0].policy(call.fast_accumulation),
     )
 
 
-def _stages(problem: Problem, scratch: Scratch) -> list[Problem]:
-    """One product, or two where a gated weight's halves do not pair up.
+def _passes(problem: Problem, scratch: Scratch) -> list[Problem]:
+    """One GEMM, or two where a gated weight's halves do not pair up.
 
     The first then leaves its sums in fp32, and the second reads them as operands: those of the up half if the gate has
-    blocks of its own, and otherwise all of them, with no product of its own.
+    blocks of its own, and otherwise all of them, with no GEMM of its own.
     """
     shape, steps = problem.out.shape, problem.program.steps
     width, products = shape[-1], sum(segment.width for segment in problem.segments)
@@ -180,18 +155,18 @@ def _stages(problem: Problem, scratch: Scratch) -> list[Problem]:
     second = replace(problem, segments=gate, program=program, operands=problem.operands + stored)
     if not gate:
         x = scratch.take((problem.x.rows, VECTOR), problem.x.dtype)  # any values serve
-        nothing = Segment(0, (_no_weight(width, x).values,), (None,))
-        second = replace(second, x=x, norm=None, segments=(nothing,), form=DENSE, sparse_depth=0)
+        nothing = Segment(0, width, (_no_weight(width, x).parts,), (None,))
+        second = replace(second, x=x, norm=None, segments=(nothing,), depth=0, policy=DENSE)
     return [first, second]
 
 
 def _launches(problem: Problem, tiling: Tiling, scratch: Scratch) -> tuple[Launch, ...]:
     x = problem.x
-    if tiling.variant.fused_norm or not problem.copies_x:
+    if tiling.variant.a.fused_norm or not problem.copies_x:
         return (build(problem, tiling),)
-    dtype = problem.form.activations or x.dtype
+    dtype = problem.b.activations or x.dtype
     copy = scratch.take((x.rows, row_pitch(problem.depth, dtype)), dtype)
-    scales = scratch.take((x.rows,), torch.float32) if problem.form.activations else None
+    scales = scratch.take((x.rows,), torch.float32) if problem.b.activations else None
     packed = replace(problem, x=copy, norm=None, x_scales=scales)
     return plan_norm(x, problem.norm, copy, scales=scales), build(packed, tiling)
 
@@ -211,27 +186,23 @@ def record_calls() -> Iterator[list[Call]]:
         _recordings.pop()
 
 
-def plan_linear(call: Call, device: Target) -> Plan:
+def plan_linear(call: Call, target: Target) -> Plan:
     if 0 in call.result_shape:
         return Plan(())
     if _recordings:
         _recordings[-1].append(call)
     problem = describe_problem(call)
     scratch, launches = Scratch(problem.out.slot + 1), list[Launch]()
-    for stage in _stages(problem, scratch):
-        tuned = problem.form == DENSE and tuned_tiling(stage, device)
-        launches += _launches(stage, tuned or cost.choose(stage, device), scratch)
+    for each in _passes(problem, scratch):
+        launches += _launches(each, tuned_tiling(each, target) or cost.choose(each, target), scratch)
     return Plan(tuple(launches), scratch.nbytes)
 
 
-def every_kernel(call: Call, device: Target) -> Iterator[Kernel]:
+def every_kernel(call: Call, target: Target) -> Iterator[Kernel]:
     """The kernels that this call could need with any number of rows. Give it several: one row hides the strides."""
     if 0 not in call.result_shape:
         problem = describe_problem(call)
         scratch = Scratch(problem.out.slot + 1)
-        for stage in _stages(problem, scratch):
-            for variant in (
-                *candidates.variants(stage),
-                *(tuned_variants(stage, device) if problem.form == DENSE else ()),
-            ):
-                yield from (launch.kernel for launch in _launches(stage, Tiling(variant), scratch))
+        for each in _passes(problem, scratch):
+            for variant in *candidates.variants(each), *tuned_variants(each, target):
+                yield from (launch.kernel for launch in _launches(each, Tiling(variant), scratch))

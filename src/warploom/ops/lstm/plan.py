@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from warploom.gemm.problem import VECTOR
 from warploom.gemm.wgmma import mma_source
 from warploom.ops.lstm.tiling import SUMS_PITCH, THREADS, Sizes, Tiling
 from warploom.runtime.arguments import Address, Integer, Long, Record
 from warploom.runtime.integers import ceil_div
-from warploom.runtime.layout import VECTOR_BYTES, Layout
+from warploom.runtime.layout import VECTOR, VECTOR_BYTES, Layout
 from warploom.runtime.plan import Constants, Launch, Plan, Scratch, assemble
 from warploom.runtime.target import Target
 

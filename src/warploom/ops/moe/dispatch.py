@@ -9,9 +9,8 @@ from torch import Tensor
 
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.formats.format import ROWS
+from warploom.formats.layout import WeightLayout
 from warploom.formats.packed import PackedWeight, Weight, check_weight, flatten, format_of, unflatten
-from warploom.gemm.grouped import Experts
-from warploom.gemm.problem import Form
 from warploom.ops.call import Call, define, dispatch
 from warploom.ops.fallback import all_plain
 from warploom.ops.moe import reference
@@ -70,8 +69,8 @@ def _key(weight: Weight) -> Any:
     return (weight.format, weight.shape) if isinstance(weight, PackedWeight) else None
 
 
-def _experts(weight: Weight, layouts: list[Any]) -> Experts:
-    return Experts(weight.format.policy if isinstance(weight, PackedWeight) else Form(), *layouts)
+def _experts(weight: Weight, layouts: list[Any]) -> WeightLayout:
+    return WeightLayout(format_of(weight), tuple(filter(None, layouts)), tuple(weight.shape))
 
 
 def _check_experts(name: str, weight: Any, x: Tensor, *axes: str) -> None:

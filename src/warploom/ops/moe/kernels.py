@@ -1,12 +1,11 @@
-"""The launches of the small kernels around the grouped products."""
+"""The launches of the small kernels around the grouped GEMMs."""
 
 from typing import Any
 
-from warploom.gemm.problem import VECTOR
 from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Long, Record, view
 from warploom.runtime.integers import ceil_div
-from warploom.runtime.layout import Layout
+from warploom.runtime.layout import VECTOR, Layout
 from warploom.runtime.plan import Constants, Launch, assemble
 from warploom.runtime.target import Target
 
@@ -51,9 +50,9 @@ def _tiles(table: Layout, experts: int, tile_rows: int) -> dict[str, Any]:
     return {"table": Address.of(table), "experts": experts, "tile_rows": tile_rows}
 
 
-def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: Layout, device: Target) -> Launch:
+def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: Layout, target: Target) -> Launch:
     """Sort the (token, id) pairs by expert: each pair's row or one of _NO_ROW, and the table of tiles."""
-    pairs, blocks, most = places.shape[0], 1, min(MOST_SORTING_BLOCKS, device.grain or device.sms)
+    pairs, blocks, most = places.shape[0], 1, min(MOST_SORTING_BLOCKS, target.grain or target.sms)
     while blocks * MOST_THREADS * PAIRS_IN_FLIGHT < pairs and 2 * blocks <= most:
         blocks *= 2
     arguments = Record(
@@ -69,9 +68,9 @@ def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: La
     return Launch(kernel, packed, 1, _whole_warps(max(experts, pairs)), cluster_blocks=blocks)
 
 
-def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, device: Target) -> Launch:
+def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, target: Target) -> Launch:
     """The table of tiles for rows that are sorted already, and zeros in the rows of `out` that it leaves out."""
-    experts, blocks = ends.shape[0], min(device.sms, ceil_div(out.nbytes, ZEROED_BYTES))
+    experts, blocks = ends.shape[0], min(target.sms, ceil_div(out.nbytes, ZEROED_BYTES))
     arguments = Record(
         "Arguments",
         ends=Address.of(ends),
@@ -86,10 +85,10 @@ def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, dev
     return Launch(kernel, packed, blocks, _whole_warps(max(experts, 8 * LANES)))
 
 
-def combine(rows: Layout, places: Layout, weights: Layout, out: Layout, device: Target) -> Launch:
+def combine(rows: Layout, places: Layout, weights: Layout, out: Layout, target: Target) -> Launch:
     """Each token's sum of weights times the rows at its places. An unknown expert's row is NaN, if it counts."""
     top_k, vectors = weights.shape[-1], ceil_div(out.shape[-1], VECTOR)
-    threads = min(_whole_warps(vectors), COMBINING_THREADS if out.rows >= device.sms else LANES)
+    threads = min(_whole_warps(vectors), COMBINING_THREADS if out.rows >= target.sms else LANES)
     batch = max(1, min(top_k, ROWS_IN_FLIGHT if rows.whole_vectors(VECTOR) else ROWS_IN_FLIGHT // 4))
     constants: Constants = {"Element": out.dtype, "MOST_THREADS": COMBINING_THREADS, "BATCH": batch}
     arguments = Record(

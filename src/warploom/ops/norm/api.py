@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from warploom.gemm.problem import NormLayout
+from warploom.gemm.norm import NormLayout
 from warploom.ops import fallback, gradients, library
 from warploom.ops.norm.plan import plan_norm
 from warploom.ops.norm.reference import normalise

@@ -1,12 +1,13 @@
-"""The launch of the stand-alone norm kernel, which also quantises, scatters or packs the x of a product."""
+"""The launch of the stand-alone norm kernel, which also quantises, scatters or packs the x of a GEMM."""
 
 import torch
 
-from warploom.gemm.problem import LARGEST, VECTOR, NormLayout
+from warploom.gemm.norm import NormLayout
+from warploom.gemm.policies.operand_b import LARGEST
 from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Record, view
 from warploom.runtime.integers import ceil_div
-from warploom.runtime.layout import Layout
+from warploom.runtime.layout import VECTOR, Layout
 from warploom.runtime.plan import Constants, Launch, assemble
 
 MAX_ROW_WARPS = 16

@@ -2,9 +2,8 @@
 
 import torch
 
-from warploom.gemm.problem import VECTOR
 from warploom.runtime.arguments import Address, Record, view
-from warploom.runtime.layout import Layout
+from warploom.runtime.layout import VECTOR, Layout
 from warploom.runtime.plan import Constants, Launch, Plan, assemble
 
 THREADS, ROW_BLOCKS = 256, 8  # small enough that the clusters of 64 rows are on the card at once

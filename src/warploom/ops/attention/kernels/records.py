@@ -1,10 +1,10 @@
 """Attention's tensors as the structs that tensors.cuh and heads.cuh read."""
 
-from warploom.gemm.problem import VECTOR, NormLayout
+from warploom.gemm.norm import NormLayout
 from warploom.ops.attention.problem import Dense, Paged, Tables
 from warploom.runtime.arguments import Address, Long, Record, view
 from warploom.runtime.checks import MAX_EXTENT
-from warploom.runtime.layout import Layout
+from warploom.runtime.layout import VECTOR, Layout
 
 
 def by_token(tensor: Layout) -> Layout:

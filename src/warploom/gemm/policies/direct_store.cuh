@@ -1,0 +1,52 @@
+// Epilogue: from registers to the result, for swapped operands. A thread's accumulators are then the transpose of its
+// results, and a pair is two neighbouring rows of one column.
+#pragma once
+#include "gemm/epilogue.cuh"
+
+template <class C, class Output, bool READ_AHEAD> struct DirectStore {
+  using Mma = C::Mma;
+  using Prefetch = EpiloguePrefetch<C>;
+  static constexpr int PAIRS = Mma::VALUES / 2, PAIRS_AT_ONCE = C::Tile::SMALL_M ? PAIRS : 4;
+  using Inputs = EpilogueInputs<C, 1>[Mma::PART_BLOCKS][PAIRS_AT_ONCE];
+
+  INLINE explicit DirectStore(const Pipe&) {}
+
+  static INLINE void each_pair(Corner corner, int first, auto use) {
+    UNROLL for (int b = 0; b < Mma::PART_BLOCKS; b++) UNROLL for (int pair = 0; pair < PAIRS_AT_ONCE; pair++) {
+      const Spot spot = Mma::spot(b, 2 * (first + pair));
+      use(b, pair, corner.row + spot.row, corner.column + spot.column);
+    }
+  }
+  static INLINE void read(const Arguments& a, const Segment& segment, Corner corner, int first, Inputs& inputs) {
+    each_pair(corner, first, [&](int b, int pair, int row, int column) {
+      inputs[b][pair].read(a, segment, {row, row + 1}, column);
+    });
+  }
+
+  static INLINE void prepare(const Arguments& a, const WorkTile& tile, Corner corner, Inputs& inputs) {
+    if (READ_AHEAD) return read(a, a.segments[tile.segment], corner, 0, inputs);
+    const int places = min(tile.end - corner.row, C::Tile::M) * Prefetch::SPANS;
+    ROLLED for (int place = threadIdx.x; place < places; place += Consumer::WARPS * LANES)
+      Prefetch::span(a, tile, corner.row + place / Prefetch::SPANS, place % Prefetch::SPANS);
+    Prefetch::biases(a, tile);
+  }
+  static INLINE void prefetch(const Arguments&, const WorkTile&, Corner, int iteration) {}
+  static INLINE void read_ahead(const Arguments&, const WorkTile&, Corner, Inputs&) {}
+  static INLINE void wait() {}
+  static INLINE void finish() {}
+
+  static INLINE void store(const Arguments& a, const auto& sums, const WorkTile& tile, Corner corner, Inputs& inputs) {
+    const Segment& segment = a.segments[tile.segment];
+    UNROLL for (int first = 0; first < PAIRS; first += PAIRS_AT_ONCE) {
+      if (!READ_AHEAD) read(a, segment, corner, first, inputs);
+      each_pair(corner, first, [&](int b, int pair, int row, int column) {
+        UNROLL for (int i = 0; i < 2; i++) {
+          const auto sum = [&](int part) { return sums[part * Mma::PART_BLOCKS + b][2 * (first + pair) + i]; };
+          const float result = inputs[b][pair].result(a, i, 0, sum);
+          if (row + i < tile.end && column < segment.width)
+            *element(a.out, row_start(a.out, row + i), segment.column + column) = narrow<Output>(result);
+        }
+      });
+    }
+  }
+};

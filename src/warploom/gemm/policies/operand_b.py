@@ -1,0 +1,241 @@
+"""How the GEMM reads a weight. A format names one of these, and nothing else knows which there are."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from warploom.gemm import shapes
+from warploom.gemm.policies import schedule
+from warploom.gemm.shapes import Shape
+from warploom.gemm.wgmma import SLAB, mma_source
+from warploom.pipeline import Buffer
+from warploom.runtime.arguments import Address, Long, TensorMap, view
+from warploom.runtime.integers import ceil_div
+from warploom.runtime.layout import Layout
+
+SCALE_BLOCK = 128
+SPARSE_TILE = 128, 64  # rows and columns of the tiles that a block-sparse weight keeps
+LONGEST_EXACT = 2**31 // (128 * 128) - 1  # K, beyond which INT8's sums could wrap
+LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}  # what a row's amax is scaled to
+Fields = dict[str, Any]
+
+
+class Segment(NamedTuple):
+    """A run of output columns that comes from one block of weight rows, or from two parts when gated."""
+
+    column: int
+    width: int
+    parts: tuple[tuple[Layout, ...], ...]  # each one's values, and then any scales, metadata or indices
+    biases: tuple[Layout | None, ...]
+
+    @property
+    def weights(self) -> list[Layout]:
+        return [part[0] for part in self.parts]
+
+
+@dataclass(frozen=True)
+class OperandB:
+    """B as the tensor cores take it, in rows that TMA can address. Subclasses say how they differ."""
+
+    name: ClassVar = "DenseB"  # in C++
+    activations: ClassVar[torch.dtype | None] = None  # what A is quantised to
+    compression: ClassVar = 1  # K blocks of A that one line of B spans
+    schedule: ClassVar = schedule.PERSISTENT
+    by_tma: ClassVar = True
+    transposed: ClassVar = False
+    dequantises: ClassVar = False  # in the consumers' registers, which leaves them no time for other work
+    fuses_norm: ClassVar = True
+    spare_registers: ClassVar = True  # for the epilogue's inputs
+    tunable: ClassVar = False  # the tuning file has words for it
+    mma_time: ClassVar = 1.0  # beside a dense K block's
+    small_m_time: ClassVar = 0.0  # microseconds that it adds to an iteration of the small-M mainloop
+
+    promote: bool = False  # each K block's sums are added up in fp32
+
+    def specialise(self, weights: Sequence[Layout], depth: int) -> "OperandB":
+        """The policy for values that lie so."""
+        return self
+
+    def shapes(self, small: Shape) -> tuple[Shape, ...]:
+        """Its tiles, given the usual one for small M, or none to leave the choice to the planner."""
+        return ()
+
+    def suits(self, columns: int) -> bool:
+        """Whether a part of a tile may be so wide."""
+        return True
+
+    def density(self, segments: Sequence[Segment], depth: int) -> float:
+        """The share of its K tiles that a tile takes, on average."""
+        return 1
+
+    def buffers(self, lines: int) -> list[Buffer]:
+        """What a stage holds beside so many lines of values."""
+        return []
+
+    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
+        """The C++ type's arguments, after the Config."""
+        return {"TRANSPOSED": self.transposed}
+
+    def mma_sources(self, dtype: torch.dtype, columns: int, swap_ab: bool, a_in_registers: bool) -> list[str]:
+        left = None if self.dequantises or a_in_registers else self.transposed and swap_ab
+        return [mma_source(dtype, columns, left, self.transposed and not swap_ab, "wgmma")]
+
+    def segment_fields(self, segment: Segment) -> Fields:
+        """Its arguments for each segment."""
+        return {}
+
+    def fields(self, values: Layout, *others: Layout) -> Fields:
+        """Its arguments for the whole GEMM, from the first part of the first segment."""
+        return {}
+
+
+def _addressable(weight: Layout) -> bool:
+    return TensorMap.can_address_axes(weight) if len(weight.shape) == 3 else TensorMap.can_address(weight)
+
+
+class Dense(OperandB):
+    """In 16 bits, with any strides."""
+
+    tunable = True
+
+    def specialise(self, weights: Sequence[Layout], depth: int) -> OperandB:
+        if all(weight.strides[-1] != 1 and _addressable(weight.transposed()) for weight in weights):
+            return Transposed()
+        return self if all(map(_addressable, weights)) else Gathered()
+
+
+DENSE = Dense()
+
+
+class Transposed(Dense):
+    transposed = True
+
+    def suits(self, columns: int) -> bool:
+        return columns % SLAB == 0
+
+
+class Gathered(Dense):
+    name, by_tma = "GatheredB", False
+
+    def shapes(self, small: Shape) -> tuple[Shape, ...]:
+        return small._replace(blocks_per_sm=1), *shapes.GATHERED
+
+    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
+        return {}
+
+    def segment_fields(self, segment: Segment) -> Fields:
+        matrices = (each._replace(shape=each.shape[-2:], strides=each.strides[-2:]) for each in segment.weights)
+        return {"weights": [view("WeightView", matrix, general=True) for matrix in matrices]}
+
+    def fields(self, values: Layout, *others: Layout) -> Fields:
+        return {"expert_stride": Long(values.strides[0]) if len(values.shape) == 3 else None}
+
+
+class Packed(OperandB):
+    """Quantised or sparse."""
+
+    spare_registers = False
+
+    def shapes(self, small: Shape) -> tuple[Shape, ...]:
+        """A small-M stage holds 16 KiB of it, as of a dense one. Only wgmma's 64-row side can be compressed."""
+        small = small._replace(k_blocks=small.k_blocks * self.compression)
+        large = shapes.COMPRESSED if self.compression > 1 else shapes.PROMOTED if self.promote else shapes.TILED
+        return small, small._replace(rows=shapes.TALLER_ROWS), *large
+
+    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
+        return {}
+
+
+class Scaled(Packed):
+    """Eight bits and fp32 scales."""
+
+    def segment_fields(self, segment: Segment) -> Fields:
+        return {"scales": [Address.of(scales) for _, scales in segment.parts]}
+
+    def fields(self, values: Layout, *others: Layout) -> Fields:
+        return {"expert_scales": Long(others[0].strides[0]) if len(values.shape) == 3 else None}
+
+
+class Dequantised(Scaled):
+    """INT8 with a scale for each row, by a 16-bit A."""
+
+    name, compression, dequantises = "DequantisedB", 2, True
+    mma_time, small_m_time = 1.25, 0.3
+
+
+class Fp8(Scaled):
+    """With a scale for each row, as A has."""
+
+    name, activations, fuses_norm = "ScaledB", torch.float8_e4m3fn, False
+
+    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
+        aligned = all(scales.whole_vectors(2) for segment in segments for _, scales in segment.parts)
+        return {"PAIRS": aligned and not shape.swap_ab}
+
+
+class Int8(Fp8):
+    activations = torch.int8
+
+    def specialise(self, weights: Sequence[Layout], depth: int) -> OperandB:
+        return Int8(promote=depth > LONGEST_EXACT)
+
+
+@dataclass(frozen=True)
+class BlockScaledFp8(Scaled):
+    """With a scale for each square of SCALE_BLOCK."""
+
+    name, activations, fuses_norm = "BlockScaledB", torch.float8_e4m3fn, False
+    promote: bool = True
+
+    def suits(self, columns: int) -> bool:
+        return SCALE_BLOCK % columns == 0
+
+    def fields(self, values: Layout, *others: Layout) -> Fields:
+        return super().fields(values, *others) | {"scale_pitch": others[0].shape[-1]}
+
+
+class UnscaledInt8(OperandB):
+    """A convolution's, whose epilogue has the scales."""
+
+    activations = torch.int8
+
+
+class TwoFour(Packed):
+    name, compression, mma_time = "TwoFourB", 2, 0.8
+    METADATA_BYTES = 16  # for a line of values
+
+    def buffers(self, lines: int) -> list[Buffer]:
+        return [Buffer("Metadata", lines * self.METADATA_BYTES)]
+
+    def mma_sources(self, dtype: torch.dtype, columns: int, swap_ab: bool, a_in_registers: bool) -> list[str]:
+        names = "wgmma_lower", "wgmma_upper"
+        return [mma_source(dtype, columns, False, False, name, half) for half, name in enumerate(names)]
+
+    def segment_fields(self, segment: Segment) -> Fields:
+        metadata = [each for _, each in segment.parts]
+        return {
+            "metadata": [Address.of(each)._replace(dtype=torch.uint8) for each in metadata],
+            "metadata_pitch": [Long(each.strides[0] * each.dtype.itemsize // self.METADATA_BYTES) for each in metadata],
+        }
+
+    def fields(self, values: Layout, *others: Layout) -> Fields:
+        return {"last_line": others[0].shape[0] - 1}
+
+
+class BlockSparse(Packed):
+    name, schedule, fuses_norm, spare_registers = "BlockSparseB", schedule.BLOCK_SPARSE, False, True
+
+    def shapes(self, small: Shape) -> tuple[Shape, ...]:
+        small = shapes.SMALL_M_GATED  # as wide as a stored tile
+        return small, small._replace(rows=shapes.TALLER_ROWS), *shapes.BLOCK_SPARSE
+
+    def density(self, segments: Sequence[Segment], depth: int) -> float:
+        every = sum(ceil_div(segment.width, SPARSE_TILE[0]) for segment in segments) * ceil_div(depth, SPARSE_TILE[1])
+        return sum(math.prod(segment.weights[0].shape) for segment in segments) / math.prod(SPARSE_TILE) / every
+
+    def segment_fields(self, segment: Segment) -> Fields:
+        ((_, runs, depths),) = segment.parts
+        return {"runs": Address.of(runs), "depths": Address.of(depths)}
