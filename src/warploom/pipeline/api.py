@@ -5,13 +5,14 @@ from itertools import product
 from math import prod
 
 from warploom.pipeline.dataflow import Dataflow
-from warploom.pipeline.declare import MAX_CLUSTER, MAX_REGISTERS, MAX_STAGES, Buffer, Loop, Role, Use, check_count
+from warploom.pipeline.declare import MAX_REGISTERS, MAX_STAGES, Buffer, Loop, Role, Use, check_count
 from warploom.pipeline.emit import emit
 from warploom.pipeline.lower import lower
 from warploom.pipeline.memory import fit_memory
 from warploom.pipeline.protocol import Protocol
 from warploom.pipeline.registers import Warps
 from warploom.pipeline.tables import barrier_rows, buffer_rows, table
+from warploom.runtime.arch import SM90
 
 
 class Pipeline:
@@ -57,7 +58,7 @@ class Plan:
         self.threads, self.shared_bytes = self._warps.threads, self._memory.nbytes
         if not self._cluster_shapes():
             fewest = prod(peers._sizes[0] for peers in self._flow.peers)
-            raise ValueError(f"the peers make clusters of at least {fewest} blocks, but the limit is {MAX_CLUSTER}")
+            raise ValueError(f"the peers make clusters of at least {fewest} blocks, but {SM90.max_cluster} is the most")
 
     def stages_of(self, buffer: Buffer) -> int:
         if buffer not in self._flow.channel_of:
@@ -108,7 +109,7 @@ class Plan:
     def _cluster_shapes(self) -> list[dict[str, int]]:
         names = [peers.name for peers in self._flow.peers]
         shapes = sorted(product(*(peers._sizes for peers in self._flow.peers)), key=prod)
-        return [dict(zip(names, sizes, strict=True)) for sizes in shapes if prod(sizes) <= MAX_CLUSTER]
+        return [dict(zip(names, sizes, strict=True)) for sizes in shapes if prod(sizes) <= SM90.max_cluster]
 
     def __str__(self) -> str:
         roles = [

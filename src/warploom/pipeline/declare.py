@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from warploom.runtime.arch import SM90
+
 GROUP_WARPS = 4
-MAX_CLUSTER = 8
 MAX_STAGES = 32
 MAX_REGISTERS = 255  # that a thread can name, though 256 are set aside for it
 LOADS, WRITES, SENDS, READS, KEEPS = "loads", "writes", "sends", "reads", "keeps"
@@ -68,7 +69,7 @@ class Peers:
         check_name("the peers' name", self.name)
         sizes = tuple(self.sizes) if isinstance(self.sizes, Iterable) else (self.sizes,)
         for size in sizes or (None,):
-            check_count(f"sizes of {self.name}", size, most=MAX_CLUSTER)
+            check_count(f"sizes of {self.name}", size, most=SM90.max_cluster)
         object.__setattr__(self, "sizes", tuple(sorted(set(sizes))))
 
     @property

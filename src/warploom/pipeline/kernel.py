@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from warploom.pipeline.api import Pipeline
-from warploom.pipeline.declare import MAX_CLUSTER, check_count, check_name
+from warploom.pipeline.declare import check_count, check_name
 from warploom.pipeline.registers import LANES, MAX_WARPS
 from warploom.pipeline.watch import StuckError, check_timeout
 from warploom.runtime import arguments, compiler
 from warploom.runtime.alarm import WORD, Alarm
+from warploom.runtime.arch import SM90
 from warploom.runtime.arguments import C_TYPES, Address, Integer, Long, Number, Packed, Record, declare
 from warploom.runtime.launch import PLAIN_TYPES, Runner, RunnerCache, signature
 from warploom.runtime.layout import VECTOR_BYTES, Layout
@@ -67,7 +68,7 @@ class Kernel:
         timeout: float = 2.0,
     ) -> None:
         check_name("name", name)
-        check_count("cluster", cluster, most=MAX_CLUSTER)
+        check_count("cluster", cluster, most=SM90.max_cluster)
         if not isinstance(source, str):
             raise TypeError(f"source must be text, not a {type(source).__name__}")
         if not isinstance(pipeline, Pipeline | None) or (pipeline is None) == (threads is None):

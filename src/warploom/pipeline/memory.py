@@ -5,10 +5,9 @@ from typing import NamedTuple
 from warploom.pipeline.dataflow import Channel, Dataflow
 from warploom.pipeline.declare import GROUP_WARPS, LOADS, SENDS, WRITES, Buffer, Peers, Role
 from warploom.pipeline.protocol import MAX_BYTES
+from warploom.runtime.arch import SM90
 from warploom.runtime.integers import round_up
 
-SM_SHARED_BYTES = 228 * 1024
-SYSTEM_BYTES = 1024  # of that, for each block
 BARRIER_BYTES = 8
 TILE_ALIGNMENT = 1024  # the period of the widest swizzle
 COPY_ALIGNMENT = 128  # what TMA asks of any buffer
@@ -101,7 +100,7 @@ def fit_memory(flow: Dataflow, max_stages: int, blocks_per_sm: int, reserve: int
                 f"{channel.name} may have {allowed} stages, but with {channel.min_stages - 1} groups in flight it "
                 f"needs {channel.min_stages}"
             )
-    budget = SM_SHARED_BYTES // blocks_per_sm - SYSTEM_BYTES - round_up(reserve, TILE_ALIGNMENT)
+    budget = SM90.sm_shared_bytes // blocks_per_sm - SM90.reserved_shared_bytes - round_up(reserve, TILE_ALIGNMENT)
     min_depth = min(2, max_stages)
     for depth in range(max_stages, min_depth - 1, -1):
         stages = {channel: _stages(channel, depth) for channel in flow.channels}

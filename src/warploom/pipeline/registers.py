@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from warploom.pipeline.declare import GROUP_WARPS, Role
+from warploom.runtime.arch import SM90
 from warploom.runtime.integers import round_up
 
 LANES = 32
-MAX_WARPS, SM_WARPS = 32, 64
-SM_REGISTERS = 64 * 1024
+MAX_WARPS = 32  # of a block
 SETMAXNREG_STEP, SETMAXNREG_MIN, SETMAXNREG_MAX = 8, 24, 256
 
 
@@ -45,7 +45,7 @@ class Warps:
         hosts = sorted(guests, key=lambda role: role.warps % GROUP_WARPS != 0 or needed[role] % GROUP_WARPS != 0)
         uneven = max(role.registers for role in hosts) > self._even_split(sum(needed.values()))
         warps = {host: round_up(needed[host], GROUP_WARPS if uneven else 1) for host in hosts}
-        total, most = sum(warps.values()), min(MAX_WARPS, SM_WARPS // blocks_per_sm)
+        total, most = sum(warps.values()), min(MAX_WARPS, SM90.sm_warps // blocks_per_sm)
         if total > most:
             raise ValueError(f"the roles take {total} warps, but with {blocks_per_sm} to an SM a block holds {most}")
         self.threads, self.registers_at_launch = total * LANES, self._even_split(total)
@@ -60,4 +60,4 @@ class Warps:
 
     def _even_split(self, warps: int) -> int:
         """Each quarter of an SM has its own registers, so warps count in fours."""
-        return _round_down(SM_REGISTERS // (LANES * round_up(warps * self.blocks_per_sm, GROUP_WARPS)))
+        return _round_down(SM90.sm_registers // (LANES * round_up(warps * self.blocks_per_sm, GROUP_WARPS)))

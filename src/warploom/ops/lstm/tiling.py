@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from warploom.pipeline.memory import SM_SHARED_BYTES, SYSTEM_BYTES
+from warploom.runtime.arch import SM90
 from warploom.runtime.integers import ceil_div, round_up
 from warploom.runtime.target import Target
 
@@ -13,7 +13,7 @@ COLUMNS = (8, 16, 32, 64)
 SUMS_PITCH = GATES * UNITS + 4  # floats, so that a warp's accumulators fall in different banks
 _GROUPS = 2
 _MOST_HELD = 1024  # columns of the weight, which take 128 of a thread's registers
-_SHARED_BYTES = SM_SHARED_BYTES - SYSTEM_BYTES
+_SHARED_BYTES = SM90.sm_shared_bytes - SM90.reserved_shared_bytes
 
 
 class Sizes(NamedTuple):

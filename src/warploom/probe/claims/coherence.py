@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 from warploom.bench import Refusal
-from warploom.pipeline.memory import SM_SHARED_BYTES
 from warploom.probe.finding import Check, Measurement, Probe, Readings
 from warploom.probe.kernels import kernel, room, sources
 from warploom.probe.measuring import loop_clock, sample
+from warploom.runtime.arch import SM90
 
 PAIR, LINE_WORDS, READS = 2, 32, 1000
 STALE, HAND_OFF = "Stale reads", "Time of a hand-off"
@@ -31,7 +31,7 @@ _STALE_READS, _HAND_OFFS = (
         dict.fromkeys(("lines", "stale", "gave_up"), torch.int32)
         | dict.fromkeys(("ordered", "past_l1", "in_cluster", "rounds"), int),
         {"PAIR": PAIR, "LINE_WORDS": LINE_WORDS},
-        pipeline=room(1, SM_SHARED_BYTES // 2),  # with what the system takes, too much for two blocks to share an SM
+        pipeline=room(1, SM90.sm_shared_bytes // 2),  # with what the system takes, too much for two blocks in an SM
         cluster=PAIR,
     )
     for entry in ("stale_reads", "hand_offs")
