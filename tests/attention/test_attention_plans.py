@@ -22,43 +22,47 @@ def layouts(*shapes, dtype=torch.bfloat16):
     return [Layout.dense(slot, shape, dtype) for slot, shape in enumerate(shapes)]
 
 
-def dense_problem(batch, key_heads, ratio, queries, keys, dim):
-    heads, cache = key_heads * ratio, (batch, key_heads, keys, dim)
+def dense_problem(batch, kv_heads, ratio, queries, keys, dim):
+    heads, cache = kv_heads * ratio, (batch, kv_heads, keys, dim)
     q, k, v, out = layouts((batch, heads, queries, dim), cache, cache, (batch, queries, heads, dim))
     return Dense(q, k, v, None, True, PLAIN, None, out)
 
 
 def random_problem(rng):
-    batch, key_heads, ratio = rng.choice([1, 3, 64]), rng.choice([1, 3, 8, 12]), rng.choice([1, 2, 4, 7, 16, 71])
+    batch, kv_heads, ratio = rng.choice([1, 3, 64]), rng.choice([1, 3, 8, 12]), rng.choice([1, 2, 4, 7, 16, 71])
     queries, keys = rng.choice([1, 2, 9, 60, 500, 9000]), rng.choice([0, 1, 130, 5000, 70000])
-    return dense_problem(batch, key_heads, ratio, queries, keys, rng.randrange(32, 257, 8))
+    return dense_problem(batch, kv_heads, ratio, queries, keys, rng.randrange(32, 257, 8))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_plan_is_one_wave_with_scratch_of_bounded_size(seed):
     rng = random.Random(seed)
     for _ in range(100):
-        problem, card = random_problem(rng), rng.choice(list(CARDS.values()))
-        (launch,), scratch_bytes = plan.plan_dense(problem, card)
-        assert 1 <= launch.clusters <= card.sms
+        problem, target = random_problem(rng), rng.choice(list(CARDS.values()))
+        (launch,), scratch_bytes = plan.plan_dense(problem, target)
+        assert 1 <= launch.clusters <= target.sms
         assert scratch_bytes <= 18 << 20
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_bands_cover_the_heads_and_gangs_divide_them(seed):
+def test_sections_cover_the_heads_and_workers_divide_them(seed):
     rng = random.Random(seed)
     for _ in range(200):
-        problem, card = random_problem(rng), rng.choice(list(CARDS.values()))
-        (batch, heads, _, dim), key_heads = problem.q.shape, problem.k.shape[1]
-        shape = shapes.tile_shapes(dim, gathers=False)[-1]
+        problem, target = random_problem(rng), rng.choice(list(CARDS.values()))
+        (batch, heads, _, dim), kv_heads = problem.q.shape, problem.k.shape[1]
+        shape = shapes.tile_shapes(dim, cp_async=False)[-1]
         pack = build._packed_heads(problem, shape)
-        blocks, fields = build._dealing(problem, shape, card)
-        assert shape.rows % pack == 0 == heads // key_heads % pack
-        assert (fields["bands"] - 1) * fields["band"] < batch * heads // pack <= fields["bands"] * fields["band"]
+        blocks, fields = build._whole_tiles(problem, shape, target)
+        assert shape.block_m % pack == 0 == heads // kv_heads % pack
+        assert (
+            (fields["sections"] - 1) * fields["section"]
+            < batch * heads // pack
+            <= fields["sections"] * fields["section"]
+        )
         assert blocks <= build.count_tiles(problem, shape)
         if problem.q.shape[2] <= 60:
-            blocks, fields = build._sharing(problem, shapes.split_shape(dim, 64), card, plan.Scratch(9))
-            assert blocks % fields["GANG"] == 0 == key_heads % fields["GANG"]
+            blocks, fields = build._stream_k(problem, shapes.split_shape(dim, 64), target, plan.Scratch(9))
+            assert blocks % fields["WORKER_BLOCKS"] == 0 == kv_heads % fields["WORKER_BLOCKS"]
 
 
 def test_the_catalog_has_every_shape_that_a_plan_can_choose():
@@ -88,15 +92,15 @@ def assert_blocks_follow_their_models(launch):
     assert blocks and not launch.dropped
     for traced in blocks.values():
         steps = []
-        for _, barrier, _, _ in traced["Math warp 0"]:
-            if barrier == "Jobs full":
+        for _, barrier, _, _ in traced["Consumer warp 0"]:
+            if barrier == "WorkTiles full":
                 steps.append(0)
             elif barrier == "Values full":
                 steps[-1] += 1
         assert steps.pop() == 0
-        for events in traced.values():  # the job that ends a block's work is only posted and seen
-            last = max(at for at, event in enumerate(events) if event[0] == "wait" and event[1].startswith("Jobs"))
-            del events[last : last + 1 + (events[last][1] == "Jobs empty")]
+        for events in traced.values():  # the sentinel that ends a block's work is only published and seen
+            last = max(at for at, event in enumerate(events) if event[0] == "wait" and event[1].startswith("WorkTiles"))
+            del events[last : last + 1 + (events[last][1] == "WorkTiles empty")]
         protocol = launch.plan.protocol(steps)
         assert pl.check(protocol).ok
         assert traced == {role.name: barrier_events(role.actions) for role in protocol.roles}
@@ -108,11 +112,13 @@ def fused(counts):
 
 
 CALLS = {
-    "relay": lambda: wl.attention(*dense("cuda", 760, 760, batch=12), key_range=random_ranges("cuda", 1, 760, 760)),
+    "order barrier": lambda: wl.attention(
+        *dense("cuda", 760, 760, batch=12), key_range=random_ranges("cuda", 1, 760, 760)
+    ),
     "queries in registers": lambda: wl.attention(*dense("cuda", 700, 700, batch=12, dim=128), causal=True),
     "wide heads": lambda: wl.attention(*dense("cuda", 500, 500, batch=12, dim=256), causal=True),
     "decode": lambda: fused(None),
-    "packed": lambda: fused([1, 0, 600, 20] * 12),
+    "varlen": lambda: fused([1, 0, 600, 20] * 12),
 }
 
 

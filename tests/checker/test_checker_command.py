@@ -38,11 +38,11 @@ def test_every_shipped_protocol_passes_and_every_harmful_mutant_is_caught(capsys
         assert {protocol["bounds"][:7] for protocol in entry["protocols"] if protocol["ok"]} == {"2 ranks", "3 ranks"}
         assert entry["mutants"]["caught"] >= 2
     survivors = {(entry["name"], one["mutant"]) for entry in checked for one in entry["mutants"]["survivors"]}
-    swap = "flipped parity: Math's wait on Math turn"  # in a relay of two, this only lets the other one start
-    # A planner that also fills the queries' two stages cannot get four jobs ahead, so that ring guards the jobs too.
-    early = "early release: Math's arrive on Jobs empty"
-    appending = {(each.name, early) for each in pipelines if each.name.endswith("with the append")}
-    assert survivors == {("attention 128x128x64", swap), ("attention 128x128x64, gathered", swap), *appending}
+    swap = "flipped parity: Consumer's wait on Consumer turn"  # of two warpgroups, this only lets the other start
+    # A scheduler that also fills Q's two stages cannot get four work tiles ahead, so Q's barriers guard those too.
+    early = "early release: Consumer's arrive on WorkTiles empty"
+    appending = {(each.name, early) for each in pipelines if each.name.endswith("fused append")}
+    assert survivors == {("attention 128x128x64", swap), ("attention 128x128x64, cp.async", swap), *appending}
     assert min(entry["mutants"]["caught"] for entry in declared) >= 10
     assert {mutation.kind for mutation in mutations(pipelines[0].plan().protocols()[0])} == set(KINDS)
 

@@ -151,7 +151,7 @@ def test_a_dry_run_covers_other_batches_lengths_padding_and_generate(saved):
         with torch.compiler.set_stance("force_eager"):  # attention alone
             model(**checkpoint.inputs(1, 600, "cpu"))
             model.generate(prompts[:1, :5], num_beams=2, max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
-    assert len([kernel for kernel in needed if kernel.name.startswith("attend")]) > 2
+    assert len([kernel for kernel in needed if kernel.name.startswith("flash_attention")]) > 2
     assert needed <= model_kernels.kernels_for(checkpoint, H100)
 
 

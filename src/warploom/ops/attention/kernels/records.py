@@ -1,4 +1,4 @@
-"""Attention's tensors as the structs that tensors.cuh and heads.cuh read."""
+"""Attention's tensors as the structs that indexing.cuh and norm_rope.cuh read."""
 
 from warploom.gemm.norm import NormLayout
 from warploom.ops.attention.problem import Dense, Paged, Tables
@@ -27,12 +27,12 @@ def heads(name: str, tensor: Layout) -> Record:
     )
 
 
-def indices(name: str, tensor: Layout, settled: bool = False) -> Record:
+def indices(name: str, tensor: Layout, constant: bool = False) -> Record:
     strides = (*tensor.expand(tensor.shape).strides, 0, 0)[:3]
-    return Record(name, SETTLED=settled, data=Address.of(tensor), strides=list(map(Long, strides)))
+    return Record(name, CONSTANT=constant, data=Address.of(tensor), strides=list(map(Long, strides)))
 
 
-def most_keys(problem: Dense | Paged) -> int:
+def max_keys(problem: Dense | Paged) -> int:
     if isinstance(problem, Dense):
         return problem.k.shape[2]
     return min(problem.page_table.shape[1] * problem.k_pages.shape[1], MAX_EXTENT)
@@ -41,17 +41,17 @@ def most_keys(problem: Dense | Paged) -> int:
 def batch(problem: Dense | Paged) -> Record:
     if isinstance(problem, Dense):
         sequences, _, tokens, _ = problem.q.shape
-        return Record("Batch", PAGED=False, PACKED=False, sequences=sequences, tokens=tokens, keys=most_keys(problem))
+        return Record("Batch", PAGED=False, VARLEN=False, sequences=sequences, tokens=tokens, keys=max_keys(problem))
     return Record(
         "Batch",
         PAGED=True,
-        PACKED=bool(problem.query_starts),
+        VARLEN=bool(problem.query_starts),
         table=indices("PageTable", problem.page_table, bool(problem.settled)),
         lengths=indices("Lengths", problem.kv_lengths, bool(problem.settled)),
         starts=problem.query_starts and indices("Starts", problem.query_starts),
         sequences=problem.kv_lengths.shape[0],
         tokens=problem.q.shape[0],
-        keys=most_keys(problem),
+        keys=max_keys(problem),
         pages=problem.k_pages.shape[0],
         PAGE_SIZE=problem.k_pages.shape[1],
     )
@@ -61,7 +61,7 @@ def _norm(name: str, norm: NormLayout | None) -> Record:
     return norm.record(name) if norm else Record("NoNorm", unused=0)
 
 
-def fresh(
+def qkv(
     *,
     q: Layout | None = None,
     q_out: Layout | None = None,
@@ -71,10 +71,10 @@ def fresh(
     k_norm: NormLayout | None = None,
     rope: Tables | None = None,
 ) -> Record:
-    """This call's heads, and what is done to them."""
+    """This call's Q, K and V, with their norms and RoPE."""
     tables = Record(
         "Rope",
-        TURNS=bool(rope),
+        ROTATES=bool(rope),
         INTERLEAVED=bool(rope and rope.interleaved),
         cos=rope and view("Cosines", rope.cos, general=True),
         sin=rope and view("Sines", rope.sin, general=True),
@@ -82,11 +82,11 @@ def fresh(
         pairs=rope.cos.shape[1] if rope else 0,
     )
     return Record(
-        "Fresh",
-        q=q and heads("FreshQ", q),
+        "Qkv",
+        q=q and heads("NewQ", q),
         q_out=q_out and heads("PreparedQ", q_out),
-        k=k and heads("FreshK", k),
-        v=v and heads("FreshV", v),
+        k=k and heads("NewK", k),
+        v=v and heads("NewV", v),
         q_norm=_norm("Q", q_norm),
         k_norm=_norm("K", k_norm),
         rope=tables,

@@ -11,84 +11,84 @@ from warploom.pipeline import Buffer, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.registers import GROUP_WARPS
 from warploom.runtime.integers import ceil_div
 
-FEW_ROWS, TILE_ROWS, TALL_ROWS = 8, 2 * MMA_ROWS, 3 * MMA_ROWS
-JOB_HEADER_BYTES, RANGE_BYTES = 48, 8  # of a Job in job.cuh
-JOBS_AHEAD = 4
-# By the number of slabs in a head: the most keys for which the registers and two stages are enough.
-_TILE_KEYS = {1: 128, 2: 128, 3: 96, 4: 64}
-# By the number of warpgroups that multiply: the registers of their threads, and of the others.
+DECODE_ROWS, TILE_ROWS, TALL_ROWS = 8, 2 * MMA_ROWS, 3 * MMA_ROWS
+WORK_TILE_BYTES, RANGE_BYTES = 48, 8  # of a WorkTile in work_tile.cuh: its header, and the mask of each row
+WORK_STAGES = 4
+# By the number of slabs in a head: the largest BLOCK_N for which the registers and two stages are enough.
+_BLOCK_N = {1: 128, 2: 128, 3: 96, 4: 64}
+# By the number of consumer warpgroups: the registers of their threads, and of the others.
 _REGISTERS = {1: (184, 72), 2: (224, 56), 3: (160, 32)}
 
 
-class Shape(NamedTuple):
-    rows: int
+class TileShape(NamedTuple):
+    block_m: int
     slabs: int  # of 64 columns, that hold a head
-    gathers: bool = True  # or else loads by TMA
-    prepares: bool = False  # applies a single token's norms and RoPE, and appends it
+    cp_async: bool = True  # or else TMA
+    fused_append: bool = False  # a decode token's QK norm, RoPE and KV append
 
     @property
-    def splits(self) -> bool:
-        """The blocks share out the steps, and not whole tiles."""
-        return self.rows <= MMA_ROWS
+    def split_kv(self) -> bool:
+        """The blocks divide the steps by stream-K, and do not take whole tiles."""
+        return self.block_m <= MMA_ROWS
 
     @property
-    def keys(self) -> int:
-        """A step's."""
-        return 64 if self.splits and self.slabs > 1 else _TILE_KEYS[self.slabs]
+    def block_n(self) -> int:
+        """The keys of a step."""
+        return 64 if self.split_kv and self.slabs > 1 else _BLOCK_N[self.slabs]
 
     @property
     def queries_in_registers(self) -> bool:
-        return self.slabs <= 2 and self.rows < TALL_ROWS
+        return self.slabs <= 2 and self.block_m < TALL_ROWS
 
 
 def count_slabs(dim: int) -> int:
     return ceil_div(dim, SLAB)
 
 
-def split_shape(dim: int, rows: int, *, prepares: bool = False) -> Shape:
-    return Shape(FEW_ROWS if rows <= FEW_ROWS else MMA_ROWS, count_slabs(dim), prepares=prepares)
+def split_shape(dim: int, rows: int, *, fused_append: bool = False) -> TileShape:
+    return TileShape(DECODE_ROWS if rows <= DECODE_ROWS else MMA_ROWS, count_slabs(dim), fused_append=fused_append)
 
 
-def tile_shapes(dim: int, *, gathers: bool) -> list[Shape]:
-    """A narrow head's softmax takes as long as its products, and a third warpgroup hides more of it."""
+def tile_shapes(dim: int, *, cp_async: bool) -> list[TileShape]:
+    """A small head's softmax takes as long as its GEMMs, and a third warpgroup hides more of it."""
     slabs = count_slabs(dim)
-    return [Shape(rows, slabs, gathers) for rows in (TILE_ROWS, TALL_ROWS)[: 1 + (slabs == 1 and not gathers)]]
+    return [TileShape(rows, slabs, cp_async) for rows in (TILE_ROWS, TALL_ROWS)[: 1 + (slabs == 1 and not cp_async)]]
 
 
-def every_shape() -> Iterator[Shape]:
-    for dim, choice in product(range(SLAB, LARGEST_HEAD + 1, SLAB), (False, True)):
-        yield from tile_shapes(dim, gathers=choice)
-        yield from (split_shape(dim, rows, prepares=choice) for rows in (FEW_ROWS, MMA_ROWS))
+def every_shape() -> Iterator[TileShape]:
+    for dim, variant in product(range(SLAB, LARGEST_HEAD + 1, SLAB), (False, True)):
+        yield from tile_shapes(dim, cp_async=variant)
+        yield from (split_shape(dim, rows, fused_append=variant) for rows in (DECODE_ROWS, MMA_ROWS))
 
 
 @cache
-def pipeline_of(shape: Shape) -> Plan:
-    groups, line = ceil_div(shape.rows, MMA_ROWS), shape.slabs * LINE_BYTES
-    math_registers, light_registers = _REGISTERS[groups]
-    math = Role("Math", groups * GROUP_WARPS, registers=math_registers, relay=groups > 1 and shape.slabs == 1)
-    loader = Role("Loader", 2 if shape.gathers else 1, registers=light_registers)
-    planner = Role("Planner", 2 if shape.prepares else 1, registers=light_registers, beside=loader)
-    jobs = Buffer("Jobs", JOB_HEADER_BYTES + shape.rows * RANGE_BYTES, stages=JOBS_AHEAD)
-    queries = Buffer("Queries", shape.rows * line, stages=2 if shape.rows * shape.slabs <= TALL_ROWS else 1)
-    keys, values = Buffer("Keys", shape.keys * line), Buffer("Values", shape.keys * line)
-    staging = Buffer("Staging", max(shape.rows, WARP_ROWS) * LINE_BYTES)
-    fill = loader.writes if shape.gathers else loader.loads
-    newest = Buffer("Newest", 2 * line, stages=queries.stages)  # a single token's key and value
-    tokens = [queries, newest] if shape.prepares else [queries]
-    kept = shape.prepares or not shape.queries_in_registers
-    traits = ", gathered" * shape.gathers + ", with the append" * shape.prepares
+def pipeline_of(shape: TileShape) -> Plan:
+    groups, line = ceil_div(shape.block_m, MMA_ROWS), shape.slabs * LINE_BYTES
+    mma_registers, other_registers = _REGISTERS[groups]
+    consumer = Role("Consumer", groups * GROUP_WARPS, registers=mma_registers, relay=groups > 1 and shape.slabs == 1)
+    producer = Role("Producer", 2 if shape.cp_async else 1, registers=other_registers)
+    scheduler = Role("Scheduler", 2 if shape.fused_append else 1, registers=other_registers, beside=producer)
+    work = Buffer("WorkTiles", WORK_TILE_BYTES + shape.block_m * RANGE_BYTES, stages=WORK_STAGES)
+    queries = Buffer("Queries", shape.block_m * line, stages=2 if shape.block_m * shape.slabs <= TALL_ROWS else 1)
+    keys, values = Buffer("Keys", shape.block_n * line), Buffer("Values", shape.block_n * line)
+    staging = Buffer("Staging", max(shape.block_m, WARP_ROWS) * LINE_BYTES)
+    fill = producer.writes if shape.cp_async else producer.loads
+    new_kv = Buffer("NewKv", 2 * line, stages=queries.stages)  # a decode token's key and value
+    tokens = [queries, new_kv] if shape.fused_append else [queries]
+    kept = shape.fused_append or not shape.queries_in_registers
+    traits = ", cp.async" * shape.cp_async + ", fused append" * shape.fused_append
     return Pipeline(
-        f"attention {shape.rows}x{shape.keys}x{shape.slabs * SLAB}{traits}",
+        f"attention {shape.block_m}x{shape.block_n}x{shape.slabs * SLAB}{traits}",
         Tiles(
-            planner.writes(jobs),
-            loader.reads(jobs),
-            math.reads(jobs),
-            (planner.writes if shape.prepares else fill)(*tokens),
-            *[math.reads(queries)] * (not kept),
-            Steps(fill(keys), fill(values), math.reads(*tokens * kept, keys), math.reads(values, late=True)),
-            math.reads(jobs, late=True),
-            math.keeps(staging),
+            scheduler.writes(work),
+            producer.reads(work),
+            consumer.reads(work),
+            (scheduler.writes if shape.fused_append else fill)(*tokens),
+            *[consumer.reads(queries)] * (not kept),
+            Steps(fill(keys), fill(values), consumer.reads(*tokens * kept, keys), consumer.reads(values, late=True)),
+            consumer.reads(work, late=True),
+            consumer.keeps(staging),
         ),
-        # Half an SM lets the kernels before and after a decoding step overlap it. A wide head needs more registers.
-        blocks_per_sm=2 if shape.rows == FEW_ROWS and shape.slabs <= 2 else 1,
+        # Half an SM lets PDL overlap a decode with the kernels before and after it. A large head needs more registers.
+        blocks_per_sm=2 if shape.block_m == DECODE_ROWS and shape.slabs <= 2 else 1,
     ).plan()

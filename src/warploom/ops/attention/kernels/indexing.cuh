@@ -1,31 +1,31 @@
-// Finding tokens: in dense tensors, in packed batches and through page tables. Whatever an index tensor holds, no
+// Finding tokens: in dense tensors, in varlen batches and through page tables. Whatever an index tensor holds, no
 // address outside a tensor comes of it.
 #pragma once
 #include "include/threads.cuh"
 
-constexpr int MOST_INDEX = 0x7fff0000;  // leaves room for a last tile to overhang
+constexpr int MAX_INDEX = 0x7fff0000;  // leaves room for a last tile to overhang
 constexpr Element NAN_ELEMENT{0x7fff};  // in either type
 
-INLINE int steps_over(u32 count, u32 step) { return (count + step - 1) / step; }
+INLINE int ceil_div(u32 count, u32 step) { return (count + step - 1) / step; }
 
-// Past L1, where a value that was read before the previous kernel ended could linger, unless none can change.
+// Bypasses L1, where a value that was read before the PDL wait could linger, unless none can change.
 template <class Indices> INLINE auto fetch_index(const Indices& indices, u32 i, u32 j = 0, u32 k = 0) {
   const auto* address = indices.data + i * indices.strides[0] + j * indices.strides[1] + k * indices.strides[2];
-  return Indices::SETTLED ? __ldca(address) : __ldcg(address);
+  return Indices::CONSTANT ? __ldca(address) : __ldcg(address);
 }
 
 // Any negative value reads as -1.
 template <class Indices> INLINE int read_index(const Indices& indices, int i, int j = 0, int k = 0) {
   const auto value = fetch_index(indices, i, j, k);
-  return value < 0 ? -1 : value > MOST_INDEX ? MOST_INDEX : value;
+  return value < 0 ? -1 : value > MAX_INDEX ? MAX_INDEX : value;
 }
 
 // Where a token lies: in which batch entry or page, and where in that. Nowhere, if `outer` is negative.
-struct Spot { int outer, token; };
-constexpr Spot NOWHERE{-1, 0};
+struct Location { int outer, token; };
+constexpr Location NOWHERE{-1, 0};
 
-template <class Heads> INLINE auto head_start(const Heads& tensor, Spot spot, u32 head) {
-  const u32 outer = spot.outer, token = spot.token;
+template <class Heads> INLINE auto head_start(const Heads& tensor, Location loc, u32 head) {
+  const u32 outer = loc.outer, token = loc.token;
   return tensor.data + head * tensor.head_stride + outer * tensor.outer_stride + token * tensor.token_stride;
 }
 
@@ -40,18 +40,18 @@ struct Sequence {
   int first_position;  // of its first query, among its keys
 };
 
-// A packed batch has two more sequences, with no keys, for the tokens before its first start and after its last.
+// A varlen batch has two more sequences, with no keys, for the tokens before its first start and after its last.
 template <class Batch> INLINE int count_sequences(const Batch& batch) {
-  return batch.sequences + (Batch::PACKED ? 2 : 0);
+  return batch.sequences + (Batch::VARLEN ? 2 : 0);
 }
 
-template <class Batch> INLINE int packed_start(const Batch& batch, int index) {
+template <class Batch> INLINE int query_start(const Batch& batch, int index) {
   if (index < 0) return 0;
   return index > batch.sequences ? batch.tokens : min(max(read_index(batch.starts, index), 0), batch.tokens);
 }
 
-// This thread's part of the check that a packed batch's starts lie among its tokens and never decrease. It takes every
-// STRIDE-th sequence, COUNT at a time.
+// This thread's part of the check that a varlen batch's starts (cu_seqlens) lie among its tokens and never decrease. It
+// takes every STRIDE-th sequence, COUNT at a time.
 template <int STRIDE, int COUNT, class Batch> INLINE bool starts_ascend(const Batch& batch, int thread) {
   bool ascend = true;
   ROLLED for (int first = thread; first < batch.sequences; first += COUNT * STRIDE)
@@ -67,10 +67,10 @@ template <class Batch> INLINE Sequence find_sequence(const Batch& batch, int num
   if constexpr (!Batch::PAGED) {
     return {number, number * batch.tokens, batch.tokens, batch.keys, batch.keys - batch.tokens};
   } else {
-    const int index = number - Batch::PACKED;
+    const int index = number - Batch::VARLEN;
     const int length = index >= 0 && index < batch.sequences ? max(read_index(batch.lengths, index), 0) : 0;
     int first = index, tokens = 1;
-    if constexpr (Batch::PACKED) first = packed_start(batch, index), tokens = packed_start(batch, index + 1) - first;
+    if constexpr (Batch::VARLEN) first = query_start(batch, index), tokens = query_start(batch, index + 1) - first;
     tokens = max(tokens, 0);
     // Tokens far past the table are moved to just past it, where they still find no page, and in bounded time.
     const int first_position = min(length - tokens, batch.keys);
@@ -84,12 +84,12 @@ template <class Batch> INLINE auto fetch_outer(const Batch& batch, int sequence,
   else return exists ? sequence : -1;
 }
 
-template <class Batch, class Outer> INLINE Spot key_spot(const Batch& batch, Outer outer, u32 key) {
+template <class Batch, class Outer> INLINE Location locate_key(const Batch& batch, Outer outer, u32 key) {
   if constexpr (!Batch::PAGED) return {outer, static_cast<int>(key)};
-  else return outer >= 0 && outer < batch.pages ? Spot{int(outer), int(key % Batch::PAGE_SIZE)} : NOWHERE;
+  else return outer >= 0 && outer < batch.pages ? Location{int(outer), int(key % Batch::PAGE_SIZE)} : NOWHERE;
 }
 
-template <class Batch> INLINE Spot find_new_key(const Batch& batch, const Sequence& sequence, int position) {
+template <class Batch> INLINE Location find_new_key(const Batch& batch, const Sequence& sequence, int position) {
   const bool exists = position >= 0 && position < min(sequence.keys, batch.keys);
-  return key_spot(batch, fetch_outer(batch, sequence.index, position, exists), position);
+  return locate_key(batch, fetch_outer(batch, sequence.index, position, exists), position);
 }

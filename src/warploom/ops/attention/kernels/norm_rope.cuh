@@ -1,35 +1,35 @@
-// What happens to a token's heads before attention: a norm and RoPE in fp32, on the way to their place. A warp moves a
-// few heads at a time, and each lane holds pairs of columns that turn together.
+// QK norm and RoPE in fp32, on the way to attention or the KV cache. A warp moves a few heads at a time, and each lane
+// holds pairs of columns that rotate together.
 #pragma once
 #include "include/norm.cuh"
 #include "include/view.cuh"
-#include "ops/attention/kernels/tensors.cuh"
+#include "ops/attention/kernels/indexing.cuh"
 
-constexpr int HEAD_PAIRS = (DIM / 2 + LANES - 1) / LANES;  // a lane's
+constexpr int HEAD_PAIRS = (HEAD_DIM / 2 + LANES - 1) / LANES;  // a lane's
 
 INLINE int pair_index(int i) { return i * LANES + lane_index(); }
-INLINE bool has_pair(int i) { return DIM / 2 % LANES == 0 || pair_index(i) < DIM / 2; }
+INLINE bool has_pair(int i) { return HEAD_DIM / 2 % LANES == 0 || pair_index(i) < HEAD_DIM / 2; }
 
-struct Unchanged {};
-template <class Norm> constexpr bool NORMALISES = requires(Norm norm) { norm.eps; };
+struct NoNorm;
+template <class Norm> constexpr bool NORMALISES = PRESENT<Norm> && !SAME<Norm, NoNorm>;
 
-// The angles of one position. Columns that do not turn are paired with their neighbours.
+// The angles of one position. Columns that do not rotate are paired with their neighbours.
 template <class Rope> struct Angles {
   const Rope& rope;
   float cos[HEAD_PAIRS], sin[HEAD_PAIRS];
 
   INLINE Angles(const Rope& rope, int position) : rope(rope) {
-    if constexpr (Rope::TURNS) UNROLL for (int i = 0; i < HEAD_PAIRS; i++) {
+    if constexpr (Rope::ROTATES) UNROLL for (int i = 0; i < HEAD_PAIRS; i++) {
       const auto look_up = [&](const auto& table) {
-        const bool known = turns(i) && position >= 0 && position < rope.positions;
+        const bool known = rotates(i) && position >= 0 && position < rope.positions;
         return known ? widen(*element(table, row_start(table, position), pair_index(i))) : not_a_number();
       };
       cos[i] = look_up(rope.cos), sin[i] = look_up(rope.sin);
     }
   }
-  INLINE bool turns(int i) const { return Rope::TURNS && pair_index(i) < rope.pairs; }
+  INLINE bool rotates(int i) const { return Rope::ROTATES && pair_index(i) < rope.pairs; }
   INLINE int column(int i, int side) const {
-    return !Rope::INTERLEAVED && turns(i) ? pair_index(i) + side * rope.pairs : 2 * pair_index(i) + side;
+    return !Rope::INTERLEAVED && rotates(i) ? pair_index(i) + side * rope.pairs : 2 * pair_index(i) + side;
   }
 };
 
@@ -38,7 +38,7 @@ INLINE void normalise_head(float (&x)[HEAD_PAIRS][2], const Norm& norm, const An
   const auto average = [&](auto term) {
     float sum = 0;
     UNROLL for (int i = 0; i < HEAD_PAIRS; i++) sum += has_pair(i) ? term(x[i][0]) + term(x[i][1]) : 0;
-    return warp_sum(sum) * (1.0f / DIM);
+    return warp_sum(sum) * (1.0f / HEAD_DIM);
   };
   const float mean = Norm::CENTRE ? average([](float value) { return value; }) : 0;
   const float factor = rsqrtf(average([&](float value) { return (value - mean) * (value - mean); }) + norm.eps);
@@ -63,7 +63,7 @@ template <int COUNT> struct HeadSet {
   }
 
   // `store(head, column, value)` takes each result.
-  template <bool TURN, class Norm, class Rope, class Store>
+  template <bool ROTATE, class Norm, class Rope, class Store>
   INLINE void write(const Norm& norm, const Angles<Rope>& angles, Store store) const {
     UNROLL for (int h = 0; h < COUNT; h++) {
       if (h >= count) break;
@@ -72,7 +72,7 @@ template <int COUNT> struct HeadSet {
       if constexpr (NORMALISES<Norm>) normalise_head(x, norm, angles);
       UNROLL for (int i = 0; i < HEAD_PAIRS; i++) UNROLL for (int side = 0; side < 2; side++) {
         Element result = NORMALISES<Norm> ? narrow<Element>(x[i][side]) : values[h][i][side];
-        if (TURN && angles.turns(i))
+        if (ROTATE && angles.rotates(i))
           result = narrow<Element>(x[i][side] * angles.cos[i] + (side ? x[i][0] : -x[i][1]) * angles.sin[i]);
         if (has_pair(i)) store(h, angles.column(i, side), result);
       }
@@ -85,22 +85,23 @@ template <class Heads> INLINE auto load_from(const Heads& from, const Element* f
 }
 
 // A store to the heads from `first` on, which does nothing if they lie nowhere.
-template <class Heads> INLINE auto store_to(const Heads& to, Spot spot, int first) {
-  return [&to, start = head_start(to, spot, first), real = spot.outer >= 0](int head, int column, Element value) {
-    if (real) column_of(to, start + head * to.head_stride, column) = value;
+template <class Heads> INLINE auto store_to(const Heads& to, Location loc, int first) {
+  return [&to, start = head_start(to, loc, first), valid = loc.outer >= 0](int head, int column, Element value) {
+    if (valid) column_of(to, start + head * to.head_stride, column) = value;
   };
 }
 
-// `keep(is_value, column, value)` sees each element too.
-template <int COUNT, class A, class Rope, class Keep>
-INLINE void append_keys(const A& a, int token, int head, int count, Spot spot, const Angles<Rope>& angles, Keep keep) {
-  const HeadSet<COUNT> k(count, angles, load_from(a.fresh.k, head_start(a.fresh.k, {0, token}, head)));
-  const HeadSet<COUNT> v(count, angles, load_from(a.fresh.v, head_start(a.fresh.v, {0, token}, head)));
+// `observe(is_value, column, value)` sees each element too.
+template <int COUNT, class A, class Rope>
+INLINE void append_keys(const A& a, int token, int head, int count, Location loc, const Angles<Rope>& angles,
+                        auto observe) {
+  const HeadSet<COUNT> k(count, angles, load_from(a.qkv.k, head_start(a.qkv.k, {0, token}, head)));
+  const HeadSet<COUNT> v(count, angles, load_from(a.qkv.v, head_start(a.qkv.v, {0, token}, head)));
   const auto into = [&](const auto& pages, bool is_value) {
-    return [=, store = store_to(pages, spot, head)](int h, int column, Element value) {
-      keep(is_value, column, value), store(h, column, value);
+    return [=, store = store_to(pages, loc, head)](int h, int column, Element value) {
+      observe(is_value, column, value), store(h, column, value);
     };
   };
-  k.template write<true>(a.fresh.k_norm, angles, into(a.k, false));
-  v.template write<false>(Unchanged{}, angles, into(a.v, true));
+  k.template write<true>(a.qkv.k_norm, angles, into(a.k, false));
+  v.template write<false>(Absent{}, angles, into(a.v, true));
 }

@@ -1,0 +1,62 @@
+// QK norm, RoPE and KV append in a launch of their own: wl.Rope, wl.append_kv, and both for a varlen batch. Each warp
+// takes HEADS_PER_WARP query heads of one token, or as many KV heads.
+#include "ops/attention/kernels/norm_rope.cuh"
+
+struct Destination {
+  int position;
+  Location loc;
+};
+
+// The last sequence that starts at or before the token.
+template <class Batch> INLINE Sequence sequence_of(const Batch& batch, int token) {
+  int low = 0;
+  for (int span = count_sequences(batch); span > 1;) {
+    const int stride = ceil_div(span, LANES), probe = lane_index() * stride;
+    const bool reached = probe < span && query_start(batch, low + probe - 1) <= token;
+    const int passed = max(__popc(__ballot_sync(ALL_LANES, reached)) - 1, 0) * stride;
+    low += passed, span = min(stride, span - passed);
+  }
+  return find_sequence(batch, low);
+}
+
+template <class A> INLINE Destination find_destination(const A& a, int token) {
+  if constexpr (PRESENT<decltype(a.positions)>) {
+    const i64 position = *row_start(a.positions, token);
+    return {position < 0 || position > MAX_INDEX ? -1 : static_cast<int>(position), NOWHERE};
+  } else if constexpr (PRESENT<decltype(a.slots)>) {
+    const int slot = read_index(a.slots, token);
+    if (slot >= a.capacity) *a.alarm = 1;
+    return {0, slot >= 0 && slot < a.capacity ? Location{slot / a.page_size, slot % a.page_size} : NOWHERE};
+  } else {
+    const Sequence sequence = sequence_of(a.batch, token);
+    const int position = sequence.first_position + token - sequence.first_token;
+    return {position, find_new_key(a.batch, sequence, position)};
+  }
+}
+
+template <class A> INLINE void prepare(const A& a) {
+  const int query_sets = ceil_div(a.heads, HEADS_PER_WARP), sets = query_sets + ceil_div(a.kv_heads, HEADS_PER_WARP);
+  const u32 warp = blockIdx.x * (THREADS / LANES) + warp_index(), token = warp / sets;
+  const int set = warp % sets;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if constexpr (PRESENT<decltype(a.batch)>)
+    if (!__syncthreads_and(starts_ascend<THREADS, 1>(a.batch, threadIdx.x))) return;  // attention then gives NaN
+  if (token >= a.tokens) return;
+  const Destination destination = find_destination(a, token);
+  const Angles angles(a.qkv.rope, destination.position);
+  if constexpr (PRESENT<decltype(a.qkv.q)>) {
+    const int head = set * HEADS_PER_WARP;
+    const auto load = load_from(a.qkv.q, row_start(a.tokens_of_q, token) + head * a.qkv.q.head_stride);
+    if (set < query_sets)
+      HeadSet<HEADS_PER_WARP>(a.heads - head, angles, load)
+          .template write<true>(a.qkv.q_norm, angles, store_to(a.qkv.q_out, {0, int(token)}, head));
+  }
+  if constexpr (PRESENT<decltype(a.qkv.k)>) {
+    const int head = (set - query_sets) * HEADS_PER_WARP;
+    if (set >= query_sets)
+      append_keys<HEADS_PER_WARP>(a, token, head, a.kv_heads - head, destination.loc, angles, [](auto...) {});
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void prepare_qkv(const __grid_constant__ Arguments a) { prepare(a); }

@@ -1,0 +1,159 @@
+// The producer brings Q, K and V into swizzled shared memory: by TMA from dense tensors that it can address, and
+// otherwise row by row with cp.async, which serves any page size and any strides, and puts zeros where there is no key.
+#pragma once
+#include "ops/attention/kernels/work_tile.cuh"
+
+constexpr int SLABS = (HEAD_DIM + SLAB - 1) / SLAB, QK_MMAS = (HEAD_DIM + MMA_DEPTH - 1) / MMA_DEPTH;
+constexpr int LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, ROWS_AT_ONCE = LANES / LINE_VECTORS;
+constexpr int LEAD_STEPS = 2;  // of memory-bound work, that are left to load when PDL should start the next kernel
+
+// Where the k-th 16 columns start in a tile of so many rows, before the swizzle.
+constexpr u32 depth_offset(int k, int rows) {
+  return k * MMA_DEPTH / SLAB * rows * LINE_BYTES + k * MMA_DEPTH % SLAB * sizeof(Element);
+}
+
+template <class Heads> INLINE void copy_vector(const Heads& heads, u32 to, const Element* row, int column, bool valid) {
+  if constexpr (Heads::VECTORS) {
+    copy_vector_async(shared_address(to), row + column, valid);
+  } else {
+    Pack<Element, VECTOR> values = {};
+    const Element* from = &column_of(heads, row, column);
+    if (valid) UNROLL for (int i = 0; i < VECTOR; i++, from += heads.column_stride)
+      values.words[i / 2] |= u32{from->bits} << i % 2 * 16;
+    shared_at<Pack<Element, VECTOR>>(to) = values;
+  }
+}
+
+// A producer warp's rows of a tile of COUNT. Each lane finds one row in 32, and tells the lanes that copy it.
+template <int COUNT> struct Rows {
+  static constexpr int PER_WARP = COUNT / Producer::WARPS, LANE_ROWS = (PER_WARP + LANES - 1) / LANES;
+  static_assert(PER_WARP % (2 * ROWS_AT_ONCE) == 0 || PER_WARP == ROWS_AT_ONCE);
+  const int first = Producer::warp() * PER_WARP;
+
+  INLINE int own(int i) const { return first + i * LANES + lane_index(); }
+
+  // `find(i)` gives where row own(i) starts, or null for zeros. If bit i of `unmapped` is set, that row gets a NaN.
+  template <class B, class Heads, class Find>
+  INLINE void gather(Writer<Producer, B>& writer, const Heads& tensor, Find find, u32 unmapped = 0) const {
+    const int vector = lane_index() % LINE_VECTORS, below = lane_index() / LINE_VECTORS;
+    u64 starts[LANE_ROWS];
+    UNROLL for (int i = 0; i < LANE_ROWS; i++) starts[i] = reinterpret_cast<u64>(find(i));
+    const auto stage = writer.acquire();
+    const u32 top = stage.template offset<B>() + vector_offset(first + below, vector);
+    UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+#pragma unroll Heads::VECTORS ? LANES / ROWS_AT_ONCE : 1
+      for (int row = 0; row < min(LANES, PER_WARP - i * LANES); row += ROWS_AT_ONCE) {
+        const auto* start = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, starts[i], row + below));
+        const u32 line = (top ^ (row & ROWS_AT_ONCE) * VECTOR_BYTES) + (i * LANES + row) * LINE_BYTES;  // swizzled
+        UNROLL for (int slab = 0; slab < SLABS; slab++) {
+          const int column = slab * SLAB + vector * VECTOR;
+          const bool whole = (slab + 1) * SLAB <= HEAD_DIM;
+          if (whole || column < QK_MMAS * MMA_DEPTH)
+            copy_vector(tensor, line + slab * COUNT * LINE_BYTES, start, column, start && (whole || column < HEAD_DIM));
+        }
+      }
+    }
+    if (SAME<B, Keys> && decltype(Arguments::batch)::PAGED && __any_sync(ALL_LANES, unmapped)) {
+      wait_for_async_copies();
+      __syncwarp();
+      UNROLL for (int i = 0; i < LANE_ROWS; i++)
+        if (unmapped >> i & 1 && own(i) < first + PER_WARP)
+          shared_at<Element>(stage.template offset<B>() + vector_offset(own(i), 0)) = NAN_ELEMENT;
+    }
+    stage.publish_when_copied();
+  }
+};
+
+// With a fused append the scheduler's warps write the queries, and otherwise the producer's. The other role holds none.
+template <class R> INLINE auto query_writer(const Pipe& pipe) {
+  if constexpr (SAME<R, Scheduler> == FUSED_APPEND) return Writer<R, Queries>(pipe);
+  else return Absent{};
+}
+
+struct Writers {
+  const Pipe& pipe;
+  decltype(query_writer<Producer>(pipe)) queries = query_writer<Producer>(pipe);
+  Writer<Producer, Keys> keys{pipe};
+  Writer<Producer, Values> values{pipe};
+};
+
+// An SM's loads return in order, so a page number takes as long as the copies before it. Fetching it a step ahead
+// keeps two steps' copies in flight.
+template <class A>
+INLINE void load_by_cp_async(const A& a, auto& writers, const QueryTile& q_tile, Range range, int steps, int later) {
+  const Rows<BLOCK_N> rows;
+  constexpr int LANE_ROWS = Rows<BLOCK_N>::LANE_ROWS;
+  decltype(fetch_outer(a.batch, 0, 0, false)) outers[LANE_ROWS];
+  const int listed = min(range.end, a.batch.keys);
+  const auto fetch = [&](int key, bool wanted) {
+    UNROLL for (int i = 0; i < LANE_ROWS; i++)
+      outers[i] = fetch_outer(a.batch, q_tile.sequence, key + rows.own(i), wanted && key + rows.own(i) < listed);
+  };
+  fetch(range.first, true);
+  if constexpr (FUSED_APPEND) {
+    if (EARLY_SCHEDULE && !EARLY_LOADS) wait_for_previous_kernel();
+  } else {
+    const Rows<BLOCK_M> q_rows;
+    q_rows.gather(writers.queries, a.q, [&](int i) {
+      const Query query = q_tile.query(q_rows.own(i));
+      constexpr bool PAGED = decltype(a.batch)::PAGED;
+      const auto loc = PAGED ? Location{0, q_tile.first_token + query.token} : Location{q_tile.sequence, query.token};
+      return q_rows.own(i) < q_tile.rows ? head_start(a.q, loc, query.head) : nullptr;
+    });
+  }
+  const int head = kv_head(a, q_tile);
+  ROLLED for (int key = range.first; steps--; key += BLOCK_N) {
+    Location locs[LANE_ROWS];
+    bool more = steps;
+    u32 unmapped = 0;  // keys that have no page in the cache, and so make NaN of each query that sees them
+    UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+      locs[i] = locate_key(a.batch, outers[i], key + rows.own(i));
+      // Always true. It keeps each page number's use ahead of the next fetch, for which that use would otherwise wait.
+      asm("" : "+r"(locs[i].outer));
+      more &= locs[i].outer >= NOWHERE.outer;
+      unmapped |= (locs[i].outer < 0 & key + rows.own(i) < range.end) << i;
+    }
+    fetch(key + BLOCK_N, more);
+    if (A::SPLIT_KV && steps + later < LEAD_STEPS) let_next_kernel_start();
+    const auto gather = [&](auto& writer, const auto& from) {
+      const auto find = [&](int i) { return locs[i].outer < 0 ? nullptr : head_start(from, locs[i], head); };
+      rows.gather(writer, from, find, unmapped);
+    };
+    gather(writers.keys, a.k);
+    gather(writers.values, a.v);
+  }
+}
+
+template <class A> INLINE void load_by_tma(const A& a, auto& writers, const QueryTile& q_tile, Range range, int steps) {
+  const auto load = [&]<class B>(Writer<Producer, B>& writer, const TensorMap& map, int head, int token) {
+    const auto stage = writer.acquire();
+    if (!elect_lane()) return;
+    stage.expect();
+    UNROLL for (int slab = 0; slab < SLABS; slab++)
+      stage.load(Box4{map, slab * SLAB, head, token, q_tile.sequence}, slab * (B::BYTES / SLABS));
+  };
+  load(writers.queries, a.q, q_tile.group * PACK, q_tile.first_row / PACK);
+  const int head = kv_head(a, q_tile);
+  ROLLED for (int key = range.first; steps--; key += BLOCK_N) {
+    load(writers.keys, a.k, head, key);
+    load(writers.values, a.v, head, key);
+  }
+}
+
+template <class A> INLINE void run_producer(const A& a, const Pipe& pipe) {
+  Reader<Producer, WorkTiles> work_tiles(pipe);
+  Writers writers{pipe};
+  ROLLED for (;;) {
+    const auto stage = work_tiles.wait();
+    const WorkTile& work = *stage.data<WorkTiles, WorkTile>();
+    const QueryTile q_tile = work;
+    const Range range{work.keys.first, FUSED_APPEND ? min(work.keys.end, work.new_key) : work.keys.end};
+    const int steps = uniform(work.steps), later_steps = work.later_steps;
+    if (!steps) break;
+    work_tiles.release(stage);
+    if constexpr (A::CP_ASYNC) load_by_cp_async(a, writers, q_tile, range, steps, later_steps);
+    else load_by_tma(a, writers, q_tile, range, steps);
+  }
+  let_next_kernel_start();
+  if constexpr (A::CP_ASYNC) wait_for_async_copies();
+}
