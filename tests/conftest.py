@@ -54,7 +54,8 @@ def lenient(monkeypatch):
 @pytest.fixture
 def unrefused(monkeypatch):
     """On a CPU, attention's references answer a bad index as they do on a GPU, and do not raise."""
-    monkeypatch.setattr("warploom.ops.attention.reference.refuse", lambda *_: None)
+    for module in "warploom.ops.attention.reference", "warploom.runtime.checks":
+        monkeypatch.setattr(f"{module}.check_indices", lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from warploom.ops.attention.paged import append_kv, paged_attention
     from warploom.ops.attention.rope import Rope
     from warploom.ops.conv.api import conv2d
-    from warploom.ops.linear.dispatch import linear
+    from warploom.ops.linear.api import linear
     from warploom.ops.lstm.module import LSTM
-    from warploom.ops.moe.dispatch import grouped_linear, moe
+    from warploom.ops.moe.api import grouped_linear, moe
     from warploom.ops.moe.route import route
     from warploom.ops.norm.api import Norm
     from warploom.ops.voxels.api import sparse_conv3d
@@ -86,11 +86,11 @@ _HOMES = {
     "configure": "runtime.settings",
     "conv2d": "ops.conv.api",
     "graphed": "cudagraphs.api",
-    "grouped_linear": "ops.moe.dispatch",
-    "linear": "ops.linear.dispatch",
+    "grouped_linear": "ops.moe.api",
+    "linear": "ops.linear.api",
     "load_weights": "formats.files",
     "local_ranks": "comm.api",
-    "moe": "ops.moe.dispatch",
+    "moe": "ops.moe.api",
     "optimize": "patching.api",
     "paged_attention": "ops.attention.paged",
     "quantize": "formats.api",

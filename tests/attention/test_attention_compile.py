@@ -171,7 +171,7 @@ def test_pages_take_values_without_history_and_count_as_changed(device, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_references_read_no_value_on_the_host_but_to_refuse_it(name, unrefused, monkeypatch):
-    monkeypatch.setattr("warploom.ops.call.intercepted", lambda tensors: False)  # or the mode sees only the operator
+    monkeypatch.setattr("warploom.ops.dispatch.intercepted", lambda _: False)  # or the mode sees only the operator
     monkeypatch.setattr("warploom.runtime.alarm.Alarm.sound_if", lambda *_: None)
 
     class NoReads(TorchDispatchMode):

@@ -10,7 +10,7 @@ from calibration_models import Custom, error, images, left, ready, unit
 from torch import nn
 
 import warploom as wl
-from warploom.ops.conv.call import ConvCall
+from warploom.ops.conv.api import ConvCall
 
 CLOSE = 0.03  # a few roundings to 8 bits
 

@@ -8,7 +8,8 @@ from linear.oracle import ACTIVATIONS
 from traps import PRODUCT_DEVICE, assert_accurate, fenced, poisoned, surrounded
 
 import warploom as wl
-import warploom.ops.conv.api  # registers the operator
+from warploom.ops.conv.api import ConvCall
+from warploom.ops.conv.reference import BatchNorm
 
 HALF, BF = torch.float16, torch.bfloat16
 ORDERS = {"nhwc": (0, 2, 3, 1), "nchw": (0, 1, 2, 3), "whcn": (3, 2, 1, 0)}
@@ -92,10 +93,7 @@ def check_accurate(x, *arguments, **options):
     return got
 
 
-def operator(x, weight, bias=None, stride=1, padding=0, *, batch_norm=(None, None, None, None, 0.0), activation=None,
-             residual=None, channels_last=True, **private):  # fmt: skip
+def operator(x, weight, bias=None, stride=1, padding=0, *, batch_norm=None, channels_last=True, **options):
     """The operator behind wl.conv2d, with the arguments that only wl.calibrate passes."""
-    geometry = [stride] * 2, [padding] * 4, [1, 1], 1
-    return torch.ops.warploom.conv2d(
-        x, weight, bias, *geometry, *batch_norm, activation, residual, channels_last, **private
-    )
+    options |= {"stride": (stride,) * 2, "padding": (padding,) * 4, "batch_norm": batch_norm and BatchNorm(*batch_norm)}
+    return ConvCall.overload(*ConvCall(x, weight, bias=bias, channels_last=channels_last, **options).flatten())

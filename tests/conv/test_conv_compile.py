@@ -11,6 +11,8 @@ import warploom as wl
 from warploom.bench.runner import check
 from warploom.bench.suite import Random
 from warploom.bench.suites import conv as suite
+from warploom.ops.conv.api import ConvCall
+from warploom.ops.conv.reference import BatchNorm
 
 
 def block(x, weight, bias, norm):
@@ -69,14 +71,13 @@ def test_export(device):
 
 def test_opcheck(device):
     x, weight, bias, norm = inputs(device)
-    geometry, nothing = ([1, 1], [1, 1, 1, 1], [1, 1], 1), (None, None, None, None, 0.0, None, None)
-    small = whole(device, *x.shape, dtype=torch.uint8, low=0).clone(), (weight * 16).to(torch.int8), bias.float()
-    for arguments in [
-        (x, weight, bias, *geometry, *norm, "relu", x, True),
-        (x, weight, bias, *geometry, *nothing, False),
-        (*small, *geometry, *nothing, True, norm[1], 1.0, 0.5, torch.uint8),
+    small = whole(device, *x.shape, dtype=torch.uint8, low=0).clone(), (weight * 16).to(torch.int8)
+    for call in [
+        ConvCall(x, weight, x, bias=bias, batch_norm=BatchNorm(*norm), padding=(1,) * 4, channels_last=True),
+        ConvCall(x, weight, bias=bias, activation="relu", channels_last=False),
+        ConvCall(*small, scale=norm[1], bias=bias.float(), channels_last=True, out_scale=0.5, out_dtype=torch.uint8),
     ]:
-        assert set(torch.library.opcheck(torch.ops.warploom.conv2d.default, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(call.overload, call.flatten()).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])

@@ -15,10 +15,9 @@ import warploom as wl
 from warploom.gemm import candidates
 from warploom.gemm.im2col import tap_pitch
 from warploom.ops.conv import plan as planning
-from warploom.ops.conv.call import ConvCall
+from warploom.ops.conv.api import ConvCall
 from warploom.runtime.arguments import TensorMap
 from warploom.runtime.checks import MAX_EXTENT
-from warploom.runtime.layout import Layout
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import CARDS, H100, Target
 
@@ -48,7 +47,7 @@ def random_call(seed):
     x = tensor(rng.randint(1, 3), channels, *image, dtype=dtype)
     weight = tensor(filters, channels, *window, dtype=dtype if dtype.is_floating_point else torch.int8)
     sides = *padding, padding[0] + rng.choice((0, 0, 1)), padding[1] + rng.choice((0, 0, 1))
-    call = ConvCall(x, weight, None, stride, sides, dilation, 1, *[None] * 4, 0.0, None, None, rng.random() < 0.8)
+    call = ConvCall(x, weight, stride=stride, padding=sides, dilation=dilation, channels_last=rng.random() < 0.8)
     call.out_dtype = rng.choice((dtype, dtype, HALF, torch.int8))
     call.residual = rng.choice((None, tensor(*call.result()[0], dtype=call.out_dtype)))
     call.check()
@@ -56,8 +55,7 @@ def random_call(seed):
 
 
 def plan_of(call, device):
-    layouts = [None if tensor is None else Layout.of(tensor, slot) for slot, tensor in enumerate(call.tensors())]
-    return call.plan(layouts, device)
+    return call.plan(call.layouts(), device)
 
 
 @cache
@@ -147,7 +145,7 @@ def image(*shape, dtype=HALF):
 
 
 def plain_call(x, weight, stride, padding):
-    return ConvCall(x, weight, None, (stride,) * 2, (padding,) * 4, (1, 1), 1, *[None] * 4, 0.0, None, None, None)
+    return ConvCall(x, weight, stride=(stride,) * 2, padding=(padding,) * 4)
 
 
 RESNET = [(3, 224, 64, 7, 2), (64, 56, 64, 3, 1), (64, 56, 256, 1, 1), (256, 56, 512, 1, 2), (512, 7, 512, 3, 1)]

@@ -5,7 +5,7 @@ import torch
 from conv_oracle import assert_same, layer, operator, run, sums, whole
 
 from warploom.gemm import candidates, cost
-from warploom.ops import call
+from warploom.ops import dispatch
 
 
 def windows(device, batch, size, filters, channels=192, window=3, stride=1):
@@ -60,11 +60,11 @@ def test_every_tiling(monkeypatch, case, batch, size, filters):
         return choices[0]
 
     monkeypatch.setattr(cost, "choose", list_them)
-    monkeypatch.setattr(call._remembered, "runners", {})
+    monkeypatch.setattr(dispatch._cache, "runners", {})
     operator(*given, **options)
     for tiling in choices:
         monkeypatch.setattr(cost, "choose", lambda *_, tiling=tiling: tiling)
-        call._remembered.runners.clear()
+        dispatch._cache.runners.clear()
         try:
             assert_same(run(operator, *given, **options), exact)
         except AssertionError as error:

@@ -8,7 +8,7 @@ from operator_cases import CASES, assert_near, names
 from traps import ON_GPU, assert_repeat_together, captured, late_writer, on_new_thread, on_side_stream, replay_together
 
 import warploom as wl
-from warploom.ops import call
+from warploom.ops import dispatch
 from warploom.ops.lstm import api
 from warploom.runtime import driver
 from warploom.runtime.launch import RunnerCache
@@ -23,7 +23,7 @@ def only(*operators):
 @pytest.fixture
 def case(device, name, monkeypatch):
     if name == "lstm, step by step":
-        monkeypatch.setattr(call, "_remembered", RunnerCache())
+        monkeypatch.setattr(dispatch, "_cache", RunnerCache())
         monkeypatch.setattr(api, "choose", lambda sizes, device: None)
     before = wl.stats()
     yield CASES[name](device)

@@ -10,6 +10,8 @@ from fuzz_case import ACTIVATIONS, FLOAT, SPECIALS
 from voxels_oracle import brute_map, cloud
 
 import warploom as wl
+from warploom.ops.conv.api import ConvCall
+from warploom.ops.conv.reference import BatchNorm
 
 BYTES = torch.int8, torch.uint8
 PLANES = (ORDERS["nhwc"],) * 4 + (ORDERS["nchw"], ORDERS["whcn"])
@@ -86,10 +88,11 @@ def conv2d(case, eight_bits=False):
             return wl.conv2d(
                 x[i], weight, bias, stride, padding, dilation, batch_norm=norm, activation=activation, residual=added
             )
-        return torch.ops.warploom.conv2d(
-            x[i], weight, bias, stride, padding * 2, dilation, 1, *norm or (None, None, None, None, 0.0), activation,
-            added, order == ORDERS["nhwc"], scale, residual_scale, out_scale, result,
+        call = ConvCall(
+            x[i], weight, added, scale, bias, norm and BatchNorm(*norm), stride, padding * 2, dilation, 1, activation,
+            order == ORDERS["nhwc"], residual_scale, out_scale, result,
         )  # fmt: skip
+        return call.overload(*call.flatten())
 
     case.expect("result", case.run("conv2d, 8-bit" if eight_bits else "conv2d", call), h, result)
 

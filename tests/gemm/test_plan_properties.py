@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 
@@ -12,7 +13,7 @@ from launch_twin import Block, arguments, config, quotient
 import warploom as wl
 from warploom.gemm import candidates, cost
 from warploom.gemm.policies.schedule import CLUSTERS
-from warploom.ops.linear.call import FIRST_WEIGHT, Call, check_call
+from warploom.ops.linear.api import LinearCall
 from warploom.ops.linear.plan import describe_problem, plan_linear, plan_tiling
 from warploom.runtime.arguments import TensorMap, divisor
 from warploom.runtime.checks import MAX_EXTENT
@@ -60,7 +61,7 @@ def random_call(seed, rows=None):
     def by_rows(columns):
         return matrix(m, columns, rng.choice([name for name in LAYOUTS if not rows or name != "transposed"]), dtype)
 
-    call = Call(
+    call = LinearCall(
         x=by_rows(k),
         weights=tuple(matrix(w, k, layout if rng.random() < 0.9 else "dense", dtype) for w in widths),
         biases=rng.choice([(), (vector(sum(widths)),), tuple(rng.choice([None, vector(w)]) for w in widths)]),
@@ -68,10 +69,7 @@ def random_call(seed, rows=None):
         activation=rng.choice([None, "silu"]),
         gated=gated,
         scale=rng.choice([None, None, vector(n)]),
-        factor=None,
         residual=rng.choice([None, by_rows(n)]),
-        program=None,
-        operands=(),
         out=(out := rng.choice([None, None, by_rows(n)])),
         out_dtype=rng.choice([None, None, torch.float32]) if out is None else None,
         constant_weight=rng.random() < 0.5,
@@ -80,8 +78,8 @@ def random_call(seed, rows=None):
         k, dtype = k + -k % 8, torch.bfloat16
         x, gain, weight = (matrix(n, k, "dense", dtype) for n in (rows or rng.randint(4, 32), 1, sum(widths)))
         norm = wl.Norm.rms(rng.choice([None, gain[0]]), 1e-5)
-        call = call._replace(x=x, weights=(weight,), biases=(), norm=norm, scale=None, residual=None, out=None)
-    check_call(call)
+        call = replace(call, x=x, weights=(weight,), biases=(), norm=norm, scale=None, residual=None, out=None)
+    call.check()
     return call
 
 
@@ -203,8 +201,8 @@ def place_of(tensors, first_slot, row):
 @SEEDS
 def test_segments_partition_the_columns_and_point_at_their_rows(seed):
     call = case(seed)[0]
-    width, weights = call.result_shape[-1], [(weight, len(weight)) for weight in call.weights]
-    lengths = [len(weight) for weight in call.weights] if len(call.biases) > 1 else [call.weight_rows]
+    width, weights = call.result()[0][-1], [(weight, len(weight)) for weight in call.weights]
+    lengths = [len(weight) for weight in call.weights] if len(call.biases) > 1 else [sum(call.heights)]
     biases = list(zip(call.biases or [None], lengths, strict=True))
     for _, c, a in gemms(seed):
         assert [0, *accumulate(s.width for s in a.segments)] == [*(s.column for s in a.segments), width]
@@ -214,7 +212,9 @@ def test_segments_partition_the_columns_and_point_at_their_rows(seed):
                 out = a.out_maps[index].matrix
                 assert (out.offset, out.shape[-1]) == (segment.column * out.dtype.itemsize, segment.width)
             for part in range(1 + call.gated):
-                slot, offset, weight, left = place_of(weights, FIRST_WEIGHT, segment.column + part * width)
+                slot, offset, weight, left = place_of(
+                    weights, call.layouts().weights[0].slot, segment.column + part * width
+                )
                 assert segment.width <= left
                 if c.B.name == "GatheredB":
                     view = segment.weights[part]
@@ -226,7 +226,9 @@ def test_segments_partition_the_columns_and_point_at_their_rows(seed):
                     assert (mapped.slot, mapped.offset, mapped.strides) == (slot, offset, weight.stride())
                     assert mapped.shape == (segment.width, weight.shape[1])
 
-                slot, offset, bias, _ = place_of(biases, FIRST_WEIGHT + len(weights), segment.column + part * width)
+                slot, offset, bias, _ = place_of(
+                    biases, call.layouts().weights[0].slot + len(weights), segment.column + part * width
+                )
                 view = segment.biases[part]
                 assert (view.data.slot, view.data.offset) == (slot, offset)
                 assert bias is None or view.column_stride == bias.stride(0)
@@ -265,7 +267,7 @@ def test_the_cases_reach_every_kind_of_launch():
 def test_the_last_tile_of_the_largest_shapes_is_reached(shape):
     m, n, k = shape
     x, weight = matrix(m, k, "dense", torch.float16), matrix(n, k, "dense", torch.float16)
-    call = Call(x, (weight,), (), None, None, False, None, None, None, None, (), None, None, False)
+    call = LinearCall(x, weights=(weight,))
     problem = describe_problem(call)
     (launch,) = plan_tiling(problem, cost.choose(problem, TARGETS[0])).launches
     c, a, count = config(launch.kernel), arguments(launch), launch.cluster_blocks

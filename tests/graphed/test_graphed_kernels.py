@@ -8,8 +8,7 @@ from traps import fenced
 
 import warploom as wl
 from warploom.cudagraphs.trial_modes import Probe
-from warploom.ops import call, fallback
-from warploom.ops.linear import dispatch
+from warploom.ops import dispatch, fallback
 from warploom.runtime import alarm, launch
 from warploom.runtime.target import H100
 
@@ -21,9 +20,8 @@ def planned(device, captures, monkeypatch):
         has_kernel, on_gpu = fallback.has_kernel, SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
         monkeypatch.setattr(fallback, "unsupported", lambda _: None)
         monkeypatch.setattr(fallback, "has_kernel", lambda op, x, *rest, **more: has_kernel(op, on_gpu, *rest, **more))
-        for module in call, dispatch:
-            monkeypatch.setattr(module, "describe", lambda _: H100)
-            monkeypatch.setattr(module, "_remembered", launch.RunnerCache())
+        monkeypatch.setattr(dispatch, "describe", lambda _: H100)
+        monkeypatch.setattr(dispatch, "_cache", launch.RunnerCache())
 
 
 @pytest.mark.parametrize("operator", ["append_kv", "linear"])

@@ -6,7 +6,7 @@ import re
 import torch
 import transformers as hf
 
-from warploom.compiler.fusion.layer import packed_weights
+from warploom.ops.linear.api import LinearCall
 from warploom.patching.accuracy import float_tensors, largest_error
 
 WIDTH, VOCABULARY, LAYERS = 128, 96, 2
@@ -78,19 +78,17 @@ def calls(graph):
     for node in graph.nodes:
         name = str(node.target)
         if name == "warploom.linear.default":
-            _, weights, biases, centre, _, _, _, offset, activation, gated, scale, factor, residual, program = (
-                node.args[:14]
-            )
-            blocks = len(packed_weights(node) or weights)
+            call = LinearCall.from_node(node)
+            norm, blocks = call.norm, len(call.weights)
             parts = [
-                centre is not None and ("layer" if centre else f"rms{offset:g}" if offset else "rms"),
+                norm and ("layer" if norm._centre else f"rms{norm.offset:g}" if norm.offset else "rms"),
                 "linear" if blocks == 1 else f"linear{blocks}",
-                biases and "bias",
-                activation,
-                gated and "gate",
-                (scale or factor) is not None and "scale",
-                residual and "residual",
-                program and "program",
+                call.biases and "bias",
+                call.activation,
+                call.gated and "gate",
+                (call.scale or call.factor) is not None and "scale",
+                call.residual and "residual",
+                call.program and "program",
             ]
             found.append("+".join(filter(None, parts)))
         elif name == "warploom.norm.default":

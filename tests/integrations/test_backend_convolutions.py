@@ -15,7 +15,8 @@ from torch.nn.functional import conv2d
 from torch.utils._pytree import tree_leaves, tree_map
 
 import warploom as wl
-from warploom.compiler.fusion.layouts import CONV, CONV_NAMES
+from warploom.compiler.fusion.layouts import CONV
+from warploom.ops.conv.api import ConvCall
 
 C, SIDE, LAST = 16, 6, torch.channels_last
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -43,9 +44,9 @@ def convolutions(graph):
     found = []
     for node in graph.nodes:
         if node.target is CONV:
-            given = dict(zip(CONV_NAMES, node.args, strict=False))
-            parts = [name for name in ("scale", "bias", "mean", "residual") if given.get(name)] + [given["activation"]]
-            found.append("+".join(["conv", *filter(None, parts)]).replace("mean", "norm"))
+            call = ConvCall.from_node(node)
+            parts = [name for name in ("scale", "bias", "batch_norm", "residual") if getattr(call, name)]
+            found.append("+".join(filter(None, ["conv", *parts, call.activation])).replace("batch_", ""))
         elif node.target is torch.ops.aten.convolution.default:
             found.append("aten")
     return found

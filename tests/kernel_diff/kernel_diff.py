@@ -121,7 +121,23 @@ def launch_differences(old, new):
             yield f"{field}: {old.get(field)} -> {new.get(field)}"
 
 
+def renumbered(launches):
+    """With address slots numbered as they are first used. That hides two that have changed places throughout."""
+    slots = {}
+
+    def renumber(kind, *fields):
+        if kind == "TensorMap":  # whose first field is a layout, which starts with its slot
+            return [kind, renumber("Layout", *fields[0]), *fields[1:]]
+        at = int(kind == "Address")
+        slot = fields[at] if kind == "Number" else slots.setdefault(fields[at], len(slots))
+        return [kind, *fields[:at], slot, *fields[at + 1 :]]
+
+    return [{key: renumber(*got) if key.startswith("slot") else got for key, got in each.items()} for each in launches]
+
+
 def call_differences(old, new, options, listed):
+    if options.renumbered:
+        old, new = renumbered(old), renumbered(new)
     if len(old) != len(new):
         yield " -> ".join(str([launch["kernel"] for launch in side]) for side in (old, new))
         return
@@ -156,6 +172,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser("scripts/compare-kernels", description=__doc__)
     parser.add_argument("base", metavar="BASE", help="a git revision, or the folder of another checkout")
     parser.add_argument("families", metavar="FAMILY", nargs="*", help="of kernel_corpus.py (default: all)")
+    parser.add_argument("--renumbered", action="store_true", help="allow other slot numbers, as after a new argument")
     parser.add_argument("--listings", type=int, default=3, help="kernels to disassemble (default: %(default)s)")
     parser.add_argument("--lines", type=int, default=40, help="to print of each difference (default: %(default)s)")
     parser.add_argument("--cache", type=Path, default=home, help="for compiled kernels (default: %(default)s)")

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from kernel_diff import ROOT, machine_code, main
+from kernel_diff import ROOT, machine_code, main, renumbered
 
 from warploom.runtime.compiler import Kernel, compile_kernel
 
@@ -42,6 +42,14 @@ def test_a_changed_instruction_grid_and_slot_are_each_named(compare):
     assert "grid: 132 -> 264" in output and "slot at 16: ['Integer', 1] -> ['Integer', 2]" in output
     assert "registers" in output and "spill" in output
     assert any(line.strip().startswith("-") and ".XOR" in line for line in output.splitlines())
+
+
+def test_renumbering_keeps_apart_what_was_apart():
+    def launch(x, out, tiled):
+        blanks = ["Address", "f16", x, 0], ["Integer", out], ["TensorMap", [tiled, [8, 8]], 8], ["Number", 1]
+        return renumbered([{f"slot at {at}": blank for at, blank in enumerate(blanks)}])
+
+    assert launch(0, 3, 0) == launch(2, 7, 2) != launch(2, 7, 7)
 
 
 def test_a_revision_that_does_not_exist_is_refused(tmp_path, capsys):

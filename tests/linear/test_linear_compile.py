@@ -10,6 +10,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import warploom as wl
 from warploom.gemm.tracer import trace_function
+from warploom.ops.linear.api import LinearCall
+from warploom.ops.norm.api import NormCall
 
 BF, N, K = torch.bfloat16, 16, 8
 
@@ -148,17 +150,16 @@ def test_export_with_a_dynamic_batch(t, strict, mode):
 
 def test_opcheck(t):
     x, weight, gain, row = t(3, K), t(N, K), t(K), t(N)
-    program = trace_function(lambda h, a: h.tanh() * a + 2, (row,))[0].dumps()
-    first_operand = trace_function(lambda h, a: a, (row,))[0].dumps()
-    bare = x, [weight], [], None, None, None, 0.0, 0.0, None, False, None, None, None
-    normed = x, [weight, t(N, K)], [None, row], True, gain, gain, 1e-5, 0.0
-    for operator, arguments in [
-        (torch.ops.warploom.linear, (*bare, None, [], None, False)),
-        (torch.ops.warploom.linear, (*bare, first_operand, [t(3, N, dtype=torch.float32)], torch.float32, False)),
-        (torch.ops.warploom.linear, (*normed, "silu", True, row, 0.5, t(3, N), program, [row], torch.float32, True)),
-        (torch.ops.warploom.norm, (t(K, 3).T, False, gain, None, 1e-5, 1.0)),
+    program, first_operand = (trace_function(f, (row,))[0] for f in (lambda h, a: h.tanh() * a + 2, lambda h, a: a))
+    wide, blocks = torch.float32, {"weights": (weight, t(N, K)), "biases": (None, row)}
+    tail = {"activation": "silu", "gated": True, "scale": row, "factor": 0.5, "residual": t(3, N), "out_dtype": wide}
+    for call in [
+        LinearCall(x, weights=(weight,)),
+        LinearCall(x, weights=(weight,), program=first_operand, operands=(t(3, N, dtype=wide),), out_dtype=wide),
+        LinearCall(x, norm=wl.Norm.layer(gain, gain, 1e-5), program=program, operands=(row,), **blocks, **tail),
+        NormCall(t(K, 3).T, wl.Norm.rms(gain, 1e-5, offset=1.0)),
     ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(call.overload, call.flatten()).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("backend", ["inductor", "warploom"])

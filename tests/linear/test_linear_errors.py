@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import warploom as wl
 from warploom.ops import fallback
-from warploom.ops.linear.call import MAX_BLOCKS, MAX_OPERANDS
+from warploom.ops.linear.api import MAX_BLOCKS, MAX_OPERANDS
 from warploom.runtime.checks import MAX_EXTENT
 
 BF, HALF, FP32 = torch.bfloat16, torch.float16, torch.float32

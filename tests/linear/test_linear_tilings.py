@@ -7,7 +7,7 @@ from traps import fenced
 
 import warploom as wl
 from warploom.gemm import candidates, cost
-from warploom.ops.linear import dispatch
+from warploom.ops import dispatch
 
 pytestmark = pytest.mark.gpu
 
@@ -61,14 +61,14 @@ def test_every_tiling(monkeypatch, case, m, n, k):
         return choices[0]
 
     monkeypatch.setattr(cost, "choose", list_them)
-    dispatch._remembered.runners.clear()
+    dispatch._cache.runners.clear()
     wl.linear(*tensors, **options)
     assert choices
     for tiling in choices:
         monkeypatch.setattr(cost, "choose", lambda *_, tiling=tiling: tiling)
-        dispatch._remembered.runners.clear()
+        dispatch._cache.runners.clear()
         try:
             check_linear(*tensors, **options)
         except AssertionError as error:
             raise AssertionError(f"{tiling}: {error}") from None
-    dispatch._remembered.runners.clear()
+    dispatch._cache.runners.clear()

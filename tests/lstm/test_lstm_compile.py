@@ -11,6 +11,7 @@ import warploom as wl
 from warploom.bench.runner import check
 from warploom.bench.suite import Random
 from warploom.bench.suites import lstm as suite
+from warploom.ops.lstm.api import LstmCall
 from warploom.ops.lstm.plan import TENSORS, plan_resident, plan_step
 from warploom.ops.lstm.tiling import Sizes, Tiling, choose
 from warploom.runtime.compiler import compile_kernel
@@ -53,8 +54,8 @@ def test_export_and_opcheck(device):
     stock, ours = pair(device, 64, 64)
     x = normal(stock, 4, 3, 64)
     assert same(torch.export.export(ours, (x,)).module()(x), ours(x))
-    arguments = normal(stock, 4, 3, 256), *state(stock, 3), [ours.weight_hh_l0.data], [ours.bias_hh_l0.data], None, 3
-    assert set(torch.library.opcheck(torch.ops.warploom.lstm.default, arguments).values()) == {"SUCCESS"}
+    call = LstmCall(normal(stock, 4, 3, 256), *state(stock, 3), ours.weight_hh_l0, None, ours.bias_hh_l0, None, None, 3)
+    assert set(torch.library.opcheck(call.overload, call.flatten()).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])

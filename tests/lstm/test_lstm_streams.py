@@ -6,7 +6,7 @@ from lstm_oracle import check, flat, normal, packed, pair, same
 from traps import assert_repeat_together, captured, on_new_thread, on_side_stream, replay_together
 
 import warploom as wl
-from warploom.ops import call
+from warploom.ops import dispatch
 from warploom.ops.lstm import api
 from warploom.pipeline import StuckError
 from warploom.runtime.launch import RunnerCache
@@ -39,7 +39,7 @@ def test_streams_that_each_want_every_sm_beside_one_that_is_busy():
 @pytest.mark.parametrize("resident", [True, False])
 def test_graphs_replay_together_even_if_capture_made_the_first_call(monkeypatch, resident):
     monkeypatch.setattr(api._GAVE_UP, "_words", {})
-    monkeypatch.setattr(call, "_remembered", RunnerCache())
+    monkeypatch.setattr(dispatch, "_cache", RunnerCache())
     if not resident:
         monkeypatch.setattr(api, "choose", lambda sizes, device: None)
     stock, ours = pair("cuda", 64, 64, num_layers=2, bidirectional=True)
@@ -68,7 +68,7 @@ def test_a_wait_that_runs_out_spoils_the_result_and_is_reported(monkeypatch):
     _, ours, x = filling_the_card()
     expected = ours(x)
     with monkeypatch.context() as patch:
-        patch.setattr(call, "_remembered", RunnerCache())
+        patch.setattr(dispatch, "_cache", RunnerCache())
         patch.setattr("warploom.ops.lstm.plan.PATIENCE", -1)
         y, h, c = flat(ours(x))
     assert torch.equal(y[0], expected[0][0]) and all(part.isnan().all() for part in (y[1:], h, c))

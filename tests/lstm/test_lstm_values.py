@@ -8,7 +8,7 @@ from lstm_oracle import check, flat, normal, packed, pair, same, state
 from traps import fenced
 
 import warploom as wl
-from warploom.ops import call
+from warploom.ops import dispatch
 from warploom.ops.lstm import api
 from warploom.ops.lstm.tiling import Tiling
 from warploom.runtime.launch import RunnerCache
@@ -19,7 +19,7 @@ def force(monkeypatch):
     """So many sequences to a team, or with None a cell kernel at each step."""
 
     def force(columns):
-        monkeypatch.setattr(call, "_remembered", RunnerCache())
+        monkeypatch.setattr(dispatch, "_cache", RunnerCache())
         monkeypatch.setattr(api, "choose", lambda sizes, device: columns and Tiling(sizes, columns))
 
     return force

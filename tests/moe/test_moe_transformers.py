@@ -39,7 +39,7 @@ def reasons(monkeypatch):
         return has_kernel(operator, x, plain, **options)
 
     monkeypatch.setattr(fallback, "has_kernel", record)
-    monkeypatch.setattr("warploom.ops.call._remembered.runners", {})
+    monkeypatch.setattr("warploom.ops.dispatch._cache.runners", {})
     monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
     monkeypatch.setattr("warploom.runtime.counters.counters.fallbacks", 0)  # undone for later tests
     with warnings.catch_warnings():

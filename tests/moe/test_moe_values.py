@@ -10,7 +10,7 @@ from traps import ON_GPU, WITH_JIT_TRACE, poisoned
 
 import warploom as wl
 from warploom.gemm import candidates
-from warploom.ops import call as calls
+from warploom.ops import dispatch
 from warploom.ops.moe import plan
 
 EACH_SCHEME = pytest.mark.parametrize("scheme", SCHEMES)
@@ -234,7 +234,7 @@ def test_every_tiling(device, monkeypatch, scheme, share):
     call["ids"][:, 0], call["ids"][:, 1] = torch.repeat_interleave(counts).flip(0), -1
     middle, asked = normal(device, len(call["x"]) + 3, 1152), []
     monkeypatch.setattr(plan, "choose_together", lambda *given: asked.extend(given) or 1 / 0)
-    monkeypatch.setattr(calls._remembered, "runners", {})
+    monkeypatch.setattr(dispatch._cache, "runners", {})
     with pytest.raises(ZeroDivisionError):
         wl.moe(**call)
     (gated, plain), card = asked
@@ -249,7 +249,7 @@ def test_every_tiling(device, monkeypatch, scheme, share):
         for tiling in candidates.tilings_of(problem, [variant], card):
             chosen = [tiling, partners[tiling.variant.shape.rows]] if problem is gated else [tiling]
             monkeypatch.setattr(plan, "choose_together", lambda *_, chosen=chosen: chosen)
-            calls._remembered.runners.clear()
+            dispatch._cache.runners.clear()
             try:
                 check_moe(**call) if problem is gated else check_grouped(middle, call["down"], counts.cumsum(0))
             except AssertionError as error:

@@ -11,7 +11,7 @@ from ranks import Ranks
 import warploom as wl
 from warploom import pipeline as pl
 from warploom.gemm import candidates, cost
-from warploom.ops.linear import dispatch
+from warploom.ops import dispatch
 from warploom.pipeline.watch import Event, Trace, TracedLaunch, watched
 from warploom.runtime.compiler import compile_kernel
 from warploom.runtime.plan import dry_run
@@ -61,7 +61,7 @@ def test_every_gemm_tiling_does_what_its_model_does(monkeypatch, m, n, k, kind):
 
     def run(choose):
         monkeypatch.setattr(cost, "choose", choose)
-        dispatch._remembered.runners.clear()
+        dispatch._cache.runners.clear()
         return wl.linear(x, weight, **options)
 
     run(lambda problem, device: choices.extend(candidates.tilings(problem, device)) or choices[0])
@@ -75,7 +75,7 @@ def test_every_gemm_tiling_does_what_its_model_does(monkeypatch, m, n, k, kind):
             sizes = {"sharers": tiling.cluster_rows * tiling.cluster_columns, "splits": tiling.splits}
             peers = {each.name: sizes[each.name] for each in launch.plan._flow.peers}
             assert_follows_model(launch, 0, [tiling.k_tiles // tiling.splits] * tiles, peers)
-    dispatch._remembered.runners.clear()
+    dispatch._cache.runners.clear()
 
 
 @pytest.mark.gpu

@@ -10,9 +10,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import warploom as wl
-from warploom.ops.call import dispatch
 from warploom.ops.checksum.api import checksum
-from warploom.ops.conv.call import ConvCall
+from warploom.ops.conv.api import ConvCall
+from warploom.ops.dispatch import dispatch
 from warploom.ops.sample.api import sample
 from warploom.ops.sample.choice import CHOICE
 
@@ -92,8 +92,8 @@ def convolution(channels, stride, layout=image, size=19):
 
 def bytes_convolution():
     def layer(x, w, scale):
-        tail = None, None, None, None, 0.0, "relu", x, True, scale, 0.5, 1.0, torch.uint8
-        return dispatch(ConvCall(x, w, None, (1, 1), (1,) * 4, (1, 1), 1, *tail))
+        options = {"activation": "relu", "channels_last": True, "residual_scale": 0.5, "out_dtype": torch.uint8}
+        return dispatch(ConvCall(x, w, residual=x, scale=scale, padding=(1,) * 4, **options))
 
     x, w = (
         torch.randint(256, (3, 19, 21, 64), dtype=torch.uint8),

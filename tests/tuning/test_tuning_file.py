@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from warploom.cli import checkup
 from warploom.gemm import candidates, cost
 from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
-from warploom.ops.linear import dispatch
+from warploom.ops import dispatch
 from warploom.ops.linear.plan import describe_problem, plan_linear, plan_tiling
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import CARDS, H100
@@ -198,7 +199,7 @@ def test_whatever_tune_may_save_loads_as_the_same_tiling(layer, m):
 
 def test_an_entry_is_passed_over_for_a_problem_that_is_harder_than_its_key(tmp_path):
     def problem(weight):
-        call = call_of("plain", 4, 512, 768)._replace(norm=wl.Norm.rms(weight, 1e-5))
+        call = replace(call_of("plain", 4, 512, 768), norm=wl.Norm.rms(weight, 1e-5))
         return describe_problem(call)
 
     easy, hard = problem(empty(768)), problem(empty(769)[1:])

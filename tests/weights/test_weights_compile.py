@@ -6,12 +6,12 @@ import io
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._pytree import tree_leaves
 from weights_oracle import FORMS, inputs, make
 
 import warploom as wl
 from warploom.compiler import backend
 from warploom.formats.api import unwrap
+from warploom.ops.linear.api import LinearCall
 
 N, K = 136, 208
 
@@ -102,9 +102,11 @@ def test_the_backend_fuses_an_epilogue_again_and_keeps_the_format(monkeypatch):
         return [wl.linear(x, (w, w), epilogue=lambda h: h.tanh() + shift, **options) for w in weights]
 
     assert agree(torch.compile(run, backend="warploom", fullgraph=True)(x), run(x))
-    calls = graphs[0].find_nodes(op="call_function", target=torch.ops.warploom.linear.default)
-    assert all(call.args[13] for call in calls)
-    assert [(call.args[17], call.args[19]) for call in calls] == [(unwrap(w).format.name, True) for w in weights]
+    calls = [
+        LinearCall.from_node(node) for node in graphs[0].find_nodes(op="call_function", target=LinearCall.overload)
+    ]
+    assert all(call.program and call.fast_accumulation for call in calls)
+    assert [call.weights[0].format for call in calls] == [unwrap(w).format for w in weights]
 
 
 def test_a_gradient_is_refused_and_never_left_out(form):
@@ -116,7 +118,6 @@ def test_a_gradient_is_refused_and_never_left_out(form):
 @pytest.mark.parametrize("form", ["w8a8", "two_four", "block_sparse"])  # opcheck cannot compare float8 tensors
 def test_opcheck(form):
     weight = make(form, N, K, "cpu").weight
-    parts = [tensor.clone() for tensor in tree_leaves(weight)]
-    dense = torch.randn(3, K).bfloat16(), parts, [], None, None, None, 0.0, 0.0, None, False, None, None, None, None
-    arguments = *dense, [], None, False, unwrap(weight).format.name, [N, K]
-    assert set(torch.library.opcheck(torch.ops.warploom.linear, arguments).values()) == {"SUCCESS"}
+    call = LinearCall(torch.randn(3, K).bfloat16(), weights=(unwrap(weight),))
+    call = call.with_tensors(None if tensor is None else tensor.clone() for tensor in call.tensors())
+    assert set(torch.library.opcheck(call.overload, call.flatten()).values()) == {"SUCCESS"}

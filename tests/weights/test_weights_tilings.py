@@ -4,7 +4,8 @@ import pytest
 from weights_oracle import FORMS, plain, swiglu
 
 from warploom.gemm import candidates, cost
-from warploom.ops.linear import dispatch
+from warploom.ops import dispatch
+from warploom.ops.linear import api
 
 pytestmark = pytest.mark.gpu
 SHAPES = (3, 200, 2056), (16, 136, 1032), (7, 36008, 904), (29, 328, 2056), (300, 520, 2056), (2100, 4808, 328)
@@ -18,13 +19,13 @@ class NoneLeft(Exception):
 @pytest.fixture(autouse=True)
 def no_plan_outlives_a_test():
     yield
-    dispatch._remembered.runners.clear()
+    dispatch._cache.runners.clear()
 
 
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize(("form", "case"), [("fp8_fast", plain), *((f, c) for f in FORMS for c in (plain, swiglu))])
 def test_every_tiling(monkeypatch, form, case, share):
-    choose, plan, forced, failures, tried = cost.choose, dispatch.plan_linear, [], [], 0
+    choose, plan, forced, failures, tried = cost.choose, api.plan_linear, [], [], 0
 
     def next_tiling(problem, device):
         """A call may be two products, of which one runs out of tilings first."""
@@ -43,10 +44,10 @@ def test_every_tiling(monkeypatch, form, case, share):
         job = case(form, *shape, "cuda")
         with monkeypatch.context() as patch, pytest.raises(NoneLeft):
             patch.setattr(cost, "choose", next_tiling)
-            patch.setattr(dispatch, "plan_linear", next_plan)
+            patch.setattr(api, "plan_linear", next_plan)
             for turn in range(1000):  # noqa: B007
                 forced.clear()
-                dispatch._remembered.runners.clear()
+                dispatch._cache.runners.clear()
                 try:
                     job.check()
                 except AssertionError as error:

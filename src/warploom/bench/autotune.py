@@ -13,7 +13,7 @@ from warploom.gemm import candidates, cost
 from warploom.gemm.problem import Problem
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tuning.entry import Choice, Key
-from warploom.ops.linear.call import Call
+from warploom.ops.linear.api import LinearCall
 from warploom.ops.linear.plan import describe_problem, plan_tiling
 from warploom.runtime.compiler import CompilerError
 from warploom.runtime.target import Target
@@ -64,7 +64,7 @@ def with_fewer_stages(problem: Problem, tiling: Tiling, target: Target) -> list[
 class Sweep:
     """One problem's search, and what it has found."""
 
-    def __init__(self, call: Call, target: Target) -> None:
+    def __init__(self, call: LinearCall, target: Target) -> None:
         self.call, self.target, self.problem = call, target, describe_problem(call)
         self.key, self.untuned = Key.of(self.problem), cost.choose(self.problem, target)
         self.pending = shortlist(self.problem, target)  # for the next phase
@@ -129,7 +129,7 @@ def _run_step(sweeps: Sequence[Sweep], target: Target, label: str, step: Callabl
             sweep.fault = one_line(error)
 
 
-def tune(calls: Iterable[Call], target: Target) -> list[Sweep]:
+def tune(calls: Iterable[LinearCall], target: Target) -> list[Sweep]:
     """One sweep for each key among the calls, whose tensors give only layouts and may be on the meta device."""
     distinct = {Key.of(describe_problem(call)): call for call in calls}
     sweeps = [Sweep(call, target) for call in distinct.values()]

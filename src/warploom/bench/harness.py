@@ -4,14 +4,13 @@ import contextlib
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
 from warploom.bench import one_line
 from warploom.bench.timing import sets_to_rotate
 from warploom.gemm.tiles import Tiling
-from warploom.ops.linear.call import Call
+from warploom.ops.linear.api import LinearCall
 from warploom.ops.linear.plan import describe_problem, plan_tiling
 from warploom.ops.linear.reference import reference
 from warploom.runtime.launch import Runner, signature
@@ -32,25 +31,18 @@ def _random_like(tensor: torch.Tensor, std: float = 1.0) -> torch.Tensor:
     return storage.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _random_call(call: Call) -> Call:
-    def optional(tensor: torch.Tensor | None) -> torch.Tensor | None:
-        return None if tensor is None else _random_like(tensor)
+def _random_call(call: LinearCall) -> LinearCall:
+    def redrawn(tensor: torch.Tensor) -> torch.Tensor:
+        is_weight = any(tensor is weight for weight in call.weights)
+        return _random_like(tensor, tensor.shape[1] ** -0.5 if is_weight else 1.0)
 
-    return call._replace(
-        x=_random_like(call.x),
-        weights=tuple(_random_like(weight, weight.shape[1] ** -0.5) for weight in call.weights),
-        biases=tuple(map(optional, call.biases)),
-        norm=call.norm and replace(call.norm, weight=optional(call.norm.weight), bias=optional(call.norm.bias)),
-        scale=optional(call.scale),
-        residual=optional(call.residual),
-        operands=tuple(map(_random_like, call.operands)),
-    )
+    return call.with_tensors(None if tensor is None else redrawn(tensor) for tensor in call.tensors())
 
 
 class Harness:
     """Random inputs for a call that has no `out`, and a CUDA graph for each tiling that has been captured."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: LinearCall) -> None:
         self.problem, self.numbers = describe_problem(call), call.numbers()
         layouts = self.problem.x, self.problem.out, *self.problem.weights, *self.problem.operands
         self.calls = [_random_call(call) for _ in range(sets_to_rotate(sum(layout.nbytes for layout in layouts)))]
@@ -111,7 +103,7 @@ class Harness:
 
 
 @contextlib.contextmanager
-def open_harness(call: Call) -> Iterator[Harness]:
+def open_harness(call: LinearCall) -> Iterator[Harness]:
     torch.cuda.empty_cache()  # the last harness's pool, which nothing else can reuse
     with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
         harness = Harness(call)

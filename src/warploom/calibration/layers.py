@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from warploom.calibration.patterns import Window
-from warploom.ops.call import dispatch
-from warploom.ops.conv.call import ConvCall
+from warploom.ops.conv.api import ConvCall
+from warploom.ops.dispatch import dispatch
 from warploom.runtime.precision import exact_dtype
 
 _STEM_CHANNELS = 4  # up to this many, the operator repacks its input whatever the layout
@@ -43,10 +43,20 @@ class Convolution(Stored):
 
     def call(self, x: Tensor, residual: Tensor | None = None) -> ConvCall:
         return ConvCall(
-            x, self.weight.permute(0, 3, 1, 2), self.bias, self.stride, self.padding, self.dilation, 1,
-            None, None, None, None, 0.0, self.activation, residual, True,
-            self.scale, self.residual_scale, self.out_scale, self.out_dtype,
-        )  # fmt: skip
+            x,
+            self.weight.permute(0, 3, 1, 2),
+            residual,
+            self.scale,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            activation=self.activation,
+            channels_last=True,
+            residual_scale=self.residual_scale,
+            out_scale=self.out_scale,
+            out_dtype=self.out_dtype,
+        )
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return dispatch(self.call(x, residual))

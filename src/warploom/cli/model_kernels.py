@@ -13,7 +13,7 @@ import warploom.compiler.masks  # noqa: F401  (defines the operators)
 from warploom.bench import Refusal, one_line, progress
 from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class, has_convolutions, lay_out
 from warploom.cli import weightless
-from warploom.ops.linear.call import Call
+from warploom.ops.linear.api import LinearCall
 from warploom.ops.linear.plan import record_calls
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.plan import dry_run, dry_runs
@@ -112,7 +112,9 @@ def kernels_for(checkpoint: Checkpoint, target: Target, quantize: str | None = N
     return kernels
 
 
-def calls_of(checkpoint: Checkpoint, target: Target, batches: Sequence[int], lengths: Sequence[int]) -> list[Call]:
+def calls_of(
+    checkpoint: Checkpoint, target: Target, batches: Sequence[int], lengths: Sequence[int]
+) -> list[LinearCall]:
     """Its fused linear layers at these sizes, on meta tensors."""
     with dry_run(target, every_size=False), record_calls() as calls:
         _trace(checkpoint, batches, lengths)

@@ -12,7 +12,7 @@ from warploom.cli.output import Outcome
 from warploom.runtime.files import check_writable
 
 if TYPE_CHECKING:
-    from warploom.ops.linear.call import Call
+    from warploom.ops.linear.api import LinearCall
     from warploom.runtime.target import Target
 
 DEFAULT_BATCH = 8
@@ -54,7 +54,7 @@ def _destination(chosen: Path | None, target: "Target") -> Path:
     return path
 
 
-def _plain_call(shape: tuple[int, ...], dtype_name: str, target: "Target") -> "Call":
+def _plain_call(shape: tuple[int, ...], dtype_name: str, target: "Target") -> "LinearCall":
     import torch
 
     import warploom as wl
@@ -70,7 +70,7 @@ def _plain_call(shape: tuple[int, ...], dtype_name: str, target: "Target") -> "C
     return calls[0]
 
 
-def _calls(arguments: argparse.Namespace, target: "Target") -> "list[Call]":
+def _calls(arguments: argparse.Namespace, target: "Target") -> "list[LinearCall]":
     dtype, calls = arguments.dtype or "bfloat16", []
     if arguments.model:
         from warploom.bench import models

@@ -18,7 +18,7 @@ from warploom.comm.reference import GroupFallback
 from warploom.comm.transport import Transport
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.ops import gradients
-from warploom.ops.moe.dispatch import MoeCall
+from warploom.ops.moe.api import MoeCall
 from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_shape, whole
 from warploom.runtime.counters import counters, fall_back

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from warploom.formats.packed import parts_of
 from warploom.ops import gradients
-from warploom.ops.call import run
-from warploom.ops.moe.dispatch import MoeCall
+from warploom.ops.dispatch import run
+from warploom.ops.moe.api import MoeCall
 from warploom.ops.moe.reference import unknown_ids
 from warploom.runtime.checks import check_extent, whole
 from warploom.runtime.launch import signature
@@ -74,7 +74,8 @@ def _dispatch_combine(call: MoeCall, comm: Rank, capacity: int, all_to_all: Call
     first, end = comm.rank * call.down.shape[0], (comm.rank + 1) * call.down.shape[0]
     # On GPUs the last rank keeps the ids that no rank has, so that their tokens become NaN.
     foreign = ids < first if ids.is_cuda and comm.rank == comm.size - 1 else (ids < first) | (ids >= end)
-    parts = run(replace(call, x=x, ids=(ids - first).masked_fill_(foreign, -1), weights=weights))
+    local = replace(call, x=x, ids=(ids - first).masked_fill_(foreign, -1), weights=weights)
+    parts = run(local, local.tensors())
     return exchange(parts).sum(0)[:count].view(call.x.shape)  # in fp32
 
 

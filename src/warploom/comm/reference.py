@@ -163,7 +163,7 @@ class GroupFallback:
             flat[piece] = wide * scale
             if norm is not None and result.normed is not None:
                 rows = self._rounded(wide, call.dtype).view(-1, width)
-                normed = normalise(rows, norm._centre, norm.weight, norm.bias, norm.eps, norm.offset)
+                normed = normalise(rows, norm)
                 result.normed.view(-1)[piece] = normed.view(-1)
         if not tensor.is_contiguous():
             tensor.copy_(flat.view(tensor.shape))

@@ -144,7 +144,7 @@ def _masked_attention(
 def _fake_attention(
     q: Any, k: Any, v: Any, scale: Any, softcap: Any, sinks: Any, mask: Any, ranges: Any, _: bool
 ) -> Tensor:
-    return torch.ops.warploom.attention(q, k, v, False, scale, None, softcap, sinks, ranges)
+    return AttentionCall.overload(*AttentionCall(q, k, v, scale, softcap, sinks=sinks, key_range=ranges).flatten())
 
 
 library.define(

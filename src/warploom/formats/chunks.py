@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from warploom.runtime.checks import first_true
 
 CHUNK = 2**23  # elements
 
@@ -16,12 +17,6 @@ def chunks(shape: Sequence[int], multiple: int = 1) -> Iterator[tuple[Any, ...]]
     step = max(1, CHUNK // (max(1, columns) * multiple)) * multiple
     for *matrix, start in product(*map(range, outer), range(0, rows, step)):
         yield *matrix, slice(start, min(start + step, rows))
-
-
-def first_true(mask: Tensor) -> list[int] | None:
-    if not mask.any():
-        return None
-    return [int(index) for index in torch.unravel_index(mask.flatten().view(torch.uint8).argmax().cpu(), mask.shape)]
 
 
 def refuse(name: str, tensor: Tensor, wrong: Callable[[Tensor], Tensor], why: str, first_row: int = 0) -> None:

@@ -1,8 +1,9 @@
 """A weight as a plan sees it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warploom.formats.format import ROWS, WeightFormat
+from warploom.formats.packed import format_of, parts_of
 from warploom.gemm.policies.operand_b import DENSE, OperandB
 from warploom.runtime.layout import Layout
 
@@ -11,6 +12,12 @@ class WeightLayout(NamedTuple):
     format: WeightFormat | None  # None for a dense weight
     parts: tuple[Layout, ...]
     shape: tuple[int, ...]  # [N, K] or [experts, N, K]
+
+    @classmethod
+    def of(cls, weight: Any) -> "WeightLayout":
+        """From a Layout, or a PackedWeight whose parts are Layouts."""
+        parts: Any = parts_of(weight)
+        return cls(format_of(weight), parts, tuple(weight.shape))
 
     def policy(self, fast_accumulation: bool = False) -> OperandB:
         return (fast_accumulation and self.format.fast_policy) or self.format.policy if self.format else DENSE

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.formats.bsr import dense_rows
-from warploom.formats.chunks import check_finite, chunks, first_true, refuse
+from warploom.formats.chunks import check_finite, chunks, refuse
 from warploom.formats.format import Part, Parts, Shape, View, WeightFormat
 from warploom.gemm.policies import operand_b
+from warploom.runtime.checks import first_true
 from warploom.runtime.integers import ceil_div
 
 K_BLOCK = 128

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
-
 from warploom.runtime.arguments import Number, Record, view
 from warploom.runtime.layout import VECTOR, Layout
 
@@ -13,13 +11,6 @@ class NormLayout(NamedTuple):
     weight: Layout | None
     bias: Layout | None
     first_number: int  # the slot of eps, which offset follows
-
-    @classmethod
-    def of(
-        cls, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None, *, first_slot: int, first_number: int
-    ) -> "NormLayout":
-        layouts = [None if t is None else Layout.of(t, slot) for slot, t in enumerate((weight, bias), first_slot)]
-        return cls(centre, layouts[0], layouts[1], first_number)
 
     @property
     def parameters(self) -> list[Layout]:

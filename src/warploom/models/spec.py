@@ -11,7 +11,7 @@ from torch import Tensor
 from warploom.models.shard import Shard, Split
 from warploom.models.weights import alike
 from warploom.ops.attention.rope import Rope
-from warploom.ops.linear.dispatch import linear
+from warploom.ops.linear.api import linear
 from warploom.ops.norm.api import Norm
 
 Weights = Mapping[str, Any]  # tensors by name, of which the matrices may be packed

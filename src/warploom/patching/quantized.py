@@ -14,8 +14,8 @@ from warploom.attributes import temporarily
 from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.formats.api import QuantizedWeight, quantize
 from warploom.formats.chunks import check_finite
-from warploom.ops.linear.dispatch import linear
-from warploom.ops.moe.dispatch import moe
+from warploom.ops.linear.api import linear
+from warploom.ops.moe.api import moe
 from warploom.runtime.tracing import compiling_here
 
 _FIXED = "wl.optimize has quantised this weight, and only load_state_dict can change it; merge any adapter beforehand"

@@ -11,11 +11,10 @@ import warploom as wl
 from warploom.gemm import candidates, cost
 from warploom.gemm.tiles import Tiling
 from warploom.ops.attention.dense import AttentionCall
-from warploom.ops.linear.call import Call
+from warploom.ops.linear.api import LinearCall
 from warploom.ops.linear.plan import describe_problem, record_calls
 from warploom.pipeline import Plan
 from warploom.pipeline.declare import Loop
-from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Launch, dry_run
 from warploom.runtime.plan import Plan as Launches
 from warploom.runtime.target import Target
@@ -27,13 +26,13 @@ def meta(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float16, device="meta")
 
 
-def gemm_call(rows: int, columns: int, depth: int, target: Target) -> Call:
+def gemm_call(rows: int, columns: int, depth: int, target: Target) -> LinearCall:
     with dry_run(target, every_size=False), record_calls() as calls:
         wl.linear(meta(rows, depth), meta(columns, depth))
     return calls[0]
 
 
-def gemm_by_stages(call: Call, target: Target) -> dict[int, Tiling]:
+def gemm_by_stages(call: LinearCall, target: Target) -> dict[int, Tiling]:
     """The cost model's tiling, by its stages."""
     tiling = cost.choose(describe_problem(call), target)
     depths = range(candidates.FEWEST_STAGES, candidates.stages_of(tiling.variant) + 1)
@@ -61,7 +60,7 @@ def _with_key_stages(launch: Launch, plan: Plan, depth: int) -> Launch:
 
 def attention_by_stages(call: AttentionCall, target: Target) -> dict[int, Launches]:
     """The call's plan, by the stages of its keys."""
-    whole = call.plan([t if t is None else Layout.of(t, slot) for slot, t in enumerate(call.tensors())], target)
+    whole = call.plan(call.layouts(), target)
     (launch,) = whole.launches
     plan = launch.pipeline
     assert isinstance(plan, Plan)

@@ -89,3 +89,19 @@ def check_extent(name: str, extent: int, what: str) -> None:
 def check_matrix_extents(name: str, tensor: Shaped) -> None:
     check_extent(name, math.prod(tensor.shape[:-1]), "rows")
     check_extent(name, tensor.shape[-1], "columns")
+
+
+def first_true(mask: torch.Tensor) -> list[int] | None:
+    if not mask.any():
+        return None
+    return [int(index) for index in torch.unravel_index(mask.flatten().view(torch.uint8).argmax().cpu(), mask.shape)]
+
+
+def check_indices(name: str, bad: torch.Tensor, reason: str, values: torch.Tensor | None = None) -> None:
+    """Raises for the first bad one, on a CPU. On a GPU that would take a synchronisation, so results hold NaN instead.
+
+    bad: of the shape of the argument that is named. values: that argument, if the message is to quote it.
+    """
+    if bad.is_cpu and (place := first_true(torch.func.debug_unwrap(bad))) is not None:  # under vmap, in the whole batch
+        quoted = "" if values is None else f" is {int(values[*place])}, but"
+        raise IndexError(f"{name}{place or ''}{quoted} {reason}")

@@ -1,5 +1,6 @@
 """What the library has done in this process: `wl.stats`, and the rule for fallbacks."""
 
+import sys
 import warnings
 from dataclasses import dataclass
 
@@ -45,4 +46,12 @@ def fall_back(operator: str, reason: str) -> None:
     counters.fallbacks += 1
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"{message}; running the PyTorch reference", FallbackWarning, stacklevel=5)
+        warnings.warn(f"{message}; running the PyTorch reference", FallbackWarning, stacklevel=_depth_of_caller())
+
+
+def _depth_of_caller() -> int:
+    """The stack level, for `fall_back`, of the nearest frame that is not the library's."""
+    depth, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("warploom."):
+        depth, frame = depth + 1, frame.f_back
+    return depth

@@ -1,4 +1,4 @@
-"""Running a plan on a call's tensors, and remembering it for the next call that looks the same."""
+"""Running a plan on a call's tensors, and caching it for the next call that looks the same."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -100,7 +100,7 @@ def signature(tensors: Sequence[Any], key: list[Any]) -> list[int] | None:
             if tensor is not None:
                 listener(tensor.untyped_storage())
     if on_references and threading.get_ident() in on_references:
-        key.append("reference")  # which no runner is remembered under
+        key.append("reference")  # which no runner is cached under
     if group_streams and (group := current_group(next((t.get_device() for t in tensors if t is not None), -1))):
         key.append(group)
     return addresses

@@ -13,6 +13,7 @@ _C: Any = torch._C  # whose stubs lack these functions
 
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes that autograd sees
 is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad  # of its arguments, which may be anything
 without_subclass_overrides = _C.DisableTorchFunctionSubclass  # a context in which no __torch_function__ is called
 
 

@@ -68,11 +68,12 @@ def replace_attention(module: GraphModule) -> list[Outcome]:
         elif target is _MULTIHEAD or target in WRITTEN_OUT:
             node.target = WRITTEN_OUT.get(target, node.target)
             outcomes.append(Outcome("attention", None, reason="it is inside nn.MultiheadAttention"))
-        elif target is MASKED or target is torch.ops.warploom.attention:
+        elif target is MASKED or node.target is AttentionCall.overload:
             outcomes.append(Outcome("attention", None))
             if target is MASKED and hides_nothing(node.args[6]):
                 q, k, v, scale, softcap, sinks, _, ranges, _ = node.args
-                node.target, node.args = torch.ops.warploom.attention, (q, k, v, False, scale, None, softcap, sinks)
+                call = AttentionCall(q, k, v, scale, softcap, sinks=sinks)  # type: ignore[arg-type]
+                node.target, node.args = call.overload, call.flatten()
                 if isinstance(ranges, Node) and not ranges.users:
                     module.graph.erase_node(ranges)
     module.recompile()

@@ -22,8 +22,8 @@ from warploom.compiler.fusion.nodes import (
 from warploom.compiler.fusion.norms import base_of
 from warploom.compiler.fusion.terms import Term
 from warploom.gemm.tracer import Untranslatable
+from warploom.ops.conv.reference import BatchNorm
 
-VECTORS = "scale", "bias", "mean", "var", "gain", "shift"
 _SAME_VALUES = (*RESHAPES, CAST, aten.unsqueeze.default, aten.clone.default, aten.alias.default)
 
 
@@ -51,16 +51,16 @@ class ChannelEpilogue(EpilogueParser):
         if not bias and not self._frozen_norm(h):
             h, found["scale"] = self._with_vector(h, "mul")
             h, found["bias"] = self._with_vector(h, "add")
-        h, norm = self._batch_norm(h) or self._frozen_norm(h) or (h, {})
+        h, norm = self._batch_norm(h) or self._frozen_norm(h) or (h, None)
         user, other = self._step(h, "add")
         if user and float_operand(other):
             h, found["residual"] = user, float_operand(other)
         h, found["activation"] = self._activated(h)
         if h is not self.result:
             raise Untranslatable("more than the kernel does")
-        return found | norm
+        return found | {"batch_norm": norm}
 
-    def _with_vector(self, h: Term, name: str) -> tuple[Term, Node | None]:
+    def _with_vector(self, h: Term, name: str) -> tuple[Term, Any]:
         """The next step and its vector, if it is this operation with one value for each filter. Otherwise h."""
         user, other = self._step(h, name)
         operand = float_operand(other)
@@ -70,7 +70,7 @@ class ChannelEpilogue(EpilogueParser):
         fits = same_shape(shape, (self.filters, 1, 1)) or same_shape(shape, (1, self.filters, 1, 1))
         return (user, source(operand)) if fits else (h, None)
 
-    def _vector(self, item: Any) -> Node | None:
+    def _vector(self, item: Any) -> Any:
         node = source(item)
         fits = is_tensor(node) and value(node).dtype in FLOATS and same(value(node).numel(), self.filters)
         return node if fits else None
@@ -82,7 +82,7 @@ class ChannelEpilogue(EpilogueParser):
                 return {"var": self._vector(var), "eps": float(eps)}
         return None
 
-    def _batch_norm(self, h: Term) -> tuple[Term, dict[str, Any]] | None:
+    def _batch_norm(self, h: Term) -> tuple[Term, BatchNorm] | None:
         """(h - mean) / sqrt(var + eps) * gain + shift, as PyTorch decomposes it."""
         h, mean = self._with_vector(h, "sub")
         h, factor = self._with_vector(h, "mul")
@@ -90,9 +90,9 @@ class ChannelEpilogue(EpilogueParser):
             return None
         h, gain = self._with_vector(h, "mul")
         h, shift = self._with_vector(h, "add")
-        return h, spread | {"mean": mean, "gain": gain, "shift": shift}
+        return h, BatchNorm(mean, weight=gain, bias=shift, **spread)
 
-    def _frozen_norm(self, h: Term) -> tuple[Term, dict[str, Any]] | None:
+    def _frozen_norm(self, h: Term) -> tuple[Term, BatchNorm] | None:
         """h * scale + (shift - mean * scale), where scale is gain / sqrt(var + eps), as detectors write it."""
         h, scale = self._with_vector(h, "mul")
         h, offset = self._with_vector(h, "add")
@@ -101,7 +101,7 @@ class ChannelEpilogue(EpilogueParser):
         shift, product = offset.args
         means = [mean for mean, other in pairs(source(product), "mul") if source(other) is scale]
         for gain, factor in pairs(scale, "mul") if means else ():
-            vectors = {"mean": self._vector(means[0]), "gain": self._vector(gain), "shift": self._vector(shift)}
-            if all(vectors.values()) and (spread := self._spread(factor)):
-                return h, spread | vectors
+            mean, weight, bias = map(self._vector, (means[0], gain, shift))
+            if mean and weight and bias and (spread := self._spread(factor)):
+                return h, BatchNorm(mean, weight=weight, bias=bias, **spread)
         return None

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from warploom.compiler.fusion.channels import VECTORS, ChannelEpilogue
-from warploom.compiler.fusion.layouts import CONV, CONV_NAMES, keep_channels_last
+from warploom.compiler.fusion.channels import ChannelEpilogue
+from warploom.compiler.fusion.layouts import CONV, keep_channels_last
 from warploom.compiler.fusion.matcher import Matcher
 from warploom.compiler.fusion.nodes import Builder, argument, aten, input_index, is_tensor, same, value
 from warploom.compiler.fusion.outcome import Outcome, convolution_fallback_reason
+from warploom.ops.conv.api import ConvCall
 
 
 class _Fused(NamedTuple):
@@ -74,15 +75,16 @@ def _emit(fused: _Fused) -> Node:
     build = Builder(fused.end)
     x, weight, _, stride, padding, dilation = (argument(fused.root, index) for index in range(6))
     x, sides = _padded(x, padding)
-    given = {"eps": 0.0} | fused.epilogue
-    for name in VECTORS:
-        if (vector := given.get(name)) and value(vector).dim() != 1:
-            given[name] = build.call(aten.reshape.default, vector, [-1])
-    given |= {"x": x, "weight": weight, "stride": [stride[0], stride[-1]], "padding": sides, "groups": 1}
-    given |= {"dilation": [dilation[0], dilation[-1]], "channels_last": True}
-    call = build.call(CONV, *map(given.get, CONV_NAMES[: CONV_NAMES.index("scale") + 1]))
-    call.meta["val"] = value(fused.end)  # eager's strides, until the layouts are chosen
-    return call
+    call = ConvCall(x, weight, channels_last=True, **fused.epilogue)
+    call.stride, call.padding, call.dilation = (stride[0], stride[-1]), tuple(sides), (dilation[0], dilation[-1])
+
+    def flat(vector: Node | None) -> Node | None:
+        return build.call(aten.reshape.default, vector, [-1]) if vector and value(vector).dim() != 1 else vector
+
+    call = call.with_tensors((x, weight, call.residual, *map(flat, call.vectors())))
+    node = build.call(CONV, *call.flatten())
+    node.meta["val"] = value(fused.end)  # eager's strides, until the layouts are chosen
+    return node
 
 
 def _weight_index(weight: Node) -> int | None:
@@ -95,20 +97,20 @@ def _weight_index(weight: Node) -> int | None:
 
 def _describe(node: Node) -> list[Outcome]:
     """The call's own outcome, and its batch norm's."""
-    given: dict[str, Any] = dict(zip(CONV_NAMES, node.args, strict=False))
-    weight, activation = given["weight"], given["activation"]
+    call = ConvCall.from_node(node)
+    weight, activation, norm = call.weight, call.activation, call.batch_norm
     quantized = not value(weight).is_floating_point()
-    if not quantized and (reason := convolution_fallback_reason(value(weight), given["groups"])):
+    if not quantized and (reason := convolution_fallback_reason(value(weight), call.groups)):
         return [Outcome("conv2d", _weight_index(weight), reason=reason)]
     present = {
         "int8": quantized,
-        "scale": given.get("scale") and not quantized,
-        "bias": given["bias"],
-        "batch norm": given["mean"],
-        "residual": given["residual"],
+        "scale": call.scale and not quantized,
+        "bias": call.bias,
+        "batch norm": norm,
+        "residual": call.residual,
         activation: activation,
     }
     outcomes = [Outcome("conv2d", _weight_index(weight), tuple(label for label, there in present.items() if there))]
-    if given["mean"]:
-        outcomes.append(Outcome("batch_norm", input_index(given["gain"] or given["mean"]), ("inside the convolution",)))
+    if norm:
+        outcomes.append(Outcome("batch_norm", input_index(norm.weight or norm.mean), ("inside the convolution",)))
     return outcomes

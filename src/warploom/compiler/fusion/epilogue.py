@@ -9,7 +9,7 @@ from warploom.compiler.fusion.layer import Block, Gemm, Layer
 from warploom.compiler.fusion.nodes import is_number, is_vector, value
 from warploom.compiler.fusion.terms import OPERAND, PART, Term, to_program
 from warploom.gemm.tracer import Untranslatable
-from warploom.ops.linear.call import MAX_OPERANDS
+from warploom.ops.linear.api import MAX_OPERANDS
 from warploom.runtime.checks import ACTIVATIONS
 
 

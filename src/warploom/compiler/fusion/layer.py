@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
-import warploom.ops.linear.dispatch  # noqa: F401  (defines the operators)
 from warploom.compiler.fusion.nodes import (
     RESHAPES,
     Builder,
@@ -21,13 +19,12 @@ from warploom.compiler.fusion.nodes import (
 )
 from warploom.compiler.fusion.norms import FoundNorm
 from warploom.formats.format import ROWS
-from warploom.formats.packed import DENSE, PackedWeight, flatten, unflatten
+from warploom.formats.packed import PackedWeight
 from warploom.gemm.program import Program
-from warploom.torch_private.dispatcher import by_name, parameters
+from warploom.ops.linear.api import LinearCall
+from warploom.ops.norm.api import Norm, NormCall
 
-LINEAR = torch.ops.warploom.linear.default
-_NAMES = [item.name for item in parameters(LINEAR)]
-_FUSIONS = "norm_centre", "scale", "factor", "residual", "activation", "program"
+LINEAR = LinearCall.overload
 Frame = tuple[Any, ...] | None  # the leading sizes under which rows are seen, as a reshape takes them; None for x's own
 
 
@@ -57,21 +54,22 @@ class Gemm(NamedTuple):
 
 def packed_weights(node: Node) -> tuple[Any, ...]:
     """Of a call of the linear operator. None if they are dense."""
-    given = by_name(LINEAR, node.args, node.kwargs) if node.target is LINEAR else {}
-    return () if given.get("format", DENSE) == DENSE else unflatten(given["weights"], given["format"], given["sizes"])
+    weights = LinearCall.from_node(node).weights if node.target is LINEAR else ()
+    return tuple(weight for weight in weights if isinstance(weight, PackedWeight))
 
 
 def _read_packed(node: Node, weight: PackedWeight) -> Gemm | None:
     """A call that does no more than F.linear, as a quantised layer's is."""
-    given = by_name(LINEAR, node.args, node.kwargs)
-    x, (bias,) = given["x"], given["biases"] or [None]
-    if given["gated"] or given["constant_weight"] or any(given[name] is not None for name in _FUSIONS):
+    call = LinearCall.from_node(node)
+    x, (bias,) = call.x, call.biases or [None]
+    fusions = call.norm, call.scale, call.factor, call.residual, call.activation, call.program
+    if call.gated or call.constant_weight or any(each is not None for each in fusions):
         return None
     if value(x).dim() != 2 or any(value(each).dtype is not value(x).dtype for each in (node, bias) if each):
         return None
     if not weight.format.can_narrow(ROWS, 1):  # the halves of a gate may begin at any row
         return None
-    return Gemm(node, x, weight, bias, given.get("fast_accumulation", False))
+    return Gemm(node, x, weight, bias, call.fast_accumulation)
 
 
 def _read_dense(node: Node) -> Gemm | None:
@@ -143,15 +141,13 @@ def emit(layers: list[Layer], norm: FoundNorm | None) -> dict[Node, Node]:
         return build.reshape(node, (-1,) if frame is None else frame) if node in first.flattened else node
 
     if first.blocks:
-        arguments = _arguments(build, layers, norm, frame) | {"residual": framed(first.residual)}
+        call = _new_call(build, layers, norm, frame)
+        call.residual = framed(first.residual)
     else:
-        arguments = by_name(LINEAR, first.root.args, first.root.kwargs)
-    arguments |= {
-        "program": first.program and first.program.dumps(),
-        "operands": [framed(node) for node in first.operands],
-        "out_dtype": value(first.end).dtype,
-    }
-    result = build.call(LINEAR, *(arguments[name] for name in _NAMES if name in arguments))
+        call = LinearCall.from_node(first.root)
+    call.program, call.out_dtype = first.program, value(first.end).dtype
+    call.operands = tuple(map(framed, first.operands))
+    result = build.call(LINEAR, *call.flatten())
     replacements, start = {}, 0
     for layer in layers:
         part = result
@@ -166,37 +162,37 @@ def emit(layers: list[Layer], norm: FoundNorm | None) -> dict[Node, Node]:
 
 def emit_norm(norm: FoundNorm) -> Node:
     build = Builder(norm.end)
-    parameters = build.vector(norm.weight), build.vector(norm.bias), norm.eps, norm.offset
-    return build.call(torch.ops.warploom.norm.default, norm.x, norm.centre, *parameters)
+    return build.call(NormCall.overload, *NormCall(norm.x, _norm(build, norm)).flatten())  # type: ignore[arg-type]
 
 
-def _arguments(build: Builder, layers: list[Layer], norm: FoundNorm | None, frame: Frame) -> dict[str, Any]:
+def _norm(build: Builder, norm: FoundNorm) -> Norm:
+    weight: Any = build.vector(norm.weight)
+    bias: Any = build.vector(norm.bias)
+    return Norm(norm.centre, weight, bias, norm.eps, norm.offset)
+
+
+def _new_call(build: Builder, layers: list[Layer], norm: FoundNorm | None, frame: Frame) -> LinearCall:
+    """It has no constant_weight: a graph's input may have been written by the kernel just before it."""
     first = layers[0]
     blocks = [block for layer in layers for block in layer.blocks]
     if [block.half for block in blocks] == [0, 1]:
         blocks = [blocks[0]._replace(half=None)]
     # A matrix, as for Inductor's own GEMMs: reshaping fixes a row-major layout where it would be free to choose.
-    x = blocks[0].gemm.x if norm is None else build.reshape(norm.x, (-1,))
+    x: Any = blocks[0].gemm.x if norm is None else build.reshape(norm.x, (-1,))
     weights, biases = zip(*(_block(build, block) for block in blocks), strict=True)
-    parts, format, sizes = flatten(weights)
-    return {
-        "x": x if frame is None else build.reshape(x, frame),
-        "weights": parts,
-        "biases": list(biases) if any(biases) else [],
-        "norm_centre": norm and norm.centre,
-        "norm_weight": norm and build.vector(norm.weight),
-        "norm_bias": norm and build.vector(norm.bias),
-        "eps": norm.eps if norm else 0.0,
-        "offset": norm.offset if norm else 0.0,
-        "activation": first.activation,
-        "gated": first.gated,
-        "scale": build.vector(first.scale) if isinstance(first.scale, Node) else None,
-        "factor": None if isinstance(first.scale, Node) else first.scale,
-        "constant_weight": False,  # a graph's input may have been written by the kernel just before it
-        "format": format,
-        "sizes": sizes,
-        "fast_accumulation": blocks[0].gemm.fast_accumulation,
-    }
+    scale: Any = build.vector(first.scale) if isinstance(first.scale, Node) else None
+    x = x if frame is None else build.reshape(x, frame)
+    return LinearCall(
+        x,
+        weights=weights,
+        biases=biases if any(biases) else (),
+        norm=_norm(build, norm) if norm else None,
+        activation=first.activation,
+        gated=first.gated,
+        scale=scale,
+        factor=None if isinstance(first.scale, Node) else first.scale,
+        fast_accumulation=blocks[0].gemm.fast_accumulation,
+    )
 
 
 class _Sliced(NamedTuple):

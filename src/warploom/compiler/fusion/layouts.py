@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-import warploom.ops.conv.api  # noqa: F401  (defines the operator)
 from warploom.compiler.fusion.nodes import (
     RESHAPES,
     Builder,
@@ -21,11 +21,11 @@ from warploom.compiler.fusion.nodes import (
     same_shape,
     value,
 )
-from warploom.torch_private.dispatcher import enable_python_dispatcher, parameters
+from warploom.ops.conv.api import ConvCall
+from warploom.torch_private.dispatcher import enable_python_dispatcher
 from warploom.torch_private.pytree import tensors_in
 
-CONV = torch.ops.warploom.conv2d.default
-CONV_NAMES = [item.name for item in parameters(CONV)]
+CONV = ConvCall.overload
 _ASK_LAYOUT = ("sym_stride", "sym_storage_offset", "_assert_tensor_metadata")
 _UNKNOWN = 1 << 62  # stands for a stride that depends on data
 
@@ -41,7 +41,7 @@ def keep_channels_last(graph: Graph) -> None:
         if node.target is CONV:
             # A result that is only wanted contiguous is better written so than copied.
             direct = len(strict) == len(node.users) and _order(eager) == [0, 1, 2, 3]
-            node.update_arg(CONV_NAMES.index("channels_last"), not direct)
+            node.args = replace(ConvCall.from_node(node), channels_last=not direct).flatten()
         elif node.target in RESHAPES:
             node.target = aten.reshape.default
         args, kwargs = map_arg((node.args, node.kwargs), value)

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-import warploom.ops.moe.dispatch  # noqa: F401  (defines the operator)
 from warploom.compiler.fusion import nodes
 from warploom.compiler.fusion.convolution import rewrite_convolutions
 from warploom.compiler.fusion.layer import LINEAR, Gemm, Layer, emit, emit_norm, packed_weights, read_gemm
 from warploom.compiler.fusion.matcher import GemmMatcher, is_pointwise
-from warploom.compiler.fusion.nodes import argument, input_index, origin, readers, same, value
+from warploom.compiler.fusion.nodes import input_index, origin, readers, same, value
 from warploom.compiler.fusion.norms import FoundNorm, find_norms
 from warploom.compiler.fusion.outcome import Outcome, fallback_reason
 from warploom.compiler.fusion.siblings import group_siblings
+from warploom.formats.packed import parts_of
+from warploom.ops.linear.api import LinearCall
+from warploom.ops.moe.api import MoeCall
 from warploom.torch_private.inductor import stable_topological_sort
 
 
@@ -45,8 +47,8 @@ def rewrite(module: GraphModule) -> list[Outcome]:
 def _already_ours(graph: Graph) -> Iterator[Outcome]:
     """Quantised layers and experts, which run on warploom whether or not anything joins them."""
     for node in graph.nodes:
-        if node.target is torch.ops.warploom.moe.default:
-            yield Outcome("moe", input_index(argument(node, 1)[0]))
+        if node.target is MoeCall.overload:
+            yield Outcome("moe", input_index(parts_of(MoeCall.from_node(node).gate_up)[0]))
         elif weights := packed_weights(node):
             yield Outcome("linear", input_index(weights[0].parts[0]))
 
@@ -74,7 +76,7 @@ class _Plan:
             layer = None
             if node in gemms and node not in self.taken:
                 layer = self._from_gemm(gemms[node], families[gemms[node].family])
-            elif node.target is LINEAR and node not in gemms and argument(node, 13, "program") is None:
+            elif node.target is LINEAR and node not in gemms and LinearCall.from_node(node).program is None:
                 layer = None if value(node).dtype is torch.float64 else self._match([node], [])
             if layer:
                 self.layers.append(layer)

@@ -9,7 +9,7 @@ from torch.fx.node import map_arg
 
 from warploom.compiler.fusion.layer import Layer
 from warploom.compiler.fusion.nodes import RESHAPES, fixed, is_alias, reads_storage, same, stored_in, value
-from warploom.ops.linear.call import MAX_BLOCKS
+from warploom.ops.linear.api import MAX_BLOCKS
 from warploom.torch_private.tensors import shares_storage
 
 _ALIGNED_COLUMNS = 8  # keeps every slice and its rows on 16 bytes, as attention kernels and TMA need

@@ -15,9 +15,9 @@ from warploom.compiler.masks import count_fallback
 from warploom.formats.blockwise import FP8_BLOCKWISE
 from warploom.formats.packed import PackedWeight, Weight
 from warploom.gemm.policies.operand_b import SCALE_BLOCK
-from warploom.ops.call import dispatch
+from warploom.ops.dispatch import dispatch
 from warploom.ops.gradients import wanting_gradients
-from warploom.ops.moe.dispatch import MoeCall
+from warploom.ops.moe.api import MoeCall
 
 _ACTIVATIONS: dict[Any, str] = {nn.SiLU: "silu", nn.ReLU: "relu"} | {
     ACT2CLS[theirs]: ours

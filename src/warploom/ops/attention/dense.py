@@ -1,8 +1,7 @@
 """`wl.attention`: queries, keys and values that are each one strided tensor."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +9,21 @@ from torch import Tensor
 
 from warploom.ops.attention import reference
 from warploom.ops.attention.kernels.plan import plan_dense
-from warploom.ops.attention.problem import Dense
-from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_fallback_reason
-from warploom.ops.call import LONG, Call, define, dispatch
+from warploom.ops.attention.problem import LONG, Dense
+from warploom.ops.attention.scoring import (
+    Scale,
+    check_heads,
+    checked_scoring,
+    head_fallback_reason,
+    scoring_of,
+    softmax_of,
+)
+from warploom.ops.call import Call
+from warploom.ops.dispatch import dispatch
+from warploom.ops.fields import Runtime
+from warploom.ops.op import op
 from warploom.runtime.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
+from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
@@ -48,34 +58,27 @@ def attention(
     if type(causal) is not bool or type(return_lse) is not bool:
         check_flag("causal", causal)
         check_flag("return_lse", return_lse)
-        causal, return_lse = bool(causal), bool(return_lse)
+        causal = bool(causal)
     if window is not None and not causal:
         raise ValueError("window needs causal=True; key_range can express a window on both sides")
-    scale, window, softcap = checked_scoring(scale, window, softcap)
-    return dispatch(AttentionCall(q, k, v, causal, scale, window, softcap, sinks, key_range, return_lse))
+    scale, softcap, window = checked_scoring(scale, softcap, window)
+    variant = _WithLseCall if return_lse else AttentionCall
+    return dispatch(variant(q, k, v, scale, softcap, window, causal, sinks, key_range))
 
 
-@dataclass
-class AttentionCall(Scored, Call):
+@op("attention")
+class AttentionCall(Call):
     q: Tensor
     k: Tensor
     v: Tensor
-    causal: bool = False
-    scale: float | None = None
+    scale: Scale = None
+    softcap: Runtime[float | None] = None
     window: int | None = None
-    softcap: float | None = None
+    causal: bool = False
     sinks: Tensor | None = None
     key_range: Tensor | None = None
-    return_lse: bool = False
 
-    operator = "attention"
-    names = "q", "k", "v", "sinks", "key_range"
-
-    def tensors(self) -> tuple[Any, ...]:
-        return self.q, self.k, self.v, self.sinks, self.key_range
-
-    def options(self) -> list[Any]:
-        return [self.operator, self.causal, self.return_lse, self.choices()]
+    returns_lse = False
 
     def check(self) -> None:
         q, k, v, key_range = self.q, self.k, self.v, self.key_range
@@ -102,51 +105,43 @@ class AttentionCall(Scored, Call):
             head_fallback_reason(dim) if dim == v_dim else f"v's head size is {v_dim}, and the kernels need q's, {dim}"
         )
 
-    def plan(self, layouts: list[Any], device: Target) -> Plan:
-        q, k, v, sinks, key_range = layouts
-        batch, heads, length, dim = q.shape
-        lse = Layout.dense(len(layouts), (batch, heads, length), torch.float32) if self.return_lse else None
-        out = Layout.dense(len(layouts) + self.return_lse, (batch, length, heads, dim), q.dtype)
-        return plan_dense(Dense(q, k, v, key_range, self.causal, self.scoring(sinks), lse, out), device)
-
-    def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
-        q, k, v, sinks, key_range = layouts
-        for length, keys in (1, LONG), (2, LONG), (9, LONG), (9, 2), (LONG, LONG):
-            sized = (t.narrow(0, 0, 1).narrow(2, 0, n) for t, n in ((q, length), (k, keys), (v, keys)))
-            yield [*sized, sinks, key_range and key_range.narrow(1, 0, length)]
+    def result(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (*self.q.shape[:3], self.v.shape[3]), self.q.dtype
 
     def strides(self) -> tuple[int, ...]:
-        (_, heads, length, _), dim = self.q.shape, self.v.shape[3]
+        _, heads, length, dim = self.result()[0]
         return length * heads * dim, dim, heads * dim, 1
 
-    def _out(self) -> Tensor:
-        return self.q.new_empty_strided((*self.q.shape[:3], self.v.shape[3]), self.strides())
-
-    def _lse(self) -> Tensor:
+    def _empty_lse(self) -> Tensor:
         return self.q.new_empty(self.q.shape[:3], dtype=exact_dtype(self.q.dtype))
 
-    def empty(self) -> Any:
-        return (self._out(), self._lse()) if self.return_lse else self._out()
-
     def reference(self) -> Any:
-        out, lse = self._out(), self._lse()
-        reference.attend(self.q, self.k, self.v, self.causal, self.key_range, self.softmax(), out, lse)
-        return (out, lse) if self.return_lse else out
+        out, lse = Call.empty(self), self._empty_lse()
+        reference.attend(self.q, self.k, self.v, self.causal, self.key_range, softmax_of(self), out, lse)
+        return (out, lse) if self.returns_lse else out
 
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        operator = torch.ops.warploom.attention_with_lse if self.return_lse else torch.ops.warploom.attention
-        options = self.causal, self.scale, self.window, self.softcap, self.sinks, self.key_range
-        return operator, (self.q, self.k, self.v, *options)
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        q, k, v, slot = layouts.q, layouts.k, layouts.v, len(self.tensors())
+        batch, heads, length, dim = q.shape
+        lse = Layout.dense(slot, (batch, heads, length), torch.float32) if self.returns_lse else None
+        out = Layout.dense(slot + self.returns_lse, (batch, length, heads, dim), q.dtype)
+        return plan_dense(Dense(q, k, v, layouts.key_range, self.causal, scoring_of(layouts), lse, out), target)
 
-    def launch(self, runner: Runner, addresses: list[int]) -> Any:
-        numbers = self.factor(), self.softcap or 0.0
-        if not self.return_lse:
-            return runner(addresses, numbers, None)
-        lse = self._lse()
-        return runner([*addresses, lse.data_ptr()], numbers, None), lse
+    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
+        for length, keys in (1, LONG), (2, LONG), (9, LONG), (9, 2), (LONG, LONG):
+            lengths = (layouts.q, length), (layouts.k, keys), (layouts.v, keys)
+            q, k, v = (layout.narrow(0, 0, 1).narrow(2, 0, n) for layout, n in lengths)
+            key_range = layouts.key_range and layouts.key_range.narrow(1, 0, length)
+            yield from self.plan(replace(layouts, q=q, k=k, v=v, key_range=key_range), target).kernels
 
 
-_ARGUMENTS = """Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, int? window=None,
-    float? softcap=None, Tensor? sinks=None, Tensor? key_range=None"""
-define(f"attention({_ARGUMENTS}) -> Tensor", AttentionCall)
-define(f"attention_with_lse({_ARGUMENTS}) -> (Tensor, Tensor)", partial(AttentionCall, return_lse=True))
+@op("attention_with_lse", results=2)
+class _WithLseCall(AttentionCall):
+    returns_lse = True
+
+    def empty(self) -> tuple[Tensor, Tensor]:
+        return super().empty(), self._empty_lse()
+
+    def launch(self, runner: Runner, addresses: list[int]) -> tuple[Tensor, Tensor]:
+        lse = self._empty_lse()
+        return runner([*addresses, lse.data_ptr()], self.numbers(), None), lse

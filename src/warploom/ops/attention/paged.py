@@ -1,31 +1,39 @@
 """`wl.paged_attention` and `wl.append_kv`: keys and values in the pages of a cache."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
 
-import torch
 from torch import Tensor
 
-from warploom.gemm.norm import NormLayout
 from warploom.ops.attention.kernels.plan import plan_append, plan_paged
-from warploom.ops.attention.problem import K_NORM, Q_NORM, Append, Paged, Settled, Tables
+from warploom.ops.attention.problem import LONG, Append, Paged, Settled
 from warploom.ops.attention.reference import Packing, append, attend_pages, rotate
-from warploom.ops.attention.rope import Rope, check_tables
-from warploom.ops.attention.scoring import Scored, check_heads, checked_scoring, head_fallback_reason
-from warploom.ops.call import LONG, Call, define, dispatch
-from warploom.ops.norm.api import Norm
+from warploom.ops.attention.rope import Rope, check_rope, tables_of
+from warploom.ops.attention.scoring import (
+    Scale,
+    check_heads,
+    checked_scoring,
+    head_fallback_reason,
+    scoring_of,
+    softmax_of,
+)
+from warploom.ops.call import Call
+from warploom.ops.dispatch import dispatch
+from warploom.ops.fields import Eager, Mutable, Runtime
+from warploom.ops.norm.api import Norm, check_parameters
+from warploom.ops.norm.plan import norm_layout
 from warploom.ops.norm.reference import normalise
+from warploom.ops.op import op
 from warploom.runtime.alarm import WORD, Alarm
 from warploom.runtime.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
+from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
 
-_NO_NORMS = (None, None, None, 0, 0) * 2  # torch.compile would take floats here for variables
-_NO_ROPE = None, None, False
 _SLOT_PAST_CACHE = Alarm(IndexError, "append_kv's slots held one past the end of k_pages, so its token was not stored")
 
 
@@ -69,11 +77,14 @@ def paged_attention(
         check_flag("constant_cache", constant_cache)
     if rope is not None and not isinstance(rope, Rope):
         raise TypeError(f"rope must be a wl.Rope, not {type(rope).__name__}")
-    norms: Any = _NO_NORMS if qk_norm is None else _spread(qk_norm)
-    tables: Any = _NO_ROPE if rope is None else (rope.cos, rope.sin, bool(rope.interleaved))
-    rest: Any = *norms, *tables, *checked_scoring(scale, window, softcap), sinks
-    kind = _SettledCacheCall if constant_cache else _SettledTablesCall if constant_tables else PagedCall
-    return dispatch(kind(q, k_pages, v_pages, page_table, kv_lengths, query_starts, k, v, *rest))
+    q_norm, k_norm = (None, None) if qk_norm is None else _checked_pair(qk_norm)
+    scale, softcap, window = checked_scoring(scale, softcap, window)
+    settled = Settled.CACHE if constant_cache else Settled.TABLES if constant_tables else Settled.NOTHING
+    variant = PagedCall if k is None else _AppendingCall
+    return dispatch(
+        variant(q, k_pages, v_pages, page_table, kv_lengths, query_starts, k, v, scale, softcap, window, q_norm, k_norm,
+                rope, sinks, settled)
+    )  # fmt: skip
 
 
 def append_kv(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
@@ -85,13 +96,13 @@ def append_kv(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Ten
     dispatch(AppendCall(k, v, k_pages, v_pages, slots))
 
 
-def _spread(norms: Any) -> tuple[Any, ...]:
+def _checked_pair(norms: Any) -> tuple[Norm, Norm]:
     if not isinstance(norms, (tuple, list)) or len(norms) != 2:
         raise TypeError("qk_norm must be a pair of wl.Norm, the first for q and the second for k")
     q, k = norms
     if not isinstance(q, Norm) or not isinstance(k, Norm):
         raise TypeError(f"qk_norm must be a pair of wl.Norm, not of {type(q).__name__} and {type(k).__name__}")
-    return q._centre, q.weight, q.bias, q.eps, q.offset, k._centre, k.weight, k.bias, k.eps, k.offset
+    return q, k
 
 
 def _check_pages(name: str, tokens: Any, k_pages: Any, v_pages: Any) -> None:
@@ -118,8 +129,8 @@ def _check_extents(name: str, tokens: Tensor, k_pages: Tensor) -> None:
     check_extent("k_pages", k_pages.shape[:2].numel(), "slots")
 
 
-@dataclass
-class PagedCall(Scored, Call):
+@op("paged_attention")
+class PagedCall(Call):
     q: Tensor
     k_pages: Tensor
     v_pages: Tensor
@@ -128,39 +139,14 @@ class PagedCall(Scored, Call):
     query_starts: Tensor | None
     k: Tensor | None
     v: Tensor | None
-    q_centre: bool | None  # None without a norm
-    q_weight: Tensor | None
-    q_bias: Tensor | None
-    q_eps: float
-    q_offset: float
-    k_centre: bool | None
-    k_weight: Tensor | None
-    k_bias: Tensor | None
-    k_eps: float
-    k_offset: float
-    cos: Tensor | None
-    sin: Tensor | None
-    interleaved: bool
-    scale: float | None
+    scale: Scale
+    softcap: Runtime[float | None]
     window: int | None
-    softcap: float | None
+    q_norm: Annotated[Norm | None, "q's norm"]
+    k_norm: Annotated[Norm | None, "k's norm"]
+    rope: Rope | None
     sinks: Tensor | None
-
-    settled = Settled.NOTHING  # a traced graph drops the promises
-    operator = "paged_attention"
-    names = ("q", "k_pages", "v_pages", "page_table", "kv_lengths", "query_starts", "k", "v",
-             "q's norm's weight", "q's norm's bias", "k's norm's weight", "k's norm's bias",
-             "rope's cos", "rope's sin", "sinks")  # fmt: skip
-
-    def tensors(self) -> tuple[Any, ...]:
-        return (self.q, self.k_pages, self.v_pages, self.page_table, self.kv_lengths, self.query_starts, self.k, self.v,
-                self.q_weight, self.q_bias, self.k_weight, self.k_bias, self.cos, self.sin, self.sinks)  # fmt: skip
-
-    def written(self) -> tuple[int, ...]:
-        return () if self.k is None else (1, 2)
-
-    def options(self) -> list[Any]:
-        return [self.operator, self.q_centre, self.k_centre, self.interleaved, self.settled, self.choices()]
+    settled: Eager[Settled] = Settled.NOTHING
 
     def check(self) -> None:
         q = self.q
@@ -171,14 +157,12 @@ class PagedCall(Scored, Call):
             raise ValueError("k and v must be given together")
         if self.k is not None:
             _check_new(self.k, self.v, q.shape[0], self.k_pages)
-        elif self.q_centre is not None or self.cos is not None:
+        elif self.q_norm is not None or self.rope is not None:
             raise ValueError("qk_norm and rope need k and v; to transform q alone, call the Norm or Rope on it")
-        for name, tensor in zip(self.names[8:12], self.tensors()[8:12], strict=True):
-            if tensor is not None:
-                check_tensor(name, tensor, (q.dtype, torch.float32), q.device, "q")
-                check_shape(name, tensor, q.shape[2:], "the head size")
-        if self.cos is not None:
-            check_tables(self.cos, self.sin, "q", q)
+        check_parameters("q's norm", self.q_norm, "q", q, "the head size")
+        check_parameters("k's norm", self.k_norm, "q", q, "the head size")
+        if self.rope is not None:
+            check_rope(self.rope, "q", q)
 
     def _check_indices(self) -> None:
         q, table = self.q, self.page_table
@@ -199,30 +183,11 @@ class PagedCall(Scored, Call):
         _check_extents("q", self.q, self.k_pages)
         check_extent("page_table", self.page_table.shape[0] * self.q.shape[1], "sequences times heads")
         check_extent("page_table", self.page_table.shape[1] * self.k_pages.shape[1], "slots a sequence")
-        if self.cos is not None:
-            check_extent("rope's cos", self.cos.shape[0], "positions")
+        if self.rope is not None:
+            check_extent("rope's cos", self.rope.cos.shape[0], "positions")
 
     def fallback_reason(self) -> str | None:
         return head_fallback_reason(self.q.shape[2])
-
-    def plan(self, layouts: list[Any], device: Target) -> Plan:
-        q, k_pages, v_pages, table, lengths, starts, k, v, q_weight, q_bias, k_weight, k_bias, cos, sin, sinks = layouts
-        q_norm = None if self.q_centre is None else NormLayout(self.q_centre, q_weight, q_bias, Q_NORM)
-        k_norm = None if self.k_centre is None else NormLayout(self.k_centre, k_weight, k_bias, K_NORM)
-        rope = cos and Tables(cos, sin, self.interleaved)
-        out = Layout.dense(len(layouts), q.shape, q.dtype)
-        problem = Paged(
-            q, k_pages, v_pages, table, lengths, starts, k, v, q_norm, k_norm, rope, self.scoring(sinks), out
-        )
-        return plan_paged(problem._replace(settled=self.settled) if k and not starts else problem, device)
-
-    def other_sizes(self, layouts: list[Any]) -> Iterator[list[Any]]:
-        if self.query_starts is not None:
-            by_token = [self.names.index(name) for name in "qkv"]
-            yield [t.narrow(0, 0, LONG) if t and t.slot in by_token else t for t in layouts]
-
-    def empty(self) -> Tensor:
-        return self.q.new_empty(self.q.shape)
 
     def reference(self) -> Tensor:
         q, k_pages, v_pages, table = self.q, self.k_pages, self.v_pages, self.page_table
@@ -230,60 +195,51 @@ class PagedCall(Scored, Call):
             return self.empty().zero_()
         packing = Packing(len(q), self.kv_lengths, self.query_starts)
         if q.is_cpu:
-            packing.check(table, len(k_pages), k_pages.shape[1], self.cos, self.softmax())
+            packing.check(table, len(k_pages), k_pages.shape[1], self.rope and self.rope.cos, softmax_of(self))
         if not (k_pages.numel() and table.numel()):
             return packing.mark(self.empty(), slots=0)
         if self.k is not None and self.v is not None:
-            q = self._prepare(q, packing, self.q_centre, self.q_weight, self.q_bias, self.q_eps, self.q_offset)
-            k = self._prepare(self.k, packing, self.k_centre, self.k_weight, self.k_bias, self.k_eps, self.k_offset)
+            q, k = self._prepare(q, self.q_norm, packing), self._prepare(self.k, self.k_norm, packing)
             append(k, self.v, k_pages, v_pages, packing.slots(table, *k_pages.shape[:2]))
-        return attend_pages(q, k_pages, v_pages, table, packing, self.softmax())
+        return attend_pages(q, k_pages, v_pages, table, packing, softmax_of(self))
 
-    def _prepare(self, x: Tensor, packing: Packing, centre: bool | None, *norm: Any) -> Tensor:
+    def _prepare(self, x: Tensor, norm: Norm | None, packing: Packing) -> Tensor:
         """The norm and the rotation, with one rounding."""
         h = x.to(exact_dtype(x.dtype))
-        if centre is not None:
-            h = normalise(h, centre, *norm)
-        if self.cos is not None and self.sin is not None:
-            h = rotate(h, packing.positions, self.cos, self.sin, self.interleaved)
+        if norm:
+            h = normalise(h, norm)
+        if rope := self.rope:
+            h = rotate(h, packing.positions, rope.cos, rope.sin, rope.interleaved)
         return h.to(x.dtype)
 
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        operator = torch.ops.warploom.paged_attention if self.k is None else torch.ops.warploom.append_and_attend
-        return operator, tuple(getattr(self, field) for field in _PAGED_FIELDS)
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        q, k, starts = layouts.q, layouts.k, layouts.query_starts
+        cache = layouts.k_pages, layouts.v_pages, layouts.page_table, layouts.kv_lengths
+        transforms = norm_layout(layouts.q_norm), norm_layout(layouts.k_norm), layouts.rope and tables_of(layouts.rope)
+        out = Layout.dense(len(self.tensors()), q.shape, q.dtype)
+        settled = self.settled if k and not starts else Settled.NOTHING
+        problem = Paged(q, *cache, starts, k, layouts.v, *transforms, scoring_of(layouts), out, settled)
+        return plan_paged(problem, target)
 
-    def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
-        numbers = self.factor(), self.softcap or 0.0, self.q_eps, self.q_offset, self.k_eps, self.k_offset
-        return runner(addresses, numbers, None)
-
-
-class _SettledTablesCall(PagedCall):
-    settled = Settled.TABLES
-
-
-class _SettledCacheCall(PagedCall):
-    settled = Settled.CACHE
+    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
+        if layouts.query_starts:
+            q, k, v = (layout and layout.narrow(0, 0, LONG) for layout in (layouts.q, layouts.k, layouts.v))
+            yield from self.plan(replace(layouts, q=q, k=k, v=v), target).kernels
 
 
-@dataclass
+@op("append_and_attend")
+class _AppendingCall(PagedCall):
+    k_pages: Mutable[Tensor]
+    v_pages: Mutable[Tensor]
+
+
+@op("append_kv", results=0)
 class AppendCall(Call):
     k: Tensor
     v: Tensor
-    k_pages: Tensor
-    v_pages: Tensor
+    k_pages: Mutable[Tensor]
+    v_pages: Mutable[Tensor]
     slots: Tensor
-
-    operator = "append_kv"
-    names = "k", "v", "k_pages", "v_pages", "slots"
-
-    def tensors(self) -> tuple[Any, ...]:
-        return self.k, self.v, self.k_pages, self.v_pages, self.slots
-
-    def written(self) -> tuple[int, ...]:
-        return 2, 3
-
-    def options(self) -> list[Any]:
-        return [self.operator]
 
     def check(self) -> None:
         k = self.k
@@ -298,9 +254,6 @@ class AppendCall(Call):
     def fallback_reason(self) -> str | None:
         return head_fallback_reason(self.k.shape[2])
 
-    def plan(self, layouts: list[Any], device: Target) -> Plan:
-        return plan_append(Append._make((*layouts, Layout.dense(len(layouts), (1,), WORD))))
-
     def empty(self) -> None:
         return None
 
@@ -308,19 +261,8 @@ class AppendCall(Call):
         _SLOT_PAST_CACHE.sound_if(self.slots >= self.k_pages.shape[:2].numel())
         append(*self.tensors())
 
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return torch.ops.warploom.append_kv, self.tensors()
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        return plan_append(Append._make((*layouts.tensors(), Layout.dense(len(self.tensors()), (1,), WORD))))
 
     def launch(self, runner: Runner, addresses: list[int]) -> None:
         runner([*addresses, _SLOT_PAST_CACHE.address(runner.index)], (), self.k_pages)
-
-
-_PAGED_FIELDS = PagedCall.__match_args__
-_READ, _WRITTEN = "Tensor k_pages, Tensor v_pages", "Tensor(a!) k_pages, Tensor(b!) v_pages"
-_REST = """Tensor page_table, Tensor kv_lengths, Tensor? query_starts, Tensor? k, Tensor? v,
-    bool? q_centre, Tensor? q_weight, Tensor? q_bias, float q_eps, float q_offset,
-    bool? k_centre, Tensor? k_weight, Tensor? k_bias, float k_eps, float k_offset,
-    Tensor? cos, Tensor? sin, bool interleaved, float? scale, int? window, float? softcap, Tensor? sinks"""
-define(f"paged_attention(Tensor q, {_READ}, {_REST}) -> Tensor", PagedCall)
-define(f"append_and_attend(Tensor q, {_WRITTEN}, {_REST}) -> Tensor", PagedCall)
-define(f"append_kv(Tensor k, Tensor v, {_WRITTEN}, Tensor slots) -> ()", AppendCall)

@@ -10,8 +10,8 @@ from warploom.gemm.norm import NormLayout
 from warploom.runtime.layout import Layout
 
 SMALLEST_HEAD, LARGEST_HEAD, HEAD_STEP = 32, 256, 8
-# Where a call's numbers stand. Each norm has two: its eps and its offset.
-SCALE, SOFTCAP, Q_NORM, K_NORM = 0, 1, 2, 4
+SCALE, SOFTCAP = 0, 1  # the first of a call's numbers
+LONG = 1 << 18  # tokens, past which no other kernel is chosen
 
 
 class Scoring(NamedTuple):

@@ -6,17 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.runtime.checks import check_indices
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.precision import exact_dtype
 
 _STEP_ELEMENTS = 2**24  # of scores or gathered keys at a time, so that memory does not grow with length squared
 _MOST_TILE_TOKENS = 128
-
-
-def refuse(name: str, faulty: Tensor, reason: str) -> None:
-    """For a CPU, where reading costs nothing. `faulty` has the shape of the argument that is named."""
-    if places := torch.func.debug_unwrap(faulty).nonzero()[:1].tolist():  # of the whole batch, under vmap
-        raise IndexError(f"{name}{places[0] or ''} {reason}")
 
 
 class Softmax(NamedTuple):
@@ -116,16 +111,18 @@ class Packing:
 
     def check(self, page_table: Tensor, pages: int, page_size: int, cos: Tensor | None, softmax: Softmax) -> None:
         """Refuses the indices that some token uses, if they are past their ends."""
-        refuse("query_starts", self.bad_starts, f"is below 0 or the start before it, or past q's {self.tokens} tokens")
+        check_indices(
+            "query_starts", self.bad_starts, f"is below 0 or the start before it, or past q's {self.tokens} tokens"
+        )
         counts, slots = self.starts.diff(), page_table.shape[1] * page_size
         lengths = self.lengths.long().clamp(min=0).masked_fill(counts == 0, 0)
-        refuse("kv_lengths", lengths > slots, f"is above the {slots} slots that a row of page_table lists")
+        check_indices("kv_lengths", lengths > slots, f"is above the {slots} slots that a row of page_table lists")
         if cos is not None:
-            refuse("kv_lengths", lengths > len(cos), f"is above the {len(cos)} positions of rope's tables")
+            check_indices("kv_lengths", lengths > len(cos), f"is above the {len(cos)} positions of rope's tables")
         first, _ = softmax.causal_range(lengths - counts)
         begins = torch.arange(0, slots, page_size, device=lengths.device)
         used = (begins < lengths[:, None]) & (begins + page_size > first[:, None])
-        refuse("page_table", used & (page_table >= pages), f"is past the {pages} pages of k_pages")
+        check_indices("page_table", used & (page_table >= pages), f"is past the {pages} pages of k_pages")
 
     def slots(self, page_table: Tensor, pages: int, page_size: int) -> Tensor:
         """Each token's place in the cache, which is outside it where the token has none."""

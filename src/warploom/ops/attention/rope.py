@@ -1,7 +1,6 @@
 """`wl.Rope`: rotary position embedding, alone or as an argument of `wl.paged_attention`."""
 
 import math
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,11 +10,11 @@ from torch import Tensor
 from warploom.ops.attention import reference
 from warploom.ops.attention.kernels.plan import plan_rotate
 from warploom.ops.attention.problem import LARGEST_HEAD, Rotate, Tables
-from warploom.ops.call import Call, define, dispatch
+from warploom.ops.call import Call
+from warploom.ops.dispatch import dispatch
+from warploom.ops.op import op
 from warploom.runtime import checks
 from warploom.runtime.checks import FLOATS, INDICES, check_extent, check_tensor
-from warploom.runtime.launch import Runner
-from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 from warploom.runtime.target import Target
 
@@ -43,7 +42,7 @@ class Rope:
         positions: integers that broadcast against x.shape[:-2]. A negative one gives NaN. So does one past the tables
             on a GPU, and on a CPU it raises IndexError.
         """
-        return dispatch(RopeCall(x, positions, self.cos, self.sin, bool(self.interleaved)))
+        return dispatch(RopeCall(x, positions, self))
 
 
 def _check_table_shapes(cos: Any, sin: Any) -> None:
@@ -54,7 +53,8 @@ def _check_table_shapes(cos: Any, sin: Any) -> None:
     checks.check_shape("rope's sin", sin, cos.shape, "that of cos")
 
 
-def check_tables(cos: Any, sin: Any, name: str, x: Tensor) -> None:
+def check_rope(rope: Rope, name: str, x: Tensor) -> None:
+    cos, sin = rope.cos, rope.sin
     _check_table_shapes(cos, sin)
     check_tensor("rope's cos", cos, (x.dtype, torch.float32), x.device, name)
     check_tensor("rope's sin", sin, (x.dtype, torch.float32), x.device, name)
@@ -65,22 +65,16 @@ def check_tables(cos: Any, sin: Any, name: str, x: Tensor) -> None:
         )
 
 
-@dataclass
+def tables_of(layouts: Any) -> Tables:
+    """From a Rope among a call's layouts."""
+    return Tables(layouts.cos, layouts.sin, bool(layouts.interleaved))
+
+
+@op("rope")
 class RopeCall(Call):
     x: Tensor
     positions: Tensor
-    cos: Tensor
-    sin: Tensor
-    interleaved: bool
-
-    operator = "rope"
-    names = "x", "positions", "rope's cos", "rope's sin"
-
-    def tensors(self) -> tuple[Any, ...]:
-        return self.x, self.positions, self.cos, self.sin
-
-    def options(self) -> list[Any]:
-        return [self.operator, self.interleaved]
+    rope: Rope
 
     def check(self) -> None:
         x = self.x
@@ -89,11 +83,11 @@ class RopeCall(Call):
             raise ValueError(f"x has shape {list(x.shape)}, but must be [..., heads, dim]")
         check_tensor("positions", self.positions, INDICES, x.device)
         checks.check_broadcasts("positions", self.positions, x.shape[:-2], "x's dimensions before [heads, dim],")
-        check_tables(self.cos, self.sin, "x", x)
+        check_rope(self.rope, "x", x)
 
     def check_limits(self) -> None:
         check_extent("x", math.prod(self.x.shape[:-1]), "tokens times heads")
-        check_extent("rope's cos", self.cos.shape[0], "positions")
+        check_extent("rope's cos", self.rope.cos.shape[0], "positions")
 
     def fallback_reason(self) -> str | None:
         dim = self.x.shape[-1]
@@ -101,25 +95,11 @@ class RopeCall(Call):
             return None
         return f"the head size is {dim}, and the kernel takes even ones up to {LARGEST_HEAD}"
 
-    def plan(self, layouts: list[Any], device: Target) -> Plan:
-        x, positions, cos, sin = layouts
-        out = Layout.dense(len(layouts), x.shape, x.dtype)
-        return plan_rotate(Rotate(x, positions.expand(x.shape[:-2]), Tables(cos, sin, self.interleaved), out))
-
-    def empty(self) -> Tensor:
-        return self.x.new_empty(self.x.shape)
-
     def reference(self) -> Tensor:
-        if self.x.is_cpu:
-            rows = len(self.cos)
-            reference.refuse("positions", self.positions >= rows, f"is past the {rows} positions of rope's tables")
-        return reference.rotate(self.x, self.positions, self.cos, self.sin, self.interleaved)
+        rope, rows = self.rope, len(self.rope.cos)
+        checks.check_indices("positions", self.positions >= rows, f"is past the {rows} positions of rope's tables")
+        return reference.rotate(self.x, self.positions, rope.cos, rope.sin, rope.interleaved)
 
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return torch.ops.warploom.rope, (*self.tensors(), self.interleaved)
-
-    def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
-        return runner(addresses, (), None)
-
-
-define("rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, bool interleaved) -> Tensor", RopeCall)
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        positions = layouts.positions.expand(layouts.x.shape[:-2])
+        return plan_rotate(Rotate(layouts.x, positions, tables_of(layouts.rope), self.result_layout()))

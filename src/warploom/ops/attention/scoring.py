@@ -2,22 +2,22 @@
 
 import math
 from numbers import Integral
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from warploom.ops.attention.problem import HEAD_STEP, LARGEST_HEAD, SMALLEST_HEAD, Scoring
 from warploom.ops.attention.reference import Softmax
+from warploom.ops.fields import Kind
 from warploom.runtime.checks import MAX_EXTENT, check_number, check_shape, check_tensor
-from warploom.runtime.layout import Layout
 
 # Of fp32's exponent. An int, because torch.compile would take a global float for a variable and trace twice.
 _RANGE = 126
 
 
-def checked_scoring(scale: Any, window: Any, softcap: Any) -> tuple[Any, Any, Any]:
-    """The three as plain numbers or None. A remembered call does not vouch for values, so every call comes here."""
+def checked_scoring(scale: Any, softcap: Any, window: Any) -> tuple[Any, Any, Any]:
+    """The three as plain numbers or None. A cached plan does not vouch for values, so every call comes here."""
     if scale is not None:
         scale = _checked_factor("scale", scale, -(2.0**_RANGE), "finite in fp32")
     if softcap is not None:
@@ -31,7 +31,7 @@ def checked_scoring(scale: Any, window: Any, softcap: Any) -> tuple[Any, Any, An
             raise ValueError(f"window counts the token itself, so it must be at least 1 or None, but is {window}")
         if window > MAX_EXTENT:
             window = None
-    return scale, window, softcap
+    return scale, softcap, window
 
 
 def _checked_factor(name: str, value: Any, lowest: float, rule: str) -> Any:
@@ -59,23 +59,20 @@ def head_fallback_reason(dim: int) -> str | None:
     return f"the head size is {dim}, and the kernels take {SMALLEST_HEAD} to {LARGEST_HEAD} in steps of {HEAD_STEP}"
 
 
-class Scored:
-    """Mixed into a call that has these arguments."""
+def _is_positive(scale: float | None) -> bool:
+    return scale is None or scale >= 2.0**-_RANGE
 
-    q: Tensor
-    scale: float | None
-    window: int | None
-    softcap: float | None
-    sinks: Tensor | None
 
-    def choices(self) -> tuple[bool, bool, int | None]:
-        return self.scale is None or self.scale >= 2.0**-_RANGE, self.softcap is not None, self.window
+def _scale_of(call: Any) -> tuple[float]:
+    return (1 / math.sqrt(call.q.shape[-1]) if call.scale is None else call.scale,)
 
-    def scoring(self, sinks: Layout | None) -> Scoring:
-        return Scoring(*self.choices(), sinks)
 
-    def factor(self) -> float:
-        return 1 / math.sqrt(self.q.shape[-1]) if self.scale is None else self.scale
+Scale = Annotated[float | None, Kind(key=_is_positive, numbers=_scale_of)]
 
-    def softmax(self) -> Softmax:
-        return Softmax(self.factor(), self.window, self.softcap, self.sinks)
+
+def scoring_of(layouts: Any) -> Scoring:
+    return Scoring(_is_positive(layouts.scale), layouts.softcap is not None, layouts.window, layouts.sinks)
+
+
+def softmax_of(call: Any) -> Softmax:
+    return Softmax(*_scale_of(call), call.window, call.softcap, call.sinks)

@@ -1,17 +1,21 @@
 """The checksum. It is private to the engine, which makes its arguments, so it checks none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from warploom.ops import fallback
+from warploom.ops.call import Call
 from warploom.ops.checksum.plan import plan_checksum
 from warploom.ops.checksum.reference import add_words
+from warploom.ops.dispatch import dispatch
+from warploom.ops.op import op
 from warploom.runtime.integers import round_up
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import VECTOR_BYTES
-from warploom.runtime.target import describe
+from warploom.runtime.plan import Plan
+from warploom.runtime.target import Target
 
 _WORD_BYTES = torch.int64.itemsize
 
@@ -26,16 +30,39 @@ def _in_vectors(tensor: Tensor) -> Tensor:
     return padded
 
 
+@torch.no_grad()
 def checksum(tensors: Sequence[Tensor]) -> Tensor:
     """An int64 scalar that depends on the tensors' values and their order, but not on their layouts or their device."""
-    total, first, runner = tensors[0].new_zeros((), dtype=torch.int64), 0, None
-    if fallback.has_kernel("checksum", total, plain=True, dtypes=(total.dtype,)):
-        runner = Runner(plan_checksum(describe(total.device.index).sms), total.device, (), total.dtype)
-    for tensor in map(_in_vectors, filter(Tensor.numel, tensors)):
-        count = tensor.nbytes // _WORD_BYTES
-        if runner:
-            runner([tensor.data_ptr(), count, first], (), total)
-        else:
+    return dispatch(ChecksumCall(tuple(tensors)))
+
+
+@op("checksum")
+class ChecksumCall(Call):
+    values: tuple[Tensor, ...]
+
+    kernel_dtypes = None
+
+    def result(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (), torch.int64
+
+    def _words(self) -> Iterator[tuple[Tensor, int, int]]:
+        """Each tensor, its number of words, and the position of its first. Any copies are made one at a time."""
+        first = 0
+        for tensor in map(_in_vectors, filter(Tensor.numel, self.values)):
+            yield tensor, (count := tensor.nbytes // _WORD_BYTES), first
+            first += count
+
+    def reference(self) -> Tensor:
+        total = self.empty().zero_()
+        for tensor, _, first in self._words():
             add_words(tensor.view(-1).view(torch.int64), first, total)
-        first += count
-    return total
+        return total
+
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        return plan_checksum(target.sms)
+
+    def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
+        total = self.empty().zero_()
+        for tensor, count, first in self._words():
+            runner([tensor.data_ptr(), count, first], (), total)
+        return total

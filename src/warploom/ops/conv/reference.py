@@ -1,13 +1,24 @@
 """The meaning of `wl.conv2d`, in plain PyTorch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from warploom.gemm.program import PRIMITIVES
+from warploom.ops.fields import Runtime
 from warploom.runtime.precision import exact_dtype, without_autocast
+
+
+@dataclass(eq=False)
+class BatchNorm:
+    mean: Tensor
+    var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: Runtime[float]
 
 
 def convolve(
@@ -23,13 +34,14 @@ def convolve(
         return F.conv2d(x, weight.to(wide), None, tuple(stride), (top, left), tuple(dilation), groups).to(exact)
 
 
-def by_channel(h: Tensor, vectors: Sequence[Tensor | None], eps: float) -> Tensor:
-    """The scale, the bias and the batch norm."""
-    scale, bias, mean, var, gain, shift = (None if v is None else v.to(h.dtype)[:, None, None] for v in vectors)
-    spread = None if var is None else torch.rsqrt(var + eps)
-    for factor, term in ((scale, bias), (None, None if mean is None else -mean), (spread, None), (gain, shift)):
-        h = h if factor is None else h * factor
-        h = h if term is None else h + term
+def by_channel(h: Tensor, scale: Tensor | None, bias: Tensor | None, norm: BatchNorm | None) -> Tensor:
+    steps = [(scale, bias)]
+    if norm:
+        spread = torch.rsqrt(norm.var.to(h.dtype) + norm.eps)
+        steps += (None, -norm.mean), (spread, None), (norm.weight, norm.bias)
+    for factor, term in steps:
+        h = h if factor is None else h * factor.to(h.dtype)[:, None, None]
+        h = h if term is None else h + term.to(h.dtype)[:, None, None]
     return h
 
 

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 
@@ -13,21 +14,20 @@ from warploom.formats.layout import WeightLayout
 from warploom.formats.packed import format_of
 from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
-from warploom.gemm.norm import NormLayout
 from warploom.gemm.policies.operand_b import DENSE, Segment
 from warploom.gemm.problem import Problem
 from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace, Value
 from warploom.gemm.tuning.active import tuned_tiling, tuned_variants
-from warploom.ops.linear.call import FIRST_WEIGHT, NORM_WEIGHT, OUT, RESIDUAL, SCALE, Call, X
-from warploom.ops.norm.plan import plan_norm
+from warploom.ops.call import Call
+from warploom.ops.norm.plan import norm_layout, plan_norm
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.layout import VECTOR, Layout, row_pitch
 from warploom.runtime.plan import Launch, Plan, Scratch
 from warploom.runtime.target import Target
 
-_recordings: list[list[Call]] = []
+_recordings: list[list[Any]] = []
 
 
 def _cuts(heights: Sequence[int], parts: int) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
@@ -58,7 +58,7 @@ def _segments(blocks: list[WeightLayout], biases: list[Layout | None], parts: in
         yield Segment(column, width, tuple(blocks[at].rows(first, width) for at, first in places), shifts)
 
 
-def _parts_pair_up(call: Call) -> bool:
+def _parts_pair_up(call: Any) -> bool:
     """Whether one tile can hold the same columns of both halves of a gated weight."""
     if not call.gated or not call.x.shape[-1] or not (format := format_of(call.weights[0])):
         return True
@@ -66,14 +66,14 @@ def _parts_pair_up(call: Call) -> bool:
     return all(format.can_narrow(ROWS, first) for first in firsts)
 
 
-def _program(call: Call, slots: list[int]) -> tuple[Program, list[int]]:
-    """All that follows the bias as one program, and the slots of its operands. `slots` are those of the caller's."""
-    trace, slots = Trace(limit=None), list(slots)
+def _program(call: Any) -> tuple[Program, list[Layout]]:
+    """From a call's layouts: all that follows the bias as one program, and its operands."""
+    trace, operands = Trace(limit=None), list(call.operands)
     own_numbers = call.program.numbers if call.program else ()
 
-    def operand(slot: int) -> Value:
-        slots.append(slot)
-        return trace.emit((OPERAND, len(slots) - 1))
+    def operand(layout: Layout) -> Value:
+        operands.append(layout)
+        return trace.emit((OPERAND, len(operands) - 1))
 
     h = trace.emit((PRODUCT, 0))
     if call.activation is not None:
@@ -81,11 +81,11 @@ def _program(call: Call, slots: list[int]) -> tuple[Program, list[int]]:
     if call.gated:
         h = trace.apply("mul", h, trace.emit((PRODUCT, 1)))
     if call.factor is not None:
-        h = trace.apply("mul", h, trace.emit((NUMBER, len(own_numbers))))
+        h = trace.apply("mul", h, trace.emit((NUMBER, call.factor.slot)))
     if call.scale is not None:
-        h = trace.apply("mul", h, operand(SCALE))
+        h = trace.apply("mul", h, operand(call.scale))
     if call.residual is not None:
-        h = trace.apply("add", h, operand(RESIDUAL))
+        h = trace.apply("add", h, operand(call.residual))
     if call.program is not None:
         leaves: dict[str, Sequence[Value]] = {
             PRODUCT: [h],
@@ -94,40 +94,27 @@ def _program(call: Call, slots: list[int]) -> tuple[Program, list[int]]:
         }
         h = call.program.fold(leaves, trace.apply)
     numbers = (0.0,) * (len(own_numbers) + (call.factor is not None))  # each call supplies its own
-    return trace.finish(h)._replace(numbers=numbers), slots
+    return trace.finish(h)._replace(numbers=numbers), operands
 
 
 def _no_weight(rows: int, x: Layout) -> WeightLayout:
     return WeightLayout(None, (Layout(x.slot, (rows, 0), (0, 1), x.dtype),), (rows, 0))
 
 
-def describe_problem(call: Call) -> Problem:
-    tensors = call.tensors()
-    layouts = [None if tensor is None else Layout.of(tensor, slot) for slot, tensor in enumerate(tensors)]
-    first_bias = FIRST_WEIGHT + len(call.weights)
-    first_operand = first_bias + len(call.biases)
-    first_side = first_operand + len(call.operands)
-    program, slots = _program(call, list(range(first_operand, first_side)))
-    norm, x, depth = None, Layout.of(call.x, X), call.x.shape[-1]
-    if call.norm is not None:
-        parameters = call.norm._centre, call.norm.weight, call.norm.bias
-        norm = NormLayout.of(*parameters, first_slot=NORM_WEIGHT, first_number=len(call.numbers()) - 2)
-    others = [layout for layout in layouts[first_side:] if layout]
-    format, each = format_of(call.weights[0]), len(others) // len(call.weights)
-    blocks = [
-        WeightLayout(format, (Layout.of(tensors[slot], slot), *others[at * each : (at + 1) * each]), (rows, depth))
-        for at, (slot, rows) in enumerate(enumerate(call.heights, FIRST_WEIGHT))
-    ]
-    if format and not depth:
+def describe_problem(linear: Call) -> Problem:
+    call, out = linear.layouts(), linear.result_layout()
+    (program, operands), x, depth = _program(call), call.x, call.x.shape[-1]
+    blocks = [WeightLayout.of(weight) for weight in call.weights]
+    if blocks[0].format and not depth:
         blocks = [_no_weight(rows, x) for rows in call.heights]
     return Problem(
         x=x,
-        norm=norm,
-        segments=tuple(_segments(blocks, layouts[first_bias:first_operand], 1 + (call.gated and _parts_pair_up(call)))),
+        norm=norm_layout(call.norm),
+        segments=tuple(_segments(blocks, list(call.biases), 1 + (call.gated and _parts_pair_up(call)))),
         depth=depth,
         program=program,
-        operands=tuple(layout.expand(call.result_shape) for slot in slots if (layout := layouts[slot])),
-        out=(layouts[OUT] or Layout.dense(OUT, call.result_shape, call.result_dtype))._replace(slot=len(tensors)),
+        operands=tuple(layout.expand(out.shape) for layout in operands),
+        out=(call.out or out)._replace(slot=out.slot),
         constant_weight=bool(call.constant_weight),
         policy=blocks[0].policy(call.fast_accumulation),
     )
@@ -177,7 +164,7 @@ def plan_tiling(problem: Problem, tiling: Tiling) -> Plan:
 
 
 @contextlib.contextmanager
-def record_calls() -> Iterator[list[Call]]:
+def record_calls() -> Iterator[list[Any]]:
     """Collect the calls that are planned, as all are in a dry run."""
     _recordings.append([])
     try:
@@ -187,8 +174,6 @@ def record_calls() -> Iterator[list[Call]]:
 
 
 def plan_linear(call: Call, target: Target) -> Plan:
-    if 0 in call.result_shape:
-        return Plan(())
     if _recordings:
         _recordings[-1].append(call)
     problem = describe_problem(call)
@@ -200,9 +185,8 @@ def plan_linear(call: Call, target: Target) -> Plan:
 
 def every_kernel(call: Call, target: Target) -> Iterator[Kernel]:
     """The kernels that this call could need with any number of rows. Give it several: one row hides the strides."""
-    if 0 not in call.result_shape:
-        problem = describe_problem(call)
-        scratch = Scratch(problem.out.slot + 1)
-        for each in _passes(problem, scratch):
-            for variant in *candidates.variants(each), *tuned_variants(each, target):
-                yield from (launch.kernel for launch in _launches(each, Tiling(variant), scratch))
+    problem = describe_problem(call)
+    scratch = Scratch(problem.out.slot + 1)
+    for each in _passes(problem, scratch):
+        for variant in *candidates.variants(each), *tuned_variants(each, target):
+            yield from (launch.kernel for launch in _launches(each, Tiling(variant), scratch))

@@ -1,20 +1,21 @@
 """The meaning of `wl.linear`, in plain PyTorch."""
 
+from typing import Any
+
 import torch
 
 from warploom.formats.packed import multiply
 from warploom.gemm.program import PRIMITIVES
-from warploom.ops.linear.call import Call
 from warploom.ops.norm.reference import normalise
-from warploom.runtime.precision import exact_dtype, without_autocast
+from warploom.runtime.precision import exact_dtype
 
 
-def reference(call: Call) -> torch.Tensor:
+def reference(call: Any) -> torch.Tensor:
+    """Of a LinearCall. The caller turns autocast off."""
     x, norm, exact = call.x, call.norm, exact_dtype(call.x.dtype)
     if norm is not None:
-        x = normalise(x, norm._centre, norm.weight, norm.bias, norm.eps, norm.offset)
-    with without_autocast(x):
-        blocks = [multiply(x, weight) for weight in call.weights]
+        x = normalise(x, norm)
+    blocks = [multiply(x, weight) for weight in call.weights]
     if len(call.biases) != len(blocks):
         blocks = [torch.cat(blocks, -1)]
     biases = call.biases or (None,)
@@ -30,4 +31,4 @@ def reference(call: Call) -> torch.Tensor:
     if call.program is not None:
         h = call.program.evaluate([h], call.operands)
     # Always a copy: a program may return one of its operands.
-    return (h.new_empty(h.shape, dtype=call.result_dtype) if call.out is None else call.out).copy_(h)
+    return (h.new_empty(h.shape, dtype=call.result()[1]) if call.out is None else call.out).copy_(h)

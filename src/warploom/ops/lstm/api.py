@@ -1,18 +1,20 @@
 """A layer's recurrence, from the input's share of its gates to a kernel, a traced operator or the reference."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Annotated, Any, Self
 
 import torch
 from torch import Tensor
 
-from warploom.ops.call import Call, define, dispatch
-from warploom.ops.linear.dispatch import linear
+from warploom.ops.call import Call
+from warploom.ops.dispatch import dispatch
+from warploom.ops.fields import Kind, Size
+from warploom.ops.linear.api import linear
 from warploom.ops.lstm import reference
 from warploom.ops.lstm.plan import plan_resident, plan_step
 from warploom.ops.lstm.tiling import GATES, Sizes, choose, tilings
+from warploom.ops.op import op
 from warploom.pipeline import StuckError
 from warploom.runtime import checks
 from warploom.runtime.alarm import Alarm
@@ -41,7 +43,8 @@ def recur(
     h, c: [directions, batch, hidden], or None for zeros.
     weights, biases: the recurrent ones of each direction. There may be no biases.
     """
-    return dispatch(_contiguous(gates, h, c, weights, biases, batch_sizes, batch))
+    (weight, reverse_weight), (bias, reverse_bias) = (*weights, None)[:2], (*biases, None, None)[:2]
+    return dispatch(LstmCall(gates, h, c, weight, reverse_weight, bias, reverse_bias, batch_sizes, batch))
 
 
 def checked_counts(batch_sizes: Tensor, batch: int, rows: int) -> list[int]:
@@ -53,22 +56,27 @@ def checked_counts(batch_sizes: Tensor, batch: int, rows: int) -> list[int]:
     return counts
 
 
-@dataclass
-class LayerCall(Call):
-    gates: Tensor
-    h: Tensor | None
-    c: Tensor | None
-    weights: list[Tensor]
-    biases: list[Tensor]
-    batch_sizes: Tensor | None
-    batch: int
+@op("lstm", results=3)
+class LstmCall(Call):
+    gates: Annotated[Tensor, "input"]
+    h_0: Tensor | None
+    c_0: Tensor | None
+    weight_hh: Tensor
+    weight_hh_reverse: Tensor | None
+    bias_hh: Tensor | None
+    bias_hh_reverse: Tensor | None
+    batch_sizes: Annotated[Tensor | None, Kind(key=len)]  # on the host, so it has no slot
+    batch: Size
 
-    operator = "lstm"
-    names = ("input", "h_0", "c_0", "weight_hh", "weight_hh_reverse", "bias_hh", "bias_hh_reverse")
+    @property
+    def directions(self) -> list[tuple[Tensor, Tensor | None]]:
+        """The weight and bias of each."""
+        reverse = [] if self.weight_hh_reverse is None else [(self.weight_hh_reverse, self.bias_hh_reverse)]
+        return [(self.weight_hh, self.bias_hh), *reverse]
 
     @property
     def sizes(self) -> Sizes:
-        return Sizes(self.batch, self.weights[0].shape[-1], len(self.weights))
+        return Sizes(self.batch, self.weight_hh.shape[-1], len(self.directions))
 
     @property
     def steps(self) -> int:
@@ -76,25 +84,15 @@ class LayerCall(Call):
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
-        return len(self.weights), self.batch, self.weights[0].shape[-1]
-
-    def tensors(self) -> tuple[Any, ...]:
-        return self.gates, self.h, self.c, *(*self.weights, None)[:2], *(*self.biases, None, None)[:2]
-
-    def options(self) -> list[Any]:
-        return [self.operator, self.steps, self.batch, len(self.weights), len(self.biases), self.batch_sizes is None]
+        return len(self.directions), self.batch, self.weight_hh.shape[-1]
 
     def check(self) -> None:
-        if len(self.weights) not in (1, 2) or len(self.biases) not in (0, len(self.weights)):
-            raise ValueError(
-                "an LSTM's layer has a weight for each of one or two directions, and as many biases or none"
-            )
         checks.check_tensor("input", self.gates, checks.FLOATS)
         directions, _, hidden = state = self.state_shape
         rows = (self.steps, self.batch) if self.batch_sizes is None else self.gates.shape[:1]
         weight, bias = (GATES * hidden, hidden), (GATES * hidden,)
         shapes = (*rows, directions * GATES * hidden), state, state, weight, weight, bias, bias
-        for name, tensor, shape in zip(self.names, self.tensors(), shapes, strict=True):
+        for name, tensor, shape in zip(self.names(), self.tensors(), shapes, strict=True):
             if tensor is not None:
                 checks.check_tensor(name, tensor, (self.gates.dtype,), self.gates.device, "input")
                 checks.check_shape(name, tensor, shape, "as the other sizes imply")
@@ -102,8 +100,10 @@ class LayerCall(Call):
     def check_limits(self) -> None:
         checks.check_matrix_extents("input", self.gates)
 
-    def fallback_reason(self) -> None:
-        return None
+    def repacked(self) -> Self:
+        if all(tensor is None or tensor.is_contiguous() for tensor in self.tensors()):
+            return self
+        return self.with_tensors(None if tensor is None else tensor.contiguous() for tensor in self.tensors())
 
     def counts(self) -> list[int]:
         """The sequences at each time. A kernel finds its rows by them, so they are checked on every call."""
@@ -113,18 +113,18 @@ class LayerCall(Call):
             raise RuntimeError("the trace would keep this PackedSequence's lengths for every other")
         return checked_counts(self.batch_sizes, self.batch, self.gates.shape[0])
 
-    def plan(self, layouts: list[Any], device: Target) -> Plan:
-        if tiling := choose(self.sizes, device):
-            return plan_resident(layouts, tiling, self.steps, self.batch_sizes is not None, device)
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        if tiling := choose(self.sizes, target):
+            return plan_resident(layouts.tensors(), tiling, self.steps, self.batch_sizes is not None, target)
         return plan_step(self.sizes, self.gates.dtype)
 
-    def every_kernel(self, layouts: list[Any], device: Target) -> Iterator[Kernel]:
+    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
         """Those that a change of batch could choose."""
-        plans = [plan_resident(layouts, tiling, 1, False, device) for tiling in tilings(self.sizes, device)]
-        with dry_run(device) as kernels, torch.no_grad():
-            weight = self.weights[0].to("meta")
+        plans = [plan_resident(layouts.tensors(), tiling, 1, False, target) for tiling in tilings(self.sizes, target)]
+        with dry_run(target) as kernels, torch.no_grad():
+            weight, bias = self.weight_hh.to("meta"), None if self.bias_hh is None else self.bias_hh.to("meta")
             h, sums = weight.new_empty(2, weight.shape[1]), weight.new_empty(2, weight.shape[0], dtype=torch.float32)
-            linear(h, weight, self.biases[0].to("meta") if self.biases else None, out=sums, constant_weight=True)
+            linear(h, weight, bias, out=sums, constant_weight=True)
         yield from kernels
         for plan in (*plans, plan_step(self.sizes, self.gates.dtype)):
             yield from plan.kernels
@@ -140,21 +140,10 @@ class LayerCall(Call):
         def copy(given: Tensor | None, dtype: torch.dtype) -> Tensor:
             return self.gates.new_zeros(self.state_shape, dtype=dtype) if given is None else given.to(dtype, copy=True)
 
-        return copy(self.h, self.gates.dtype), copy(self.c, exact_dtype(self.gates.dtype))
+        return copy(self.h_0, self.gates.dtype), copy(self.c_0, exact_dtype(self.gates.dtype))
 
     def reference(self) -> Results:
-        return reference.recur(self.gates, *self._running_state(), self.weights, self.tensors()[-2:], self.counts())
-
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return torch.ops.warploom.lstm, (
-            self.gates,
-            self.h,
-            self.c,
-            self.weights,
-            self.biases,
-            self.batch_sizes,
-            self.batch,
-        )
+        return reference.recur(self.gates, *self._running_state(), self.directions, self.counts())
 
     def launch(self, runner: Runner, addresses: list[int]) -> Results:
         starts = () if self.batch_sizes is None else accumulate(self.counts(), initial=0)
@@ -170,26 +159,11 @@ class LayerCall(Call):
     def _step_by_step(self, runner: Runner, addresses: list[int]) -> Results:
         """The weight may load early: PyTorch's kernels, which make the state, wait for all before them."""
         (h, c), out, counts = self._running_state(), self.gates.new_empty(self.result()[0]), self.counts()
-        sums = c.new_empty(self.batch, self.weights[0].shape[0])
+        sums = c.new_empty(self.batch, self.weight_hh.shape[0])
         addresses += sums.data_ptr(), h.data_ptr(), c.data_ptr()
-        for direction, (weight, bias) in enumerate(zip(self.weights, self.tensors()[-2:], strict=False)):
+        for direction, (weight, bias) in enumerate(self.directions):
             views = {count: (h[direction, :count], sums[:count]) for count in set(counts)}
             for first, count in reference.steps_of(counts, direction):
                 linear(views[count][0], weight, bias, out=views[count][1], constant_weight=True)
                 runner([*addresses, direction, first, count], (), out)
         return out, h, c.to(h.dtype)
-
-
-def _contiguous(
-    gates: Tensor, h: Tensor | None, c: Tensor | None, weights: Sequence[Tensor], biases: Sequence[Tensor], *rest: Any
-) -> LayerCall:
-    h, c = None if h is None else h.contiguous(), None if c is None else c.contiguous()
-    weights, biases = [weight.contiguous() for weight in weights], [bias.contiguous() for bias in biases]
-    return LayerCall(gates.contiguous(), h, c, weights, biases, *rest)
-
-
-define(
-    "lstm(Tensor gates, Tensor? h, Tensor? c, Tensor[] weights, Tensor[] biases, Tensor? batch_sizes, SymInt batch)"
-    " -> (Tensor, Tensor, Tensor)",
-    _contiguous,
-)

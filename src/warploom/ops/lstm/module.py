@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
-from warploom.ops.linear.dispatch import linear
+from warploom.ops.linear.api import linear
 from warploom.ops.lstm.api import checked_counts, recur
 from warploom.runtime import checks
 from warploom.runtime.tracing import being_traced

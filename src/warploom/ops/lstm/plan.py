@@ -1,6 +1,6 @@
 """The launches of a layer's recurrence: all its steps in one kernel, or one step's cells."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -36,7 +36,7 @@ def _prepare(mail: Layout, starts: Layout) -> Iterator[Launch]:
         yield Launch(kernel, packed, clusters=max(1, ceil_div(vectors, THREADS)), threads=THREADS)
 
 
-def plan_resident(layouts: list[Layout | None], tiling: Tiling, steps: int, packed: bool, device: Target) -> Plan:
+def plan_resident(layouts: Sequence[Layout | None], tiling: Tiling, steps: int, packed: bool, device: Target) -> Plan:
     gates, sizes = layouts[GATES], tiling.sizes
     assert gates
     dtype, out = gates.dtype, FIRST_START + packed * (steps + 1)

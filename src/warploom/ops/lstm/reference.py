@@ -16,21 +16,17 @@ def steps_of(counts: Sequence[int], direction: int) -> Iterator[tuple[int, int]]
 
 
 def recur(
-    gates: Tensor,
-    h: Tensor,
-    c: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    counts: Sequence[int],
+    gates: Tensor, h: Tensor, c: Tensor, parameters: Sequence[tuple[Tensor, Tensor | None]], counts: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As in the kernels, h is rounded at each step and c only at the end.
 
     gates: the input's share, [..., directions * 4 * hidden], whose rows hold `counts` sequences for each time in turn.
     h, c: [directions, batch, hidden], which are overwritten.
+    parameters: the recurrent weight and bias of each direction.
     """
     exact, (directions, _, hidden) = exact_dtype(gates.dtype), h.shape
     inputs, out = gates.reshape(-1, directions, 4 * hidden), gates.new_empty(sum(counts), directions, hidden)
-    for direction, (weight, bias) in enumerate(zip(weights, biases, strict=False)):
+    for direction, (weight, bias) in enumerate(parameters):
         weight, bias = weight.to(exact), None if bias is None else bias.to(exact)
         for first, count in steps_of(counts, direction):
             rows, state = (slice(first, first + count), direction), (direction, slice(count))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from warploom.formats.chunks import first_true
 from warploom.formats.packed import Weight, multiply
 from warploom.gemm.program import PRIMITIVES
+from warploom.runtime.checks import check_indices
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.tracing import readable
 
@@ -47,16 +47,11 @@ def combine(rows: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
     return total.to(rows.dtype)
 
 
-def _refuse_on_host(name: str, indices: Tensor, bad: Tensor, rule: str) -> None:
-    """On a GPU, where raising would take a synchronisation, the result is NaN instead."""
-    if indices.is_cpu and readable(indices) and (place := first_true(bad)) is not None:
-        raise IndexError(f"{name}{list(place)} is {int(indices[*place])}, but {rule}")
-
-
 def unknown_ids(ids: Tensor, weights: Tensor, experts: int) -> Tensor:
     """With a weight of zero any expert adds nothing. Transformers marks another rank's experts so."""
     unknown = (ids >= experts) & (weights != 0)
-    _refuse_on_host("ids", ids, unknown, f"there are {experts} experts")
+    if readable(ids):
+        check_indices("ids", unknown, f"there are {experts} experts", ids)
     return unknown
 
 
@@ -67,7 +62,8 @@ def _multiply(x: Tensor, experts: Weight, index: int) -> Tensor:
 def grouped_linear(x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
     (experts, width, _), ends = weight.shape, ends.long().contiguous()
     bad = (ends < pad(ends, (1, 0))[:-1]) | (ends > len(x))
-    _refuse_on_host("ends", ends, bad, f"the ends must lie from 0 to x's {len(x)} rows, and never fall")
+    if readable(ends):
+        check_indices("ends", bad, f"the ends must lie from 0 to x's {len(x)} rows, and never fall", ends)
     owners = torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True)
     out = by_expert(x, owners[:, None], experts, width, lambda rows, expert: _multiply(rows, weight, expert))
     return out.view(len(x), width).masked_fill(bad.any(), math.nan)

@@ -1,15 +1,16 @@
 """`wl.route`: each token's experts and their weights, from a router's logits."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warploom.ops.call import Call, define, dispatch
+from warploom.ops.call import Call
+from warploom.ops.dispatch import dispatch
 from warploom.ops.fallback import KERNEL_DTYPES
+from warploom.ops.fields import Size
 from warploom.ops.moe import kernels, reference
+from warploom.ops.op import op
 from warploom.runtime import checks
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
@@ -33,21 +34,13 @@ def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tens
     return dispatch(RouteCall(logits, top_k, bool(renormalize)))
 
 
-@dataclass
+@op("route", results=2)
 class RouteCall(Call):
     logits: Tensor
-    top_k: int
+    top_k: Size
     renormalize: bool = True
 
-    operator = "route"
-    names = ("logits",)
     kernel_dtypes = (*KERNEL_DTYPES, torch.float32)
-
-    def tensors(self) -> tuple[Any, ...]:
-        return (self.logits,)
-
-    def options(self) -> list[Any]:
-        return [self.operator, self.top_k, self.renormalize]
 
     def check(self) -> None:
         checks.check_tensor("logits", self.logits, checks.FLOATS)
@@ -62,10 +55,10 @@ class RouteCall(Call):
     def fallback_reason(self) -> str | None:
         return kernels.experts_fallback_reason(self.logits.shape[-1])
 
-    def plan(self, layouts: list[Any], device: Target) -> Plan:
+    def plan(self, layouts: Any, target: Target) -> Plan:
         shape, dtype = self.result()
         ids, weights = Layout.dense(1, shape, torch.int64), Layout.dense(2, shape, dtype)
-        return Plan((kernels.route(layouts[0], self.renormalize, ids, weights),))
+        return Plan((kernels.route(layouts.logits, self.renormalize, ids, weights),))
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (*self.logits.shape[:-1], self.top_k), exact_dtype(self.logits.dtype)
@@ -74,18 +67,11 @@ class RouteCall(Call):
         return self.logits.new_empty(self.result()[0], dtype=torch.int64)
 
     def empty(self) -> tuple[Tensor, Tensor]:
-        shape, dtype = self.result()
-        return self._ids(), self.logits.new_empty(shape, dtype=dtype)
+        return self._ids(), super().empty()
 
     def reference(self) -> tuple[Tensor, Tensor]:
         return reference.route(self.logits, self.top_k, self.renormalize)
 
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return torch.ops.warploom.route, (self.logits, self.top_k, self.renormalize)
-
     def launch(self, runner: Runner, addresses: list[int]) -> tuple[Tensor, Tensor]:
         ids = self._ids()
         return ids, runner([*addresses, ids.data_ptr()], (), None)
-
-
-define("route(Tensor logits, SymInt top_k, bool renormalize=True) -> (Tensor, Tensor)", RouteCall)

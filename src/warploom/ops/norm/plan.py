@@ -1,5 +1,7 @@
 """The launch of the stand-alone norm kernel, which also quantises, scatters or packs the x of a GEMM."""
 
+from typing import Any
+
 import torch
 
 from warploom.gemm.norm import NormLayout
@@ -13,6 +15,11 @@ from warploom.runtime.plan import Constants, Launch, assemble
 MAX_ROW_WARPS = 16
 SHORT_ROWS = 4  # to a block, when each needs one warp
 MAX_BATCH = 4  # vectors in flight a thread
+
+
+def norm_layout(layouts: Any) -> NormLayout | None:
+    """From a Norm among a call's layouts, or None."""
+    return layouts and NormLayout(layouts._centre, layouts.weight, layouts.bias, layouts.eps.slot)
 
 
 def plan_norm(

@@ -1,18 +1,19 @@
 """The meaning of `wl.Norm`, in plain PyTorch."""
 
+from typing import Any
+
 import torch
 
 from warploom.runtime.precision import exact_dtype
 
 
-def normalise(
-    x: torch.Tensor, centre: bool, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float, offset: float
-) -> torch.Tensor:
+def normalise(x: torch.Tensor, norm: Any) -> torch.Tensor:
+    """By a `wl.Norm`."""
     h = x.to(exact_dtype(x.dtype))
-    if centre:
+    if norm._centre:
         h = h - h.mean(-1, keepdim=True)
-    h = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)
-    h = h * ((1 if weight is None else weight.to(h.dtype)) + offset)
-    if bias is not None:
-        h = h + bias.to(h.dtype)
+    h = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + norm.eps)
+    h = h * ((1 if norm.weight is None else norm.weight.to(h.dtype)) + norm.offset)
+    if norm.bias is not None:
+        h = h + norm.bias.to(h.dtype)
     return h.to(x.dtype).contiguous()

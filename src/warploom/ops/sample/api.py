@@ -4,14 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from warploom.ops import fallback
-from warploom.ops.sample.plan import LOGITS, plan_sample
+from warploom.ops.call import Call
+from warploom.ops.dispatch import dispatch
+from warploom.ops.fields import Mutable
+from warploom.ops.op import op
+from warploom.ops.sample.plan import plan_sample
 from warploom.ops.sample.reference import choose
-from warploom.runtime.launch import Runner, RunnerCache, signature
-from warploom.runtime.layout import Layout
-from warploom.runtime.plan import dry_runs
-
-_remembered = RunnerCache()
+from warploom.runtime.launch import Runner
+from warploom.runtime.plan import Plan
+from warploom.runtime.target import Target
 
 
 def sample(logits: Tensor, choices: Tensor, seen: Tensor, out: Tensor) -> None:
@@ -22,17 +23,24 @@ def sample(logits: Tensor, choices: Tensor, seen: Tensor, out: Tensor) -> None:
     out: dense int32 [rows, 2]: the token, and whether the row failed. It does if it has no softmax, since a logit is
         NaN or the largest is infinite. Its token is then 0, so that a step which is already launched can look it up.
     """
-    key: list[Any] = []
-    addresses = signature((logits, choices, seen), key)
-    runner = _remembered.runners.get(tuple(key))
-    if runner is None:
-        if not fallback.has_kernel("sample", logits, plain=bool(addresses)):
-            if dry_runs and logits.dtype in fallback.KERNEL_DTYPES:
-                dry_runs[-1].kernels.update(plan_sample(Layout.of(logits, LOGITS)).kernels)
-            if not logits.is_meta:
-                out.copy_(choose(logits, choices, seen))
-            return
-        plan = plan_sample(Layout.of(logits, LOGITS))
-        runner = _remembered.add(tuple(key), Runner(plan, logits.device, tuple(out.shape), out.dtype))
-    assert addresses
-    runner(addresses, (), out)
+    dispatch(SampleCall(logits, choices, seen, out))
+
+
+@op("sample", results=0)
+class SampleCall(Call):
+    logits: Tensor
+    choices: Tensor
+    seen: Mutable[Tensor]
+    out: Mutable[Tensor]
+
+    def empty(self) -> None:
+        return None
+
+    def reference(self) -> None:
+        self.out.copy_(choose(self.logits, self.choices, self.seen))
+
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        return plan_sample(*layouts.tensors())
+
+    def launch(self, runner: Runner, addresses: list[int]) -> None:
+        runner(addresses, (), self.out)

@@ -1,23 +1,20 @@
 """The launch of the sampling kernel."""
 
-import torch
-
 from warploom.runtime.arguments import Address, Record, view
 from warploom.runtime.layout import VECTOR, Layout
 from warploom.runtime.plan import Constants, Launch, Plan, assemble
 
 THREADS, ROW_BLOCKS = 256, 8  # small enough that the clusters of 64 rows are on the card at once
-LOGITS, CHOICES, SEEN, OUT = range(4)
 
 
-def plan_sample(logits: Layout) -> Plan:
+def plan_sample(logits: Layout, choices: Layout, seen: Layout, out: Layout) -> Plan:
     constants: Constants = {"Element": logits.dtype, "THREADS": THREADS, "ROW_BLOCKS": ROW_BLOCKS}
     arguments = Record(
         "Arguments",
         logits=view("LogitsView", logits, vector=VECTOR, general=True),
-        choices=Address(torch.int32, CHOICES),
-        seen=Address(torch.uint8, SEEN),
-        out=Address(torch.int32, OUT),
+        choices=Address.of(choices),
+        seen=Address.of(seen),
+        out=Address.of(out),
         width=logits.shape[-1],
     )
     kernel, packed = assemble("sample_rows", "ops/sample/kernel.cuh", constants, arguments)

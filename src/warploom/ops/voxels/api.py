@@ -1,16 +1,18 @@
 """`wl.sparse_conv3d`: a product whose rows are gathered through a map."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from warploom.ops.call import Call, define, dispatch
+from warploom.ops.call import Call
 from warploom.ops.conv.plan import plan_gathered
+from warploom.ops.dispatch import dispatch
+from warploom.ops.fields import Eager
+from warploom.ops.op import op
 from warploom.ops.voxels import reference
 from warploom.ops.voxels.map import VoxelMap
 from warploom.runtime import checks
@@ -18,7 +20,6 @@ from warploom.runtime.arguments import TensorMap
 from warploom.runtime.checks import FLOATS, check_axes, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import Runner, RunnerCache
-from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 from warploom.runtime.target import Target
 
@@ -40,39 +41,31 @@ def sparse_conv3d(features: Tensor, voxels: VoxelMap, weight: Tensor, bias: Tens
     return padded[: voxels._coordinates.shape[0]]
 
 
-@dataclass
+@op("sparse_conv3d")
 class SparseConvCall(Call):
     features: Tensor
-    neighbours: Tensor
+    neighbours: Annotated[Tensor, "voxels"]
     weight: Tensor
     bias: Tensor | None
-    inputs: int  # the voxels and the kernel_size that the map was made for
-    size: tuple[int, ...]
-    trusted: bool = True  # whether `neighbours` is known to name no row past the features' last
-
-    operator = "sparse_conv3d"
-    names = "features", "voxels", "weight", "bias"
-
-    def tensors(self) -> tuple[Any, ...]:
-        return self.features, self.neighbours, self.weight, self.bias
-
-    def options(self) -> list[Any]:
-        return [self.operator, self.inputs, self.size, self.trusted]
+    # The voxels and the kernel_size that the map was made for. Without them it may name any row.
+    inputs: Eager[int | None] = None
+    size: Eager[tuple[int, ...] | None] = None
 
     def check(self) -> None:
         features, neighbours, weight = self.features, self.neighbours, self.weight
         check_tensor("features", features, FLOATS)
         check_axes("features", features, "n", "C")
         check_tensor("voxels", neighbours, (torch.int32,), features.device, "features")
-        if features.shape[0] != self.inputs:
+        if self.inputs is not None and features.shape[0] != self.inputs:
             raise ValueError(f"features has {features.shape[0]} rows, but the map was made from {self.inputs} voxels")
         check_tensor("weight", weight, (features.dtype,), features.device, "features")
         check_axes("weight", weight, "K", "C", "depth", "height", "width")
-        check_shape("weight", weight, (*weight.shape[:2], *self.size), "K, C and the map's kernel_size")
+        if self.size is not None:
+            check_shape("weight", weight, (*weight.shape[:2], *self.size), "K, C and the map's kernel_size")
         if features.shape[1] != weight.shape[1]:
             raise ValueError(f"features has {features.shape[1]} channels, but weight takes {weight.shape[1]}")
         check_axes("voxels", neighbours, "taps", "m")
-        check_shape("voxels", neighbours, (math.prod(self.size), neighbours.shape[1]), "a row for each tap")
+        check_shape("voxels", neighbours, (math.prod(weight.shape[2:]), neighbours.shape[1]), "a row for each tap")
         if self.bias is not None:
             check_tensor("bias", self.bias, (features.dtype, torch.float32), features.device, "features")
             check_shape("bias", self.bias, weight.shape[:1], "one value for each filter")
@@ -87,41 +80,26 @@ class SparseConvCall(Call):
         apart = self.neighbours.shape[1] > 1 and self.neighbours.stride(1) != 1
         return "the map's rows are not contiguous" if apart else None
 
-    def plan(self, layouts: list[Any], device: Target, every_size: bool = False) -> Plan:
+    def plan(self, layouts: Any, target: Target, every_size: bool = False) -> Plan:
         if not self.features.numel():
             return Plan(())
-        features, neighbours, weight, bias = layouts
-        out = Layout.dense(len(layouts), *self.result())
-        if self.trusted and self.inputs > 1 and TensorMap.can_address_axes(features):
+        features, neighbours, weight, bias = layouts.tensors()
+        if self.inputs and self.inputs > 1 and TensorMap.can_address_axes(features):
             # Unless features are packed, their number only bounds the indices, and any bound above it will do.
             features = features._replace(shape=(1 << (self.inputs - 1).bit_length(), features.shape[1]))
-        return _plan(features, neighbours, weight, bias, out, device, every_size)
+        return _plan(features, neighbours, weight, bias, self.result_layout(), target, every_size)
 
-    def every_kernel(self, layouts: list[Any], device: Target) -> Iterator[Kernel]:
-        return self.plan(layouts, device, every_size=True).kernels
+    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
+        return self.plan(layouts, target, every_size=True).kernels
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (self.neighbours.shape[1], self.weight.shape[0]), self.features.dtype
 
-    def empty(self) -> Tensor:
-        return self.features.new_empty(self.result()[0])
-
     def reference(self) -> Tensor:
         return reference.sparse_conv3d(*self.tensors())
-
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return torch.ops.warploom.sparse_conv3d, self.tensors()
 
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
         if runner.plan.launches:
             key = id(runner.plan), runner.index
             return (_bound.runners.get(key) or _bound.add(key, runner))(addresses, _NUMBERS, None)
         return self.empty().zero_() if self.bias is None else self.empty().copy_(self.bias)  # a sum of nothing
-
-
-def _bare_call(features: Tensor, neighbours: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call:
-    """The map was held to the features and weight when the call was traced."""
-    return SparseConvCall(features, neighbours, weight, bias, features.shape[0], tuple(weight.shape[2:]), False)
-
-
-define("sparse_conv3d(Tensor features, Tensor neighbours, Tensor weight, Tensor? bias=None) -> Tensor", _bare_call)

@@ -14,13 +14,13 @@ from warploom.runtime.target import describe
 SLOTS_A_SITE = 4  # most lookups miss, and a miss reads on to the first empty slot
 SLOTS_A_CLAIM = 2  # and most claims repeat another, or are void
 MOST_SITES = 2**31 // SLOTS_A_SITE
-_remembered = RunnerCache()
+_cache = RunnerCache()
 
 
 def _run(stage: int, operands: Operands, window: Window, out: Tensor) -> None:
     dtype, device = operands.coordinates.dtype, describe(out.get_device())
     key = stage, dtype, window, device, out.device
-    runner = _remembered.runners.get(key) or _remembered.add(
+    runner = _cache.runners.get(key) or _cache.add(
         key, Runner(plan_map(dtype, window, device)[stage], out.device, (), out.dtype)
     )
     runner([item.data_ptr() if isinstance(item, Tensor) else item for item in operands], (), out)

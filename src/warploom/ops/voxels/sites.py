@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from warploom.formats.chunks import first_true
 from warploom.ops.voxels.window import GRID, Window
+from warploom.runtime.checks import first_true
 
 
 def halves(sites: Tensor) -> tuple[Tensor, ...]:

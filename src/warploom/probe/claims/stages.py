@@ -50,7 +50,7 @@ def attention_call(make: Callable[..., Tensor], batch: int, queries: int, keys: 
 
 
 def _attend(runner: Runner, out: Tensor, call: AttentionCall) -> None:
-    runner([0 if tensor is None else tensor.data_ptr() for tensor in call.tensors()], (call.factor(), 0.0), out)
+    runner([0 if tensor is None else tensor.data_ptr() for tensor in call.tensors()], call.numbers(), out)
 
 
 def _attention_times(*shape: int) -> Readings:

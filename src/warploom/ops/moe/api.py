@@ -1,7 +1,6 @@
-"""`wl.grouped_linear` and `wl.moe`: products in which each row meets its own expert's matrix."""
+"""`wl.grouped_linear` and `wl.moe`: grouped GEMMs, in which each row meets its own expert's matrix."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,17 +9,17 @@ from torch import Tensor
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.formats.format import ROWS
 from warploom.formats.layout import WeightLayout
-from warploom.formats.packed import PackedWeight, Weight, check_weight, flatten, format_of, unflatten
-from warploom.ops.call import Call, define, dispatch
+from warploom.formats.packed import PackedWeight, Weight, check_weight, format_of
+from warploom.ops.call import Call
+from warploom.ops.dispatch import dispatch
 from warploom.ops.fallback import all_plain
 from warploom.ops.moe import reference
 from warploom.ops.moe.kernels import experts_fallback_reason
 from warploom.ops.moe.plan import Stages, grouped_stages, moe_stages
+from warploom.ops.op import op
 from warploom.runtime import checks
 from warploom.runtime.checks import FLOATS, INDICES, check_activation, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
-from warploom.runtime.launch import Runner
-from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 from warploom.runtime.target import Target
 
@@ -56,21 +55,7 @@ def moe(
     weights: [..., top_k], of x's dtype or fp32.
     activation: "relu", "gelu", "gelu_tanh" or "silu".
     """
-    check_activation(activation, optional=False)
     return dispatch(MoeCall(x, unwrap(gate_up), unwrap(down), ids, weights, activation))
-
-
-def _slots(weight: Weight) -> tuple[Any, ...]:
-    """Dense experts leave the slot of the scales empty."""
-    return weight.parts if isinstance(weight, PackedWeight) else (weight, None)
-
-
-def _key(weight: Weight) -> Any:
-    return (weight.format, weight.shape) if isinstance(weight, PackedWeight) else None
-
-
-def _experts(weight: Weight, layouts: list[Any]) -> WeightLayout:
-    return WeightLayout(format_of(weight), tuple(filter(None, layouts)), tuple(weight.shape))
 
 
 def _check_experts(name: str, weight: Any, x: Tensor, *axes: str) -> None:
@@ -85,42 +70,11 @@ def _fallback_reason(name: str, weight: Weight) -> str | None:
     return experts_fallback_reason(weight.shape[0])
 
 
-@dataclass
-class _ProductCall(Call):
+@op("grouped_linear")
+class GroupedCall(Call):
     x: Tensor
-
-    def stages(self, layouts: list[Any], out: Layout, device: Target) -> Stages:
-        raise NotImplementedError
-
-    def _stages(self, layouts: list[Any], device: Target) -> Stages:
-        return self.stages(layouts, Layout.dense(len(layouts), *self.result()), device)
-
-    def plan(self, layouts: list[Any], device: Target) -> Plan:
-        return self._stages(layouts, device).plan()
-
-    def every_kernel(self, layouts: list[Any], device: Target) -> Iterator[Kernel]:
-        return self._stages(layouts, device).every_product()
-
-    def empty(self) -> Tensor:
-        return self.x.new_empty(self.result()[0])
-
-    def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
-        return runner(addresses, (), None)
-
-
-@dataclass
-class GroupedCall(_ProductCall):
     weight: Weight
     ends: Tensor
-
-    operator = "grouped_linear"
-    names = "x", "weight", "weight's scales", "ends"
-
-    def tensors(self) -> tuple[Any, ...]:
-        return self.x, *_slots(self.weight), self.ends
-
-    def options(self) -> list[Any]:
-        return [self.operator, _key(self.weight)]
 
     def check(self) -> None:
         x = self.x
@@ -141,36 +95,30 @@ class GroupedCall(_ProductCall):
     def fallback_reason(self) -> str | None:
         return _fallback_reason("weight", self.weight)
 
-    def stages(self, layouts: list[Any], out: Layout, device: Target) -> Stages:
-        x, *parts, ends = layouts
-        return grouped_stages(x, _experts(self.weight, parts), ends, out, device)
-
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (self.x.shape[0], self.weight.shape[1]), self.x.dtype
 
     def reference(self) -> Tensor:
         return reference.grouped_linear(self.x, self.weight, self.ends)
 
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return torch.ops.warploom.grouped_linear, (self.x, *flatten([self.weight]), self.ends)
+    def _stages(self, layouts: Any, target: Target) -> Stages:
+        return grouped_stages(layouts.x, WeightLayout.of(layouts.weight), layouts.ends, self.result_layout(), target)
+
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        return self._stages(layouts, target).plan()
+
+    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
+        return self._stages(layouts, target).every_product()
 
 
-@dataclass
-class MoeCall(_ProductCall):
+@op("moe")
+class MoeCall(Call):
+    x: Tensor
     gate_up: Weight
     down: Weight
     ids: Tensor
     weights: Tensor
     activation: str
-
-    operator = "moe"
-    names = "x", "gate_up", "gate_up's scales", "down", "down's scales", "ids", "weights"
-
-    def tensors(self) -> tuple[Any, ...]:
-        return self.x, *_slots(self.gate_up), *_slots(self.down), self.ids, self.weights
-
-    def options(self) -> list[Any]:
-        return [self.operator, _key(self.gate_up), _key(self.down), self.activation]
 
     def check(self) -> None:
         x, ids = self.x, self.ids
@@ -205,30 +153,15 @@ class MoeCall(_ProductCall):
             return f"gate_up is {format.name} and has an I of {inner}, and {needed}"
         return _fallback_reason("gate_up", self.gate_up) or _fallback_reason("down", self.down)
 
-    def stages(self, layouts: list[Any], out: Layout, device: Target) -> Stages:
-        (x, *parts, ids, weights), split = layouts, len(_slots(self.gate_up))
-        gate_up, down = _experts(self.gate_up, parts[:split]), _experts(self.down, parts[split:])
-        return moe_stages(x, gate_up, down, ids, weights, self.activation, out, device)
-
     def reference(self) -> Tensor:
         return reference.moe(self.x, self.gate_up, self.down, self.ids, self.weights, self.activation)
 
-    def node(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        experts = *flatten([self.gate_up]), *flatten([self.down])
-        return torch.ops.warploom.moe, (self.x, *experts, self.ids, self.weights, self.activation)
+    def _stages(self, layouts: Any, target: Target) -> Stages:
+        gate_up, down, out = WeightLayout.of(layouts.gate_up), WeightLayout.of(layouts.down), self.result_layout()
+        return moe_stages(layouts.x, gate_up, down, layouts.ids, layouts.weights, self.activation, out, target)
 
+    def plan(self, layouts: Any, target: Target) -> Plan:
+        return self._stages(layouts, target).plan()
 
-def _grouped_call(x: Tensor, parts: list[Tensor], format: str, shape: list[int], ends: Tensor) -> Call:
-    return GroupedCall(x, unflatten(parts, format, shape)[0], ends)
-
-
-def _moe_call(x: Tensor, *rest: Any) -> Call:
-    return MoeCall(x, unflatten(*rest[:3])[0], unflatten(*rest[3:6])[0], *rest[6:])
-
-
-define("grouped_linear(Tensor x, Tensor[] weight, str format, SymInt[] shape, Tensor ends) -> Tensor", _grouped_call)
-define(
-    """moe(Tensor x, Tensor[] gate_up, str gate_up_format, SymInt[] gate_up_shape, Tensor[] down, str down_format,
-    SymInt[] down_shape, Tensor ids, Tensor weights, str activation) -> Tensor""",
-    _moe_call,
-)
+    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
+        return self._stages(layouts, target).every_product()
