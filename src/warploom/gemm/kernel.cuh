@@ -32,7 +32,7 @@ template <class C> INLINE void consume(const Arguments& a, const Block& block, c
   using Schedule = C::Schedule;
   constexpr int TEAMS = Consumer::TEAMS;
   const int team = Consumer::team();
-  const WarpPlace place = C::Mma::place(C::Mma::SWAP_AB ? Consumer::warp() : Consumer::warp_in_team());
+  const WarpPlace place = C::Mma::place();
   typename C::Mma::Accumulators sums = {};  // left unset, CUDA 12 serialises the wgmmas
   StageReader stages(pipe);
   typename C::Epilogue epilogue{pipe};
@@ -55,7 +55,7 @@ template <class C> INLINE void consume(const Arguments& a, const Block& block, c
     const auto last = [&] { order_barrier.pass(), epilogue.read_ahead(a, tile, corner, inputs); };
     // With no rows, a warpgroup leaves the tensor cores to the others. Gathering, ptxas would then serialise.
     constexpr bool MAY_IDLE = Schedule::GROUPED && C::B::BY_TMA && !C::Mma::SWAP_AB;
-    if (MAY_IDLE && place.warp >= GROUP_WARPS && tile.row + place.group.row >= tile.end) {
+    if (MAY_IDLE && tile.row + place.group.row >= tile.end && place.warp >= GROUP_WARPS) {
       ROLLED for (int i = 0; i < tile.k_tiles; i++) stages.release_after_mma(stages.wait());
     } else {
       mainloop<C>(sums, stages, a, tile, corner, x, weight, each_iteration, last);

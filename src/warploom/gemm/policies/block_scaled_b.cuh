@@ -10,8 +10,8 @@ template <class C> struct BlockScaledB : DenseB<C> {
       return first<C>(part) + min(tile.column, last_column()) / C::Tile::K_BLOCK * a.scale_pitch;
     }
     INLINE void prefetch() const {
-      UNROLL for (int part = 0; part < C::Tile::PARTS; part++)
-        prefetch_sector(row(part) + min(lane_index() * SECTOR_FLOATS, a.scale_pitch - 1));
+      const int at = lane_index() * SECTOR_FLOATS;
+      UNROLL for (int part = 0; part < C::Tile::PARTS; part++) prefetch_sector(row(part) + min(at, a.scale_pitch - 1));
     }
     INLINE float of_k_block(int part, int k_block) const { return row(part)[min(k_block, a.scale_pitch - 1)]; }
   };

@@ -18,8 +18,8 @@ template <class C, bool PAIRS = false> struct RowScales : WeightScales {
   }
   INLINE float apply(float sum, int block, int i) const {
     const Spot spot = C::Mma::spot(block, PAIRS ? i & ~1 : i);
-    const int column = min(corner.column + spot.column, last_column() - PAIRS);
-    if constexpr (!PAIRS) return sum * first<C>(spot.part)[column];
+    if constexpr (!PAIRS) return sum * first<C>(spot.part)[min(corner.column + spot.column, last_column())];
+    const int column = min(corner.column + spot.column, last_column() - 1);
     const float2 pair = *reinterpret_cast<const float2*>(first<C>(spot.part) + column);
     return sum * (i % 2 ? pair.y : pair.x);
   }

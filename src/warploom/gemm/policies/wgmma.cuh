@@ -18,7 +18,8 @@ template <class C, class T, class Sum, bool SWAPPED, int BLOCK_COUNT, int IN_FLI
   static constexpr int BLOCKS = BLOCK_COUNT, PART_BLOCKS = SWAP_AB ? BLOCKS / Tile::PARTS : BLOCKS;
   using Accumulators = float[BLOCKS][VALUES];
 
-  static INLINE WarpPlace place(int warp) {
+  static INLINE WarpPlace place() {
+    const int warp = SWAP_AB ? Consumer::warp() : Consumer::warp_in_team();
     const int group = Tile::SMALL_M ? 0 : warp / GROUP_WARPS * PART_BLOCKS * MMA_ROWS;
     if constexpr (SWAP_AB) return {{0, group}, warp, 0};
     else return {{group, 0}, warp, group + warp % GROUP_WARPS * WARP_ROWS};
