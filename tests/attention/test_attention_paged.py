@@ -1,4 +1,4 @@
-"""Every argument of wl.paged_attention, with single tokens and with packed batches. Unused slots hold NaN."""
+"""Every argument of wl.paged_attention, with single tokens and with varlen batches. Unused slots hold NaN."""
 
 import math
 

@@ -129,9 +129,9 @@ def test_a_fault_cannot_poison_a_broadcast_s_source(gpu, transport):
 
 def test_peers_reach_only_whole_aligned_vectors_of_exposed_memory(gpu, transport):
     def direct(call, output, source=None, **parts):
-        offered = output if source is None else source
-        transport.run(call, offered.nbytes, Operands(output, source, **parts))
-        assert list(gpu.launched[-1].direct_at) in ([0] * 3, [offered.data_ptr() + offset for offset in OFFSETS])
+        sent = output if source is None else source
+        transport.run(call, sent.nbytes, Operands(output, source, **parts))
+        assert list(gpu.launched[-1].direct_at) in ([0] * 3, [sent.data_ptr() + offset for offset in OFFSETS])
         return any(gpu.launched[-1].direct_at)
 
     memory = half(96)
@@ -179,7 +179,7 @@ def absent(transport):
 @pytest.fixture
 def comm(gpu, transport):
     """One whose last call fails, by the time that it has been waited for."""
-    comm = wl.Communicator._local(transport, Mock())
+    comm = wl.Communicator._local(transport, Mock(), Mock())
     gpu.stream.synchronize.side_effect = lambda: absent(transport)
     barrier(transport)
     return comm

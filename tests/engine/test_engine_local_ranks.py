@@ -13,7 +13,7 @@ from engine_tokenizers import byte_fallback, byte_level
 from traps import sms_of
 
 import warploom as wl
-from warploom.comm.local import LocalBootstrap, Rendezvous
+from warploom.comm.local import LocalBootstrap
 from warploom.engine import sizing
 from warploom.engine.links import ProcessLink
 from warploom.engine.queues import Queue
@@ -30,12 +30,12 @@ def local_ranks(device, count, sms=None):
     """On the CPU, threads with Gloo groups stand in for them."""
     if device == "cuda":
         return wl.local_ranks(count, sms=sms, timeout=SECONDS, workspace_bytes=8 << 20)
-    store, table = dist.HashStore(), Rendezvous(count, SECONDS)
+    store, bootstrap = dist.HashStore(), LocalBootstrap()
 
     def make(rank):
         group = ProcessLink(dist.ProcessGroup(store, rank, count), SECONDS).as_group()
         comm = wl.Communicator(group, timeout=SECONDS, device="cpu")
-        comm._bootstrap = LocalBootstrap(table, rank, SimpleNamespace(device=comm.device))
+        comm._bootstrap = bootstrap
         return comm
 
     with ThreadPoolExecutor(count) as pool:

@@ -76,7 +76,7 @@ class Communicator:
         workspace_bytes: int = DEFAULT_BYTES,
         device: Device = None,
     ) -> None:
-        seconds, workspace_bytes = checks.seconds(timeout), _workspace_bytes(workspace_bytes)
+        self._seconds, workspace_bytes = checks.seconds(timeout), _workspace_bytes(workspace_bytes)
         if group is None and not dist.is_initialized():
             raise ValueError(
                 "group is None, but torch.distributed has no default group: start the ranks with torchrun and call "
@@ -87,7 +87,7 @@ class Communicator:
             raise TypeError(f"group must be a process group that this rank is in, not {group!r}")
         self.rank, self.size, self.device = group.rank(), group.size(), _device(device)
         self._bootstrap = bootstrap.Bootstrap(group, self.device)
-        self._group = GroupFallback(group, seconds, workspace_bytes)
+        self._group = GroupFallback(group, self._seconds, workspace_bytes)
         infos = self._bootstrap.exchange(bootstrap.peer_info(self.device, workspace_bytes))
         if len(sizes := {info.workspace_bytes for info in infos}) > 1:
             raise ValueError(f"workspace_bytes must be the same on every rank, but they gave {sorted(sizes)}")
@@ -96,7 +96,7 @@ class Communicator:
             return
         try:
             with torch.cuda.device(self.device):
-                self._transport, self._no_nvls = self._bootstrap.connect(infos, seconds)
+                self._transport, self._no_nvls = self._bootstrap.connect(infos, self._seconds)
         except bootstrap.Unavailable as error:
             self.fallback = str(error)
             return
@@ -110,10 +110,11 @@ class Communicator:
         return [tuning.predicted(gpu, self.size, names) for names in (WITHOUT_NVLS, self.algorithms)]
 
     @classmethod
-    def _local(cls, transport: Transport, peers: local.LocalBootstrap) -> Self:
-        self = object.__new__(cls)
-        self._transport, self._bootstrap, self.stream = transport, peers, peers.stream
-        self.rank, self.size, self.device = peers.rank, transport.context.workspace.ranks, peers.device
+    def _local(cls, transport: Transport, stream: torch.cuda.Stream, peers: local.LocalBootstrap) -> Self:
+        self, context = object.__new__(cls), transport.context
+        self._transport, self._bootstrap, self.stream = transport, peers, stream
+        self.rank, self.size, self.device = context.rank, context.workspace.ranks, stream.device
+        self._seconds = context.seconds
         self.algorithms, self._no_nvls = local.ALGORITHMS, "ranks on one GPU have no multicast"
         self._ranges = [tuning.on_one_gpu(self.size)] * 2
         return self
@@ -331,6 +332,6 @@ def local_ranks(
     """
     workspace = Workspace(_workspace_bytes(workspace_bytes), whole("n", n, 2, MAX_RANKS + 1))
     seconds, sms = checks.seconds(timeout), None if sms is None else whole("sms", sms, 1)
-    gpu = hopper_gpu(device, "local ranks")
+    gpu, peers = hopper_gpu(device, "local ranks"), local.LocalBootstrap()
     with torch.cuda.device(gpu):
-        return [Communicator._local(*ends) for ends in local.connect(workspace, sms, seconds, gpu)]
+        return [Communicator._local(*rank, peers) for rank in local.connect(workspace, sms, seconds, gpu)]

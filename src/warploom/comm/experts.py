@@ -21,6 +21,7 @@ from warploom.ops.dispatch import run
 from warploom.ops.moe.api import MoeCall
 from warploom.ops.moe.reference import unknown_ids
 from warploom.runtime.checks import check_extent, whole
+from warploom.runtime.integers import round_up
 from warploom.runtime.launch import signature
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.precision import exact_dtype
@@ -46,7 +47,7 @@ class _DispatchBuffer:
     def __init__(self, call: MoeCall, ranks: int, capacity: int) -> None:
         x, top_k = call.x, call.ids.shape[-1]
         self.fields = (x.dtype, x.shape[-1]), (torch.int64, top_k), (exact_dtype(x.dtype), top_k)
-        sizes = (-(-dtype.itemsize * count // VECTOR_BYTES) * VECTOR_BYTES for dtype, count in self.fields)
+        sizes = (round_up(dtype.itemsize * count, VECTOR_BYTES) for dtype, count in self.fields)
         *self.starts, pitch = accumulate(sizes, initial=0)
         self.rows = capacity, pitch
         # A tail that grows with the number of experts, so that ranks which disagree on it fail rather than go wrong.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from warploom.comm.api import Communicator
 from warploom.comm.faults import CommunicatorError
-from warploom.comm.local import LocalBootstrap, Rendezvous
+from warploom.comm.local import LocalBootstrap
 from warploom.engine.links import ProcessLink, ThreadLink, lost
 from warploom.runtime import capture
 
@@ -36,10 +36,6 @@ def difference(facts: Mapping[int, Facts]) -> str | None:
 def _check_alike(facts: Mapping[int, Facts]) -> None:
     if unlike := difference(facts):
         raise ValueError(f"every rank must make the same engine, but {unlike}")
-
-
-def _seconds(comm: Any) -> float:
-    return comm._transport.context.seconds if comm._transport else comm._group.seconds
 
 
 class TPGroup:
@@ -108,7 +104,7 @@ class ProcessTPGroup(TPGroup):
     def __init__(self, group: dist.ProcessGroup, comm: Communicator | None) -> None:
         super().__init__(group.rank(), group.size(), comm)
         backend: Any = group._get_backend(group._device_types[0])
-        self.group, self.seconds = group, _seconds(comm) if comm else backend.options._timeout.total_seconds()
+        self.group, self.seconds = group, comm._seconds if comm else backend.options._timeout.total_seconds()
         self.link, self.stopped = ProcessLink(group, self.seconds), False
 
     def _handshake(self, value: Any = None, *, error: str | None = None) -> list[Any]:
@@ -158,7 +154,7 @@ class _Peers:
     left: bool = False
 
 
-_newest: "weakref.WeakKeyDictionary[Rendezvous, _Peers]" = weakref.WeakKeyDictionary()  # for each set of local ranks
+_newest: "weakref.WeakKeyDictionary[LocalBootstrap, _Peers]" = weakref.WeakKeyDictionary()  # of each set of ranks
 
 
 class LocalTPGroup(TPGroup):
@@ -168,7 +164,7 @@ class LocalTPGroup(TPGroup):
 
     def __init__(self, comm: Communicator, bootstrap: LocalBootstrap) -> None:
         super().__init__(comm.rank, comm.size, comm)
-        self.cluster, self.seconds = bootstrap.rendezvous, _seconds(comm)
+        self.cluster, self.seconds = bootstrap, comm._seconds
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:

@@ -204,7 +204,7 @@ class _Run:
         return self.order[(events & -events).bit_length() - 1]
 
     def schedule(self, *stages: list[int]) -> Iterator[int]:
-        """The causal past of each stage in tick, and nothing else."""
+        """The causal past of each stage in turn, and nothing else."""
         done: set[int] = set()
         for stage in stages:
             needed, unvisited = set(), list(stage)

@@ -55,7 +55,8 @@ def _whole_tiles(problem: Dense | Paged, shape: TileShape, target: Target) -> tu
         return target.sms, {}
     batch, kv_heads, keys, dim = problem.k.shape
     head_bytes = 2 * max(keys, 1) * dim * problem.k.dtype.itemsize
-    section_heads = ceil_div(batch * kv_heads, ceil_div(batch * kv_heads, max(1, SECTION_BYTES // head_bytes)))
+    min_sections = ceil_div(batch * kv_heads, max(1, SECTION_BYTES // head_bytes))
+    section_heads = ceil_div(batch * kv_heads, min_sections)
     section = section_heads * gqa_ratio(problem) // _packed_heads(problem, shape)
     fields = {"section": section, "sections": ceil_div(batch * kv_heads, section_heads)}
     return min(target.sms, count_tiles(problem, shape)), fields
