@@ -50,7 +50,7 @@ def test_every_shipped_protocol_passes_and_every_harmful_mutant_is_caught(capsys
 def test_a_fault_in_a_collective_exits_with_1_and_shows_its_scenario(monkeypatch, capsys):
     monkeypatch.setattr(catalog, "pipelines", list)
     monkeypatch.setattr(catalog, "_collectives", lambda: [Collective("ring")])
-    monkeypatch.setattr(kernels, "SLOTS", kernels.STRANDS)
+    monkeypatch.setattr(kernels, "SLOTS", kernels.SLICES)
     assert main(["verify"]) == 1
     out = capsys.readouterr().out
     assert re.search(r"collective ring +deadlock +8 ", out)
