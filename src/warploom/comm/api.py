@@ -65,6 +65,7 @@ class Communicator:
     _transport: Transport | None = None
     _group: GroupFallback | None = None
     _bootstrap: bootstrap.Bootstrap | local.LocalBootstrap
+    _ranges: list[tuning.Ranges]
     _no_nvls: str | None = None
     _closed = False
 
@@ -102,7 +103,7 @@ class Communicator:
             return
         self.algorithms = WITHOUT_NVLS if self._no_nvls else ALGORITHMS
         # From one rank, since ranks that rounded differently would run different kernels.
-        self._ranges = self._bootstrap.exchange(self._predict() if self.rank == 0 else None)[0]
+        self._ranges = self._bootstrap.exchange(self._predict() if self.rank == 0 else [])[0]
 
     def _predict(self) -> list[tuning.Ranges]:
         """For a call that NVLS cannot serve, and for one that it can."""

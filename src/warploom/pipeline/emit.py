@@ -14,7 +14,7 @@ def _barriers(memory: Memory, owner: Channel | Role, kind: str) -> str:
 
 
 def _role(role: Role, roles: list[Role], warps: Warps, memory: Memory) -> str:
-    (first, count, registers), at_launch = warps.of[role], warps.registers_at_launch
+    (first, size, registers), at_launch = warps.of[role], warps.registers_at_launch
     numbers = (
         roles.index(role),
         first,

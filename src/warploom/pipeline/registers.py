@@ -13,7 +13,7 @@ SETMAXNREG_STEP, SETMAXNREG_MIN, SETMAXNREG_MAX = 8, 24, 256
 
 class WarpRange(NamedTuple):
     first: int
-    count: int  # with the roles beside it and, where registers are divided unevenly, the rest of a warpgroup
+    size: int  # with the roles beside it and, where registers are divided unevenly, the rest of a warpgroup
     registers: int  # a thread's
 
 
@@ -54,8 +54,8 @@ class Warps:
         for index, host in enumerate(hosts):
             first = sum(warps[earlier] for earlier in hosts[:index])
             for role in host, *guests[host]:
-                count = warps.get(role, role.warps)
-                self.of[role] = WarpRange(first, count, registers.get(host, self.registers_at_launch))
+                size = warps.get(role, role.warps)
+                self.of[role] = WarpRange(first, size, registers.get(host, self.registers_at_launch))
                 first += role.warps
 
     def _even_split(self, warps: int) -> int:
