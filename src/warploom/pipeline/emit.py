@@ -15,15 +15,8 @@ def _barriers(memory: Memory, owner: Channel | Role, kind: str) -> str:
 
 def _role(role: Role, roles: list[Role], warps: Warps, memory: Memory) -> str:
     (first, size, registers), at_launch = warps.of[role], warps.registers_at_launch
-    numbers = (
-        roles.index(role),
-        first,
-        role.warps,
-        count,
-        role.teams,
-        at_launch,
-        at_launch if role.beside else registers,
-    )
+    final = at_launch if role.beside else registers
+    numbers = roles.index(role), first, role.warps, size, role.teams, at_launch, final
     hosts, order = any(other.beside == role for other in roles), _barriers(memory, role, TURN)
     return f"using {role.name} = detail::Role<{', '.join(map(str, numbers))}, {hosts:d}, {order}>;"
 
