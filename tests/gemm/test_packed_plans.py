@@ -15,7 +15,7 @@ from warploom import catalog
 from warploom.formats.api import unwrap
 from warploom.formats.layout import WeightLayout
 from warploom.formats.registry import FORMATS
-from warploom.gemm import candidates, grouped
+from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
 from warploom.gemm.policies.operand_b import LONGEST_EXACT
 from warploom.gemm.problem import most_row_tiles
@@ -166,7 +166,7 @@ def test_any_two_kinds_of_experts_share_a_height_in_clusters_that_fit(target):
     kinds = "dense", "dense transposed", "dense gathered", "w8a16", "w8a8", "fp8", "fp8 with block scales"
     assert problem(kinds[1], 1, True).b.transposed and not problem(kinds[2], 1, True).b.by_tma
     for first, second, rows in product(kinds, kinds, (1, 140, 9000)):
-        tilings = grouped.choose_together([problem(first, rows, True), problem(second, rows, False)], target)
+        tilings = cost.choose_together([problem(first, rows, True), problem(second, rows, False)], target)
         assert len({tiling.variant.shape.rows for tiling in tilings}) == 1
         for tiling in tilings:
             assert (

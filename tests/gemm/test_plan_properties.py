@@ -222,7 +222,7 @@ def test_segments_partition_the_columns_and_point_at_their_rows(seed):
                     assert segment.width == 1 or view.row_strides == [weight.stride(0)]
                 else:
                     mapped = a.weight_maps[index][part][0].matrix
-                    mapped = mapped.transposed() if c.B.TRANSPOSED else mapped
+                    mapped = mapped.transposed() if hasattr(c.B, "TRANSPOSED") else mapped
                     assert (mapped.slot, mapped.offset, mapped.strides) == (slot, offset, weight.stride())
                     assert mapped.shape == (segment.width, weight.shape[1])
 
@@ -254,7 +254,7 @@ def test_one_dry_run_covers_every_row_count_with_twelve_kernels(seed):
 def test_the_cases_reach_every_kind_of_launch():
     launches = [item for seed in SEEDS.args[1] for item in gemms(seed)]
     assert {c.A.name for _, c, _ in launches} == {"DenseA", "ResidentNormA", "StreamedNormA"}
-    assert {getattr(c.B, "TRANSPOSED", c.B.name) for _, c, _ in launches} == {False, True, "GatheredB"}
+    assert {getattr(c.B, "TRANSPOSED", c.B.name) for _, c, _ in launches} == {"DenseB", True, "GatheredB"}
     stores = {(c.Epilogue.name, hasattr(a, "out_maps")) for _, c, a in launches}
     assert stores == {("DirectStore", False), ("StagedStore", False), ("StagedStore", True)}
     schedules = [a.grid for _, _, a in launches]

@@ -83,8 +83,8 @@ def test_a_cooperative_grid_is_whole_teams_that_fit_the_card(card):
     for sizes in map(Sizes._make, product((1, 64, 5000), (1, 250, 1024, 1500, 2112, 2113), (1, 2))):
         if tiling := choose(sizes, card):
             launch = resident(tiling, card, steps=1).launches[-1]
-            assert launch.cooperative and 0 < launch.clusters <= card.sms and launch.clusters % tiling.team_blocks == 0
-            assert 16 * tiling.team_blocks >= sizes.hidden and launch.shared_bytes <= 227 * 1024
+            assert launch.cooperative and 0 < launch.clusters <= card.sms and launch.clusters % tiling.gang_blocks == 0
+            assert 16 * tiling.gang_blocks >= sizes.hidden and launch.shared_bytes <= 227 * 1024
         else:
             assert sizes.batch > 1 or sizes.hidden > 16 * card.sms
 

@@ -69,7 +69,7 @@ def test_a_wait_that_runs_out_spoils_the_result_and_is_reported(monkeypatch):
     expected = ours(x)
     with monkeypatch.context() as patch:
         patch.setattr(dispatch, "_cache", RunnerCache())
-        patch.setattr("warploom.ops.lstm.plan.PATIENCE", -1)
+        patch.setattr("warploom.ops.lstm.plan.MOST_POLLS", -1)
         y, h, c = flat(ours(x))
     assert torch.equal(y[0], expected[0][0]) and all(part.isnan().all() for part in (y[1:], h, c))
     with pytest.raises(StuckError, match=r"earlier call .* LSTM gave up"):

@@ -31,7 +31,9 @@ template <class C, class Output, int COLUMNS> struct OutputBoxes {
   static INLINE Corner corner(Corner first, int box) {
     return {first.row + box / ACROSS * MMA_ROWS, first.column + box % ACROSS * COLUMNS};
   }
-  static INLINE u32 offset(int row, int column) { return swizzle<ROW_BYTES>(row * ROW_BYTES + column * sizeof(Output)); }
+  static INLINE u32 offset(int row, int column) {
+    return swizzle<ROW_BYTES>(row * ROW_BYTES + column * sizeof(Output));
+  }
   // Of a thread's values 2 * pair and 2 * pair + 1.
   static INLINE u32 pair_offset(int pair) {
     return offset(patch_row() + pair % 2 * PATCH_HALF, patch_column() + pair / 2 * PATCH_COLUMNS);
@@ -65,7 +67,8 @@ template <class C, class Output, int COLUMNS> struct OutputBoxes {
         UNROLL for (int i = 0; i < 2 * PATCH_VALUES; i++) values[patch * PATCH_VALUES + i] = both[i];
       }
     } else {
-      UNROLL for (int i = 0; i < VALUES; i++) values[i] = upcast_byte<T>(shared_at<u16>(box + pair_offset(i / 2)), i % 2);
+      UNROLL for (int i = 0; i < VALUES; i++)
+        values[i] = upcast_byte<T>(shared_at<u16>(box + pair_offset(i / 2)), i % 2);
     }
   }
 };

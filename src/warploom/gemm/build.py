@@ -60,7 +60,7 @@ def _epilogue(problem: Problem, variant: Variant) -> str:
         Output=out.dtype,
         READ_AHEAD=_reads_ahead(problem, variant),
         BOX_COLUMNS=variant.box_columns,
-        SLOTS=pipeline_of(variant)[1],
+        STAGES=pipeline_of(variant)[1],
         UNROLLED=short and problem.tma_stores and not problem.grouped,
         COLUMN_MAJOR=not problem.tma_stores and out.row_axes()[0][1] == 1 < out.strides[-1],
     )

@@ -5,9 +5,10 @@ choices first and accurate times second. GATHER_LINE, UNALIGNED_STORE and LONE_W
 the times of B's policies were read off a few dozen timings. Those for convolutions were fitted to about 1,200.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 
-from warploom.gemm.candidates import tilings
+from warploom.gemm.candidates import tilings, tilings_of, variants
 from warploom.gemm.problem import Problem
 from warploom.gemm.tiles import Tiling, Variant
 from warploom.runtime.integers import ceil_div
@@ -141,3 +142,20 @@ def predict(problem: Problem, tiling: Tiling, target: Target) -> float:
 @lru_cache(maxsize=4096)
 def choose(problem: Problem, target: Target) -> Tiling:
     return min(tilings(problem, target), key=lambda tiling: predict(problem, tiling, target))
+
+
+@lru_cache(maxsize=4096)
+def _best_by_rows(problem: Problem, target: Target) -> dict[int, tuple[float, Tiling]]:
+    """The quickest tiling, with its time, for each height of tile."""
+    offered = tilings_of(problem, variants(problem), target)
+    timed = sorted(((predict(problem, tiling, target), tiling) for tiling in offered), key=lambda each: -each[0])
+    return {tiling.variant.shape.rows: (time, tiling) for time, tiling in timed}
+
+
+def choose_together(problems: Sequence[Problem], target: Target) -> list[Tiling]:
+    """Tilings of one height, so that grouped GEMMs can share a table. A small-M one wins, as for a plain GEMM."""
+    options = [_best_by_rows(problem, target) for problem in problems]
+    heights = [rows for rows in options[0] if all(rows in each for each in options)]
+    small = [rows for rows in heights if options[0][rows][1].variant.shape.small_m]
+    best = min(small or heights, key=lambda rows: sum(each[rows][0] for each in options))
+    return [each[best][1] for each in options]

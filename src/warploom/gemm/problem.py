@@ -42,7 +42,7 @@ class Problem:
     norm: NormLayout | None = None
     constant_weight: bool = False
     x_scales: Layout | None = None  # once x has been quantised
-    row_tiles: Layout | None = None  # the table of a grouped GEMM: see grouped.py
+    row_tiles: Layout | None = None  # the table of a grouped GEMM: see policies/grouped.cuh
     taps: Window | Neighbours | None = None  # with these, x is only the source of the rows
     channels: Channels | None = None  # a convolution's, applied ahead of the program
     residual: Layout | None = None  # added between the two; laid out as TMA would need, and as wide as the result

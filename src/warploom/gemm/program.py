@@ -96,11 +96,11 @@ class Program(NamedTuple):
             )
         return values[-1]
 
-    def evaluate(self, products: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The program's meaning, in the dtype of the products."""
-        like = products[0]
+    def evaluate(self, sums: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The program's meaning, in the dtype of the sums."""
+        like = sums[0]
         leaves: dict[str, Sequence[Any]] = {
-            PRODUCT: products,
+            PRODUCT: sums,
             OPERAND: [operand.to(like.dtype) for operand in operands],
             NUMBER: [like.new_ones(()) * number for number in self.numbers],
         }

@@ -121,12 +121,12 @@ class Tiling(NamedTuple):
         return self.unit_rows <= self.experts
 
 
-def _declare(variant: Variant, staging_slots: int) -> Pipeline:
+def _declare(variant: Variant, epilogue_stages: int) -> Pipeline:
     shape, a, b, consumer = variant.shape, variant.a, variant.b, variant.consumer
     producer = Role("Producer", GROUP_WARPS if variant.gathers else 1)
     a_buffers, row_sums, b_buffers = a.buffers(shape), a.row_sums(shape), b.buffers(variant.b_lines)
     b_tile = Buffer("BTile", variant.b_lines * LINE_BYTES)
-    boxes = staging_slots * WARP_ROWS * variant.box_columns * variant.out_bytes
+    boxes = epilogue_stages * WARP_ROWS * variant.box_columns * variant.out_bytes
     staging = [Buffer("Staging", consumer.warps * (boxes + variant.channels * shape.columns * TERM_BYTES))]
     staging = [] if shape.swap_ab else staging
 
@@ -150,16 +150,16 @@ def _declare(variant: Variant, staging_slots: int) -> Pipeline:
 
 @cache
 def pipeline_of(variant: Variant) -> tuple[Plan, int]:
-    """The plan, and the boxes that each warp stages results in. Both get enough before either gets more."""
+    """The plan, and each warp's epilogue stages, of a box each. Both get enough before either gets more."""
     if variant.staged_residual:
         return _declare(variant, variant.boxes).plan(), variant.boxes
     options = [(_declare(variant, 1).plan(), 1)]
-    for slots in 2, 4:
+    for boxes in 2, 4:
         with contextlib.suppress(ValueError):  # no room
-            options += [(_declare(variant, slots).plan(), slots)] if slots <= variant.boxes else []
+            options += [(_declare(variant, boxes).plan(), boxes)] if boxes <= variant.boxes else []
 
     def merit(option: tuple[Plan, int]) -> tuple[int, ...]:
-        stages, slots = option[0].stages, option[1]
-        return min(stages, ENOUGH_STAGES), min(slots, ENOUGH_STAGING), stages, slots
+        stages, boxes = option[0].stages, option[1]
+        return min(stages, ENOUGH_STAGES), min(boxes, ENOUGH_STAGING), stages, boxes
 
     return max(options, key=merit)

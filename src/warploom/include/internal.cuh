@@ -33,7 +33,7 @@ INLINE void load_matrices(u32 (&words)[4], u32 address) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
 }
 
-// pin does not reach ptxas, which likes to move a wait ahead of the work that should overlap the product. A branch
+// pin does not reach ptxas, which likes to move a wait ahead of the work that should overlap the MMA. A branch
 // that depends on `sum`, which must not be negative, keeps that work in front.
 INLINE void compute_by_here(float sum) {
   asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000;"

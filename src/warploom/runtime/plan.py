@@ -71,7 +71,7 @@ def assemble(name: str, header: str, constants: Constants, arguments: Record, *g
 
 
 class DryRun(NamedTuple):
-    device: Target
+    target: Target
     every_size: bool
     kernels: set[Kernel]
 
@@ -84,12 +84,12 @@ dry_runs = _DryRuns()
 
 
 @contextlib.contextmanager
-def dry_run(device: Target, *, every_size: bool = True) -> Iterator[set[Kernel]]:
-    """Collect the kernels that calls on CPU or meta tensors would need on `device`.
+def dry_run(target: Target, *, every_size: bool = True) -> Iterator[set[Kernel]]:
+    """Collect the kernels that calls on CPU or meta tensors would need on `target`.
 
     every_size: also those that the same calls would need with any other number of rows.
     """
-    dry_runs.append(DryRun(device, every_size, set()))
+    dry_runs.append(DryRun(target, every_size, set()))
     try:
         yield dry_runs[-1].kernels
     finally:

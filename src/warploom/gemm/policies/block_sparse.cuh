@@ -10,7 +10,8 @@ template <class C> struct BlockSparse : Persistent<C> {
   static INLINE WorkTile locate(const Arguments& a, const Block& block, int unit) {
     const Grid& grid = block.grid;
     const int round = unit / block.unit_stride, mirrored = unit + block.unit_stride - 1 - 2 * block.first_unit;
-    auto place = BlockSparse::rasterise(block, round % 2 && (round + 1) * block.unit_stride <= grid.units ? mirrored : unit);
+    const bool backwards = round % 2 && (round + 1) * block.unit_stride <= grid.units;
+    auto place = BlockSparse::rasterise(block, backwards ? mirrored : unit);
     if (((grid.units - 1) / grid.band_units - place.band) % 2)
       place.across = grid.band_units.value / grid.heights[0] - 1 - place.across;
     WorkTile tile = BlockSparse::tile_at(a, block, place);

@@ -7,8 +7,8 @@ struct NoScales {
   const WorkTile& tile;
   const Corner corner;
 
-  INLINE void prefetch() const {}                                       // by a warp, ahead of the mainloop
-  INLINE float of_k_block(int part, int k_block) const { return 1; }    // for promoted sums
+  INLINE void prefetch() const {}                                        // by a warp, ahead of the mainloop
+  INLINE float of_k_block(int part, int k_block) const { return 1; }     // for promoted sums
   INLINE float apply(float sum, int block, int i) const { return sum; }  // to that accumulator, after the mainloop
 };
 
@@ -18,13 +18,13 @@ template <class C, bool TRANSPOSED = false, int K_BLOCKS = C::Tile::K_BLOCKS, in
 struct DenseB : C::Mma::template Operand<BTile, C::Tile::PARTS * C::Tile::N * LINE_BYTES, TRANSPOSED> {
   using Scales = NoScales;
   static constexpr bool BY_TMA = true, WHOLE_BOXES = TRANSPOSED;
-  static constexpr int N = C::Tile::N, PARTS = C::Tile::PARTS, BOX_ROWS = TRANSPOSED ? SLAB : N;
+  static constexpr int N = C::Tile::N, PARTS = C::Tile::PARTS, BOX_ROWS = TRANSPOSED ? LINE : N;
   static constexpr int PART_BYTES = N * LINE_BYTES, K_BLOCK_BYTES = PARTS * PART_BYTES;
   static constexpr int ROW_BYTES = PARTS * K_BLOCKS * LINE_BYTES;  // that a stage loads for a column of the result
 
   INLINE explicit DenseB(WarpPlace place) : DenseB::Operand{place.group.column} {}
 
-  static INLINE int omitted_rows(int overhanging) { return overhanging & (TRANSPOSED ? -SLAB : ~0); }
+  static INLINE int omitted_rows(int overhanging) { return overhanging & (TRANSPOSED ? -LINE : ~0); }
 
   // Gives `use` each box of the block's K tile i, and its place in the stage.
   static INLINE void each_box(const auto& load, int i, auto use) {
@@ -34,8 +34,8 @@ struct DenseB : C::Mma::template Operand<BTile, C::Tile::PARTS * C::Tile::N * LI
       const int k = ((tile.first_k_tile + i) * K_BLOCKS + k_block) * LINE;
       const u32 to = k_block * K_BLOCK_BYTES + part * PART_BYTES + load.b_row * LINE_BYTES;
       if constexpr (TRANSPOSED) {
-        UNROLL for (int square = 0; square < N / SLAB; square++)
-          if (const int column = tile.column + square * SLAB; column < load.width)
+        UNROLL for (int square = 0; square < N / LINE; square++)
+          if (const int column = tile.column + square * LINE; column < load.width)
             use(C::Schedule::b_box(map, tile, column, k + load.b_row), to + square * SQUARE_BYTES);
       } else {
         use(C::Schedule::b_box(map, tile, k, tile.column + load.b_row), to);

@@ -40,8 +40,10 @@ template <class C, int PIECE_BYTES> struct GatheredA : DenseA<C, PIECE_BYTES> {
 
   // An SM's loads return in order, so a lookup waits for all the copies before it. Hence they are made well ahead.
   static INLINE void gather(const TileLoad<C>& load, StageWriter& stages) {
-    constexpr int M = C::Tile::M, PIECES = GatheredA::PIECES, ROUNDS = M / PRODUCERS, AHEAD = PIECES * ROUNDS < 4 ? 4 : 2;
+    constexpr int M = C::Tile::M, PIECES = GatheredA::PIECES, ROUNDS = M / PRODUCERS;
+    constexpr int AHEAD = PIECES * ROUNDS < 4 ? 4 : 2;
     const Arguments& a = load.a;
+    const WorkTile& tile = load.tile;
     const int first_row = Producer::warp() * LANES;
     const auto piece_of = [&](int i, int piece) {
       return Piece::of(a.taps, load.k_tile(i) * PIECES + piece, GatheredA::PIECE);
@@ -49,14 +51,14 @@ template <class C, int PIECE_BYTES> struct GatheredA : DenseA<C, PIECE_BYTES> {
     int sources[AHEAD][PIECES][ROUNDS];
     const auto look_up = [&](int (&found)[PIECES][ROUNDS], int i) {
       UNROLL for (int piece = 0; piece < PIECES; piece++) UNROLL for (int round = 0; round < ROUNDS; round++) {
-        const int row = min(load.tile.row + round * PRODUCERS + first_row + lane_index(), a.rows - 1);
+        const int row = min(tile.row + round * PRODUCERS + first_row + lane_index(), a.rows - 1);
         found[piece][round] = source_row(a.taps, row, piece_of(i, piece).tap);
       }
     };
     UNROLL for (int turn = 0; turn < AHEAD; turn++) look_up(sources[turn], turn);
-    ROLLED for (int first = 0; first < load.tile.k_tiles; first += AHEAD) UNROLL for (int turn = 0; turn < AHEAD; turn++) {
+    ROLLED for (int first = 0; first < tile.k_tiles; first += AHEAD) UNROLL for (int turn = 0; turn < AHEAD; turn++) {
       const int i = first + turn;
-      if (i >= load.tile.k_tiles) break;
+      if (i >= tile.k_tiles) break;
       const EmptyStage stage = stages.acquire();
       if (Producer::elect()) stage.expect(load.omitted_bytes), C::B::load(load, stage, i, Reach::OWN);
       UNROLL for (int piece = 0; piece < PIECES; piece++) UNROLL for (int round = 0; round < ROUNDS; round++)

@@ -8,7 +8,7 @@ template <class C> struct GatheredB : DenseB<C> {
   using Tile = C::Tile;
   using Vector = Pack<typename C::Mma::Element, VECTOR>;
   static constexpr bool BY_TMA = false;
-  static constexpr int LINE_VECTORS = SLAB / VECTOR, TURNS = Tile::N * LINE_VECTORS / PRODUCERS;
+  static constexpr int LINE_VECTORS = Tile::K_BLOCK / VECTOR, TURNS = Tile::N * LINE_VECTORS / PRODUCERS;
 
   static INLINE int omitted_rows(int) { return 0; }
 
@@ -22,7 +22,7 @@ template <class C> struct GatheredB : DenseB<C> {
         const int index = turn * PRODUCERS + threadIdx.x % PRODUCERS;
         const int row = along_k ? index / LINE_VECTORS : index % Tile::N;
         const int vector = along_k ? index % LINE_VECTORS : index / Tile::N;
-        const int k = k_tile * Tile::K + block / Tile::PARTS * SLAB + vector * VECTOR;
+        const int k = k_tile * Tile::K + block / Tile::PARTS * Tile::K_BLOCK + vector * VECTOR;
         const auto* from = element(weight, row_start(weight, min(tile.column + row, segment.width - 1)), k);
         from = C::Schedule::of_expert(from, tile, a.expert_stride);
         places[turn] = vector_offset(row, vector);

@@ -1,4 +1,6 @@
-// Schedule: runs of A's rows, each by its own expert's B. An earlier kernel has listed the tiles: see grouped.py.
+// Schedule: runs of A's rows, each by its own expert's B. Only the device knows which rows each expert has, so an
+// earlier kernel lists the tiles in `row_tiles`, int32 [1 + most_row_tiles, 4]: first (number of tiles, 0, 0, 0), and
+// then for each (expert, first row, one past the last row, its place in a band: see raster.cuh).
 #pragma once
 #include "gemm/policies/persistent.cuh"
 #include "gemm/raster.cuh"

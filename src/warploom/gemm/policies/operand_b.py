@@ -77,7 +77,7 @@ class OperandB:
 
     def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
         """The C++ type's arguments, after the Config."""
-        return {"TRANSPOSED": self.transposed}
+        return {}
 
     def mma_sources(self, dtype: torch.dtype, columns: int, swap_ab: bool, a_in_registers: bool) -> list[str]:
         left = None if self.dequantises or a_in_registers else self.transposed and swap_ab
@@ -111,20 +111,24 @@ DENSE = Dense()
 
 
 class Transposed(Dense):
+    """Stored [K, N]."""
+
     transposed = True
 
     def suits(self, columns: int) -> bool:
         return columns % SLAB == 0
 
+    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
+        return {"TRANSPOSED": True}
+
 
 class Gathered(Dense):
+    """With an address or strides that TMA cannot take."""
+
     name, by_tma = "GatheredB", False
 
     def shapes(self, small: Shape) -> tuple[Shape, ...]:
         return small._replace(blocks_per_sm=1), *shapes.GATHERED
-
-    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
-        return {}
 
     def segment_fields(self, segment: Segment) -> Fields:
         matrices = (each._replace(shape=each.shape[-2:], strides=each.strides[-2:]) for each in segment.weights)
@@ -144,9 +148,6 @@ class Packed(OperandB):
         small = small._replace(k_blocks=small.k_blocks * self.compression)
         large = shapes.COMPRESSED if self.compression > 1 else shapes.PROMOTED if self.promote else shapes.TILED
         return small, small._replace(rows=shapes.TALLER_ROWS), *large
-
-    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
-        return {}
 
 
 class Scaled(Packed):
@@ -177,6 +178,8 @@ class Fp8(Scaled):
 
 
 class Int8(Fp8):
+    """The same, with integer sums."""
+
     activations = torch.int8
 
     def specialise(self, weights: Sequence[Layout], depth: int) -> OperandB:

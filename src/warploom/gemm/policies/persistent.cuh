@@ -24,7 +24,8 @@ template <class C> struct Persistent {
   static INLINE WorkTile tile_at(const Arguments& a, const Block& block, Place place) {
     const int tile_column = place.across * block.grid.cluster_columns.value + block.column_rank;
     int segment = 0;
-    UNROLL for (int s = 1; s < sizeof(a.segments) / sizeof(Segment); s++) segment += tile_column >= a.segments[s].first_tile;
+    UNROLL for (int s = 1; s < sizeof(a.segments) / sizeof(Segment); s++)
+      segment += tile_column >= a.segments[s].first_tile;
     const int column = tile_column - a.segments[segment].first_tile;
     return {place.tile_row * C::Tile::M, segment, column * C::Tile::N, block.first_k_tile, block.k_tiles, a.rows, 0};
   }

@@ -95,7 +95,7 @@ template <class C> class ResidentNormA : public OperandA {
     return true;
   }
   INLINE u64 descriptor(const Iteration& now, int k_block, int k) const {
-    const int vectors = (k_block * SLAB + k * MMA_DEPTH) / VECTOR;
+    const int vectors = (k_block * C::Tile::K_BLOCK + k * MMA_DEPTH) / VECTOR;
     return advance(plain_descriptor(offset(0, now.k_tile * K), pitch), vectors * pitch);
   }
   static INLINE void finish(const Pipe& pipe) { Reader<Consumer, ATile>(pipe).finish(pipe); }

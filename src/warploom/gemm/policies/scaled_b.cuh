@@ -14,7 +14,8 @@ struct WeightScales : NoScales {
 template <class C, bool PAIRS = false> struct RowScales : WeightScales {
   INLINE void prefetch() const {
     const int column = tile.column + lane_index() * SECTOR_FLOATS % C::Tile::N;
-    UNROLL for (int part = 0; part < C::Tile::PARTS; part++) prefetch_sector(first<C>(part) + min(column, last_column()));
+    UNROLL for (int part = 0; part < C::Tile::PARTS; part++)
+      prefetch_sector(first<C>(part) + min(column, last_column()));
   }
   INLINE float apply(float sum, int block, int i) const {
     const Spot spot = C::Mma::spot(block, PAIRS ? i & ~1 : i);

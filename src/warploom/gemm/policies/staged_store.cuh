@@ -1,23 +1,23 @@
-// Epilogue: each warp writes its results by itself, a box of 16 rows at a time, through its SLOTS of shared memory.
+// Epilogue: each warp writes its results by itself, a box of 16 rows at a time, through its STAGES of shared memory.
 #pragma once
 #include "gemm/channels.cuh"
 #include "gemm/epilogue.cuh"
 
 // COLUMN_MAJOR: a column of the result is contiguous, as in an NCHW image.
-template <class C, class Output, bool READ_AHEAD, int BOX_COLUMNS, int SLOTS, bool UNROLLED, bool COLUMN_MAJOR>
+template <class C, class Output, bool READ_AHEAD, int BOX_COLUMNS, int STAGES, bool UNROLLED, bool COLUMN_MAJOR>
 class StagedStore {
   using Boxes = OutputBoxes<C, Output, BOX_COLUMNS>;
   using Prefetch = EpiloguePrefetch<C>;
   static constexpr bool BY_TMA = PRESENT<decltype(Arguments::out_maps)>, GROUPED = C::Schedule::GROUPED;
   static constexpr bool CHANNELS = PRESENT<decltype(Arguments::channels)>;
-  static constexpr bool RESIDUAL = PRESENT<decltype(Arguments::residual)>;  // which has a slot for every box
+  static constexpr bool RESIDUAL = PRESENT<decltype(Arguments::residual)>;  // which has a stage for every box
   static constexpr int PARTS = C::Tile::PARTS, VALUES = Boxes::VALUES, UNROLLING = UNROLLED ? Boxes::COUNT : 1;
 
   Keeper<Consumer, Staging> staging;
-  ChannelTerms<C, Boxes> channels{staging.offset() + Consumer::WARPS * SLOTS * Boxes::BYTES};
-  u32 slot = 0;
+  ChannelTerms<C, Boxes> channels{staging.offset() + Consumer::WARPS * STAGES * Boxes::BYTES};
+  u32 stage = 0;
 
-  INLINE u32 first_slot() const { return staging.offset() + Consumer::warp() * SLOTS * Boxes::BYTES; }
+  INLINE u32 first_box() const { return staging.offset() + Consumer::warp() * STAGES * Boxes::BYTES; }
 
   // Registers cannot be indexed at run time. Branching to one of several runs of moves lets a long epilogue stay a
   // loop, which compiles several times faster and spares the instruction cache.
@@ -40,7 +40,7 @@ class StagedStore {
         if (elect_lane()) Box{a.out_maps[tile.segment], corner.column, corner.row}.store(shared_address(box));
         return;
       }
-      wait_for_stores<0>();  // this box takes a slot but makes no store, which would put the count of those out
+      wait_for_stores<0>();  // this box takes a stage but makes no store, which would put the count of those out
     }
     [[maybe_unused]] const Segment& segment = a.segments[tile.segment];
     if constexpr (COLUMN_MAJOR) {
@@ -81,8 +81,8 @@ class StagedStore {
   // Before the mainloop.
   INLINE void prepare(const Arguments& a, const WorkTile& tile, Corner first, Inputs&) {
     Prefetch::biases(a, tile);
-    const u32 slots = first_slot();
-    if constexpr (RESIDUAL) channels.fetch_residual(a, slots, first);
+    const u32 boxes = first_box();
+    if constexpr (RESIDUAL) channels.fetch_residual(a, boxes, first);
     if constexpr (CHANNELS) channels.prepare(a, tile);
   }
   // In it: late, so that the operands are still in L2 when read, and spread out, so that no burst holds up the loads.
@@ -117,7 +117,7 @@ class StagedStore {
       // Left unset, ptxas takes them for live all along, in registers that the scales and partial sums need.
       if (C::A::SCALED || CHANNELS) UNROLL for (auto& part : picked) UNROLL for (float& sum : part) sum = 0;
       pick(picked, sums, box);
-      const u32 at = first_slot() + (RESIDUAL ? box : slot) * Boxes::BYTES;
+      const u32 at = first_box() + (RESIDUAL ? box : stage) * Boxes::BYTES;
       if constexpr (CHANNELS) channels.apply(picked[0], box);
       if constexpr (RESIDUAL) channels.add_residual(a, picked[0], at);
       UNROLL for (int i = 0; i < VALUES; i++) {
@@ -125,8 +125,8 @@ class StagedStore {
         results[i] = current.patches[i / PATCH_VALUES].result(a, i / 2 % 2, i % 2, sum);
       }
 
-      slot = (slot + 1) % SLOTS;
-      if (BY_TMA && !RESIDUAL) wait_for_stores<SLOTS - 1>();
+      stage = (stage + 1) % STAGES;
+      if (BY_TMA && !RESIDUAL) wait_for_stores<STAGES - 1>();
       __syncwarp();
       Boxes::stage(at, results);
       flush(a, tile, at, Boxes::corner(first, box));

@@ -10,7 +10,7 @@ template <class C> class StreamedNormA : public DenseA<C> {
   using Mma = C::Mma;
   using Vector = Pack<bf16, VECTOR>;
   static constexpr bool GAINS = NormArguments::HAS_WEIGHT;
-  static constexpr int LINE_VECTORS = SLAB / VECTOR, ROWS_AT_ONCE = Consumer::WARPS * LANES / LINE_VECTORS;
+  static constexpr int LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, ROWS_AT_ONCE = Consumer::WARPS * LANES / LINE_VECTORS;
   static constexpr int PASSES = Tile::M / ROWS_AT_ONCE;
   static_assert(Consumer::FIRST == 0 && Gains::OFFSET % (8 * LINE_BYTES) == 0, "as threadIdx and the swizzle are used");
 

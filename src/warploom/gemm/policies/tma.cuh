@@ -70,7 +70,8 @@ template <class C, bool MULTICAST> struct Tma {
       B::load(first, stage, i, first.b_reach());
     }
     ROLLED for (int i = loaded; i < min(block.k_tiles, a.prefetch_k_tiles); i++)
-      if (first.b_edge != Edge::OUTSIDE) B::each_box(first, i, [&](const auto& box, u32) { box.prefetch(first.b_policy); });
+      if (first.b_edge != Edge::OUTSIDE)
+        B::each_box(first, i, [&](const auto& box, u32) { box.prefetch(first.b_policy); });
     wait_for_previous_kernel();
     ROLLED for (int i = 0; i < loaded; i++) first.load_a(stages.revisit(i), first.k_tile(i), first.a_reach());
     return loaded;

@@ -3,7 +3,7 @@
 #pragma once
 #include "gemm/common.cuh"
 
-constexpr int K_BLOCK_MMAS = SLAB / MMA_DEPTH;  // wgmma takes 32 bytes of a line, of any dtype
+constexpr int K_BLOCK_MMAS = LINE_BYTES / MMA_DEPTH_BYTES<false>;  // of any dtype
 
 // Of a thread's accumulator: B's part, and the place in the result from its warp's corner.
 struct Spot { int part, row, column; };
@@ -52,14 +52,16 @@ template <class C, class T, class Sum, bool SWAPPED, int BLOCK_COUNT, int IN_FLI
           ROW_BYTES == LINE_BYTES ? slab_descriptor(start) : make_descriptor(start, 0, 8 * ROW_BYTES, SWIZZLE_64_BYTES);
       const u32 depth =
           k_block * K_BLOCK_BYTES + k / ROW_MMAS * K_BLOCK_BYTES / 2 + k % ROW_MMAS * MMA_DEPTH_BYTES<TRANSPOSED>;
-      return advance(advance(first_stage, now.stage.offset<Buffer>() - Buffer::OFFSET), depth + row_of(block) * ROW_BYTES);
+      const u64 this_stage = advance(first_stage, now.stage.offset<Buffer>() - Buffer::OFFSET);
+      return advance(this_stage, depth + row_of(block) * ROW_BYTES);
     }
     // The left operand issues an iteration's MMAs.
     INLINE void multiply(auto& sums, const Iteration& now, const auto& right) const {
       mma_begin();
       UNROLL for (int k_block = 0; k_block < Tile::K_BLOCKS; k_block++) UNROLL for (int k = 0; k < K_BLOCK_MMAS; k++)
         UNROLL for (int b = 0; b < BLOCKS; b++)
-          wgmma(sums[b], descriptor(now, k_block, k, b), right.descriptor(now, k_block, k), now.accumulate || k_block || k);
+          wgmma(sums[b], descriptor(now, k_block, k, b), right.descriptor(now, k_block, k),
+                now.accumulate || k_block || k);
       mma_commit();
     }
   };

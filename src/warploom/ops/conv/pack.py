@@ -1,4 +1,4 @@
-"""The launch that puts an image or a filter in the layout that the product reads."""
+"""The launch that puts an image or a filter in the layout that the GEMM reads."""
 
 import torch
 

@@ -12,19 +12,19 @@ from warploom.runtime.layout import VECTOR, VECTOR_BYTES, Layout
 from warploom.runtime.plan import Constants, Launch, Plan, Scratch, assemble
 from warploom.runtime.target import Target
 
-PATIENCE = 1 << 23  # trips to L2 after which a wait is given up: some seconds, however long the process is descheduled
+MOST_POLLS = 1 << 23  # of L2, after which a wait is given up: some seconds, however long the process is descheduled
 # A call's tensors. Then what a resident launch adds, ending with a packed batch's starts; or else what a step does.
 GATES, H, C, FORWARD_WEIGHT, BACKWARD_WEIGHT, FORWARD_BIAS, BACKWARD_BIAS, TENSORS = range(8)
 LAST_H, LAST_C, STUCK, FIRST_START = range(TENSORS, TENSORS + 4)
 SUMS, RUNNING_H, RUNNING_C, DIRECTION, FIRST_ROW, SEQUENCES, STEP_OUT = range(TENSORS, TENSORS + 7)
 
 
-def _prepare(mail: Layout, starts: Layout) -> Iterator[Launch]:
+def _prepare(exchange: Layout, starts: Layout) -> Iterator[Launch]:
     for first in range(0, max(starts.shape[0], 1), THREADS):
-        count, vectors = min(THREADS, starts.shape[0] - first), 0 if first else mail.nbytes // VECTOR_BYTES
+        count, vectors = min(THREADS, starts.shape[0] - first), 0 if first else exchange.nbytes // VECTOR_BYTES
         arguments = Record(
             "Arguments",
-            mail=Address.of(mail),
+            exchange=Address.of(exchange),
             vectors=Long(vectors),
             starts=Address.of(starts.narrow(0, first, count)),
             count=count,
@@ -36,12 +36,12 @@ def _prepare(mail: Layout, starts: Layout) -> Iterator[Launch]:
         yield Launch(kernel, packed, clusters=max(1, ceil_div(vectors, THREADS)), threads=THREADS)
 
 
-def plan_resident(layouts: Sequence[Layout | None], tiling: Tiling, steps: int, packed: bool, device: Target) -> Plan:
+def plan_resident(layouts: Sequence[Layout | None], tiling: Tiling, steps: int, packed: bool, target: Target) -> Plan:
     gates, sizes = layouts[GATES], tiling.sizes
     assert gates
     dtype, out = gates.dtype, FIRST_START + packed * (steps + 1)
     scratch = Scratch(out + 1)
-    mail = scratch.take((tiling.jobs, 2, tiling.h_bytes), torch.uint8)
+    exchange = scratch.take((tiling.jobs, 2, tiling.h_bytes), torch.uint8)
     starts = scratch.take((out - FIRST_START,), torch.int32)
     read = [layout for layout in layouts[:FORWARD_BIAS] if layout]
     alignment = next(n for n in (VECTOR, 2, 1) if sizes.hidden % n == 0 and all(each.whole_vectors(n) for each in read))
@@ -66,22 +66,22 @@ def plan_resident(layouts: Sequence[Layout | None], tiling: Tiling, steps: int, 
         out=Address(dtype, out),
         last_h=Address(dtype, LAST_H),
         last_c=Address(dtype, LAST_C),
-        mail=Address.of(mail),
+        exchange=Address.of(exchange),
         starts=Address.of(starts) if packed else Address(torch.int32),
         stuck=Address(torch.int32, STUCK),
-        patience=PATIENCE,
+        most_polls=MOST_POLLS,
         steps=steps,
         jobs=tiling.jobs,
         **sizes._asdict(),
     )
-    products = (
+    mmas = (
         mma_source(dtype, tiling.columns, False, False),
         mma_source(dtype, tiling.columns, None, False, "mma_held"),
     )
-    kernel, data = assemble("lstm_resident", "ops/lstm/resident.cuh", constants, arguments, *products)
-    blocks = tiling.teams(device) * tiling.team_blocks
+    kernel, data = assemble("lstm_resident", "ops/lstm/resident.cuh", constants, arguments, *mmas)
+    blocks = tiling.gangs(target) * tiling.gang_blocks
     recur = Launch(kernel, data, blocks, THREADS, tiling.shared_bytes, cooperative=True)
-    return Plan((*_prepare(mail, starts), recur), scratch.nbytes)
+    return Plan((*_prepare(exchange, starts), recur), scratch.nbytes)
 
 
 def plan_step(sizes: Sizes, dtype: torch.dtype) -> Plan:

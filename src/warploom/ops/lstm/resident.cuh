@@ -1,13 +1,13 @@
 // A layer's whole recurrence in one cooperative launch.
 //
-// A team of blocks takes one direction of COLUMNS sequences through time. Each block has the weights of UNITS units on
+// A gang of blocks takes one direction of COLUMNS sequences through time. Each block has the weights of UNITS units on
 // wgmma's 64-row side, gate by gate: the first HELD columns in registers, and any more in shared memory. Its two
 // warpgroups take alternate runs of K, and their sums meet in shared memory, where a thread finds its units' gates.
 #include "include/internal.cuh"
 #include "ops/lstm/cell.cuh"
-#include "ops/lstm/mailbox.cuh"
+#include "ops/lstm/exchange.cuh"
 
-constexpr int UNITS = MMA_ROWS / GATES, TEAM_BLOCKS = DEPTH / UNITS, GROUP_THREADS = GROUP_WARPS * LANES;
+constexpr int UNITS = MMA_ROWS / GATES, GANG_BLOCKS = DEPTH / UNITS, GROUP_THREADS = GROUP_WARPS * LANES;
 constexpr int GROUPS = THREADS / GROUP_THREADS, RUN_VECTORS = MMA_DEPTH / VECTOR;
 constexpr int RUNS = DEPTH / MMA_DEPTH / GROUPS, HELD_RUNS = HELD / MMA_DEPTH / GROUPS;  // of a warpgroup
 constexpr int BLOCK_PAIRS = COLUMNS * UNITS / 2, THREAD_PAIRS = (BLOCK_PAIRS + THREADS - 1) / THREADS;
@@ -17,7 +17,7 @@ constexpr int STEPS_AHEAD = 3;  // that the input's gates are fetched into L2
 constexpr u32 WEIGHT_PITCH = MMA_ROWS * VECTOR_BYTES, H_PITCH = COLUMNS * VECTOR_BYTES;
 constexpr u32 WEIGHTS_AT = 0, H_AT = (DEPTH - HELD) / VECTOR * WEIGHT_PITCH, SUMS_AT = H_AT + DEPTH / VECTOR * H_PITCH;
 using Sums = float[GROUPS][COLUMNS][SUMS_PITCH];
-using Mail = Mailbox<DEPTH / VECTOR * COLUMNS>;
+using HExchange = Exchange<DEPTH / VECTOR * COLUMNS>;
 static_assert(SUMS_AT + sizeof(Sums) <= SHARED_BYTES && HELD / VECTOR * WEIGHT_PITCH <= SHARED_BYTES);
 
 // Two neighbours in a row that has `left` elements from there on. Any past its end are zeros, or are not stored.
@@ -105,7 +105,7 @@ INLINE int length_of(const Arguments& a, int sequence) {
   return low;
 }
 
-// Two neighbouring units of one sequence: one word of the mailbox. Backwards, a sequence starts from its own end, so
+// Two neighbouring units of one sequence: one word of the exchange. Backwards, a sequence starts from its own end, so
 // all start at step 0. One that has ended runs on, in a column of its own, and stores nothing.
 struct Pair {
   u32 column, place, unit, sequence, direction, slot;
@@ -114,7 +114,8 @@ struct Pair {
   Pack<Element, 2> inputs[GATES] = {};
 
   INLINE void start(const Arguments& a, u32 index, u32 direction_, u32 first_sequence, u32 first_unit) {
-    column = index / Mail::WORDS % COLUMNS, place = index / (Mail::WORDS * COLUMNS) * VECTOR + index % Mail::WORDS * 2;
+    column = index / HExchange::WORDS % COLUMNS;
+    place = index / (HExchange::WORDS * COLUMNS) * VECTOR + index % HExchange::WORDS * 2;
     sequence = first_sequence + column, unit = first_unit + place, direction = direction_;
     length = index < BLOCK_PAIRS && left(a) > 0 ? length_of(a, sequence) : 0;
     const Pack<Element, 2> first{a.c && length ? load_pair(a.c + state(a), left(a)) : 0};
@@ -132,7 +133,7 @@ struct Pair {
     return a.gates + u64{slot} * u32(GATES * a.hidden) + (gate * a.hidden + unit);
   }
 
-  // An SM's loads return in order, so one that missed L2 would hold up the mail. Each thread prefetches one gate.
+  // An SM's loads return in order, so one that missed L2 would hold up the exchange. Each thread prefetches one gate.
   INLINE void fetch(const Arguments& a, int step) {
     if (step >= length) return;
     slot = slot_at(a, step);
@@ -142,7 +143,7 @@ struct Pair {
     prefetch_line(gate_at(a, ahead, threadIdx.x % GATES));
   }
 
-  INLINE void finish(const Arguments& a, int step, const Mail& mail, u32 word, bool spoiled) {
+  INLINE void finish(const Arguments& a, int step, const HExchange& exchange, u32 word, bool poisoned) {
     const Sums& sums = shared_at<Sums>(SUMS_AT);
     float h[2];
     UNROLL for (int i = 0; i < 2; i++) {
@@ -151,11 +152,11 @@ struct Pair {
         gates[gate] = inputs[gate][i];
         UNROLL for (const auto& part : sums) gates[gate] += part[column][gate * UNITS + place + i];
       }
-      if (spoiled) c[i] = __uint_as_float(Mail::HIGH_NAN);
+      if (poisoned) c[i] = __uint_as_float(HExchange::HIGH_NAN);
       h[i] = step_cell(gates, c[i]);
     }
     const u32 pair = narrow_pair<Element>(left(a) > 0 ? h[0] : 0, left(a) > 1 ? h[1] : 0);
-    mail.send(step, word, pair);
+    exchange.send(step, word, pair);
     if (step < length) store_pair(a.out + u64{slot} * u32(a.hidden) + unit, left(a), pair);
     if (step != length - 1) return;
     store_pair(a.last_h + state(a), left(a), pair);
@@ -165,16 +166,16 @@ struct Pair {
 
 // A block that waits too long reports that, and runs on without waiting. All that it then sends or stores is NaN.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) lstm_resident(const __grid_constant__ Arguments a) {
-  const int member = blockIdx.x % TEAM_BLOCKS, first_unit = member * UNITS;
-  bool spoiled = false;
-  for (int job = blockIdx.x / TEAM_BLOCKS; job < a.jobs; job += gridDim.x / TEAM_BLOCKS) {
+  const int member = blockIdx.x % GANG_BLOCKS, first_unit = member * UNITS;
+  bool poisoned = false;
+  for (int job = blockIdx.x / GANG_BLOCKS; job < a.jobs; job += gridDim.x / GANG_BLOCKS) {
     const int direction = job % a.directions, first_sequence = job / a.directions * COLUMNS;
     const Weights weights(a, direction, first_unit);
     stage<COLUMNS, DEPTH>(H_AT, 0, a.hidden, [&](int column) {
       const int sequence = first_sequence + column;
       return a.h && sequence < a.batch ? a.h + (i64{direction} * a.batch + sequence) * a.hidden : nullptr;
     });
-    const Mail mail{reinterpret_cast<u32*>(a.mail) + i64{job} * DEPTH * COLUMNS};
+    const HExchange exchange{reinterpret_cast<u32*>(a.exchange) + i64{job} * DEPTH * COLUMNS};
     const bool receives = first_sequence + threadIdx.x % COLUMNS < a.batch;
     const int steps = uniform(length_of(a, first_sequence));
     Pair pairs[THREAD_PAIRS];
@@ -183,16 +184,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) lstm_resident(const __g
 
     ROLLED for (int step = 0; step < steps; step++) {
       UNROLL for (Pair& pair : pairs) pair.fetch(a, step);
-      if (step && receives && !spoiled) spoiled = !mail.receive(step - 1, H_AT, a.patience);
+      if (step && receives && !poisoned) poisoned = !exchange.receive(step - 1, H_AT, a.most_polls);
       fence_async_proxy();
-      spoiled = __syncthreads_or(spoiled);
+      poisoned = __syncthreads_or(poisoned);
       weights.multiply();
       __syncthreads();
       if (threadIdx.x >= BLOCK_PAIRS) continue;
       UNROLL for (int i = 0; i < THREAD_PAIRS; i++)
-        pairs[i].finish(a, step, mail, member * BLOCK_PAIRS + i * THREADS + threadIdx.x, spoiled);
+        pairs[i].finish(a, step, exchange, member * BLOCK_PAIRS + i * THREADS + threadIdx.x, poisoned);
     }
     __syncthreads();
   }
-  if (spoiled && threadIdx.x == 0) *a.stuck = 1;
+  if (poisoned && threadIdx.x == 0) *a.stuck = 1;
 }

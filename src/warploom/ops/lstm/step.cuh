@@ -1,4 +1,4 @@
-// One step of one direction, for a layer that does not stay on the chip. A product has just left h's share in `sums`.
+// One step of one direction, for a layer that does not stay on the chip. A GEMM has just left h's share in `sums`.
 #include "include/threads.cuh"
 #include "ops/lstm/cell.cuh"
 

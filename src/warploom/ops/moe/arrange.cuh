@@ -1,5 +1,5 @@
 // One cluster sorts the (token, id) pairs by expert, by counting. Atomics decide the order within an expert, which no
-// result depends on. A single SM would take as long over a prompt's pairs as the rest of the card over x.
+// result depends on. A single SM would take as long over a prompt's pairs as the rest of the GPU over x.
 #include "include/shared.cuh"
 #include "include/sync/cluster.cuh"
 #include "include/view.cuh"

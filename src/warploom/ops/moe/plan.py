@@ -8,7 +8,7 @@ import torch
 from warploom.formats.layout import WeightLayout
 from warploom.gemm import candidates
 from warploom.gemm.build import build
-from warploom.gemm.grouped import choose_together
+from warploom.gemm.cost import choose_together
 from warploom.gemm.policies.operand_b import Segment
 from warploom.gemm.problem import Problem, most_row_tiles
 from warploom.gemm.program import PRODUCT, Program

@@ -1,4 +1,4 @@
-// From each expert's rows to the table of tiles that a grouped product reads. In every block, thread e has expert e.
+// From each expert's rows to the table of tiles that a grouped GEMM reads. In every block, thread e has expert e.
 #pragma once
 #include "gemm/raster.cuh"
 #include "include/threads.cuh"

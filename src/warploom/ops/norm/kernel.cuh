@@ -83,11 +83,11 @@ INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
     }
   };
   if constexpr (LIMIT > 0) {
-    float peak = 0;
+    float amax = 0;
     each_result([&](int, const auto& result) {
-      UNROLL for (int i = 0; i < VECTOR; i++) peak = maximum(peak, fabsf(result[i]));
+      UNROLL for (int i = 0; i < VECTOR; i++) amax = maximum(amax, fabsf(result[i]));
     });
-    const RowScale<LIMIT> scale(over_row<Max>(peak));
+    const RowScale<LIMIT> scale(over_row<Max>(amax));
     each_copy(a, row, [&](auto* out, int place) {
       each_result([&](int at, const auto& result) { *reinterpret_cast<uint2*>(out + at) = scale.narrow(result); });
       if (thread == 0) a.scales[place] = scale.value;

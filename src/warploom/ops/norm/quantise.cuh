@@ -28,8 +28,8 @@ template <int LIMIT> class RowScale {
  public:
   const float value, reciprocal;
 
-  // An infinite peak gives NaN. INT8 has none of its own, and the row's products would come out as infinities.
-  INLINE explicit RowScale(float peak) : value(fmaf(peak, 0, maximum(peak / LIMIT, SMALLEST))), reciprocal(1 / value) {}
+  // An infinite amax gives NaN. INT8 has none of its own, and the row's sums would come out as infinities.
+  INLINE explicit RowScale(float amax) : value(fmaf(amax, 0, maximum(amax / LIMIT, SMALLEST))), reciprocal(1 / value) {}
 
   template <class Values> INLINE uint2 narrow(const Values& x) const {
     constexpr u32 LOW_HALVES = 0x5410;

@@ -4,7 +4,7 @@ from warploom.runtime.arguments import Address, Record, view
 from warploom.runtime.layout import VECTOR, Layout
 from warploom.runtime.plan import Constants, Launch, Plan, assemble
 
-THREADS, ROW_BLOCKS = 256, 8  # small enough that the clusters of 64 rows are on the card at once
+THREADS, ROW_BLOCKS = 256, 8  # small enough that the clusters of 64 rows are on the GPU at once
 
 
 def plan_sample(logits: Layout, choices: Layout, seen: Layout, out: Layout) -> Plan:

@@ -104,5 +104,5 @@ def _check(coordinates: Tensor, window: Window) -> None:
 
 def _collect_kernels(dtype: torch.dtype, window: Window) -> None:
     if dry_runs:
-        device, _, kernels = dry_runs[-1]
-        kernels.update(kernel for plan in plan_map(dtype, window, device) for kernel in plan.kernels)
+        target, _, kernels = dry_runs[-1]
+        kernels.update(kernel for plan in plan_map(dtype, window, target) for kernel in plan.kernels)

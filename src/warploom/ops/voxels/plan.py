@@ -30,7 +30,7 @@ class Operands(NamedTuple):
     found: int = 0  # how many outputs there are, once that is known
 
 
-def plan_map(dtype: torch.dtype, window: Window, device: Target) -> tuple[Plan, Plan]:
+def plan_map(dtype: torch.dtype, window: Window, target: Target) -> tuple[Plan, Plan]:
     """What comes before the host's wait, and what comes after it and writes the neighbours."""
     fields: dict[str, Any] = {
         name: Integer(slot) if kind is int else Address(torch.int32, slot)
@@ -43,7 +43,7 @@ def plan_map(dtype: torch.dtype, window: Window, device: Target) -> tuple[Plan, 
 
     def launch(name: str, header: str, **changed: Any) -> Launch:
         kernel, packed = assemble(name, f"ops/voxels/{header}.cuh", constants, Record("Arguments", **fields | changed))
-        return Launch(kernel, packed, device.sms * BLOCKS_AN_SM, THREADS, persistent=True)
+        return Launch(kernel, packed, target.sms * BLOCKS_AN_SM, THREADS, persistent=True)
 
     first = [
         launch("read_sites", "read", coordinates=fields["coordinates"]._replace(dtype=dtype)),

@@ -1,48 +1,48 @@
-// How a team's blocks give one another h, through L2, with no fence and no counter: each word says that it has arrived.
+// How a gang's blocks exchange h through L2, with no fence and no counter: as in NCCL's LL, each word has its own flag.
 //
-// |h| < 2, so the top bit of its exponent is free to carry a mark. Steps use two boxes in turn, and a box's mark flips
-// at each use. No box is overwritten early: a block sends step s + 2 only when it has step s + 1 from every other
+// |h| < 2, so the top bit of its exponent is free to carry the flag. Steps use two buffers in turn, and a buffer's flag
+// flips at each use. None is overwritten early: a block sends step s + 2 only when it has step s + 1 from every other
 // block, and those sent that only when they had read step s.
 #pragma once
 #include "include/shared.cuh"
 
-// A box is VECTORS long, and is laid out as shared memory is. Both start as zeros.
-template <int VECTORS> struct Mailbox {
-  static constexpr u32 MARK = 1 << 14, HIGH_NAN = 0x7fff0000;
+// A buffer is VECTORS long, and is laid out as shared memory is. Both start as zeros.
+template <int VECTORS> struct Exchange {
+  static constexpr u32 FLAG = 1 << 14, HIGH_NAN = 0x7fff0000;
   static constexpr int WORDS = VECTOR_BYTES / sizeof(u32), ROUNDS = (VECTORS + THREADS - 1) / THREADS;
   static constexpr int PART = 4, PARTS = IN_FLIGHT / PART;  // vectors that are asked for again together
-  u32* boxes;
+  u32* buffers;
 
-  static INLINE u32 mark(int step) { return step & 2 ? 0 : MARK; }
-  INLINE u32* box(int step) const { return boxes + (step & 1) * VECTORS * WORDS; }
+  static INLINE u32 flag(int step) { return step & 2 ? 0 : FLAG; }
+  INLINE u32* buffer(int step) const { return buffers + (step & 1) * VECTORS * WORDS; }
 
   // A NaN needs that bit, so it moves to the high half. Either way it makes every gate of its sequence NaN.
   INLINE void send(int step, int word, u32 pair) const {
     asm volatile("st.relaxed.gpu.global.u32 [%0], %1;"
-                 ::"l"(box(step) + word), "r"((pair & MARK ? HIGH_NAN : pair) ^ mark(step)) : "memory");
+                 ::"l"(buffer(step) + word), "r"((pair & FLAG ? HIGH_NAN : pair) ^ flag(step)) : "memory");
   }
 
-  // Copies every THREADS-th vector to shared memory. False if one is still missing after `patience` more tries.
-  INLINE bool receive(int step, u32 offset, int patience) const {
-    const uint4* from = reinterpret_cast<const uint4*>(box(step)) + threadIdx.x;
+  // Copies every THREADS-th vector to shared memory. False if one is still missing after `most_polls` more tries.
+  INLINE bool receive(int step, u32 offset, int most_polls) const {
+    const uint4* from = reinterpret_cast<const uint4*>(buffer(step)) + threadIdx.x;
     uint4* to = &shared_at<uint4>(offset) + threadIdx.x;
     UNROLL for (int first = 0; first < ROUNDS; first += PARTS * PART) {
       bool missing[PARTS], any = true;
       UNROLL for (int part = 0; part < PARTS; part++) missing[part] = first + part * PART < ROUNDS;
       for (int tries = 0; any; tries++) {
-        if (tries > patience) return false;
+        if (tries > most_polls) return false;
         uint4 got[PARTS][PART];
         UNROLL for (int part = 0; part < PARTS; part++)
           if (missing[part]) each(first + part * PART, [&](int i, int at) { got[part][i] = load(from + at); });
         any = false;
         UNROLL for (int part = 0; part < PARTS; part++) {
           if (!missing[part]) continue;
-          u32 marks = 0;
+          u32 flags = 0;
           each(first + part * PART, [&](int i, int at) {
-            const uint4 h = unmarked(got[part][i], mark(step));
-            to[at] = h, marks |= h.x | h.y | h.z | h.w;
+            const uint4 h = cleared(got[part][i], flag(step));
+            to[at] = h, flags |= h.x | h.y | h.z | h.w;
           });
-          any |= missing[part] = marks & MARK;
+          any |= missing[part] = flags & FLAG;
         }
       }
     }
@@ -55,7 +55,7 @@ template <int VECTORS> struct Mailbox {
       if (const int at = (round + i) * THREADS; at + THREADS <= VECTORS || (at < VECTORS && at + threadIdx.x < VECTORS))
         body(i, at);
   }
-  static INLINE uint4 unmarked(uint4 got, u32 mark) { return {got.x ^ mark, got.y ^ mark, got.z ^ mark, got.w ^ mark}; }
+  static INLINE uint4 cleared(uint4 got, u32 flag) { return {got.x ^ flag, got.y ^ flag, got.z ^ flag, got.w ^ flag}; }
   static INLINE uint4 load(const uint4* from) {
     uint4 got;
     asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
