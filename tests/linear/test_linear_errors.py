@@ -324,8 +324,10 @@ def test_vmap_runs_the_reference(t):
 
 
 def test_a_fallback_warning_points_at_the_callers_line(lenient, monkeypatch):
-    monkeypatch.setattr(fallback, "has_kernel", lambda operator, *_, **__: bool(fallback.fall_back(operator, "a test")))
+    never = eval('lambda operator, *_, **__: bool(fall_back(operator, "a test"))', vars(fallback))  # a frame of its own
+    monkeypatch.setattr(fallback, "has_kernel", never)
     with pytest.warns(wl.FallbackWarning) as caught:
         wl.linear(torch.ones(K), torch.ones(N, K))
         wl.Norm.rms(None, 1e-5)(torch.ones(K))
-    assert [warning.filename for warning in caught] == [__file__] * 2
+        wl.route(torch.ones(K), 2)
+    assert [warning.filename for warning in caught] == [__file__] * 3

@@ -25,6 +25,7 @@ class Call:
     # Set by `@op`.
     operator: ClassVar[str]  # as `wl.configure` and the fallback's warning name it
     overload: ClassVar[Any]  # the torch.library operator
+    results: ClassVar[int]  # how many tensors it returns
     leaves: ClassVar[list[Field]]  # the fields, with each record's members in its place
     mutable: ClassVar[tuple[int, ...]]  # the slots of the tensors that it writes, if they are given
     tensors: ClassVar[Callable[[Any], tuple[Any, ...]]]  # by address slot. The first decides the device and dtype
@@ -66,6 +67,8 @@ class Call:
 
     def empty(self) -> Any:
         """All the results, unwritten. This is the operator's fake."""
+        if not self.results:
+            return None
         first, (shape, dtype), strides = self.tensors()[0], self.result(), self.strides()
         return first.new_empty_strided(shape, strides, dtype=dtype) if strides else first.new_empty(shape, dtype=dtype)
 
@@ -82,6 +85,7 @@ class Call:
         yield from ()
 
     def launch(self, runner: Runner, addresses: list[int]) -> Any:
+        """All that a warm call does for itself. The runner allocates the result unless it is given one."""
         return runner(addresses, self.numbers(), None)
 
     def trace(self) -> Any:
@@ -90,6 +94,7 @@ class Call:
         return self.node()
 
     def node(self) -> Any:
+        """Calls `overload`, with no checks."""
         return library.in_graph(self.overload, self.tensors(), *self.flatten())
 
     @classmethod

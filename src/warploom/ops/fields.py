@@ -66,7 +66,7 @@ class Field:
 
         own = attribute.lstrip("_")
         label = next((mark for mark in marks if isinstance(mark, str)), own)
-        self.name = f"{record.name}_{own}" if record else own  # in the schema
+        self.name: str = f"{record.name}_{own}" if record else own  # in the schema
         self.label: str = f"{record.label}'s {label}" if record else label  # in errors
         self.path: str = f"{record.path if record else 'self'}.{attribute}"
         self.members = list(fields_of(self.type, self)) if is_dataclass(self.type) and not kind else []

@@ -23,7 +23,7 @@ def op(name: str, *, results: int = 1) -> Callable[[_Declared], _Declared]:
 
     def declare(cls: _Declared) -> _Declared:
         declared = list(fields_of(dataclass(eq=False)(cls)))
-        cls.operator = getattr(cls, "operator", name)
+        cls.operator, cls.results = getattr(cls, "operator", name), results
         cls.leaves = [leaf for field in declared for leaf in field.members or [field]]
         slots = [leaf for leaf in cls.leaves if leaf.is_tensor]
         cls.mutable = tuple(slot for slot, leaf in enumerate(slots) if leaf.mutable)

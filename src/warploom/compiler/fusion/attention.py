@@ -72,7 +72,7 @@ def replace_attention(module: GraphModule) -> list[Outcome]:
             outcomes.append(Outcome("attention", None))
             if target is MASKED and hides_nothing(node.args[6]):
                 q, k, v, scale, softcap, sinks, _, ranges, _ = node.args
-                call = AttentionCall(q, k, v, scale, softcap, sinks=sinks)  # type: ignore[arg-type]
+                call = AttentionCall(q, k, v, scale, softcap, sinks=sinks)
                 node.target, node.args = call.overload, call.flatten()
                 if isinstance(ranges, Node) and not ranges.users:
                     module.graph.erase_node(ranges)

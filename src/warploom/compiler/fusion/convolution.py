@@ -60,7 +60,7 @@ def _fallback_reason(node: Node) -> str | None:
     return convolution_fallback_reason(value(weight), groups, transposed)
 
 
-def _padded(x: Node, padding: list[int]) -> tuple[Node, list[int]]:
+def _padded(x: Node, padding: list[int]) -> tuple[Any, list[int]]:
     """The image before any F.pad with zeros, as for padding="same", and its top, left, bottom and right padding."""
     sides = [padding[0], padding[-1]] * 2
     if x.target is aten.constant_pad_nd.default and argument(x, 2, "value", 0) == 0:

@@ -48,7 +48,8 @@ def _already_ours(graph: Graph) -> Iterator[Outcome]:
     """Quantised layers and experts, which run on warploom whether or not anything joins them."""
     for node in graph.nodes:
         if node.target is MoeCall.overload:
-            yield Outcome("moe", input_index(parts_of(MoeCall.from_node(node).gate_up)[0]))
+            gate_up: Any = parts_of(MoeCall.from_node(node).gate_up)
+            yield Outcome("moe", input_index(gate_up[0]))
         elif weights := packed_weights(node):
             yield Outcome("linear", input_index(weights[0].parts[0]))
 

@@ -7,17 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.ops.attention import reference
+from warploom.ops.attention import reference, scoring
 from warploom.ops.attention.kernels.plan import plan_dense
 from warploom.ops.attention.problem import LONG, Dense
-from warploom.ops.attention.scoring import (
-    Scale,
-    check_heads,
-    checked_scoring,
-    head_fallback_reason,
-    scoring_of,
-    softmax_of,
-)
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Runtime
@@ -61,7 +53,7 @@ def attention(
         causal = bool(causal)
     if window is not None and not causal:
         raise ValueError("window needs causal=True; key_range can express a window on both sides")
-    scale, softcap, window = checked_scoring(scale, softcap, window)
+    scale, softcap, window = scoring.checked(scale, softcap, window)
     variant = _WithLseCall if return_lse else AttentionCall
     return dispatch(variant(q, k, v, scale, softcap, window, causal, sinks, key_range))
 
@@ -71,7 +63,7 @@ class AttentionCall(Call):
     q: Tensor
     k: Tensor
     v: Tensor
-    scale: Scale = None
+    scale: scoring.Scale = None
     softcap: Runtime[float | None] = None
     window: int | None = None
     causal: bool = False
@@ -89,7 +81,7 @@ class AttentionCall(Call):
         batch, _, length, dim = q.shape
         check_shape("k", k, (batch, k.shape[1], k.shape[2], dim), "q's batch and head size")
         check_shape("v", v, (*k.shape[:3], v.shape[3]), "k's batch, heads and length")
-        check_heads(q, "k", k.shape[1], self.sinks)
+        scoring.check_heads(q, "k", k.shape[1], self.sinks)
         if key_range is not None:
             check_tensor("key_range", key_range, INDICES, q.device, "q")
             shared = key_range.dim() == 3 and key_range.shape[0] == 1
@@ -101,9 +93,9 @@ class AttentionCall(Call):
 
     def fallback_reason(self) -> str | None:
         dim, v_dim = self.q.shape[3], self.v.shape[3]
-        return (
-            head_fallback_reason(dim) if dim == v_dim else f"v's head size is {v_dim}, and the kernels need q's, {dim}"
-        )
+        if dim != v_dim:
+            return f"v's head size is {v_dim}, and the kernels need q's, {dim}"
+        return scoring.head_fallback_reason(dim)
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (*self.q.shape[:3], self.v.shape[3]), self.q.dtype
@@ -117,7 +109,7 @@ class AttentionCall(Call):
 
     def reference(self) -> Any:
         out, lse = Call.empty(self), self._empty_lse()
-        reference.attend(self.q, self.k, self.v, self.causal, self.key_range, softmax_of(self), out, lse)
+        reference.attend(self.q, self.k, self.v, self.causal, self.key_range, scoring.softmax(self), out, lse)
         return (out, lse) if self.returns_lse else out
 
     def plan(self, layouts: Any, target: Target) -> Plan:
@@ -125,7 +117,7 @@ class AttentionCall(Call):
         batch, heads, length, dim = q.shape
         lse = Layout.dense(slot, (batch, heads, length), torch.float32) if self.returns_lse else None
         out = Layout.dense(slot + self.returns_lse, (batch, length, heads, dim), q.dtype)
-        return plan_dense(Dense(q, k, v, layouts.key_range, self.causal, scoring_of(layouts), lse, out), target)
+        return plan_dense(Dense(q, k, v, layouts.key_range, self.causal, scoring.planned(layouts), lse, out), target)
 
     def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
         for length, keys in (1, LONG), (2, LONG), (9, LONG), (9, 2), (LONG, LONG):

@@ -6,18 +6,11 @@ from typing import Annotated, Any
 
 from torch import Tensor
 
+from warploom.ops.attention import scoring
 from warploom.ops.attention.kernels.plan import plan_append, plan_paged
 from warploom.ops.attention.problem import LONG, Append, Paged, Settled
 from warploom.ops.attention.reference import Packing, append, attend_pages, rotate
 from warploom.ops.attention.rope import Rope, check_rope, tables_of
-from warploom.ops.attention.scoring import (
-    Scale,
-    check_heads,
-    checked_scoring,
-    head_fallback_reason,
-    scoring_of,
-    softmax_of,
-)
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Eager, Mutable, Runtime
@@ -78,7 +71,7 @@ def paged_attention(
     if rope is not None and not isinstance(rope, Rope):
         raise TypeError(f"rope must be a wl.Rope, not {type(rope).__name__}")
     q_norm, k_norm = (None, None) if qk_norm is None else _checked_pair(qk_norm)
-    scale, softcap, window = checked_scoring(scale, softcap, window)
+    scale, softcap, window = scoring.checked(scale, softcap, window)
     settled = Settled.CACHE if constant_cache else Settled.TABLES if constant_tables else Settled.NOTHING
     variant = PagedCall if k is None else _AppendingCall
     return dispatch(
@@ -139,7 +132,7 @@ class PagedCall(Call):
     query_starts: Tensor | None
     k: Tensor | None
     v: Tensor | None
-    scale: Scale
+    scale: scoring.Scale
     softcap: Runtime[float | None]
     window: int | None
     q_norm: Annotated[Norm | None, "q's norm"]
@@ -151,7 +144,7 @@ class PagedCall(Call):
     def check(self) -> None:
         q = self.q
         _check_pages("q", q, self.k_pages, self.v_pages)
-        check_heads(q, "k_pages", self.k_pages.shape[2], self.sinks)
+        scoring.check_heads(q, "k_pages", self.k_pages.shape[2], self.sinks)
         self._check_indices()
         if (self.k is None) != (self.v is None):
             raise ValueError("k and v must be given together")
@@ -187,7 +180,7 @@ class PagedCall(Call):
             check_extent("rope's cos", self.rope.cos.shape[0], "positions")
 
     def fallback_reason(self) -> str | None:
-        return head_fallback_reason(self.q.shape[2])
+        return scoring.head_fallback_reason(self.q.shape[2])
 
     def reference(self) -> Tensor:
         q, k_pages, v_pages, table = self.q, self.k_pages, self.v_pages, self.page_table
@@ -195,13 +188,14 @@ class PagedCall(Call):
             return self.empty().zero_()
         packing = Packing(len(q), self.kv_lengths, self.query_starts)
         if q.is_cpu:
-            packing.check(table, len(k_pages), k_pages.shape[1], self.rope and self.rope.cos, softmax_of(self))
+            cos = self.rope.cos if self.rope else None
+            packing.check(table, len(k_pages), k_pages.shape[1], cos, scoring.softmax(self))
         if not (k_pages.numel() and table.numel()):
             return packing.mark(self.empty(), slots=0)
         if self.k is not None and self.v is not None:
             q, k = self._prepare(q, self.q_norm, packing), self._prepare(self.k, self.k_norm, packing)
             append(k, self.v, k_pages, v_pages, packing.slots(table, *k_pages.shape[:2]))
-        return attend_pages(q, k_pages, v_pages, table, packing, softmax_of(self))
+        return attend_pages(q, k_pages, v_pages, table, packing, scoring.softmax(self))
 
     def _prepare(self, x: Tensor, norm: Norm | None, packing: Packing) -> Tensor:
         """The norm and the rotation, with one rounding."""
@@ -218,7 +212,7 @@ class PagedCall(Call):
         transforms = norm_layout(layouts.q_norm), norm_layout(layouts.k_norm), layouts.rope and tables_of(layouts.rope)
         out = Layout.dense(len(self.tensors()), q.shape, q.dtype)
         settled = self.settled if k and not starts else Settled.NOTHING
-        problem = Paged(q, *cache, starts, k, layouts.v, *transforms, scoring_of(layouts), out, settled)
+        problem = Paged(q, *cache, starts, k, layouts.v, *transforms, scoring.planned(layouts), out, settled)
         return plan_paged(problem, target)
 
     def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
@@ -252,10 +246,7 @@ class AppendCall(Call):
         _check_extents("k", self.k, self.k_pages)
 
     def fallback_reason(self) -> str | None:
-        return head_fallback_reason(self.k.shape[2])
-
-    def empty(self) -> None:
-        return None
+        return scoring.head_fallback_reason(self.k.shape[2])
 
     def reference(self) -> None:
         _SLOT_PAST_CACHE.sound_if(self.slots >= self.k_pages.shape[:2].numel())

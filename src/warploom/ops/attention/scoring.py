@@ -16,7 +16,7 @@ from warploom.runtime.checks import MAX_EXTENT, check_number, check_shape, check
 _RANGE = 126
 
 
-def checked_scoring(scale: Any, softcap: Any, window: Any) -> tuple[Any, Any, Any]:
+def checked(scale: Any, softcap: Any, window: Any) -> tuple[Any, Any, Any]:
     """The three as plain numbers or None. A cached plan does not vouch for values, so every call comes here."""
     if scale is not None:
         scale = _checked_factor("scale", scale, -(2.0**_RANGE), "finite in fp32")
@@ -70,9 +70,11 @@ def _scale_of(call: Any) -> tuple[float]:
 Scale = Annotated[float | None, Kind(key=_is_positive, numbers=_scale_of)]
 
 
-def scoring_of(layouts: Any) -> Scoring:
+def planned(layouts: Any) -> Scoring:
+    """What the planner needs of a call's layouts."""
     return Scoring(_is_positive(layouts.scale), layouts.softcap is not None, layouts.window, layouts.sinks)
 
 
-def softmax_of(call: Any) -> Softmax:
+def softmax(call: Any) -> Softmax:
+    """What the reference needs of a call."""
     return Softmax(*_scale_of(call), call.window, call.softcap, call.sinks)

@@ -1,1 +1,1 @@
-"""A checksum of every byte of some tensors, for the engine: reference, plan and dispatch."""
+"""A checksum of every byte of some tensors, for the engine."""

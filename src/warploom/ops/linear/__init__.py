@@ -1,1 +1,1 @@
-"""`wl.linear`: checks, reference, plan and dispatch."""
+"""`wl.linear`."""

@@ -106,7 +106,7 @@ def linear(
 
 
 def _unwrapped(blocks: Sequence[Any]) -> tuple[Any, ...]:
-    weights = (first := unwrap(blocks[0]),)
+    weights: tuple[Any, ...] = (first := unwrap(blocks[0]),)
     for block in blocks[1:]:
         weights += (block := unwrap(block),)
         if type(first) is PackedWeight and (type(block) is not PackedWeight or block.format.name != first.format.name):
@@ -169,9 +169,8 @@ class LinearCall(Call):
     constant_weight: bool = False
     fast_accumulation: bool = False
 
-    given = cast(
-        Sequence[Any], ()
-    )  # no field: the caller's own `operands`, numbers included, by which errors name them
+    # No field: the caller's own `operands`, numbers included, by which errors name them.
+    given = cast(Sequence[Any], ())
 
     @property
     def heights(self) -> list[int]:

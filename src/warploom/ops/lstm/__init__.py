@@ -1,1 +1,1 @@
-"""`wl.LSTM`: one product for a layer's inputs, and then its recurrence."""
+"""`wl.LSTM`: one GEMM for a layer's inputs, and then its recurrence."""

@@ -1,6 +1,6 @@
 """A layer's recurrence, from the input's share of its gates to a kernel, a traced operator or the reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Annotated, Any, Self
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from warploom.ops.call import Call
-from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Kind, Size
 from warploom.ops.linear.api import linear
 from warploom.ops.lstm import reference
@@ -29,24 +28,6 @@ Results = tuple[Tensor, Tensor, Tensor]  # every h, and the last h and c
 _GAVE_UP = Alarm(StuckError, "a block of an LSTM gave up waiting for the others, so that its results hold NaN")
 
 
-def recur(
-    gates: Tensor,
-    h: Tensor | None,
-    c: Tensor | None,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    batch_sizes: Tensor | None,
-    batch: int,
-) -> Results:
-    """gates: [steps, batch, directions * 4 * hidden], or with `batch_sizes` a PackedSequence's rows of that width.
-
-    h, c: [directions, batch, hidden], or None for zeros.
-    weights, biases: the recurrent ones of each direction. There may be no biases.
-    """
-    (weight, reverse_weight), (bias, reverse_bias) = (*weights, None)[:2], (*biases, None, None)[:2]
-    return dispatch(LstmCall(gates, h, c, weight, reverse_weight, bias, reverse_bias, batch_sizes, batch))
-
-
 def checked_counts(batch_sizes: Tensor, batch: int, rows: int) -> list[int]:
     counts = batch_sizes.tolist()
     if counts[:1] != [batch] or counts[-1] < 1 or any(a < b for a, b in pairwise(counts)):
@@ -58,8 +39,9 @@ def checked_counts(batch_sizes: Tensor, batch: int, rows: int) -> list[int]:
 
 @op("lstm", results=3)
 class LstmCall(Call):
+    # [steps, batch, directions * 4 * hidden], or with batch_sizes a PackedSequence's rows of that width
     gates: Annotated[Tensor, "input"]
-    h_0: Tensor | None
+    h_0: Tensor | None  # [directions, batch, hidden] or None for zeros, like c_0
     c_0: Tensor | None
     weight_hh: Tensor
     weight_hh_reverse: Tensor | None

@@ -1,4 +1,4 @@
-"""`wl.LSTM`: nn.LSTM's arguments and results, around a product and a recurrence for each layer."""
+"""`wl.LSTM`: nn.LSTM's arguments and results, around a GEMM and a recurrence for each layer."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
+from warploom.ops.dispatch import dispatch
 from warploom.ops.linear.api import linear
-from warploom.ops.lstm.api import checked_counts, recur
+from warploom.ops.lstm.api import LstmCall, checked_counts
 from warploom.runtime import checks
 from warploom.runtime.tracing import being_traced
 
@@ -129,9 +130,10 @@ class LSTM(nn.Module):
         for layer in range(self.num_layers):
             own = slice(layer * directions, (layer + 1) * directions)
             h, c = (None, None) if hx is None else (hx[0][own], hx[1][own])
-            weights, biases = self._of_layer("weight_hh", layer), self._of_layer("bias_hh", layer)
+            weight, reverse_weight, *_ = *self._of_layer("weight_hh", layer), None
+            bias, reverse_bias, *_ = *self._of_layer("bias_hh", layer), None, None
             x = linear(x, self._of_layer("weight_ih", layer), self._of_layer("bias_ih", layer) or None)
-            x, h, c = recur(x, h, c, weights, biases, batch_sizes, batch)
+            x, h, c = dispatch(LstmCall(x, h, c, weight, reverse_weight, bias, reverse_bias, batch_sizes, batch))
             hs.append(h)
             cs.append(c)
         return x, (hs[0], cs[0]) if self.num_layers == 1 else (torch.cat(hs), torch.cat(cs))

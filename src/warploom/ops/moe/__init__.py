@@ -1,1 +1,1 @@
-"""`wl.route`, `wl.grouped_linear` and `wl.moe`: checks, references, plans and dispatch."""
+"""`wl.route`, `wl.grouped_linear` and `wl.moe`."""

@@ -25,6 +25,7 @@ def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tens
     The best expert comes first, and ties go to the lowest id. A row with a NaN has distinct ids and NaN weights.
 
     logits: [..., experts], with any strides.
+    top_k: from 1 to the number of experts.
     renormalize: scale each token's weights to add up to 1.
     """
     if type(top_k) is not int and not isinstance(top_k, torch.SymInt):

@@ -1,1 +1,1 @@
-"""`wl.Norm`: checks, reference, plan and dispatch."""
+"""`wl.Norm`."""

@@ -1,1 +1,1 @@
-"""Choosing each row's next token from its logits, for the engine: reference, plan and dispatch."""
+"""Choosing each row's next token from its logits, for the engine."""

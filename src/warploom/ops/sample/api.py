@@ -33,9 +33,6 @@ class SampleCall(Call):
     seen: Mutable[Tensor]
     out: Mutable[Tensor]
 
-    def empty(self) -> None:
-        return None
-
     def reference(self) -> None:
         self.out.copy_(choose(self.logits, self.choices, self.seen))
 

@@ -1,4 +1,4 @@
-"""`wl.sparse_conv3d`: a product whose rows are gathered through a map."""
+"""`wl.sparse_conv3d`: a GEMM whose rows are gathered through a map."""
 
 import math
 from collections.abc import Iterator
