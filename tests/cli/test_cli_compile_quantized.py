@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ import warploom as wl
 from warploom.bench import models
 from warploom.cli import compile_model, main
 from warploom.formats import rowwise
+from warploom.formats.registry import SCHEMES
 from warploom.patching.generation import LONG_ANSWER
 from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
@@ -58,7 +60,7 @@ def cached(monkeypatch, tmp_path):
     """The kernels that the command puts in the cache, which are not compiled here."""
     kernels = set()
     monkeypatch.setattr(settings, "cache", tmp_path / "cache")
-    monkeypatch.setattr(compile_model, "_fill", lambda found: kernels.update(found) or len(found))
+    monkeypatch.setattr(compile_model, "_fill", lambda found, target: kernels.update(found) or len(found))
     return kernels
 
 
@@ -101,7 +103,7 @@ def test_a_model_with_nothing_to_quantise_and_an_unknown_scheme_are_refused(tmp_
     assert "it has no linear layer" in line and not cached
     with pytest.raises(SystemExit):
         main(["compile", str(tmp_path), "--quantize", "int4"])
-    assert "w8a16" in capsys.readouterr().err
+    assert re.findall(r"\w+", capsys.readouterr().err.rpartition("choose from")[2].split(")")[0]) == list(SCHEMES)
 
 
 @pytest.mark.gpu

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import warploom as wl
 from warploom.cudagraphs.api import MAX_RECAPTURES
 from warploom.cudagraphs.state import Guards
+from warploom.patching.quantized import convert
 from warploom.torch_private.dynamo import thread_stance
 
 pytestmark = [pytest.mark.usefixtures("captures"), pytest.mark.filterwarnings("error:graphed")]
@@ -423,3 +424,16 @@ def test_a_change_to_an_optimised_models_original_config_is_seen():
     assert model.config is not config and guards.holds()
     config.num_hidden_layers = 1
     assert not guards.holds()
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_a_quantised_layer_is_loaded_in_place_and_replaced(device, captures, watch):
+    layer, other, stock = (nn.Linear(64, 64, device=device, dtype=torch.half) for _ in range(3))
+    convert(layer, "w8a16"), convert(other, "w8a16")
+    x, run = torch.randn(4, 64, device=device).half(), wl.graphed(layer, 4, watch=[layer] if watch else None)
+    with torch.no_grad():
+        assert torch.equal(run(x), layer(x))
+        layer.load_state_dict({"weight": stock.state_dict()["weight"]}, strict=False)
+        assert torch.equal(run(x), layer(x)) and len(captures) == 1
+        layer.weight = other.weight
+        assert torch.equal(run(x), layer(x)) and len(captures) == 2

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 import weakref
 
@@ -13,7 +14,8 @@ from test_optimize_generate import LEFT, captures, check_generate, uncompiled_pr
 from torch import nn
 
 import warploom as wl
-from warploom.patching.quantized import Quantized, convert
+from warploom.formats.tensor import PackedTensor, packed_of
+from warploom.patching.quantized import convert
 
 pytestmark = pytest.mark.usefixtures("graphs")
 
@@ -133,7 +135,7 @@ def test_lora_and_hooks_are_kept():
         model.merge_and_unload()
 
 
-def test_a_weight_can_be_read_but_not_written():
+def test_a_weight_can_be_read():
     class Reader(nn.Sequential):
         def forward(self, x):
             return x @ self[0].weight.T
@@ -143,16 +145,29 @@ def test_a_weight_can_be_read_but_not_written():
     wl.optimize(model, quantize="fp8")
     assert torch.equal(model[0].weight, wanted)
     torch.testing.assert_close(model(x), x @ wanted.T)
-    writes = (
-        lambda layer: layer.weight.data.copy_(wanted),
-        lambda layer: layer.weight[3].zero_(),
-        lambda layer: nn.init.normal_(layer.weight),
-        lambda layer: setattr(layer.weight, "data", wanted),
-        lambda layer: setattr(layer, "weight", nn.Parameter(wanted)),
-    )
-    for write in writes:
-        with pytest.raises(RuntimeError, match="only load_state_dict can change it"):
-            write(model[0])
+
+
+def test_a_view_of_a_weight_can_cross_a_graph_break():
+    class Reader(nn.Sequential):
+        def forward(self, x):
+            weight = self[0].weight.T
+            torch._dynamo.graph_break()
+            return x @ weight + x @ self[0].weight.data.T
+
+    model, x = Reader(*block()), torch.randn(3, WIDTH).bfloat16()
+    wl.optimize(model, quantize="fp8")
+    torch.testing.assert_close(model(x), 2 * (x @ model[0].weight.clone().T))
+
+
+def test_a_write_in_a_compiled_forward_is_refused():
+    class Writer(nn.Sequential):
+        def forward(self, x):
+            self[0].weight[3].zero_()
+            return super().forward(x)
+
+    wl.optimize(model := Writer(*block()), quantize="w8a16")
+    with pytest.raises(RuntimeError, match="only load_state_dict can change it"):
+        model(torch.randn(3, WIDTH).bfloat16())
 
 
 def test_loading_casting_and_copying():
@@ -164,15 +179,68 @@ def test_loading_casting_and_copying():
     assert not torch.equal(model(x), wanted)
     model.load_state_dict(state)
     for each in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert torch.equal(each(x), wanted) and isinstance(each[0], Quantized)
-    with pytest.raises(RuntimeError, match=r'(?s)Missing.*"2\.weight".*0\.weight: its shape, \[3, 128\]'):
+        assert torch.equal(each(x), wanted) and isinstance(each[0].weight, PackedTensor)
+    with pytest.raises(RuntimeError, match=r'(?s)Missing.*"2\.weight".*size mismatch for 0\.weight'):
         model.load_state_dict({"0.weight": x})
-    before = other[0]._packed["weight"].dequantize()
+    before = packed_of(other[0].weight).dequantize()
     assert model.half()(x.half()).dtype is model.state_dict()["0.weight"].dtype is torch.float16
-    assert torch.equal(model[0]._packed["weight"].dequantize(), before)
+    assert torch.equal(packed_of(model[0].weight).dequantize(), before)
     with torch.autocast("cpu", torch.bfloat16):
         assert model(x.float()).dtype is torch.bfloat16
-    assert model.to("meta")[0]._packed["weight"].device.type == "meta"
+    assert packed_of(model.to("meta")[0].weight).device.type == "meta"
+
+
+def test_backward_raises():
+    wl.optimize(model := block(), quantize="w8a16")
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="have no gradient"):
+        model(torch.randn(3, WIDTH).bfloat16()).sum().backward()
+
+
+def test_a_replaced_weight_is_the_one_that_runs():
+    model, other, x = block(), block(), torch.randn(3, WIDTH).bfloat16()
+    wl.optimize(model, quantize="w8a16")
+    model(x)
+    model[0].weight, model[2].weight = other[0].weight, other[2].weight
+    model.load_state_dict(other.state_dict())
+    check_model(model, other, {"input": x})
+
+
+def test_a_layer_keeps_its_fusions_beside_an_unquantised_reader_of_its_input(graphs):
+    class Pair(nn.Sequential):
+        def forward(self, x):
+            return self[0](x).relu(), self[1](x), self[2](x).float() * self[3](x).float()
+
+    class Own(nn.Linear): ...
+
+    model = Pair(nn.Linear(WIDTH, 64), Own(WIDTH, 64), Own(WIDTH, 64), nn.Linear(WIDTH, 64)).bfloat16()
+    stock = copy.deepcopy(model)
+    wl.optimize(model, quantize="w8a16")
+    stock.load_state_dict(model.state_dict())
+    check_model(model, stock, {"x": torch.randn(3, WIDTH).bfloat16()})
+    assert len(calls(graphs[0])) == 4 and "linear+bias+relu" in calls(graphs[0])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict, device):
+    model, x = block().to(device), torch.randn(3, WIDTH, device=device).bfloat16()
+    for layer in model[::2]:
+        convert(layer, "fp8")
+    program = torch.export.export(model, (x,), strict=strict)
+    torch.export.save(program, file := io.BytesIO())
+    for each in program, torch.export.load(io.BytesIO(file.getvalue())), program.run_decompositions({}):
+        assert str(each.graph).count("warploom.linear") == 2 and torch.equal(each.module()(x), model(x))
+
+
+def test_experts_stay_on_their_kernel_whatever_the_model_selects():
+    model, stock, _ = quantized("mixtral", num_hidden_layers=1, num_local_experts=2)
+    alone = copy.deepcopy(stock.model.layers[0].mlp)
+    wl.optimize(alone, quantize="w8a16")
+    model.set_experts_implementation("eager")
+    for mlp in alone, model.model.layers[0].mlp:
+        with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+            result = mlp(torch.randn(1, 3, WIDTH).bfloat16().requires_grad_())
+            with pytest.raises(RuntimeError, match="have no gradient"):
+                result.sum().backward()
 
 
 @pytest.mark.gpu

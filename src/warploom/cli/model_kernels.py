@@ -28,8 +28,6 @@ class _PlanOnly(Interpreter):
     """Has warploom's operators plan their calls and return zeros, so that their weights are never read."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(target, "namespace", None) != "warploom":
-            return super().call_function(target, args, kwargs)
         return weightless.plan_only(target, *args, **kwargs)
 
 

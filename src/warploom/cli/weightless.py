@@ -10,41 +10,48 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 import warploom as wl
-from warploom.attributes import temporarily
+from warploom.formats.api import unwrap
+from warploom.formats.packed import PackedWeight
 from warploom.models.weights import meta_twin
 from warploom.patching import quantized
+from warploom.torch_private.dispatcher import TorchDispatchMode
+from warploom.torch_private.pytree import tree_map_only
 
 
 def plan_only(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Have one of warploom's operators plan its call, and return zeros."""
+    """One of warploom's operators only plans its call, and returns zeros. Any other runs."""
+    if getattr(operator, "namespace", None) != "warploom":
+        return operator(*args, **kwargs)
     args, kwargs = tree_map_only(Tensor, meta_twin, (args, kwargs))
     return tree_map_only(Tensor, partial(torch.zeros_like, device="cpu"), operator(*args, **kwargs))
+
+
+class _PlanOnly(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return plan_only(func, *args, **(kwargs or {}))
 
 
 def _unwritten(like: Tensor) -> Tensor:
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
 
 
-def _blank(weight: Tensor, scheme: str) -> Any:
+def _blank(weight: Tensor, scheme: str) -> PackedWeight:
     """Laid out as `wl.quantize` would."""
-    return tree_map_only(Tensor, _unwritten, wl.quantize(meta_twin(weight), scheme))
+    return tree_map_only(Tensor, _unwritten, unwrap(wl.quantize(meta_twin(weight), scheme)))
 
 
-def optimize(model: nn.Module, quantize: str | None) -> None:
-    """`wl.optimize` itself chooses the layers, so they are those that it would choose in the loaded model."""
-    with temporarily(quantized, "check_finite", lambda name, weight: None), temporarily(quantized, "quantize", _blank):
-        wl.optimize(model, quantize=quantize)
+def optimize(model: nn.Module, scheme: str | None) -> None:
+    """The layers that are quantised are those that `wl.optimize` would choose in the loaded model."""
+    wl.optimize(model)
+    if scheme:
+        for module in quantized.choose(model)[0].values():
+            quantized.convert(module, scheme, _blank)
 
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """Models run eagerly in this block, and their quantised layers only plan."""
-    with (
-        torch.compiler.set_stance("force_eager"),
-        temporarily(quantized, "linear", partial(plan_only, quantized.linear)),
-        temporarily(quantized, "moe", partial(plan_only, quantized.moe)),
-    ):
+    """Models run eagerly in this block, and warploom's operators only plan."""
+    with torch.compiler.set_stance("force_eager"), _PlanOnly():
         yield

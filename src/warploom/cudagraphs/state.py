@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from warploom.cudagraphs.arguments import CONSTANTS
 from warploom.cudagraphs.inspection import has_memory, users_line
+from warploom.formats.tensor import PackedTensor
 from warploom.runtime.settings import settings
 from warploom.torch_private import modules
 from warploom.torch_private.cuda import fp32_precision
 from warploom.torch_private.dynamo_guards import Trace
 from warploom.torch_private.pytree import tensors_in
+from warploom.torch_private.subclasses import inner_tensors
 from warploom.torch_private.tensors import version
 
 _BOOKKEEPING = vars(nn.Module()).keys()
@@ -31,8 +33,10 @@ class Memory:
 
     def __init__(self, items: Sequence[Any], device: torch.device) -> None:
         self._dense = [isinstance(item, Tensor) and has_memory(item) and item.device == device for item in items]
-        self._other = [not dense for dense in self._dense]
-        self.tensors: list[Tensor] = list(compress(items, self._dense))
+        self._packed = [isinstance(item, PackedTensor) and item.device == device for item in items]  # its parts stay
+        self._other = [not (dense or packed) for dense, packed in zip(self._dense, self._packed, strict=True)]
+        parts = chain.from_iterable(map(inner_tensors, compress(items, self._packed)))
+        self.tensors: list[Tensor] = [*compress(items, self._dense), *parts]
         # A compiler may have made a packed copy of a weight.
         self._weights = [t for t in self.tensors if isinstance(t, nn.Parameter) and not t.is_inference()]
         self._kept = list(items), [tensor.untyped_storage() for tensor in self.tensors]  # so no address is reused
@@ -42,6 +46,7 @@ class Memory:
         """Runs no Python for each weight."""
         return [
             [*map(Tensor.data_ptr, compress(items, self._dense))],
+            [*map(id, compress(items, self._packed))],
             [*map(version, self._weights)],
             [*map(_value, compress(items, self._other))],
             _switches(),
@@ -60,8 +65,8 @@ def _value(item: Any) -> Any:
         return ctypes.string_at(packed.data_ptr(), packed.nbytes)
     if has_memory(item):
         return item.data_ptr()
-    parts = item.__tensor_flatten__()[0] if hasattr(item, "__tensor_flatten__") else ()
-    return id(item), item.is_inference() or version(item), [_value(getattr(item, name)) for name in parts]
+    parts = [_value(part) for part in inner_tensors(item) if part is not item]
+    return id(item), item.is_inference() or version(item), parts
 
 
 def _switches() -> list[Any]:

@@ -14,6 +14,7 @@ from warploom.formats.format import WeightFormat
 from warploom.formats.packed import PackedWeight
 from warploom.formats.quantized import QuantizedFormat
 from warploom.formats.registry import QUANTIZED, quantized_format
+from warploom.formats.tensor import PackedTensor, dense_of, packed_of
 from warploom.formats.two_four import TWO_FOUR
 from warploom.runtime.checks import FLOATS, check_axes, check_matrix_extents, check_tensor
 from warploom.runtime.tracing import being_traced, readable
@@ -148,7 +149,9 @@ def wrap(packed: PackedWeight) -> Any:
 
 def unwrap(weight: Any) -> Any:
     """The PackedWeight that a caller's argument holds. Anything else is left for the checks to judge."""
-    return weight._packed if isinstance(weight, Handle) else weight
+    if isinstance(weight, Handle):
+        return weight._packed
+    return packed_of(weight) if isinstance(weight, PackedTensor) and not weight.transposed else weight
 
 
 def _check_matrices(name: str, tensor: Any, dtypes: Sequence[Any]) -> None:
@@ -159,7 +162,7 @@ def _check_matrices(name: str, tensor: Any, dtypes: Sequence[Any]) -> None:
 
 
 def _pack(weight: Tensor, format: WeightFormat) -> Any:
-    return wrap(PackedWeight(format, format.pack(weight.detach()), tuple(weight.shape)))
+    return wrap(PackedWeight(format, format.pack(dense_of(weight.detach())), tuple(weight.shape)))
 
 
 def quantize(weight: Tensor, scheme: str) -> QuantizedWeight:

@@ -21,6 +21,7 @@ from warploom.formats.api import Handle, unwrap, wrap
 from warploom.formats.format import Shape, WeightFormat
 from warploom.formats.packed import PackedWeight
 from warploom.formats.registry import FORMATS
+from warploom.formats.tensor import dense_of
 from warploom.runtime.arguments import C_TYPES
 from warploom.runtime.checks import MAX_EXTENT, check_tensor
 from warploom.runtime.files import replacing
@@ -47,7 +48,7 @@ def _gather(weights: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
             parts = dict(zip(_keys(name, packed.format), packed.parts, strict=True))
         else:
             check_tensor(f"weights[{name!r}]", weight, _PLAIN_DTYPES)
-            parts = {name: weight}
+            parts = {name: dense_of(weight)}
         if weight.device.type == "meta":
             raise ValueError(f"weights[{name!r}] is on the meta device, and so has no values to save")
         if taken := parts.keys() & {*tensors, "__metadata__"}:

@@ -109,7 +109,7 @@ torch.serialization.add_safe_globals([_unpickle])
 register_pytree_node(
     PackedWeight,
     lambda weight: ([weight.parts], [weight.format.name, *weight.shape]),
-    lambda children, context: PackedWeight(FORMATS[context[0]], *children, shape=tuple(context[1:])),
+    lambda children, context: PackedWeight(FORMATS[context[0]], tuple(*children), tuple(context[1:])),
     serialized_type_name="warploom.PackedWeight",
     flatten_with_keys_fn=lambda weight: ([(GetAttrKey("parts"), weight.parts)], [weight.format.name, *weight.shape]),
 )

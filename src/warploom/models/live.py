@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from warploom.formats.tensor import PackedTensor
 from warploom.models.families import FAMILIES, architectures, describe
 from warploom.models.spec import ModelSpec, Node, Param, RopeSpec, unsupported
 from warploom.models.watch import is_hooked
@@ -83,7 +84,7 @@ def _check_class(model: Any) -> None:
         raise unsupported(_full_name(type(model)), architectures())
     if getattr(model.config, "quantization_config", None):
         raise unsupported("a loaded model with a quantization_config: pass an FP8 checkpoint's name or folder")
-    if any(type(module).__module__.startswith("warploom.") for module in model.modules()):
+    if any(isinstance(tensor, PackedTensor) for tensor in model.buffers()):
         raise unsupported("a model that wl.optimize has quantised: pass the original, or its name, with quantize=")
 
 

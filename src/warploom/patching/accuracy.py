@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from warploom.attributes import temporarily
+from warploom.formats.tensor import PackedTensor, packed_of
 from warploom.torch_private.pytree import tensors_in
 
 _precision_lock = threading.RLock()  # the settings are global, so each run must put them back before the next begins
@@ -73,7 +74,10 @@ def run_apart(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *
 
     def copied(tensor: Tensor) -> Tensor:
         narrow = exact and tensor.is_floating_point() and tensor.element_size() < 4
-        return tensor.detach().to(torch.float32 if narrow else tensor.dtype, copy=True)
+        dtype = torch.float32 if narrow else tensor.dtype
+        if isinstance(tensor, PackedTensor):  # which no call can write
+            return PackedTensor(packed_of(tensor), dtype, tensor.transposed)
+        return tensor.detach().to(dtype, copy=True)
 
     copies = {id(leaf): copied(leaf) for leaf in tensors_in((args, kwargs))}
     args, kwargs = copy.deepcopy((args, kwargs), copies)

@@ -37,13 +37,14 @@ def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
     for name, module in () if session else model.named_modules():
         if _session(module):
             raise ValueError(f"model's part {name!r} is already optimised; call wl.restore on that part first")
-    chosen, skipped = quantized.choose(model) if quantize else ([], {})  # an interrupted call may have left some
+    chosen, skipped = quantized.choose(model) if quantize else ({}, {})  # an interrupted call may have left some
+    quantized.check_values(chosen)
     session = session or _patch(model)
     if not (quantize and chosen):
         return session.report
     for patch in session.patches:
         patch.forget()
-    for module in chosen:
+    for module in chosen.values():
         quantized.convert(module, quantize)
     session.unquantized = skipped
     session.forecast()
@@ -103,12 +104,10 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
 
     stock_attention = session.selection.suspended() if session.selection else contextlib.nullcontext()
     with session.used(alone=True):
-        with temporarily(session, "active", False), stock_attention:
-            with quantized.as_stock(model, torch.float32):
-                exact = in_fp32(args, kwargs)
-                padded = padded_positions(exact, in_fp32, model, args, kwargs)
-            with quantized.as_stock(model):
-                stock_error = error()
+        with temporarily(session, "active", False), stock_attention, quantized.as_stock(model):
+            exact = in_fp32(args, kwargs)
+            padded = padded_positions(exact, in_fp32, model, args, kwargs)
+            stock_error = error()
         return Comparison(error(), stock_error, quantized.scheme_of(model))
 
 

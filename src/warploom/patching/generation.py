@@ -20,13 +20,13 @@ from warploom.cudagraphs.state import Modules
 from warploom.integrations.transformers import NAME
 from warploom.patching import replay
 from warploom.patching.patches import CACHE_NAMES, Forward, Patch, cache_in
-from warploom.patching.quantized import Quantized
 from warploom.patching.replay import StaticDecoder
 from warploom.runtime.integers import round_up
 from warploom.runtime.launch import detours
 from warploom.runtime.target import free_bytes
 from warploom.torch_private.dynamo import TRACING_ERRORS
 from warploom.torch_private.modules import GLOBAL_HOOK_TABLES, hooks
+from warploom.torch_private.subclasses import inner_tensors
 
 BUCKET = 512  # a static cache's capacity is a multiple of this many tokens
 KEPT_FRACTION = 1 / 16  # of the GPU's memory: a larger static cache is freed when `generate` returns
@@ -38,7 +38,7 @@ _INPUTS = {"input_ids", "position_ids", "attention_mask", *CACHE_NAMES}
 _OPTIONS = {"use_cache", "logits_to_keep", "return_dict"}
 _CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"
 _OF_A_METHOD = "__name__", "__qualname__", "__doc__", "__self__", "__func__"
-_REPEATABLE = "torch.", "transformers.", Quantized.__module__
+_REPEATABLE = "torch.", "transformers."
 _OLDEST = Version("5.17")
 
 
@@ -159,7 +159,7 @@ class _Run:
         finally:
             compiled.watchers.clear()
         for graph, args, outputs in calls:  # one, unless Dynamo is switched off
-            tensors = [item.detach() for item in args if isinstance(item, Tensor)]
+            tensors = [part.detach() for item in args if isinstance(item, Tensor) for part in inner_tensors(item)]
             if not compiled.synchronises and all(item.device == logits.device for item in tensors):
                 decoder.record(graph, args, [item is logits for item in outputs].index(True))
                 self.checked, self.held = True, tensors

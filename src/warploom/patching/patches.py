@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from warploom.compiler.fusion.outcome import Outcome
+from warploom.formats.tensor import PackedTensor
 from warploom.patching.report import Report
 from warploom.runtime.tracing import compiling_here
 from warploom.torch_private import dynamo
 from warploom.torch_private.cuda import capturing
-from warploom.torch_private.tensors import mark_static_address
+from warploom.torch_private.tensors import has_static_address, mark_static_address
 
 if TYPE_CHECKING:
     from warploom.patching.selection import Selection
@@ -80,7 +81,7 @@ def _enter(function: Callable[..., Any], unmasked: bool, args: tuple[Any, ...], 
 
 
 def _is_weight(item: Any) -> bool:
-    return isinstance(item, nn.Parameter) or getattr(item, "dtype", None) in (torch.int8, torch.float8_e4m3fn)
+    return isinstance(item, nn.Parameter | PackedTensor) or has_static_address(item)  # as its parts have
 
 
 def _reporting(

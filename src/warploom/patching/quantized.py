@@ -1,196 +1,69 @@
-"""Quantises a model's modules where they are. Each keeps its identity, and so its hooks and its wrappers."""
+"""Quantises a model's weights where they are: each becomes a PackedTensor, and its module stays as it was."""
 
 import contextlib
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
+import warploom.ops.linear.overrides  # noqa: F401  (F.linear then takes a PackedTensor)
 from warploom.attributes import temporarily
 from warploom.compiler.fusion.outcome import fallback_reason
-from warploom.formats.api import QuantizedWeight, quantize
+from warploom.formats.api import quantize, unwrap, wrap
 from warploom.formats.chunks import check_finite
-from warploom.ops.linear.api import linear
-from warploom.ops.moe.api import moe
-from warploom.runtime.tracing import compiling_here
-
-_FIXED = "wl.optimize has quantised this weight, and only load_state_dict can change it; merge any adapter beforehand"
-_WRITES = "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
-
-
-class _ReadOnly(Tensor):
-    """A dequantised copy, in which a change would be lost without a word."""
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
-        first = next(iter(tree_leaves((args, kwargs))), None)
-        if isinstance(first if in_place else kwargs.get("out"), cls):
-            raise RuntimeError(_FIXED)
-        with torch._C.DisableTorchFunctionSubclass():
-            result = function(*args, **kwargs)
-            aliased = (
-                isinstance(first, cls)
-                and type(result) is Tensor
-                and result.untyped_storage() is first.untyped_storage()
-            )
-            return result.as_subclass(cls) if aliased else result
-
-
-class Quantized(nn.Module):
-    """Goes in front of a module's own class. The weights are not parameters, which `.half()` would round."""
-
-    _names: ClassVar[tuple[str, ...]] = ("weight",)
-    _transposed: ClassVar[bool] = False
-    _packed: dict[str, QuantizedWeight]
-    _dtype: torch.dtype  # that the weights would have
-    _as_stock = False
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return super().forward(*args, **kwargs) if self._as_stock else self._run(*args, **kwargs)
-
-    def _run(self, *args: Any, **kwargs: Any) -> Tensor:
-        raise NotImplementedError
-
-    @classmethod
-    def _pack(cls, weight: Tensor, scheme: str) -> QuantizedWeight:
-        return quantize(weight.T if cls._transposed else weight, scheme)
-
-    def _keep(self, packed: dict[str, QuantizedWeight]) -> None:
-        self._packed = packed
-        for tensor in tree_leaves(packed):  # or Inductor's CUDA graphs would copy it at every step
-            vars(tensor)["_dynamo_static_input_type"] = "unguarded"
-
-    def _dense(self, name: str) -> Tensor:
-        weight = self._packed[name].dequantize(self._dtype)
-        return weight.T if self._transposed else weight
-
-    def _read(self, name: str) -> Tensor:
-        """For code that uses a layer's weight without calling the layer."""
-        if compiling_here():
-            weight = self._packed[name]
-            dense = (weight.data.float() * weight.scales[..., None]).to(self._dtype)
-            return dense.T if self._transposed else dense
-        return self._dense(name).as_subclass(_ReadOnly)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._names:
-            raise RuntimeError(_FIXED)
-        super().__setattr__(name, value)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        like = fn(torch.empty(0, dtype=self._dtype, device=self._packed[self._names[0]].device))
-        self._keep({name: weight.to(like.device) for name, weight in self._packed.items()})
-        self._dtype = like.dtype
-        return super()._apply(fn, recurse)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """As the stock model would load them, and on the host, since the GPU may have no room."""
-        destination.update({prefix + name: self._dense(name).contiguous().cpu() for name in self._names})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, *faults: list[str]
-    ) -> None:
-        missing, _, errors = faults
-        given = {name: state.pop(prefix + name, None) for name in self._names}  # from the loader's own copy
-        for name, old in self._packed.items():
-            if (values := given[name]) is None:
-                missing.append(prefix + name)
-                continue
-            try:
-                new = self._pack(values.to(old.device), old.scheme)
-                if new.shape != old.shape:
-                    raise ValueError(f"its shape, {list(values.shape)}, is not the model's")
-            except (TypeError, ValueError) as error:
-                errors.append(f"cannot quantise {prefix}{name}: {error}")
-                continue
-            old.data.copy_(new.data)
-            old.scales.copy_(new.scales)
-        super()._load_from_state_dict(state, prefix, metadata, strict, *faults)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, type(self).__bases__, self.__getstate__()
-
-    def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)
-        self._keep(self._packed)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
-
-
-class _Linear(Quantized):
-    bias: Tensor | None
-
-    def _run(self, input: Tensor) -> Tensor:
-        """On a matrix, which is what the backend can fuse."""
-        x, bias = _autocast(input), None if self.bias is None else _autocast(self.bias)
-        product = linear(x.reshape(-1, x.shape[-1]), self._packed["weight"], bias)
-        return product.view(*x.shape[:-1], product.shape[-1])
-
-
-class _Conv1D(_Linear):
-    _transposed = True
-
-
-class _Experts(Quantized):
-    _names = "gate_up_proj", "down_proj"
-    _activation: str
-
-    def _run(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x, gate_up, down = _autocast(hidden_states), self._packed["gate_up_proj"], self._packed["down_proj"]
-        weights = top_k_weights if top_k_weights.dtype is x.dtype else top_k_weights.float()
-        return moe(x, gate_up, down, top_k_index, weights, activation=self._activation).to(hidden_states.dtype)
-
-
-def _reader(name: str) -> property:
-    return property(lambda module: module._read(name))
-
-
-@functools.cache
-def _mixed(kind: Any, stock: type) -> Any:
-    readers = {name: _reader(name) for name in kind._names}
-    return type(f"Quantized{stock.__name__}", (kind, stock), {"__module__": __name__, **readers})
-
-
-def _blank(kind: Any, stock: type) -> Any:
-    return object.__new__(_mixed(kind, stock))
+from warploom.formats.packed import PackedWeight
+from warploom.formats.tensor import OVERRIDES, PackedTensor, ReadOnly, dense_of, packed_of
+from warploom.torch_private import modules
+from warploom.torch_private.pytree import tree_map_only
 
 
 def is_experts(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(("transformers.", __name__)) and hasattr(module, "has_gate")
+    return type(module).__module__.startswith("transformers.") and hasattr(module, "has_gate")
 
 
-def _kind(module: nn.Module) -> type[Quantized] | None:
-    if isinstance(module, nn.Linear):
-        return _Linear
-    if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
-        return _Conv1D
-    return _Experts if is_experts(module) else None
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is [K, N]."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def _why_not(module: nn.Module, kind: type[Quantized], owners: Counter[int]) -> str | None:
-    if kind is _Linear and type(module) is not nn.Linear:
+def _experts() -> Any:
+    from warploom.integrations.transformers import experts  # others need not wait for Transformers to load
+
+    return experts
+
+
+def _weight_names(module: nn.Module) -> tuple[str, ...]:
+    if isinstance(module, nn.Linear) or _is_conv1d(module):
+        return ("weight",)
+    return ("gate_up_proj", "down_proj") if is_experts(module) else ()
+
+
+def packed_weights(module: nn.Module) -> dict[str, PackedTensor]:
+    return {name: tensor for name, tensor in modules.buffers(module).items() if isinstance(tensor, PackedTensor)}
+
+
+def _scheme(tensor: PackedTensor) -> str:
+    return wrap(packed_of(tensor)).scheme
+
+
+def scheme_of(model: nn.Module) -> str | None:
+    return next((_scheme(tensor) for tensor in model.buffers() if isinstance(tensor, PackedTensor)), None)
+
+
+def _why_not(module: nn.Module, owners: Counter[int]) -> str | None:
+    if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
         return f"it is a {type(module).__name__}, and no plain Linear"
-    if kind is _Experts:
-        from warploom.patching.selection import experts_fallback_reason
-
-        if reason := experts_fallback_reason(module):
-            return reason
-    for weight in map(module._parameters.get, kind._names):
+    if is_experts(module) and (reason := _experts().module_fallback_reason(module)):
+        return reason
+    for weight in map(modules.parameters(module).get, _weight_names(module)):
         if type(weight) is not nn.Parameter or weight.is_meta or not weight.numel():
             return "its weight is not a plain parameter in memory"
         if owners[id(weight)] > 1:
             return "its weight is tied to another module's"
-        if reason := fallback_reason("moe" if kind is _Experts else "linear", weight):
+        if reason := fallback_reason("moe" if is_experts(module) else "linear", weight):
             return reason
     # wl.optimize's own is the only one that is known to call the class's.
     forward = vars(module).get("forward")
@@ -204,56 +77,87 @@ def _spared(model: nn.Module) -> dict[nn.Module, str]:
         for name, child in parent.named_children():
             if name in getattr(parent, "adapter_layer_names", ()):
                 spared |= dict.fromkeys(child.modules(), "it belongs to an adapter")
-            elif name in ("gate", "router", "shared_expert_gate") and "experts" in parent._modules:
+            elif name in ("gate", "router", "shared_expert_gate") and "experts" in modules.children(parent):
                 spared |= dict.fromkeys(child.modules(), "it routes tokens to experts")
     return spared
 
 
-def choose(model: nn.Module) -> tuple[list[nn.Module], dict[str, str]]:
-    """The modules to quantise, and why each other that might be is not. Raises unless it can all be done."""
-    owners = Counter(id(weight) for module in model.modules() for weight in module._parameters.values())
-    chosen, skipped, spared = [], {}, _spared(model)
+def choose(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """By name, the modules to quantise, and why each other that might be is not. It reads no weight."""
+    owners = Counter(id(weight) for module in model.modules() for weight in modules.parameters(module).values())
+    chosen, skipped, spared = {}, {}, _spared(model)
     for path, module in model.named_modules():
-        if isinstance(module, Quantized) or not (kind := _kind(module)):
+        if not _weight_names(module) or packed_weights(module):
             continue
-        if reason := spared.get(module) or _why_not(module, kind, owners):
+        if reason := spared.get(module) or _why_not(module, owners):
             skipped[path or type(model).__name__] = reason
-            continue
-        for name, weight in module.named_parameters(path, recurse=False):
-            check_finite(name, weight.detach())
-        chosen.append(module)
+        else:
+            chosen[path] = module
     if not chosen and not scheme_of(model):
         why = next((f"{name} is left because {reason}" for name, reason in skipped.items()), "it has no linear layer")
         raise ValueError(f"quantize can do nothing for this model: {why}")
     return chosen, skipped
 
 
+def check_values(chosen: dict[str, nn.Module]) -> None:
+    for path, module in chosen.items():
+        for name, weight in module.named_parameters(path, recurse=False):
+            check_finite(name, weight.detach())
+
+
+def _pack(weight: Tensor, scheme: str) -> PackedWeight:
+    return unwrap(quantize(weight, scheme))
+
+
 @torch.inference_mode(False)  # or load_state_dict could not write to the results
-def convert(module: Any, scheme: str) -> None:
-    kind: Any = _kind(module)
-    packed = {name: kind._pack(getattr(module, name), scheme) for name in kind._names}
-    if kind is _Experts:
-        from warploom.integrations.transformers.experts import _activation
-
-        module._activation = _activation(module)
-    module._dtype = getattr(module, kind._names[0]).dtype
-    for name in kind._names:
+def convert(module: nn.Module, scheme: str, pack: Callable[[Tensor, str], PackedWeight] = _pack) -> None:
+    """The weights become buffers: nothing can train them, and `Module.to` cannot swap a compiled subclass parameter."""
+    dense, transposed = {name: getattr(module, name) for name in _weight_names(module)}, _is_conv1d(module)
+    packed = {name: pack(weight.T if transposed else weight, scheme) for name, weight in dense.items()}
+    if is_experts(module):
+        _experts().select_quantized(module)
+    module.register_state_dict_post_hook(_save)
+    module.register_load_state_dict_pre_hook(_load)
+    for name, weight in dense.items():
         delattr(module, name)
-    module.__class__ = _mixed(kind, module.__class__)
-    module._keep(packed)
+        module.register_buffer(name, PackedTensor(packed[name], weight.dtype, transposed))
 
 
-def scheme_of(model: nn.Module) -> str | None:
-    found = (module._packed.values() for module in model.modules() if isinstance(module, Quantized))
-    return next((weight.scheme for weights in found for weight in weights), None)
+def _save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """As the stock model would load them, and on the host, since the GPU may have no room."""
+    for name, tensor in packed_weights(module).items():
+        if state.get(prefix + name, tensor) is not tensor:  # torch.export asks for the tensors themselves
+            state[prefix + name] = ReadOnly(dense_of(tensor).cpu())
+    if prefix + "bias" in state:
+        state[prefix + "bias"] = state.pop(prefix + "bias")  # behind the weight, as it was
+
+
+def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Packs the loader's own copy of the state, whole, before PyTorch copies any of a weight."""
+    errors = rest[-1]
+    for name, old in packed_weights(module).items():
+        if not isinstance(values := state.get(prefix + name), Tensor) or values.shape != old.shape:
+            continue  # PyTorch says what is wrong
+        try:
+            values = dense_of(values).to(old.device)
+            packed = _pack(values.T if old.transposed else values, _scheme(old))
+            state[prefix + name] = PackedTensor(packed, old.dtype, old.transposed)
+        except (TypeError, ValueError) as error:
+            errors.append(f"cannot quantise {prefix}{name}: {error}")
+            state[prefix + name] = old
+
+
+class _Dequantising(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*(tree_map_only(PackedTensor, dense_of, args) if func in OVERRIDES else args), **(kwargs or {}))
 
 
 @contextlib.contextmanager
-def as_stock(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """Each quantised module runs its own class's code, on weights that are dequantised for the call."""
+def as_stock(model: nn.Module) -> Iterator[None]:
+    """Quantised layers run PyTorch's own kernels, on weights that are dequantised for the call."""
     with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, Quantized):
-                stack.enter_context(temporarily(module, "_as_stock", True))
-                stack.enter_context(temporarily(module, "_dtype", dtype or module._dtype))
+        if scheme_of(model):
+            stack.enter_context(_Dequantising())
+        for module in filter(packed_weights, filter(is_experts, model.modules())):
+            stack.enter_context(temporarily(module.config, _experts().CHOICE, "eager"))
         yield

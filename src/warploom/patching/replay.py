@@ -15,6 +15,7 @@ from warploom.runtime.capture import GraphPool, lock
 from warploom.runtime.settings import settings
 from warploom.torch_private.aten import zero_all
 from warploom.torch_private.dynamo import maybe_mark_dynamic
+from warploom.torch_private.subclasses import inner_tensors
 
 
 class _Layer(StaticLayer):
@@ -82,7 +83,8 @@ class StaticDecoder:
 
     def record(self, compiled: Callable[..., Any], args: Sequence[Any], index: int) -> None:
         """Make `replay` give output `index` of a call that has just run. The graph is kept if the call is the same."""
-        places = [(a.data_ptr(), a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else a for a in args]
+        inputs = (part for argument in args for part in inner_tensors(argument))
+        places = [(a.data_ptr(), a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else a for a in inputs]
         if self.recorded != (wanted := (compiled, places, settings.disable)):
             self.replay = self.recorded = None
             with generating.alone() as alone:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from warploom.compiler.fusion.outcome import Outcome, convolution_fallback_reason, fallback_reason
-from warploom.patching.quantized import Quantized, is_experts, scheme_of
+from warploom.patching.quantized import is_experts, packed_weights, scheme_of
+from warploom.torch_private.subclasses import inner_tensors
 
 _UNMET = "no graph has used it: the calls so far skipped it, or torch.compile could not trace it"
 _KINDS = {"linear": "linear layers", "conv2d": "convolutions"}
@@ -28,7 +29,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 def _forecast(module: nn.Module, experts: Collection[nn.Module]) -> _Row | None:
     """What should become of a module, from its own parameters alone. experts: those that have been switched."""
-    if isinstance(module, Quantized) or module in experts:
+    if packed_weights(module) or module in experts:
         return _Row("moe" if is_experts(module) else "linear")
     matrices = [item for item in module.parameters(recurse=False) if nn.parameter.is_lazy(item) or item.dim() > 1]
     if not matrices:
@@ -64,7 +65,7 @@ class Report:
         modules = dict(model.named_modules())
         self._rows = {name: _forecast(module, experts) for name, module in modules.items()}
         self._scheme, self._unquantized = scheme_of(model), unquantized
-        self._quantized = [name or self._title for name, module in modules.items() if isinstance(module, Quantized)]
+        self._quantized = [name or self._title for name, module in modules.items() if packed_weights(module)]
         self._met: set[str] = set()
         self._graphs = 0
         self._attention: Counter[str | None] = Counter()  # by reason, the most calls in any one graph
@@ -80,9 +81,9 @@ class Report:
         owners: dict[int, list[str]] = {}
         for name, module in () if model is None else model.named_modules():
             if not isinstance(module, nn.Embedding):  # which may share its weight with the output layer
-                packed = [weight.data for weight in module._packed.values()] if isinstance(module, Quantized) else []
-                for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False), *packed):
-                    owners.setdefault(id(tensor), []).append(name)
+                for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                    for held in {id(tensor), *map(id, inner_tensors(tensor))}:  # Dynamo may pass a graph either
+                        owners.setdefault(held, []).append(name)
         for operator, source, fusions, reason in outcomes:
             for name in [] if source is None else owners.get(id(inputs[source]), []):
                 earlier = self._rows.get(name) if name in self._met else None

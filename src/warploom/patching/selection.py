@@ -5,7 +5,6 @@ import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -15,7 +14,7 @@ from warploom.integrations.transformers import IN_PLACE_OF, NAME, experts
 from warploom.ops.attention.scoring import head_fallback_reason
 from warploom.patching.quantized import is_experts
 
-_ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
+_ATTENTION, _EXPERTS = "_attn_implementation_internal", experts.CHOICE
 
 
 class _ConfigCopy(NamedTuple):
@@ -58,14 +57,6 @@ def _fallback_reason(model: Any) -> str | None:
     )
 
 
-def experts_fallback_reason(module: Any) -> str | None:
-    """Why wl.moe cannot serve a module of experts, whatever the call."""
-    plain_gate = getattr(type(module), "_apply_gate", None) is experts.stock._default_apply_gate
-    with torch.no_grad():
-        reason = experts._fallback_reason(module, plain_gate, module.down_proj, module.down_proj)
-    return reason or fallback_reason("moe", module.down_proj)
-
-
 class Selection:
     """The model's modules hold shallow copies of their configs until `undo`."""
 
@@ -106,7 +97,7 @@ class Selection:
         current = vars(model.config).get(_EXPERTS)
         known = None, NAME, *experts._IN_PLACE_OF, *experts._IN_PLACE_OF.values()
         reason = None if current in known else f"it uses {current}"
-        if reason := reason or next(filter(None, map(experts_fallback_reason, found)), None):
+        if reason := reason or next(filter(None, map(experts.module_fallback_reason, found)), None):
             self.notes.append(f"{type(model).__name__} keeps its experts_implementation: {reason}.")
         else:
             self.experts += found

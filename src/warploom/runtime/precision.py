@@ -11,3 +11,9 @@ def exact_dtype(dtype: torch.dtype) -> torch.dtype:
 def without_autocast(x: torch.Tensor) -> torch.autocast:
     """Autocast would take a reference's matmuls back to 16 bits."""
     return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
+
+
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """What autocast would give PyTorch's own GEMM."""
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor

@@ -32,6 +32,10 @@ def mark_copy_on_write(tensor: Tensor) -> None:
     torch._lazy_clone(tensor)  # the clone is dropped at once, so a write will have nothing to copy
 
 
+def has_static_address(tensor: Any) -> bool:
+    return hasattr(tensor, "_dynamo_static_input_type")
+
+
 def mark_static_address(tensor: Tensor) -> None:
     """Or Inductor's CUDA graphs would copy it at every replay. torch._dynamo's function would import Dynamo."""
     vars(tensor).setdefault("_dynamo_static_input_type", "unguarded")

@@ -1,5 +1,6 @@
 """Transformers' `experts_implementation="warploom"`, for its 16-bit experts and for those of FP8 checkpoints."""
 
+import copy
 import functools
 import inspect
 from typing import Any
@@ -14,10 +15,9 @@ from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.compiler.masks import count_fallback
 from warploom.formats.blockwise import FP8_BLOCKWISE
 from warploom.formats.packed import PackedWeight, Weight
-from warploom.gemm.policies.operand_b import SCALE_BLOCK
-from warploom.ops.dispatch import dispatch
 from warploom.ops.gradients import wanting_gradients
-from warploom.ops.moe.api import MoeCall
+from warploom.ops.moe.api import moe
+from warploom.runtime.precision import autocast
 
 _ACTIVATIONS: dict[Any, str] = {nn.SiLU: "silu", nn.ReLU: "relu"} | {
     ACT2CLS[theirs]: ours
@@ -38,6 +38,8 @@ _FLAGS = (
 )
 # The names under which wl.optimize selects these experts, by the implementation that they then stand in for.
 _IN_PLACE_OF = {name: f"warploom+{name}" for name in ("auto", "eager", "grouped_mm", "batched_mm")}
+_QUANTIZED = "warploom+quantized"
+CHOICE = "_experts_implementation_internal"  # the config's field that holds one of these names
 _FP8_GATE_OPTIONS = "swiglu_alpha", "limit", "gate_softcap"
 
 
@@ -60,9 +62,17 @@ def _fallback_reason(module: Any, plain_gate: bool, x: Tensor, weights: Tensor) 
     return None
 
 
+def module_fallback_reason(module: Any) -> str | None:
+    """Why wl.moe cannot serve a module of experts, whatever the call."""
+    plain_gate = getattr(type(module), "_apply_gate", None) is stock._default_apply_gate
+    with torch.no_grad():
+        reason = _fallback_reason(module, plain_gate, module.down_proj, module.down_proj)
+    return reason or fallback_reason("moe", module.down_proj)
+
+
 def _on_kernels(module: Any, x: Tensor, gate_up: Weight, down: Weight, ids: Tensor, weights: Tensor) -> Tensor:
     weights = weights if weights.dtype is x.dtype else weights.float()
-    return dispatch(MoeCall(x, gate_up, down, ids, weights, str(_activation(module))))
+    return moe(x, gate_up, down, ids, weights, activation=str(_activation(module)))
 
 
 def _dense_fallback_reason(module: Any, x: Tensor, weights: Tensor) -> str | None:
@@ -92,11 +102,26 @@ def _experts_if_able(
     return stock.ALL_EXPERTS_FUNCTIONS[former](module, x, ids, weights)
 
 
+def _quantized_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    x, ids, weights = autocast(hidden_states), top_k_index, top_k_weights
+    if not _activation(module):  # it has since been replaced, or given a hook
+        x = count_fallback(x, "the model's experts have an activation of their own", "moe")
+        return inspect.unwrap(type(module).forward)(module, x, ids, weights)
+    return _on_kernels(module, x, module.gate_up_proj, module.down_proj, ids, weights).to(hidden_states.dtype)
+
+
+def select_quantized(module: Any) -> None:
+    """In a config of its own, since any other implementation would dequantise all the experts at every call."""
+    module.config = copy.copy(module.config)
+    vars(module.config)[CHOICE] = _QUANTIZED
+
+
 def _fp8_fallback_reason(module: Any) -> str | None:
     if module.down_proj.dtype is not torch.float8_e4m3fn or not module.down_proj_scale_inv.is_floating_point():
         return f"the model's experts are {module.down_proj.dtype}, with scales of {module.down_proj_scale_inv.dtype}"
-    if tuple(module.block_size or ()) != (SCALE_BLOCK, SCALE_BLOCK) or module.down_proj.shape[2] % SCALE_BLOCK:
-        return f"the model's FP8 experts are not scaled in whole blocks of {SCALE_BLOCK} x {SCALE_BLOCK}"
+    rows, columns = FP8_BLOCKWISE.granularity
+    if tuple(module.block_size or ()) != (rows, columns) or module.down_proj.shape[2] % rows:
+        return f"the model's FP8 experts are not scaled in whole blocks of {rows} x {columns}"
     return None if module.activation_scheme == "dynamic" else "the model has fixed scales for its activations"
 
 
@@ -113,6 +138,7 @@ def _fp8_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
 
 def register(name: str) -> None:
     stock.ExpertsInterface.register(name, _experts)
+    stock.ExpertsInterface.register(_QUANTIZED, _quantized_experts)
     for former, ours in _IN_PLACE_OF.items():
         stock.ExpertsInterface.register(ours, functools.partial(_experts_if_able, former))
     # Transformers 5.0 has no such registry, and its FP8 module cannot be imported without Triton.
