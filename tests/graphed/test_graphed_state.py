@@ -437,3 +437,6 @@ def test_a_quantised_layer_is_loaded_in_place_and_replaced(device, captures, wat
         assert torch.equal(run(x), layer(x)) and len(captures) == 1
         layer.weight = other.weight
         assert torch.equal(run(x), layer(x)) and len(captures) == 2
+        if watch:  # Dynamo's weak references forbid a swap
+            convert(stock, "w8a16"), torch.utils.swap_tensors(layer.weight, stock.weight)
+            assert torch.equal(run(x), layer(x))

@@ -33,20 +33,21 @@ class Memory:
 
     def __init__(self, items: Sequence[Any], device: torch.device) -> None:
         self._dense = [isinstance(item, Tensor) and has_memory(item) and item.device == device for item in items]
-        self._packed = [isinstance(item, PackedTensor) and item.device == device for item in items]  # its parts stay
+        self._packed = [isinstance(item, PackedTensor) and item.device == device for item in items]
         self._other = [not (dense or packed) for dense, packed in zip(self._dense, self._packed, strict=True)]
         parts = chain.from_iterable(map(inner_tensors, compress(items, self._packed)))
         self.tensors: list[Tensor] = [*compress(items, self._dense), *parts]
         # A compiler may have made a packed copy of a weight.
         self._weights = [t for t in self.tensors if isinstance(t, nn.Parameter) and not t.is_inference()]
-        self._kept = list(items), [tensor.untyped_storage() for tensor in self.tensors]  # so no address is reused
+        storages = [tensor.untyped_storage() for tensor in self.tensors]
+        self._kept = list(items), storages, [*map(vars, compress(items, self._packed))]  # so no address is reused
         self._seen = self._read(items)
 
     def _read(self, items: Sequence[Any]) -> list[Any]:
         """Runs no Python for each weight."""
         return [
             [*map(Tensor.data_ptr, compress(items, self._dense))],
-            [*map(id, compress(items, self._packed))],
+            [*map(id, map(vars, compress(items, self._packed)))],  # its parts change only with its __dict__
             [*map(version, self._weights)],
             [*map(_value, compress(items, self._other))],
             _switches(),
