@@ -10,8 +10,9 @@ from gemm.launch_twin import config
 
 import warploom as wl
 from warploom.gemm.program import PRIMITIVES
-from warploom.runtime.compiler import Kernel, compile_kernel
-from warploom.runtime.plan import dry_run
+from warploom.runtime.arguments import Record
+from warploom.runtime.compiler import CompilerError, Kernel, compile_kernel
+from warploom.runtime.plan import assemble, dry_run
 from warploom.runtime.target import H100
 
 
@@ -183,6 +184,19 @@ def test_each_epilogue_primitive(name):
         return h.trace.apply(name, *(h, other, h)[: PRIMITIVES[name].arity])
 
     assert_clean(lambda: wl.linear(half(32, K), half(64, K), epilogue=epilogue, operands=(half(64),)), every_size=False)
+
+
+def test_an_omitted_argument_takes_no_bytes_and_a_misspelt_one_does_not_compile():
+    def asking(name):
+        entry = f"""static_assert(PRESENT<decltype(Arguments::rows)> && !PRESENT<decltype(Arguments::{name})>);
+        extern "C" __global__ void ask() {{}}"""
+        kernel, packed = assemble("ask", "include/types.cuh", {}, Record("Arguments", bias=None, rows=7), entry)
+        assert len(packed.data) == 4
+        return kernel
+
+    compile_kernel(asking("bias"))
+    with pytest.raises(CompilerError, match='no member "bais"'):
+        compile_kernel(asking("bais"))
 
 
 def test_the_gate_sees_a_stack_frame():

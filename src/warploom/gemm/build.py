@@ -9,7 +9,7 @@ from warploom.gemm.arguments import arguments_of, operand_views
 from warploom.gemm.problem import Problem
 from warploom.gemm.tiles import TWO_GROUP_REGISTERS, Tiling, Variant, pipeline_of
 from warploom.runtime.arguments import C_TYPES
-from warploom.runtime.plan import Launch, assemble
+from warploom.runtime.plan import Constants, Launch, assemble
 
 WORKING_REGISTERS = 56  # that an epilogue needs beside the accumulators and its inputs
 SMALL_M_INPUTS = 16  # registers that a small-M tile can spare for inputs read early
@@ -26,7 +26,7 @@ def _type(name: str, *first: str, **options: bool | int | torch.dtype) -> str:
 def _mma(problem: Problem, variant: Variant) -> str:
     dtype, shape = problem.x.dtype, variant.shape
     sums = torch.float32 if dtype.is_floating_point else torch.int32
-    options = {"Element": dtype, "Sum": sums, "SWAP_AB": shape.swap_ab, "BLOCKS": shape.mma_blocks}
+    options: Constants = {"Element": dtype, "Sum": sums, "SWAP_AB": shape.swap_ab, "BLOCKS": shape.mma_blocks}
     if variant.b.promote:
         return _type("PromotedWgmma", "Config", **options)
     return _type("Wgmma", "Config", **options, IN_FLIGHT=variant.in_flight)

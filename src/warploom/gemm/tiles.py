@@ -10,6 +10,7 @@ from warploom.gemm.policies.operand_b import OperandB
 from warploom.gemm.shapes import MAX_STAGES, Shape
 from warploom.gemm.wgmma import LINE_BYTES, SLAB, WARP_ROWS
 from warploom.pipeline import Buffer, Peers, Pipeline, Plan, Role, Steps, Tiles
+from warploom.pipeline.declare import Use
 from warploom.pipeline.registers import GROUP_WARPS, LANES
 from warploom.runtime.integers import round_up
 
@@ -138,7 +139,8 @@ def _declare(variant: Variant, epilogue_stages: int) -> Pipeline:
     if a.gathered:
         fills.append(producer.writes(*a_buffers))
     mainloop = Steps(*fills, consumer.reads(*a_buffers, b_tile, *b_buffers, in_flight=variant.in_flight))
-    phases = [*a.prologue(consumer, a_buffers, b), Tiles(mainloop, *map(consumer.keeps, staging + row_sums))]
+    tiles = Tiles(mainloop, *map(consumer.keeps, staging + row_sums))
+    phases: list[Use | Tiles] = [*a.prologue(consumer, a_buffers, b), tiles]
     if shape.can_split:
         most_warps = max(round_up(consumer.warps, splits) for splits in SPLITS)  # whose values one block receives
         values = shape.accumulators // shape.mma_blocks * (shape.mma_blocks + len(row_sums))
