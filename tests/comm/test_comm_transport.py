@@ -22,6 +22,7 @@ from warploom.comm.kernels.workspace import Workspace
 from warploom.runtime import driver
 from warploom.runtime.cache import CacheMiss
 from warploom.runtime.settings import settings
+from warploom.torch_private import cuda
 
 CONTEXT = plan.CommContext(Workspace(1 << 20, 3), 132, rank=1, seconds=2.5, workspaces=(1 << 40, 2 << 40, 3 << 40))
 OFFSETS = [-4096, 0, 8192]
@@ -59,9 +60,9 @@ def gpu(monkeypatch):
         return gpu.stream in gpu.capturing
 
     for owner, name, value in (
-        (torch._C, "_cuda_getDevice", lambda: None),
-        (torch._C, "_cuda_getCurrentRawStream", lambda _: id(gpu.stream)),
-        (torch._C, "_cuda_isCurrentStreamCapturing", capturing),
+        (cuda, "current_device", lambda: None),
+        (cuda, "current_raw_stream", lambda _: id(gpu.stream)),
+        (cuda, "is_capturing", capturing),
         (torch.cuda, "is_current_stream_capturing", capturing),
         (torch.cuda, "current_stream", lambda: gpu.stream),
         (torch.cuda, "stream", on),

@@ -12,7 +12,7 @@ from manual_pages import PAGES, ROOT, anchors, blocks, links, text_of
 
 import warploom as wl
 from warploom import cli
-from warploom.bench import suites
+from warploom.bench import SUITES
 from warploom.runtime.settings import OPERATORS
 
 chart = SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/headline_chart.py"))
@@ -51,7 +51,7 @@ def test_the_public_names_are_all_described_and_no_others():
     "page, form, names",
     [
         ("commands", "| [`warploom {}`]", cli.COMMANDS),
-        ("commands", "`{}`", suites.NAMES),
+        ("commands", "`{}`", SUITES),
         ("commands", '`"{}"`', OPERATORS),
     ],
     ids=["commands", "suites", "disable"],

@@ -7,6 +7,7 @@ import torch
 
 from warploom.runtime import driver, launch
 from warploom.runtime.plan import Plan
+from warploom.torch_private import cuda
 
 
 def test_a_launch_goes_to_its_tensors_device_and_leaves_the_current_one(monkeypatch):
@@ -19,8 +20,8 @@ def test_a_launch_goes_to_its_tensors_device_and_leaves_the_current_one(monkeypa
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device", switch)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", "stream of {}".format, raising=False)
+    monkeypatch.setattr(cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(cuda, "current_raw_stream", "stream of {}".format)
     monkeypatch.setattr(launch, "allocate", lambda *_: seen.append(current[-1]) or torch.empty(1))
     runner = launch.Runner(Plan((), 16), torch.device("cuda", 1), (1,), torch.float16)
     runner.launchers = [lambda addresses, numbers, stream: seen.append((current[-1], stream))]

@@ -14,6 +14,7 @@ from warploom import pipeline as pl
 from warploom.pipeline import kernel as kernels
 from warploom.runtime import driver, launch
 from warploom.runtime.alarm import Alarm
+from warploom.torch_private import cuda
 
 
 @pytest.fixture
@@ -47,8 +48,8 @@ def test_a_cooperative_kernel_is_given_its_alarm_and_its_scratch(no_gpu, monkeyp
     monkeypatch.setattr(pl.Kernel, "resident_blocks", lambda *_: 8)
     monkeypatch.setattr(launch, "allocate", allocate)
     monkeypatch.setattr(launch, "detours", [lambda launch, _, addresses, *__: launched.append(addresses)])
-    for name in "_cuda_getDevice", "_cuda_getCurrentRawStream":
-        monkeypatch.setattr(torch._C, name, Mock(return_value=None), raising=False)
+    for name in "current_device", "current_raw_stream":
+        monkeypatch.setattr(cuda, name, Mock(return_value=None))
     kernel, x = pl.Kernel("late", "", {"x": torch.float32, "n": int}, threads=32, cooperative=True), torch.empty(4)
     grid = kernel._record({}).fields["grid"].fields
     for report in kernel.check, lambda: kernel(8, x=x, n=3):

@@ -26,6 +26,7 @@ from warploom.runtime import target as device
 from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
 from warploom.runtime.target import H100
+from warploom.torch_private import cuda
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "split_heads.py"
 LINEARS = [(1, 512, 4096), (300, 1024, 768), (2048, 4096, 256)]
@@ -166,7 +167,7 @@ def test_a_call_is_planned_for_its_streams_group_and_remembered_apart(monkeypatc
     monkeypatch.setattr(fallback, "has_kernel", lambda *_, **__: True)
     monkeypatch.setattr(launch.Runner, "__call__", lambda runner, *_: runner)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: current[0], raising=False)
+    monkeypatch.setattr(cuda, "current_raw_stream", lambda _: current[0])
     monkeypatch.setattr(device, "describe_card", lambda _: H100)
     for sms in range(8, 129, 8):
         monkeypatch.setitem(device.group_streams, sms, part(sms))

@@ -1,7 +1,11 @@
 """Measurement and reports, for the commands. Private. Importing the package itself needs no torch."""
 
 import contextlib
+import pkgutil
 import sys
+
+# Listed without being imported, so that --help needs no torch.
+SUITES = tuple(module.name for module in pkgutil.iter_modules([f"{__path__[0]}/suites"]))
 
 
 class Refusal(Exception):

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.bench import Refusal
-from warploom.bench.suites import NAMES
+from warploom.bench import SUITES, Refusal
 from warploom.bench.timing import Function
 
 Shape = tuple[int, ...]
@@ -65,7 +64,7 @@ def inductor(function: Function) -> Function:
 
 def select(names: Sequence[str], shapes: Sequence[Shape]) -> list[Entry]:
     """The cases of the named suites, or of all: on the given shapes that fit each, or else on its standard ones."""
-    suites: dict[str, Suite] = {name: import_module(f"warploom.bench.suites.{name}").SUITE for name in names or NAMES}
+    suites: dict[str, Suite] = {name: import_module(f"warploom.bench.suites.{name}").SUITE for name in names or SUITES}
     takes = ", ".join(f"{name} takes {suite.axes}" for name, suite in suites.items())
     for shape in shapes:
         if not any(suite.fits(shape) for suite in suites.values()):

@@ -16,8 +16,8 @@ from warploom.calibration.original import Original, same_but_for_rounding
 from warploom.calibration.outline import Step, difference
 from warploom.calibration.report import Report
 from warploom.ops import gradients
-from warploom.runtime.tracing import refuse_tangents
 from warploom.torch_private.pytree import tree_unflatten
+from warploom.torch_private.tracing import refuse_tangents
 
 _VERSION = 2  # of the state dict
 

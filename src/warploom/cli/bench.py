@@ -8,9 +8,8 @@ from pathlib import Path
 
 from rich.table import Table
 
-from warploom.bench import Refusal, baseline, record
+from warploom.bench import SUITES, Refusal, baseline, record
 from warploom.bench.record import OURS, Result, Run
-from warploom.bench.suites import NAMES
 from warploom.cli import bench_collectives, options
 from warploom.cli.output import Outcome, facts, table
 from warploom.runtime.files import check_writable
@@ -20,7 +19,7 @@ _SUITE_OPTIONS = ("shape", "save", "load", "baseline", "chart")
 
 
 def _suite(text: str) -> str:
-    if text not in (known := (*NAMES, bench_collectives.NAME)):
+    if text not in (known := (*SUITES, bench_collectives.NAME)):
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(known)}")
     return text
 
@@ -37,7 +36,7 @@ def _tolerance(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    suites = f"any of {', '.join(NAMES)} (default: all); or {bench_collectives.NAME}, alone"
+    suites = f"any of {', '.join(SUITES)} (default: all); or {bench_collectives.NAME}, alone"
     add("suites", nargs="*", type=_suite, metavar="SUITE", help=suites)
     add("--shape", type=options.shape, action="append", default=[], help="MxNxK, or a suite's own form; repeatable")
     options.add_dtype(parser, "default: bfloat16", (*options.DTYPES, "float32"))

@@ -18,6 +18,7 @@ from warploom.ops.linear.plan import record_calls
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.plan import dry_run, dry_runs
 from warploom.runtime.target import Target
+from warploom.torch_private.dynamo import BackendCompilerFailed, TorchRuntimeError
 from warploom.torch_private.inductor import interpreted
 
 # An axis of size 1 drops out of a graph and of a tensor's layout, so each is tried both ways.
@@ -34,7 +35,7 @@ class _PlanOnly(Interpreter):
 def _in_both_layouts(model: Any, inputs: dict[str, torch.Tensor]) -> None:
     """Contiguous weights need packing kernels. Some models do not run channels-last, and so need no kernel for it."""
     model(**lay_out(model, inputs, torch.contiguous_format))
-    with contextlib.suppress(torch._dynamo.exc.TorchRuntimeError):
+    with contextlib.suppress(TorchRuntimeError):
         model(**lay_out(model, inputs, torch.channels_last))
 
 
@@ -67,7 +68,7 @@ def _perform(checkpoint: Checkpoint, title: str, runs: dict[str, Callable[[], An
         progress(f"Tracing {title}: {label} ...")
         try:
             run()
-        except torch._dynamo.exc.BackendCompilerFailed:
+        except BackendCompilerFailed:
             raise
         except Exception as error:  # a model can fail in any way on inputs that it was not made for
             raise checkpoint.cannot_run(error) from error

@@ -23,7 +23,8 @@ from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_shape, whole
 from warploom.runtime.counters import counters, fall_back
 from warploom.runtime.target import hopper_gpu
-from warploom.runtime.tracing import refuse_tracers
+from warploom.torch_private.c10d import unwrapped
+from warploom.torch_private.tracing import refuse_tracers
 
 Timeout = float | timedelta
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
@@ -84,7 +85,7 @@ class Communicator:
                 "init_process_group, or use wl.local_ranks for ranks on one GPU"
             )
         group = dist.group.WORLD if group is None else group
-        if not isinstance(group := getattr(group, "_inner", group), dist.ProcessGroup):
+        if not isinstance(group := unwrapped(group), dist.ProcessGroup):
             raise TypeError(f"group must be a process group that this rank is in, not {group!r}")
         self.rank, self.size, self.device = group.rank(), group.size(), _device(device)
         self._bootstrap = bootstrap.Bootstrap(group, self.device)

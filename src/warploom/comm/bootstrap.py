@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from warploom.comm import symmetric
 from warploom.comm.call import ALGORITHMS, MAX_RANKS, WITHOUT_NVLS
 from warploom.comm.kernels import plan
 from warploom.comm.kernels.plan import CommContext
@@ -20,6 +19,7 @@ from warploom.comm.selftest import self_test
 from warploom.comm.transport import Transport, load
 from warploom.runtime.cache import CacheMiss
 from warploom.runtime.target import describe_card, unsupported
+from warploom.torch_private import symmetric_memory as symmetric
 
 T = TypeVar("T")
 _BOOT = Path("/proc/sys/kernel/random/boot_id")

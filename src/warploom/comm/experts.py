@@ -25,7 +25,7 @@ from warploom.runtime.integers import round_up
 from warploom.runtime.launch import signature
 from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.precision import exact_dtype
-from warploom.runtime.tracing import refuse_tracers
+from warploom.torch_private.tracing import refuse_tracers
 
 
 class Rank(Protocol):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from warploom.comm import faults
 from warploom.comm.call import Call, Operands, Reduction
 from warploom.ops.norm.reference import normalise
+from warploom.torch_private.c10d import device_types
 
 _TAG = 0x776C  # keeps the handshake apart from the caller's own messages
 _TICK = 0.01  # seconds. Gloo rounds a timeout down to milliseconds, and takes 0 for its default
@@ -68,7 +69,7 @@ class GroupFallback:
 
     def _handshake(self, call: Call, nbytes: int, operands: Operands) -> None:
         """As between the kernels. On a GPU it would make the host wait, so there the group's rules hold."""
-        if torch.device("cpu") not in self.group._device_types:
+        if torch.device("cpu") not in device_types(self.group):
             raise ValueError(
                 f"{call.collective} was called on the CPU, but the group has no backend for it: move the tensors to "
                 "the GPU, or make the group with 'cpu:gloo,cuda:nccl'"

@@ -22,6 +22,7 @@ from warploom.runtime.layout import VECTOR_BYTES
 from warploom.runtime.plan import Launch
 from warploom.runtime.settings import settings
 from warploom.runtime.target import current_group
+from warploom.torch_private import cuda
 
 _OUTCOME = (2,), (1,), torch.float32
 _ZEROS = [0] * MAX_RANKS
@@ -105,7 +106,7 @@ class Transport:
         return [address + offset for offset in offsets] + _ZEROS[len(offsets) :]
 
     def run(self, call: Call, nbytes: int, operands: Operands) -> Reduction | None:
-        if torch._C._cuda_getDevice() != self.index:
+        if cuda.current_device() != self.index:
             with torch.cuda.device(self.index):
                 return self.run(call, nbytes, operands)
         output, source, residual, norm, received, sent = operands
@@ -127,9 +128,9 @@ class Transport:
 
         strides = tuple([None if t is None else CONTIGUOUS if t.is_contiguous() else Strides.of(t) for t in tensors])
         key = call, self._count_blocks(call, nbytes), strides, direct_at is not _ZEROS, centre, fp32
-        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        stream = cuda.current_raw_stream(self.index)
         with self._lock:
-            capturing = torch._C._cuda_isCurrentStreamCapturing()
+            capturing = cuda.is_capturing()
             if self._caller != (caller := (threading.current_thread(), stream, capturing)):
                 self._change_caller(capturing)
                 self._caller = caller

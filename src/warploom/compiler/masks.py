@@ -13,8 +13,8 @@ from torch.nn import functional
 from warploom.ops import fallback, library
 from warploom.ops.attention.dense import AttentionCall, attention
 from warploom.runtime.precision import exact_dtype
-from warploom.runtime.tracing import capturing
 from warploom.torch_private import dynamo_records
+from warploom.torch_private.cuda import capturing
 
 _STEP_ELEMENTS = 2**24  # of a mask at a time
 _HOLES = "the mask has holes or biases, and so is not one range of keys for each query"

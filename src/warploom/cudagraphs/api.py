@@ -18,10 +18,9 @@ from warploom.ops.gradients import GradientGuard
 from warploom.runtime import capture
 from warploom.runtime.checks import whole
 from warploom.runtime.target import current_group, group_streams
-from warploom.runtime.tracing import compiling_here
 from warploom.torch_private.cuda import capturing
-from warploom.torch_private.dispatcher import is_jit_tracing
 from warploom.torch_private.pytree import tree_unflatten
+from warploom.torch_private.tracing import compiling_here, is_jit_tracing
 
 MAX_SIGNATURES = 16
 MAX_CACHED_CALLS = 4096

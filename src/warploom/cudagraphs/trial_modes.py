@@ -14,7 +14,7 @@ from warploom.cudagraphs.inspection import dense_in, has_memory
 from warploom.ops.aliasing import span
 from warploom.runtime.launch import on_references
 from warploom.torch_private.aten import TO_COPY
-from warploom.torch_private.dispatcher import OpOverload, TorchDispatchMode, by_name
+from warploom.torch_private.dispatcher import OpOverload, TorchDispatchMode, by_name, direct_call
 from warploom.torch_private.pytree import tree_leaves, tree_map, tree_map_only
 
 # These would end the CUDA context over a value that they dislike.
@@ -41,9 +41,9 @@ class Probe(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.storages.update(tensor.untyped_storage() for tensor in dense_in((args, kwargs)))
-        if self.steady and hasattr(func, "_direct"):  # one of ours, whose reference is made of PyTorch's operators
+        if self.steady and (ours := direct_call(func)):  # its reference is made of PyTorch's operators
             with _references(), Probe(steady=True):
-                return func._direct(*args, **kwargs)
+                return ours(*args, **kwargs)
         if not isinstance(func, OpOverload) or func.namespace != "aten":
             return func(*args, **kwargs)
         name, named = func.overloadpacket.__name__, by_name(func, args, kwargs)

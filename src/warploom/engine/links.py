@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from warploom.comm.faults import CommunicatorError, named
+from warploom.torch_private.c10d import register_only_backend
 
 _LENGTH_BYTES, _FIRST_BYTES = 8, 64  # a step with no news fits the first message
 _NEWS, _NEVER_SENT = range(2)  # tags
@@ -77,8 +78,7 @@ class ProcessLink:
     def as_group(self) -> dist.ProcessGroup:
         """The same connections, for collectives on the CPU. torch.distributed keeps no reference to it."""
         group, kind = dist.ProcessGroup(self.store, self.rank, self.size), dist.ProcessGroup.BackendType.GLOO
-        group._register_backend(torch.device("cpu"), kind, self.gloo)
-        group._set_default_backend(kind)
+        register_only_backend(group, torch.device("cpu"), kind, self.gloo)
         return group
 
     @contextlib.contextmanager

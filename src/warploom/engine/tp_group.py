@@ -15,6 +15,7 @@ from warploom.comm.faults import CommunicatorError
 from warploom.comm.local import LocalBootstrap
 from warploom.engine.links import ProcessLink, ThreadLink, lost
 from warploom.runtime import capture
+from warploom.torch_private import c10d
 
 Facts = dict[str, Any]
 # Ranks agree before each step, so a collective never has long to wait. A peer that loads may take much longer.
@@ -103,8 +104,8 @@ class ProcessTPGroup(TPGroup):
 
     def __init__(self, group: dist.ProcessGroup, comm: Communicator | None) -> None:
         super().__init__(group.rank(), group.size(), comm)
-        backend: Any = group._get_backend(group._device_types[0])
-        self.group, self.seconds = group, comm._seconds if comm else backend.options._timeout.total_seconds()
+        backend, *_ = c10d.backends(group).values()
+        self.group, self.seconds = group, comm._seconds if comm else c10d.timeout_of(backend).total_seconds()
         self.link, self.stopped = ProcessLink(group, self.seconds), False
 
     def _handshake(self, value: Any = None, *, error: str | None = None) -> list[Any]:
@@ -197,7 +198,7 @@ def join(group: Any) -> TPGroup | None:
             return LocalTPGroup(group, group._bootstrap)
         return ProcessTPGroup(group._bootstrap.group, group) if group.size > 1 else None
     if isinstance(group, dist.ProcessGroup):
-        return ProcessTPGroup(getattr(group, "_inner", group), None) if group.size() > 1 else None
+        return ProcessTPGroup(c10d.unwrapped(group), None) if group.size() > 1 else None
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("group does not include this rank")
     if group is not None:

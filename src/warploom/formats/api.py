@@ -17,8 +17,8 @@ from warploom.formats.registry import QUANTIZED, quantized_format
 from warploom.formats.tensor import PackedTensor, dense_of, packed_of
 from warploom.formats.two_four import TWO_FOUR
 from warploom.runtime.checks import FLOATS, check_axes, check_matrix_extents, check_tensor
-from warploom.runtime.tracing import being_traced, readable
 from warploom.torch_private.pytree import GetAttrKey, register_pytree_node
+from warploom.torch_private.tracing import being_traced, readable
 
 _SCALE_DTYPES = (*FLOATS, torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.float8_e5m2)
 

@@ -11,8 +11,8 @@ from warploom.formats.format import ROWS, Parts, Shape, WeightFormat
 from warploom.formats.registry import FORMATS
 from warploom.runtime.checks import FLOATS, check_shape, check_tensor
 from warploom.runtime.precision import exact_dtype
-from warploom.runtime.tracing import being_traced, readable
 from warploom.torch_private.pytree import GetAttrKey, register_pytree_node
+from warploom.torch_private.tracing import being_traced, readable
 
 DENSE = "dense"  # in place of a format's name, in an operator's schema
 

@@ -10,7 +10,7 @@ from warploom.formats.chunks import check_finite, chunks, refuse
 from warploom.formats.format import ROWS, Parts, Shape, WeightFormat
 from warploom.gemm.policies.operand_b import LARGEST
 from warploom.runtime.precision import exact_dtype
-from warploom.runtime.tracing import being_traced
+from warploom.torch_private.tracing import being_traced
 
 _LEAST_SCALE = 2.0**-126
 _E4M3_NAN = 0x7F  # all the bits but the sign

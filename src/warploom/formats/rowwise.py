@@ -10,7 +10,7 @@ from warploom.formats.format import ROWS, Part, Parts, Shape, View
 from warploom.formats.quantized import QuantizedFormat, quantize_rows
 from warploom.gemm.policies.operand_b import Dequantised, Fp8, Int8
 from warploom.runtime.precision import exact_dtype
-from warploom.runtime.tracing import readable
+from warploom.torch_private.tracing import readable
 
 
 class Rowwise(QuantizedFormat):

@@ -11,6 +11,7 @@ from torch import Tensor
 from warploom.formats.packed import PackedWeight
 from warploom.formats.registry import FORMATS
 from warploom.torch_private import subclasses
+from warploom.torch_private.aten import TO_COPY
 from warploom.torch_private.dispatcher import by_name, parameters
 from warploom.torch_private.pytree import tree_leaves, tree_map_only
 from warploom.torch_private.tensors import mark_static_address, shares_storage, without_subclass_overrides
@@ -163,7 +164,7 @@ class PackedTensor(_Protected):
             return tensor
         if func.overloadpacket is aten.to:  # which arrives whole in inference mode
             return func.decompose(*args, **kwargs)
-        if func is aten._to_copy.default and (dtype := kwargs.get("dtype") or tensor.dtype).is_floating_point:
+        if func is TO_COPY and (dtype := kwargs.get("dtype") or tensor.dtype).is_floating_point:
             moved = packed_of(tensor).to(kwargs.get("device") or tensor.device, copy=True)
             return cls(moved, dtype, tensor.transposed)
         if func in (aten.detach.default, aten.alias.default):

@@ -17,7 +17,7 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from warploom.gemm.program import NUMBER, OPERAND, PRIMITIVES, PRODUCT, Program, Step
-from warploom.runtime.tracing import compiling_here, recording
+from warploom.torch_private.tracing import compiling_here, recording
 
 MAX_STEPS = 256
 _NUMBERS = (float, int, Real)  # the first two only spare the abstract class's slow check

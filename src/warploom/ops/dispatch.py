@@ -13,8 +13,8 @@ from warploom.runtime.plan import Plan, dry_runs
 from warploom.runtime.precision import without_autocast
 from warploom.runtime.settings import settings
 from warploom.runtime.target import describe
-from warploom.runtime.tracing import being_traced, intercepted
 from warploom.torch_private.tensors import any_requires_grad
+from warploom.torch_private.tracing import being_traced, intercepted
 
 _cache = RunnerCache()
 
@@ -51,7 +51,8 @@ class _Runner(Runner):
 
 def dispatch(call: Call) -> Any:
     tensors = call.tensors()
-    if is_dynamo_compiling() or intercepted(tensors):
+    # What intercepts a call does see the reference, which serves the tensors that no kernel can read.
+    if is_dynamo_compiling() or (intercepted(tensors) and signature(tensors, []) is not None):
         return call.trace()
     if not (torch.is_grad_enabled() and any_requires_grad(*tensors) and fallback.all_plain(tensors)):
         return run(call, tensors)

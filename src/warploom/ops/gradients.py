@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from warploom.torch_private.tensors import base
+
 write_listeners: dict[int, Callable[[Any], None]] = {}  # by thread
 NO_GRADIENT = "warploom's operators are for inference and have no gradient; detach their inputs"
 
@@ -40,8 +42,7 @@ def guard(result: Any, wanting: list[torch.Tensor]) -> Any:
 
 def check_writable(out: torch.Tensor, name: str = "out") -> None:
     """Autograd would refuse this too, but only after the kernel had written."""
-    base = out if out._base is None else out._base
-    if base.requires_grad and base.is_leaf:
+    if base(out).requires_grad and base(out).is_leaf:
         raise ValueError(
             f"{name} is a leaf tensor that requires grad, or a view of one; write it under torch.no_grad()"
         )

@@ -1,16 +1,14 @@
 """The `warploom::` operators of torch.library, which stand for calls in a traced graph."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from warploom.ops.gradients import NO_GRADIENT, guard, wanting_gradients
-from warploom.runtime.tracing import refuse_tangents, tensors_in
-
-_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # the dispatch key of torch.func, which no other call meets
+from warploom.torch_private.dispatcher import announce_to_inductor, set_direct_call
+from warploom.torch_private.pytree import tensors_in
+from warploom.torch_private.tracing import FUNCTORCH_KEY, is_exporting, is_tracked_by_functorch, refuse_tangents
 
 # The low-level registration: torch.library.custom_op would add about 10 microseconds to every call.
 library = torch.library.Library("warploom", "FRAGMENT")
@@ -29,22 +27,20 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
     def transformed(keys: Any, *arguments: Any) -> Any:
         """torch.func unwraps the tensors on their way to `guarded`, which would then miss their derivatives."""
         refuse_tangents(arguments)
-        if any(map(torch._C._functorch.is_gradtrackingtensor, wanting_gradients(tensors_in(arguments)))):
+        if any(map(is_tracked_by_functorch, wanting_gradients(tensors_in(arguments)))):
             raise RuntimeError(NO_GRADIENT)
         return transform.call_boxed(keys, *arguments)
 
     def traced(*arguments: Any) -> Any:
-        """torch 2.11's Inductor prints all that leads to an unknown operator, in time exponential in the depth."""
-        if lowering := sys.modules.get("torch._inductor.lowering"):
-            lowering.FALLBACK_ALLOW_LIST.add(f"warploom::{name}")
+        announce_to_inductor(f"warploom::{name}")
         return fake(*arguments)
 
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     library.impl(name, guarded, "CompositeExplicitAutograd")
     torch.library.register_fake(f"warploom::{name}", traced, lib=library)
-    transform = torch.library.get_kernel(f"warploom::{name}", _TRANSFORMS)
-    library.impl(name, transformed, _TRANSFORMS, with_keyset=True)
-    getattr(torch.ops.warploom, name).default._direct = run  # for generated code, which needs no dispatcher
+    transform = torch.library.get_kernel(f"warploom::{name}", FUNCTORCH_KEY)
+    library.impl(name, transformed, FUNCTORCH_KEY, with_keyset=True)
+    set_direct_call(getattr(torch.ops.warploom, name).default, run)
 
 
 def _refuse_gradient(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
@@ -58,9 +54,7 @@ define("refuse_gradient(Tensor gradient, SymInt[] shape) -> Tensor", _refuse_gra
 def in_graph(operator: Callable[..., Any], tensors: Sequence[torch.Tensor | None], *arguments: Any) -> Any:
     """Export would erase a guard but keep the no_grad, so there the operator is left to guard itself."""
     refuse_tangents(tensors)
-    # torch 2.11's Dynamo takes is_exporting() to be always true, and the newest releases have no flag.
-    exporting = torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
-    if exporting or not (wanting := wanting_gradients(tensors)):
+    if is_exporting() or not (wanting := wanting_gradients(tensors)):
         return operator(*arguments)
     with torch.no_grad():
         result = operator(*arguments)

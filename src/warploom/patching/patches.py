@@ -17,10 +17,10 @@ from torch.fx import GraphModule
 from warploom.compiler.fusion.outcome import Outcome
 from warploom.formats.tensor import PackedTensor
 from warploom.patching.report import Report
-from warploom.runtime.tracing import compiling_here
 from warploom.torch_private import dynamo
 from warploom.torch_private.cuda import capturing
 from warploom.torch_private.tensors import has_static_address, mark_static_address
+from warploom.torch_private.tracing import compiling_here
 
 if TYPE_CHECKING:
     from warploom.patching.selection import Selection

@@ -21,7 +21,7 @@ from warploom.runtime.launch import PLAIN_TYPES, Runner, RunnerCache, signature
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
 from warploom.runtime.target import unsupported
-from warploom.runtime.tracing import refuse_tracers
+from warploom.torch_private.tracing import refuse_tracers
 
 _HEADERS = ("copy/cp_async", "groups", "mma/wgmma", "pipeline")
 _GRID_SCRATCH = 2 * LANES * 4  # bytes for each block: see GridLaunch

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import torch
 
-from warploom.torch_private.dispatcher import without_functorch
+from warploom.torch_private.tracing import without_functorch
 
 WORD = torch.int32  # a kernel sets the alarm by storing 1 in one
 _THREADS = 1024  # beyond so many at once, some share a word

@@ -21,10 +21,10 @@ _lock = threading.Lock()
 class ComputeGroup:
     """A green context of `sms` SMs of `device`. What is launched or captured on `stream` runs on them alone."""
 
-    def __init__(self, context: Any, device: torch.device, target: Target) -> None:
-        self._context, self._target = context, target
+    def __init__(self, context: Any, device: torch.device, part: Target) -> None:
+        self._context, self._target = context, part
         self._spare: list[torch.cuda.Stream] = []
-        self.device, self.sms = device, target.sms
+        self.device, self.sms = device, part.sms
         self.stream = self._new_stream()
 
     def __repr__(self) -> str:

@@ -9,11 +9,11 @@ import torch
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
 from warploom.runtime.target import current_group, group_streams
+from warploom.torch_private import cuda
 
 MAX_CACHED_RUNNERS = 8192
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
-# What Inductor's own code allocates with, on the current device. It takes a third of torch.empty's time.
-allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+allocate = cuda.empty_strided
 # While this holds any, the last makes every launch in place of a Launcher: trace and debug modes.
 detours: list[Callable[[Launch, int, list[int], tuple[float, ...], int], None]] = []
 
@@ -32,7 +32,7 @@ class Runner:
         self.launchers: list[Any] | None = None
 
     def __call__(self, addresses: list[int], numbers: tuple[float, ...], out: torch.Tensor | None) -> torch.Tensor:
-        if torch._C._cuda_getDevice() != self.index:
+        if cuda.current_device() != self.index:
             with torch.cuda.device(self.index):
                 return self(addresses, numbers, out)
         if out is None:
@@ -43,7 +43,7 @@ class Runner:
             # being captured its own pool, so no two streams or graphs can share it and none can outlive it.
             scratch = allocate((self.plan.scratch_bytes,), (1,), torch.uint8)
             addresses.append(scratch.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        stream = cuda.current_raw_stream(self.index)
         if detours:
             for launch in self.plan.launches:
                 detours[-1](launch, self.index, addresses, numbers, stream)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from warploom.runtime.arch import ARCHS, SM90, Arch
+from warploom.torch_private import cuda
 
 # A cluster must fit in one GPC, so larger ones cannot reach every SM. By a cluster's blocks, the share that it can.
 _H100_CLUSTER_REACH = (1, 1), (2, 1), (3, 0.89), (4, 0.91), (6, 0.78), (8, 0.91)
@@ -50,7 +51,7 @@ group_streams: dict[int, Target] = {}
 
 def current_group(index: int) -> Target | None:
     """The green context of the device's current stream. The CPU's index is -1."""
-    return group_streams.get(torch._C._cuda_getCurrentRawStream(index)) if group_streams and index >= 0 else None
+    return group_streams.get(cuda.current_raw_stream(index)) if group_streams and index >= 0 else None
 
 
 def describe(index: int) -> Target:

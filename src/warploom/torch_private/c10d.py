@@ -1,4 +1,4 @@
-"""Making process groups, reaching their backends, and symmetric memory."""
+"""Making process groups, and reaching their backends."""
 
 import contextlib
 import functools
@@ -22,13 +22,23 @@ _BEFORE_2_13 = {  # the names that a group's methods had
 }
 
 
+def device_types(group: dist.ProcessGroup) -> list[torch.device]:
+    return group._device_types
+
+
 def backends(group: dist.ProcessGroup) -> dict[torch.device, Any]:
     """By device type."""
-    return {device: group._get_backend(device) for device in group._device_types}
+    return {device: group._get_backend(device) for device in device_types(group)}
 
 
 def timeout_of(backend: Any) -> timedelta:
     return backend.options._timeout
+
+
+def register_only_backend(group: dist.ProcessGroup, device: torch.device, kind: Any, backend: Any) -> None:
+    """For a group that torch.distributed has not made, and so keeps no reference to."""
+    group._register_backend(device, kind, backend)
+    group._set_default_backend(kind)
 
 
 class WrappingGroup(dist.ProcessGroup):

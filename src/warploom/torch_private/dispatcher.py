@@ -1,5 +1,7 @@
 """Operators' schemas, and the dispatch modes that see each call of one."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "without_modes"]
-
-is_jit_tracing = torch._C._is_tracing
-without_functorch = torch._C._DisableFuncTorch  # a context in which no torch.func transform sees a call
 
 
 def aten_name(target: Any) -> str | None:
@@ -30,3 +29,18 @@ def written_parameters(operator: OpOverload) -> list[str]:
 def by_name(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     """A call's arguments, under their parameters' names."""
     return dict(zip((each.name for each in parameters(operator)), args, strict=False)) | dict(kwargs)
+
+
+def set_direct_call(operator: OpOverload, run: Callable[..., Any]) -> None:
+    """What the operator computes, for callers that need no dispatcher, such as Inductor's generated code."""
+    vars(operator)["_direct"] = run
+
+
+def direct_call(operator: Any) -> Callable[..., Any] | None:
+    return getattr(operator, "_direct", None)
+
+
+def announce_to_inductor(name: str) -> None:
+    """torch 2.11's prints all that leads to an unknown operator, in time exponential in the depth. Imports nothing."""
+    if lowering := sys.modules.get("torch._inductor.lowering"):
+        lowering.FALLBACK_ALLOW_LIST.add(name)

@@ -17,11 +17,11 @@ from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from warploom.torch_private.cuda import capturing
-from warploom.torch_private.tensors import is_fake
+from warploom.torch_private.tensors import is_fake, shares_storage
 
 Known = tuple[Tensor, bool]  # each query's range of keys, and whether the mask is certain to be no more than that
 _PROPERTY = "_warploom_known"
-_C: Any = torch._C  # whose stubs lack these functions
+_is_copy_on_write = vars(torch._C)["_is_cow_tensor"]
 
 
 class _Record(NamedTuple):
@@ -59,7 +59,7 @@ def _unwritten(mask: Tensor) -> Known | None:
     record = _records.get(mask)
     if record is None or record.captured != capturing(mask):
         return None
-    return record.known if _C._is_cow_tensor(mask) and mask.is_set_to(record.view) else None
+    return record.known if _is_copy_on_write(mask) and mask.is_set_to(record.view) else None
 
 
 def _uses(mask: Node) -> set[Node]:
@@ -67,7 +67,7 @@ def _uses(mask: Node) -> set[Node]:
     fake = mask.meta["example_value"]
 
     def shares(value: Any) -> bool:
-        return isinstance(value, Tensor) and _C._has_storage(value) and _C._is_alias_of(value, fake)
+        return isinstance(value, Tensor) and shares_storage(value, fake)
 
     aliases = [node for node in mask.graph.nodes if shares(node.meta.get("example_value"))]
     return {user for node in aliases for user in node.users if user.target != "size"}

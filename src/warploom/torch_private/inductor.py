@@ -102,7 +102,7 @@ def free_cuda_graphs() -> None:
 
 
 def call_directly(operator: str) -> None:
-    """Generated code calls its `_direct`, since passing through the dispatcher would double its host time."""
+    """Generated code calls its `direct_call`, since passing through the dispatcher would double its host time."""
 
     def generate(node: Any, write: Callable[[Any], None]) -> None:
         if not V.graph.fx_wrapper:

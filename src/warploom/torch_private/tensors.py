@@ -12,7 +12,6 @@ __all__ = ["FakeTensor", "is_fake"]
 _C: Any = torch._C  # whose stubs lack these functions
 
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes that autograd sees
-is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad  # of its arguments, which may be anything
 without_subclass_overrides = _C.DisableTorchFunctionSubclass  # a context in which no __torch_function__ is called
 
@@ -25,11 +24,6 @@ def base(tensor: Tensor) -> Tensor:
 def shares_storage(a: Tensor, b: Tensor) -> bool:
     """Also for fake tensors, which have no addresses to compare."""
     return _C._has_storage(a) and _C._is_alias_of(a, b)
-
-
-def mark_copy_on_write(tensor: Tensor) -> None:
-    """PyTorch clears the mark before it hands anyone a writable pointer, so it also shows writes through `.data`."""
-    torch._lazy_clone(tensor)  # the clone is dropped at once, so a write will have nothing to copy
 
 
 def has_static_address(tensor: Any) -> bool:

@@ -18,6 +18,7 @@ from warploom.formats.packed import PackedWeight, Weight
 from warploom.ops.gradients import wanting_gradients
 from warploom.ops.moe.api import moe
 from warploom.runtime.precision import autocast
+from warploom.torch_private.modules import hook_tables
 
 _ACTIVATIONS: dict[Any, str] = {nn.SiLU: "silu", nn.ReLU: "relu"} | {
     ACT2CLS[theirs]: ours
@@ -48,7 +49,7 @@ def _activation(module: Any) -> str | None:
     if function is nn.functional.silu:
         return "silu"
     name = _ACTIVATIONS.get(type(function))
-    return None if function is None or not name or function._forward_hooks or function._forward_pre_hooks else name
+    return None if function is None or not name or any(hook_tables(function)) else name
 
 
 def _fallback_reason(module: Any, plain_gate: bool, x: Tensor, weights: Tensor) -> str | None:

@@ -22,7 +22,7 @@ from warploom.runtime.launch import Runner
 from warploom.runtime.plan import Plan, dry_run
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
-from warploom.runtime.tracing import recording
+from warploom.torch_private.tracing import recording
 
 Results = tuple[Tensor, Tensor, Tensor]  # every h, and the last h and c
 _GAVE_UP = Alarm(StuckError, "a block of an LSTM gave up waiting for the others, so that its results hold NaN")

@@ -11,12 +11,11 @@ from warploom.ops.dispatch import dispatch
 from warploom.ops.linear.api import linear
 from warploom.ops.lstm.api import LstmCall, checked_counts
 from warploom.runtime import checks
-from warploom.runtime.tracing import being_traced
+from warploom.torch_private import modules
+from warploom.torch_private.tracing import being_traced
 
 State = tuple[Tensor, Tensor]
 _OPTIONS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size")
-# The methods through which a call of nn.LSTM comes by its arguments, weights and results.
-_COMPUTING = ("forward", "__call__", "_call_impl", "permute_hidden", "_update_flat_weights", "_init_flat_weights")
 
 
 class LSTM(nn.Module):
@@ -42,10 +41,9 @@ class LSTM(nn.Module):
         nn.Module.__init__(self)
         for option in _OPTIONS:
             setattr(self, option, getattr(lstm, option))
-        for names in lstm._all_weights:
-            for name in names:
-                copy = getattr(lstm, name).detach().clone(memory_format=torch.contiguous_format)
-                self.register_parameter(name, nn.Parameter(copy, requires_grad=False))
+        for name in modules.lstm_weight_names(lstm):
+            copy = getattr(lstm, name).detach().clone(memory_format=torch.contiguous_format)
+            self.register_parameter(name, nn.Parameter(copy, requires_grad=False))
         return self.train(lstm.training)
 
     def flatten_parameters(self) -> None:
@@ -143,19 +141,20 @@ def _check_source(lstm: Any) -> None:
     if not isinstance(lstm, nn.LSTM):
         kind = type(lstm)  # ours and torch.ao's have the same name
         raise TypeError(f"lstm must be a torch.nn.LSTM, not {kind.__name__} from {kind.__module__}")
-    for method in _COMPUTING:
+    for method in modules.LSTM_METHODS:
         if method in vars(lstm) or getattr(type(lstm), method) is not getattr(nn.LSTM, method):
             raise TypeError(f"lstm is a {type(lstm).__name__} with a {method} of its own, which wl.LSTM would not run")
     if lstm.proj_size:
         raise ValueError(f"lstm has proj_size={lstm.proj_size}, but wl.LSTM has no projection")
-    if lstm._forward_pre_hooks and (derived := [name for name in lstm._flat_weights_names if name in vars(lstm)]):
+    names, (pre_hooks, hooks) = modules.lstm_weight_names(lstm), modules.hook_tables(lstm)
+    if pre_hooks and (derived := [name for name in names if name in vars(lstm)]):
         raise ValueError(
             f"lstm's {derived[0]} is computed by a hook at each call, so it may be out of date: make it a parameter "
             "with torch.nn.utils.prune.remove or remove_weight_norm"
         )
-    if lstm._forward_pre_hooks or lstm._forward_hooks:
+    if pre_hooks or hooks:
         raise ValueError("lstm has forward hooks, which the copy would not run: remove them, and register them on it")
-    for name in lstm._flat_weights_names:
+    for name in names:
         if lstm.training and is_parametrized(lstm, name) and not torch.equal(getattr(lstm, name), getattr(lstm, name)):
             raise ValueError(f"lstm's {name} is parametrised, and changes at each call in training mode: call .eval()")
 

@@ -11,7 +11,7 @@ from warploom.formats.packed import Weight, multiply
 from warploom.gemm.program import PRIMITIVES
 from warploom.runtime.checks import check_indices
 from warploom.runtime.precision import exact_dtype
-from warploom.runtime.tracing import readable
+from warploom.torch_private.tracing import readable
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from warploom.ops.voxels.window import Triple, Window, window_of
 from warploom.runtime import checks
 from warploom.runtime.launch import signature
 from warploom.runtime.plan import dry_runs
-from warploom.runtime.tracing import readable
+from warploom.torch_private.tracing import readable
 
 _FEW = 1024  # outputs, whose counts recur by themselves
 _WIDTH_BITS = 5  # that are kept of a larger count, which wastes under a sixteenth

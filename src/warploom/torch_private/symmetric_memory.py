@@ -1,10 +1,12 @@
-"""PyTorch's symmetric memory, which is private API: allocating it, and mapping the peers'."""
+"""PyTorch's symmetric memory: allocating it, and mapping the peers'."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+
+from warploom.torch_private.c10d import register_only_backend
 
 
 class _Renumbered(dist.Store):
@@ -45,8 +47,7 @@ def rendezvous(memory: torch.Tensor, group: Any, token: str) -> Any:
     stand_in: Any = dist.ProcessGroup(store, group.rank(), group.size())
     stand_in.bound_device_id = group.bound_device_id  # registering a backend copies this to it
     device, kind = group._device_types[0], dist.ProcessGroup.BackendType.CUSTOM
-    stand_in._register_backend(device, kind, group._get_backend(device))  # torch 2.13 asks it whether to use the store
-    stand_in._set_default_backend(kind)
+    register_only_backend(stand_in, device, kind, group._get_backend(device))  # 2.13 asks it whether to use the store
     c10d._register_process_group(name, stand_in)
     try:
         return c10d._SymmetricMemory.rendezvous(memory, name)

@@ -15,11 +15,21 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from warploom.runtime.launch import signature
 from warploom.torch_private.cuda import capturing
 from warploom.torch_private.pytree import tensors_in
 
 _PRE_DISPATCH = torch.DispatchKey.PreDispatch  # whose modes have a stack of their own
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+FUNCTORCH_KEY = "FuncTorchDynamicLayerFrontMode"  # the dispatch key of torch.func, which no other call meets
+
+is_jit_tracing = torch._C._is_tracing
+is_tracked_by_functorch = torch._C._functorch.is_gradtrackingtensor  # whether torch.func differentiates a tensor
+without_functorch = torch._C._DisableFuncTorch  # a context in which no torch.func transform sees a call
+
+
+def is_exporting() -> bool:
+    """torch 2.11's Dynamo takes torch.compiler's function to be always true, and the newest releases have no flag."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def compiling_here() -> bool:
@@ -52,16 +62,13 @@ def _before_dispatch() -> bool:
 
 
 def intercepted(tensors: Sequence[Any]) -> bool:
-    """Whether an eager call must be made as its torch.library operator. Raises if it has a tangent.
+    """Whether an eager call is seen by what would take a launch's result for a constant. Raises if it has a tangent.
 
-    A dispatch mode, such as make_fx's, or a torch.func transform would take a launch's result for a constant. It does
-    see the reference, which serves the tensors that no kernel can read.
+    That is a dispatch mode, such as make_fx's, or a torch.func transform.
     """
     if forward_ad._current_level >= 0:  # which spares a warm call one more function
         refuse_tangents(tensors)
-    if _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _before_dispatch():
-        return signature(tensors, []) is not None
-    return False
+    return _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active() or _before_dispatch()
 
 
 def recording() -> bool:
@@ -78,7 +85,7 @@ def refuse_tracers(name: str, arguments: Any) -> None:
 
 
 def being_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
-    return torch.compiler.is_dynamo_compiling() or any(is_fake(tensor) for tensor in tensors)
+    return is_dynamo_compiling() or any(is_fake(tensor) for tensor in tensors)
 
 
 def readable(tensor: torch.Tensor) -> bool:
