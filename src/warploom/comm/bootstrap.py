@@ -19,7 +19,7 @@ from warploom.comm.selftest import self_test
 from warploom.comm.transport import Transport, load
 from warploom.runtime.cache import CacheMiss
 from warploom.runtime.target import describe_card, unsupported
-from warploom.torch_private import symmetric_memory as symmetric
+from warploom.torch_private import symmetric_memory
 
 T = TypeVar("T")
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
@@ -97,8 +97,10 @@ class Bootstrap:
 
     def map(self, nbytes: int) -> Mapping:
         sizes, tokens = zip(*self.exchange((nbytes, uuid.uuid4().hex)), strict=True)
-        memory = self.together("allocating peer memory", lambda: symmetric.allocate(max(1, *sizes), self.device))
-        handle = self.together("mapping peer memory", lambda: symmetric.rendezvous(memory, self.group, tokens[0]))
+        memory = self.together("allocating peer memory", lambda: symmetric_memory.allocate(max(1, *sizes), self.device))
+        handle = self.together(
+            "mapping peer memory", lambda: symmetric_memory.rendezvous(memory, self.group, tokens[0])
+        )
         return Mapping(memory, list(handle.buffer_ptrs), handle.multicast_ptr, handle)
 
     def empty(self, transport: Transport, nbytes: int) -> torch.Tensor:

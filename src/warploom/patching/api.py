@@ -71,7 +71,7 @@ def _patch(model: nn.Module) -> Session:
 
 
 def restore(model: nn.Module) -> None:
-    """Undo `optimize`. A model that is not optimised stays as it is."""
+    """Undo `optimize`, unless it has quantised the model. A model that is not optimised stays as it is."""
     _check_model(model)
     if scheme := quantized.scheme_of(model):
         raise ValueError(f"model was quantised to {scheme}, and its 16-bit weights are gone: load it again")

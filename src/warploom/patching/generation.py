@@ -135,9 +135,8 @@ class _Run:
             decoder = generation.decoder = None
             capacity = round_up(wanted, BUCKET)
             token_bytes = sum(t[:, :, :1].nbytes for layer in cache.layers for t in (layer.keys, layer.values))
-            if 2 * capacity * token_bytes > _free_bytes(
-                cache.layers[0].keys.device
-            ):  # the dynamic cache may grow as large
+            device = cache.layers[0].keys.device
+            if 2 * capacity * token_bytes > _free_bytes(device):  # the dynamic cache may grow as large
                 return None
             decoder = generation.decoder = StaticDecoder(cache, capacity)
         decoder.load(cache, mask)
@@ -163,9 +162,8 @@ class _Run:
             if not compiled.synchronises and all(item.device == logits.device for item in tensors):
                 decoder.record(graph, args, [item is logits for item in outputs].index(True))
                 self.checked, self.held = True, tensors
-                self.snapshot = (
-                    Modules([model], logits.device, [model.config, *model.modules()]) if self.calls_back else None
-                )
+                if self.calls_back:
+                    self.snapshot = Modules([model], logits.device, whole=[model.config, *model.modules()])
         return logits
 
     def leave(self) -> None:
@@ -226,10 +224,9 @@ class Generate(Patch):
         forward = vars(model).get("forward")
         if not isinstance(forward, Forward) or forward.covered or any(name in vars(model) for name in _LOOP[1:]):
             return False
-        if any(GLOBAL_HOOK_TABLES):
+        if any(GLOBAL_HOOK_TABLES) or not str(model.config._attn_implementation).startswith(NAME):
             return False
-        ours = str(model.config._attn_implementation).startswith(NAME)
-        return ours and model._can_compile_fullgraph and not any(_runs_own_python(m, model) for m in model.modules())
+        return model._can_compile_fullgraph and not any(_runs_own_python(m, model) for m in model.modules())
 
     def _trim(self) -> None:
         if self.decoder and self.decoder.tokens.is_cuda:

@@ -47,7 +47,7 @@ def argument(node: Node, index: int, name: str = "", default: Any = None) -> Any
     return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
 
 
-def named_arguments(node: Node, operator: Any = None) -> dict[str, Any]:
+def named_arguments(node: Any, operator: OpOverload | None = None) -> dict[str, Any]:
     """All that the node's operator takes, with their defaults. As in Python, `self` is called `input`."""
     declared = enumerate(parameters(operator or node.target))
     given = {each.name: argument(node, index, each.name, each.default_value) for index, each in declared}
