@@ -24,7 +24,7 @@ EXAMPLE = "Explain in a few sentences why the sky is blue."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
+    options.add_model(parser, "float16 if the checkpoint is, else bfloat16; float32 on a CPU")
     options.add_quantize(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated (default: an example)")

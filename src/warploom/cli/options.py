@@ -42,9 +42,9 @@ def add_dtype(parser: argparse.ArgumentParser, meaning: str, choices: tuple[str,
     parser.add_argument("--dtype", type=lambda text: _SHORT_DTYPES.get(text, text), choices=choices, help=meaning)
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, default: str = "bfloat16 if the checkpoint is, else float16") -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder from save_pretrained")
-    add_dtype(parser, "default: bfloat16 if the checkpoint is, and otherwise float16")
+    add_dtype(parser, f"default: {default}")
 
 
 def add_quantize(parser: argparse.ArgumentParser) -> None:
