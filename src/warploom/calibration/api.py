@@ -27,7 +27,7 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> Calibrated:
 
     model: in eval mode, in any float dtype and on any one device. torch.export must be able to trace it.
     batches: real inputs, of which the first 512 images are read. Each is a tensor, a tuple of arguments, a dict of
-        keyword arguments, or (images, labels).
+        keyword arguments, or (images, labels). Labels that `forward` does not require are dropped.
     """
     wrapper, model = model, uncompiled(model)
     if wrapper is not model and hooks(wrapper):

@@ -12,7 +12,10 @@ class Report:
     _reasons: dict[str, str | None]  # by convolution, and None for an 8-bit one
 
     def as_dict(self) -> dict[str, Any]:
-        """The report as plain data."""
+        """The report as plain data: model, images, error, quantized (names) and unquantized (name and reason).
+
+        `error` is the RMS error of the output on the later half of the images, relative to the fp32 output's RMS.
+        """
         return {
             "model": self._model,
             "images": self._images,

@@ -52,7 +52,7 @@ class Communicator:
 
     group: by default, the world. Where the kernels cannot run on it, calls go through it, and `.fallback` says why.
     timeout: seconds that a rank waits for another, before all of them fail with an error that names it.
-    workspace_bytes: all the GPU memory that a rank holds. Larger messages go through it in pieces.
+    workspace_bytes: all the GPU memory that a rank holds, 1 MiB to 4 GiB. Larger messages go through in pieces.
     device: by default the current GPU, or the CPU if there is none.
     """
 

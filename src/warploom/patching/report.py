@@ -104,7 +104,11 @@ class Report:
                 yield name or self._title, row._replace(reason=_UNMET) if unmet else row
 
     def as_dict(self) -> dict[str, Any]:
-        """The report as plain data. While `graphs` is 0, it is a forecast and lists no fusions."""
+        """The report as plain data. While `graphs` is 0, it is a forecast and lists no fusions.
+
+        Its keys are model, graphs, replaced (name, operator, fusions), left (name, operator, reason), attention (calls,
+        and PyTorch's reason if it runs them), quantize, quantized, unquantized (name, reason) and notes.
+        """
         rows = list(self._current())
         return {
             "model": self._title,

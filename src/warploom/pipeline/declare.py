@@ -155,7 +155,13 @@ class Role:
     def reads(self, *buffers: Buffer, in_flight: int = 0, late: bool = False) -> Use:
         """Every warp reads the buffers. With wgmma or TMA stores, it goes on with `in_flight` groups unfinished.
 
-        late: the read is deferred to the role's next step, even if that is in the next tile.
+        late: the read is deferred to the role's next step, even if that is in the next tile. Such a role has one
+            Steps loop, with an ordinary read and then a late one, and neither teams nor `in_flight`. In each step:
+            1. Wait for the ordinary stage. Issue its wgmmas, and then those on the previous step's late stage.
+            2. Wait for the first group, and release its stage. Then wait for this step's late stage.
+            3. Wait for the second group, and release the previous step's late stage.
+            4. Do the late reads that follow Steps in the previous tile, and release their stages.
+            A tile with no steps, and the end of the loop, finish whatever is still deferred.
         """
         return Use(self, READS, buffers, in_flight=in_flight, late=bool(late))
 

@@ -58,6 +58,8 @@ def predict(
 
     `nbytes` is the full buffer, as in nccl-tests: a number, or text such as "256MiB". `gpus` is the total, which fills
     nodes unless `nodes` is given. `system` is a preset's name, a TOML file or a System, and `network` replaces its own.
+    `collective` is "all_reduce", "reduce_scatter", "all_gather" or "all_to_all". `library` is "nccl", or "warploom" for
+    our kernels, which give way to NCCL beyond 8 GPUs or one node. An algorithm that cannot run raises ValueError.
     """
     nbytes, job = parse_size(nbytes), job_for(collective, system, gpus, nodes, network)
     asked, library = one_of("library", library, LIBRARIES), library_for(job, library)

@@ -6,7 +6,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Verdict:
-    """True only if every interleaving within `bounds` was covered and none has a fault."""
+    """True only if every interleaving within `bounds` was covered and none has a fault. A pipeline's `fault` is:
+
+    deadlock, or its special cases fresh-parity (each side first waits on parity 0) and self-wait;
+    early-read, wrong-step (nothing ever writes that step there) or overwrite (before a read or write has ended);
+    lapped-phase (a phase ends unseen), extra-arrival, byte-range (a transaction count overflows) or unmade-barrier;
+    early-exit (while a peer or a copy still needs the block); or cut-off (the search reached its limit).
+    """
 
     name: str
     bounds: str
