@@ -15,6 +15,7 @@ from manual_pages import PAGES, blocks
 from ranks import Ranks
 
 import warploom as wl
+from warploom.models.families import FAMILIES
 from warploom.torch_private.inductor import interpreted
 
 # These have no CPU form. All the other blocks run on the CPU, with ON_CPU's changes.
@@ -64,7 +65,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_folder(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    yield
+    with mock.patch.dict(FAMILIES):  # to which the recipe for a model family adds
+        yield
     torch.compiler.reset()
     gc.collect()  # an example's engines and communicators must not be freed during another test's capture
 

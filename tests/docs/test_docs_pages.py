@@ -34,6 +34,14 @@ def test_the_readme_lists_every_page():
     assert sorted(re.findall(r"\(docs/(.*?)\.md\)", table)) == sorted(PAGES.keys() - {"README"})
 
 
+def test_the_paths_that_contributors_are_sent_to_exist():
+    named = re.findall(r"`(\w[\w./]*(?:/[\w.]*|\.py|\.cuh))`", text_of("contributing"))
+    roots = [ROOT, ROOT / "src/warploom"]
+    names = {path.name for path in roots[1].rglob("*")}
+    missing = {path for path in named if path not in names and not any((root / path).exists() for root in roots)}
+    assert missing == {"ops/NAME/api.py"}
+
+
 def test_the_commands_in_shell_blocks_parse():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.source.splitlines()]
     commands = [words for line in lines if "$(" not in line and "warploom" in (words := shlex.split(line, True))]
