@@ -97,7 +97,7 @@ def test_runs_in_a_compute_group(device):
     [
         ("x is torch.float32", {"dtype": torch.float32}),
         ("1025 experts", {"count": 1025, "hidden": 8, "inner": 8}),
-        ("block scales and an I of 64", {"scheme": "fp8 blocks", "inner": 64}),
+        ("block scales and has an I of 64", {"scheme": "fp8 blocks", "inner": 64}),
     ],
 )
 def test_a_fallback_is_reported(device, lenient, monkeypatch, reason, sizes):
