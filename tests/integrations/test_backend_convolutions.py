@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import warploom as wl
 from warploom.compiler.fusion.layouts import CONV
 from warploom.ops.conv.api import ConvCall
+from warploom.ops.dispatch import dispatch
 
 C, SIDE, LAST = 16, 6, torch.channels_last
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -281,8 +282,8 @@ def test_gradients_and_running_statistics_are_true(graphs, training):
 def test_8_bit_calls_are_made_directly(device):
     def function(x, w, scale):
         def layer(x, residual, dtype):
-            window = [1, 1], [1] * 4, [1, 1], 1
-            return CONV(x, w, None, *window, *[None] * 4, 0.0, "relu", residual, True, scale, 0.5, 2.0, dtype)
+            options = dict(padding=(1,) * 4, activation="relu", channels_last=True, residual_scale=0.5, out_scale=2.0)
+            return dispatch(ConvCall(x, w, residual, scale, out_dtype=dtype, **options))
 
         return layer(layer(x, None, torch.uint8), x, torch.half)
 

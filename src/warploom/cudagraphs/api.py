@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+import warploom.ops.library  # noqa: F401  (defines the operator that raises in backward)
 from warploom.cudagraphs.arguments import Buckets, Given, Template, corner, describe, measure
 from warploom.cudagraphs.inspection import warn
 from warploom.cudagraphs.pool import OrderedPool, open_pool
