@@ -63,7 +63,7 @@ def test_opcheck(device):
     x, gate_up, down, ids, weights = call.values()
     wl.route, wl.moe  # noqa: B018 (an operator is registered when its name is first used)
     for operator, arguments in [
-        (torch.ops.warploom.route, (call["x"][:, :8].clone(), 2)),
+        (torch.ops.warploom.route, (call["x"][:, :8].clone(), 2, True)),
         (torch.ops.warploom.moe, (x, *flatten([gate_up]), *flatten([down]), ids, weights, "silu")),
         (torch.ops.warploom.grouped_linear, (x, *flatten([unwrap(packed)]), ends)),
     ]:

@@ -62,7 +62,7 @@ def test_every_write_is_refused(layer, source, mode):
         for write in WRITES:
             with pytest.raises(RuntimeError, match="only load_state_dict can change it"):
                 write(weight)
-        for array in weight.numpy(force=True), np.asarray(weight.cpu()):
+        for array in [weight.numpy(force=True), *([np.asarray(weight)] if weight.is_cpu else [])]:
             with pytest.raises(ValueError, match="read-only"):
                 array.fill(0)
     assert torch.equal(layer.weight, before)

@@ -17,8 +17,10 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool) ->
         or (bias is not None and bias.dim() != 1)
     ):
         return NotImplemented
-    # On a matrix, which is what the backend can fuse.
-    rows = linear(autocast(x).reshape(-1, x.shape[-1]), packed_of(weight), None if bias is None else autocast(bias))
+    x, packed, bias = autocast(x), packed_of(weight), None if bias is None else autocast(bias)
+    if type(x) is Tensor and x.is_contiguous():  # an eager call, to which the two views would add half as much again
+        return linear(x, packed, bias)
+    rows = linear(x.reshape(-1, x.shape[-1]), packed, bias)  # the backend can fuse only a matrix
     return rows.view(*x.shape[:-1], rows.shape[-1])
 
 
