@@ -45,10 +45,10 @@ struct DenseB : C::Mma::template Operand<BTile, C::Tile::PARTS * C::Tile::N * LI
 
   static INLINE void load(const auto& load, const EmptyStage& stage, int i, Reach reach) {
     const u16 receivers = load.block.b_receivers();
-    const u64 policy = load.b_policy;
-    if (reach == Reach::OWN) C::B::each_box(load, i, [&](const auto& box, u32 to) { stage.load(box, to, policy); });
+    if (reach == Reach::OWN)
+      C::B::each_box(load, i, [&](const auto& box, u32 to) { stage.load(box, to, load.b_policy); });
     if constexpr (!C::Schedule::GROUPED)
       if (reach == Reach::PEERS)
-        C::B::each_box(load, i, [&](const auto& box, u32 to) { stage.multicast(receivers, box, to, policy); });
+        C::B::each_box(load, i, [&](const auto& box, u32 to) { stage.multicast(receivers, box, to, load.b_policy); });
   }
 };
