@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from warploom.ops.conv.api import conv2d
     from warploom.ops.linear.api import linear
     from warploom.ops.lstm.module import LSTM
-    from warploom.ops.moe.api import grouped_linear, moe
-    from warploom.ops.moe.route import route
+    from warploom.ops.moe.api import grouped_linear, moe, route
     from warploom.ops.norm.api import Norm
     from warploom.ops.voxels.api import sparse_conv3d
     from warploom.ops.voxels.map import VoxelMap, voxel_map
@@ -95,7 +94,7 @@ _HOMES = {
     "paged_attention": "ops.attention.paged",
     "quantize": "formats.api",
     "restore": "patching.api",
-    "route": "ops.moe.route",
+    "route": "ops.moe.api",
     "save_weights": "formats.files",
     "sparse_conv3d": "ops.voxels.api",
     "sparsify": "formats.api",

@@ -10,12 +10,11 @@ from pipeline.pipeline_zoo import barrier_events
 
 import warploom as wl
 from warploom import pipeline as pl
+from warploom.ops.attention.dense import AttentionCall
 from warploom.ops.attention.kernels import build, plan, shapes
-from warploom.ops.attention.problem import Dense, Paged, Scoring
+from warploom.ops.attention.paged import PagedCall
 from warploom.runtime.layout import Layout
 from warploom.runtime.target import CARDS, H100
-
-PLAIN = Scoring(True, False, None, None)
 
 
 def layouts(*shapes, dtype=torch.bfloat16):
@@ -24,8 +23,7 @@ def layouts(*shapes, dtype=torch.bfloat16):
 
 def dense_problem(batch, kv_heads, ratio, queries, keys, dim):
     heads, cache = kv_heads * ratio, (batch, kv_heads, keys, dim)
-    q, k, v, out = layouts((batch, heads, queries, dim), cache, cache, (batch, queries, heads, dim))
-    return Dense(q, k, v, None, True, PLAIN, None, out)
+    return AttentionCall(*layouts((batch, heads, queries, dim), cache, cache), causal=True)
 
 
 def random_problem(rng):
@@ -71,16 +69,16 @@ def test_the_catalog_has_every_shape_that_a_plan_can_choose():
 
 
 def test_more_steps_than_a_kernel_can_count_are_refused():
-    q, pages, out = layouts((1 << 16, 8, 128), (9, 256, 1, 128), (1 << 16, 8, 128))
+    q, pages = layouts((1 << 16, 8, 128), (9, 256, 1, 128))
     table, lengths = layouts((1 << 16, 1 << 14), (1 << 16,), dtype=torch.int32)
     with pytest.raises(ValueError, match="narrower page_table"):
-        plan.plan_paged(Paged(q, pages, pages, table, lengths, *[None] * 6, PLAIN, out), H100)
+        plan.plan_paged(PagedCall(q, pages, pages, table, lengths, *[None] * 10), H100)
 
 
 def test_a_long_packed_prompt_is_not_taken_for_so_many_sequences():
-    q, pages, out = layouts((1 << 17, 40, 128), (1 << 13, 16, 40, 128), (1 << 17, 40, 128))
+    q, pages = layouts((1 << 17, 40, 128), (1 << 13, 16, 40, 128))
     table, lengths, starts = layouts((1, 1 << 13), (1,), (2,), dtype=torch.int32)
-    problem = Paged(q, pages, pages, table, lengths, starts, *[None] * 5, PLAIN, out)
+    problem = PagedCall(q, pages, pages, table, lengths, starts, *[None] * 9)
     assert len(plan.plan_paged(problem, H100).launches) == 2
 
 

@@ -55,7 +55,7 @@ def random_call(seed):
 
 
 def plan_of(call, device):
-    return call.plan(call.layouts(), device)
+    return call.plan(device)
 
 
 @cache

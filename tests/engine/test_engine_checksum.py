@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from warploom.ops.checksum.api import checksum
-from warploom.ops.checksum.plan import plan_checksum
+from warploom.ops.checksum.api import ChecksumCall, checksum
 from warploom.runtime.compiler import compile_kernel
+from warploom.runtime.target import H100
 
 
 def test_changes_that_a_plain_sum_would_miss(device):
@@ -33,7 +33,7 @@ def test_it_depends_on_no_layout_or_device(device, dtype):
 
 
 def test_the_kernel_compiles_cleanly():
-    (compiled,) = map(compile_kernel, plan_checksum(132).kernels)
+    (compiled,) = map(compile_kernel, ChecksumCall(()).plan(H100).kernels)
     assert "registers" in compiled.log and "warning" not in compiled.log and not compiled.defects
 
 

@@ -109,9 +109,9 @@ def sample():
 
 
 def checksum():
-    from warploom.ops.checksum.plan import plan_checksum
+    from warploom.ops.checksum.api import ChecksumCall
 
-    yield "words", [plan_checksum(H100.sms)]
+    yield "words", [ChecksumCall(()).plan(H100)]
 
 
 def collectives():

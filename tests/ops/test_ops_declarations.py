@@ -13,7 +13,8 @@ from warploom.formats.api import unwrap
 from warploom.formats.packed import PackedWeight, Weight
 from warploom.gemm.program import Program
 from warploom.ops import dispatch, fallback
-from warploom.ops.attention.problem import SCALE, SOFTCAP, Settled
+from warploom.ops.attention.kernels.build import SCALE, SOFTCAP
+from warploom.ops.attention.kernels.records import Settled
 from warploom.ops.call import Call
 from warploom.ops.checksum.api import checksum  # noqa: F401
 from warploom.ops.sample.api import sample  # noqa: F401

@@ -44,7 +44,7 @@ def test_every_tiling(monkeypatch, form, case, share):
         job = case(form, *shape, "cuda")
         with monkeypatch.context() as patch, pytest.raises(NoneLeft):
             patch.setattr(cost, "choose", next_tiling)
-            patch.setattr(api, "plan_linear", next_plan)
+            patch.setattr(api.LinearCall, "plan", next_plan)
             for turn in range(1000):  # noqa: B007
                 forced.clear()
                 dispatch._cache.runners.clear()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from warploom.comm import faults
 from warploom.comm.call import Call, Operands, Reduction
-from warploom.ops.norm.reference import normalise
+from warploom.ops.norm.api import normalise
 from warploom.torch_private.c10d import device_types
 
 _TAG = 0x776C  # keeps the handshake apart from the caller's own messages

@@ -76,11 +76,11 @@ class Call:
         """The operator's meaning, in plain PyTorch."""
         raise NotImplementedError
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        """layouts: what `layouts()` returns."""
+    def plan(self, target: Target) -> Plan:
+        """It may read only what the cache key holds: the options, and `layouts()`."""
         raise NotImplementedError
 
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
         """Those that another batch or length could choose."""
         yield from ()
 

@@ -44,7 +44,7 @@ class _Writes:
 class _Runner(Runner):
     def __init__(self, call: Call, writes: _Writes | None) -> None:
         first, out = call.tensors()[0], call.result_layout()
-        plan = Plan(()) if 0 in out.shape else call.plan(call.layouts(), describe(first.get_device()))
+        plan = Plan(()) if 0 in out.shape else call.plan(describe(first.get_device()))
         super().__init__(plan, first.device, out.shape, out.dtype)
         self.result, self.writes = (out.shape, out.strides, out.dtype), writes
 
@@ -115,7 +115,7 @@ def collect_kernels(call: Call) -> None:
     if not dry_runs or 0 in call.result()[0] or call.fallback_reason():
         return
     if call.kernel_dtypes is None or call.tensors()[0].dtype in call.kernel_dtypes:
-        (target, every_size, kernels), layouts = dry_runs[-1], call.layouts()
-        kernels.update(call.plan(layouts, target).kernels)
+        target, every_size, kernels = dry_runs[-1]
+        kernels.update(call.plan(target).kernels)
         if every_size:
-            kernels.update(call.every_kernel(layouts, target))
+            kernels.update(call.every_kernel(target))

@@ -60,7 +60,7 @@ def _with_key_stages(launch: Launch, plan: Plan, depth: int) -> Launch:
 
 def attention_by_stages(call: AttentionCall, target: Target) -> dict[int, Launches]:
     """The call's plan, by the stages of its keys."""
-    whole = call.plan(call.layouts(), target)
+    whole = call.plan(target)
     (launch,) = whole.launches
     plan = launch.pipeline
     assert isinstance(plan, Plan)

@@ -70,8 +70,9 @@ def check_shape(name: str, tensor: Shaped, shape: Sequence[int], meaning: str) -
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be {list(shape)} ({meaning})")
 
 
-def check_axes(name: str, tensor: torch.Tensor, *axes: str) -> None:
-    if tensor.dim() != len(axes):
+def check_axes(name: str, tensor: Shaped, *axes: str) -> None:
+    """The first may be "...", for any number."""
+    if len(tensor.shape) < len(axes) - 1 if axes[0] == "..." else len(tensor.shape) != len(axes):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{', '.join(axes)}]")
 
 

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from warploom.runtime.settings import settings
 
@@ -23,20 +24,13 @@ class Stats:
     collectives: int = 0
 
 
-class Counters:
-    launches = 0
-    compiles = 0
-    fallbacks = 0
-    collectives = 0
-
-
-counters = Counters()
+counters = SimpleNamespace(launches=0, compiles=0, fallbacks=0, collectives=0)
 _warned: set[str] = set()
 
 
 def stats() -> Stats:
     """Kernel launches, NVRTC compiles, GPU fallbacks and collectives run on kernels. Graph replays add nothing."""
-    return Stats(counters.launches, counters.compiles, counters.fallbacks, counters.collectives)
+    return Stats(**vars(counters))
 
 
 def fall_back(operator: str, reason: str) -> None:

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from warploom.models.shard import Experts, Shard
 from warploom.models.spec import Batch, Ffn, Linear, Param, Sublayer, Weights, projection
-from warploom.ops.moe.api import moe
-from warploom.ops.moe.route import route
+from warploom.ops.moe.api import moe, route
 from warploom.ops.norm.api import Norm
 from warploom.runtime.precision import exact_dtype
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention import reference, scoring
-from warploom.ops.attention.kernels.plan import plan_dense
-from warploom.ops.attention.problem import LONG, Dense
+from warploom.ops.attention.kernels.plan import LONG, plan_dense
+from warploom.ops.attention.kernels.records import Settled
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Runtime
@@ -17,7 +17,6 @@ from warploom.ops.op import op
 from warploom.runtime.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import Runner
-from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
@@ -70,7 +69,7 @@ class AttentionCall(Call):
     sinks: Tensor | None = None
     key_range: Tensor | None = None
 
-    returns_lse = False
+    paged, returns_lse, settled = False, False, Settled.NOTHING  # for the planner, which PagedCall shares
 
     def check(self) -> None:
         q, k, v, key_range = self.q, self.k, self.v, self.key_range
@@ -109,22 +108,19 @@ class AttentionCall(Call):
 
     def reference(self) -> Any:
         out, lse = Call.empty(self), self._empty_lse()
-        reference.attend(self.q, self.k, self.v, self.causal, self.key_range, scoring.softmax(self), out, lse)
+        reference.attend(self, out, lse)
         return (out, lse) if self.returns_lse else out
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        q, k, v, slot = layouts.q, layouts.k, layouts.v, len(self.tensors())
-        batch, heads, length, dim = q.shape
-        lse = Layout.dense(slot, (batch, heads, length), torch.float32) if self.returns_lse else None
-        out = Layout.dense(slot + self.returns_lse, (batch, length, heads, dim), q.dtype)
-        return plan_dense(Dense(q, k, v, layouts.key_range, self.causal, scoring.planned(layouts), lse, out), target)
+    def plan(self, target: Target) -> Plan:
+        return plan_dense(self.layouts(), target)
 
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
+        layouts = self.layouts()
         for length, keys in (1, LONG), (2, LONG), (9, LONG), (9, 2), (LONG, LONG):
             lengths = (layouts.q, length), (layouts.k, keys), (layouts.v, keys)
             q, k, v = (layout.narrow(0, 0, 1).narrow(2, 0, n) for layout, n in lengths)
             key_range = layouts.key_range and layouts.key_range.narrow(1, 0, length)
-            yield from self.plan(replace(layouts, q=q, k=k, v=v, key_range=key_range), target).kernels
+            yield from plan_dense(replace(layouts, q=q, k=k, v=v, key_range=key_range), target).kernels
 
 
 @op("attention_with_lse", results=2)

@@ -7,22 +7,19 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from warploom.ops.attention import scoring
-from warploom.ops.attention.kernels.plan import plan_append, plan_paged
-from warploom.ops.attention.problem import LONG, Append, Paged, Settled
+from warploom.ops.attention.kernels.plan import LONG, plan_append, plan_paged
+from warploom.ops.attention.kernels.records import Settled
 from warploom.ops.attention.reference import Packing, append, attend_pages, rotate
-from warploom.ops.attention.rope import Rope, check_rope, tables_of
+from warploom.ops.attention.rope import Rope, check_rope
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Eager, Mutable, Runtime
-from warploom.ops.norm.api import Norm, check_parameters
-from warploom.ops.norm.plan import norm_layout
-from warploom.ops.norm.reference import normalise
+from warploom.ops.norm.api import Norm, check_parameters, normalise
 from warploom.ops.op import op
-from warploom.runtime.alarm import WORD, Alarm
+from warploom.runtime.alarm import Alarm
 from warploom.runtime.checks import FLOATS, INDICES, check_axes, check_extent, check_flag, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import Runner
-from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
@@ -141,6 +138,8 @@ class PagedCall(Call):
     sinks: Tensor | None
     settled: Eager[Settled] = Settled.NOTHING
 
+    paged, causal, key_range, returns_lse = True, True, None, False  # for the planner, which AttentionCall shares
+
     def check(self) -> None:
         q = self.q
         _check_pages("q", q, self.k_pages, self.v_pages)
@@ -188,37 +187,30 @@ class PagedCall(Call):
             return self.empty().zero_()
         packing = Packing(len(q), self.kv_lengths, self.query_starts)
         if q.is_cpu:
-            cos = self.rope.cos if self.rope else None
-            packing.check(table, len(k_pages), k_pages.shape[1], cos, scoring.softmax(self))
+            packing.check(self)
         if not (k_pages.numel() and table.numel()):
             return packing.mark(self.empty(), slots=0)
         if self.k is not None and self.v is not None:
             q, k = self._prepare(q, self.q_norm, packing), self._prepare(self.k, self.k_norm, packing)
             append(k, self.v, k_pages, v_pages, packing.slots(table, *k_pages.shape[:2]))
-        return attend_pages(q, k_pages, v_pages, table, packing, scoring.softmax(self))
+        return attend_pages(q, self, packing)
 
     def _prepare(self, x: Tensor, norm: Norm | None, packing: Packing) -> Tensor:
         """The norm and the rotation, with one rounding."""
         h = x.to(exact_dtype(x.dtype))
         if norm:
             h = normalise(h, norm)
-        if rope := self.rope:
-            h = rotate(h, packing.positions, rope.cos, rope.sin, rope.interleaved)
+        if self.rope:
+            h = rotate(h, packing.positions, self.rope)
         return h.to(x.dtype)
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        q, k, starts = layouts.q, layouts.k, layouts.query_starts
-        cache = layouts.k_pages, layouts.v_pages, layouts.page_table, layouts.kv_lengths
-        transforms = norm_layout(layouts.q_norm), norm_layout(layouts.k_norm), layouts.rope and tables_of(layouts.rope)
-        out = Layout.dense(len(self.tensors()), q.shape, q.dtype)
-        settled = self.settled if k and not starts else Settled.NOTHING
-        problem = Paged(q, *cache, starts, k, layouts.v, *transforms, scoring.planned(layouts), out, settled)
-        return plan_paged(problem, target)
+    def plan(self, target: Target) -> Plan:
+        return plan_paged(self.layouts(), target)
 
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
-        if layouts.query_starts:
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
+        if (layouts := self.layouts()).query_starts:
             q, k, v = (layout and layout.narrow(0, 0, LONG) for layout in (layouts.q, layouts.k, layouts.v))
-            yield from self.plan(replace(layouts, q=q, k=k, v=v), target).kernels
+            yield from plan_paged(replace(layouts, q=q, k=k, v=v), target).kernels
 
 
 @op("append_and_attend")
@@ -252,8 +244,8 @@ class AppendCall(Call):
         _SLOT_PAST_CACHE.sound_if(self.slots >= self.k_pages.shape[:2].numel())
         append(*self.tensors())
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        return plan_append(Append._make((*layouts.tensors(), Layout.dense(len(self.tensors()), (1,), WORD))))
+    def plan(self, target: Target) -> Plan:
+        return plan_append(self.layouts())
 
     def launch(self, runner: Runner, addresses: list[int]) -> None:
         runner([*addresses, _SLOT_PAST_CACHE.address(runner.index)], (), self.k_pages)

@@ -1,11 +1,15 @@
-"""The meaning of the attention operators, in plain PyTorch. No value is read from a GPU, so a graph can capture it."""
+"""The meaning of the attention operators, in plain PyTorch. No value is read from a GPU, so a graph can capture it.
+
+A `call` is an AttentionCall or a PagedCall.
+"""
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from warploom.ops.attention.scoring import scale_of
 from warploom.runtime.checks import check_indices
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.precision import exact_dtype
@@ -14,29 +18,23 @@ _STEP_ELEMENTS = 2**24  # of scores or gathered keys at a time, so that memory d
 _MOST_TILE_TOKENS = 128
 
 
-class Softmax(NamedTuple):
-    scale: float
-    window: int | None
-    softcap: float | None
-    sinks: Tensor | None
-
-    def causal_range(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The first and one-past-last key of the queries at these positions."""
-        end = positions + 1
-        return torch.zeros_like(end) if self.window is None else end - self.window, end
+def _causal_range(positions: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+    """The first and one-past-last key of the queries at these positions."""
+    end = positions + 1
+    return torch.zeros_like(end) if window is None else end - window, end
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, end: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, end: Tensor, call: Any) -> tuple[Tensor, Tensor]:
     """The result and log-sum-exp, unrounded. Tensors are [batch, heads, length, dim], ranges [batch or 1, length]."""
     (batch, heads, length, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     exact, rows = exact_dtype(q.dtype), heads // kv_heads * length
     key = torch.arange(keys, device=q.device)
     hidden = ((key < first[..., None]) | (key >= end[..., None]))[:, None]
     scores = q.to(exact).reshape(batch, kv_heads, rows, dim) @ k.to(exact).mT
-    scores = scores.view(batch, heads, length, keys) * softmax.scale
-    if softmax.softcap is not None:
-        scores = torch.tanh(scores / softmax.softcap) * softmax.softcap
-    sinks = scores.new_full((1,), -math.inf) if softmax.sinks is None else softmax.sinks.to(exact)
+    scores = scores.view(batch, heads, length, keys) * scale_of(call)[0]
+    if call.softcap is not None:
+        scores = torch.tanh(scores / call.softcap) * call.softcap
+    sinks = scores.new_full((1,), -math.inf) if call.sinks is None else call.sinks.to(exact)
     scores = torch.cat(
         (scores.masked_fill(hidden, -math.inf), sinks[:, None, None].expand(batch, heads, length, 1)), -1
     )
@@ -48,31 +46,30 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, end: Tensor, softmax
     return (out / total).masked_fill(hidden.all(-1, keepdim=True), 0), (top + total.log())[..., 0]
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, key_range: Tensor | None, softmax: Softmax, out: Tensor, lse: Tensor
-) -> None:
+def attend(call: Any, out: Tensor, lse: Tensor) -> None:
+    q, k, v, key_range = call.q, call.k, call.v, call.key_range
     (batch, heads, length, _), keys = q.shape, k.shape[2]
     positions = torch.arange(keys - length, keys, device=q.device)[None]
-    first, end = softmax.causal_range(positions if causal else torch.full_like(positions, keys - 1))
+    first, end = _causal_range(positions if call.causal else torch.full_like(positions, keys - 1), call.window)
     if key_range is not None:
         first, end = first.maximum(key_range[..., 0]), end.minimum(key_range[..., 1])
     k, v = k.to(exact_dtype(k.dtype)), v.to(exact_dtype(v.dtype))
     step = max(1, _STEP_ELEMENTS // max(1, batch * heads * keys))
     for start in range(0, length, step):
         rows = slice(start, start + step)
-        out[:, :, rows], lse[:, :, rows] = _attend(q[:, :, rows], k, v, first[:, rows], end[:, rows], softmax)
+        out[:, :, rows], lse[:, :, rows] = _attend(q[:, :, rows], k, v, first[:, rows], end[:, rows], call)
 
 
-def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    exact, (rows, half) = exact_dtype(x.dtype), cos.shape
+def rotate(x: Tensor, positions: Tensor, rope: Any) -> Tensor:
+    exact, (rows, half) = exact_dtype(x.dtype), rope.cos.shape
     wanted = positions.reshape(-1).long()
     found = wanted.clamp(0, rows - 1)
     cos, sin = (
         table[found].to(exact).masked_fill((found != wanted)[:, None], math.nan).view(*positions.shape, 1, half)
-        for table in (cos, sin)
+        for table in (rope.cos, rope.sin)
     )
     left, right = (
-        (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+        (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if rope.interleaved else (slice(half), slice(half, 2 * half))
     )
     out = x.clone(memory_format=torch.contiguous_format)
     a, b = x[..., left].to(exact), x[..., right].to(exact)
@@ -109,17 +106,19 @@ class Packing:
         positions = kv_lengths[self.sequence].clamp(min=0) - (self.starts[self.sequence + 1] - self.token)
         self.positions = positions.masked_fill(found != self.sequence, -1)  # negative for padding
 
-    def check(self, page_table: Tensor, pages: int, page_size: int, cos: Tensor | None, softmax: Softmax) -> None:
+    def check(self, call: Any) -> None:
         """Refuses the indices that some token uses, if they are past their ends."""
+        page_table, (pages, page_size, _, _) = call.page_table, call.k_pages.shape
         check_indices(
             "query_starts", self.bad_starts, f"is below 0 or the start before it, or past q's {self.tokens} tokens"
         )
         counts, slots = self.starts.diff(), page_table.shape[1] * page_size
         lengths = self.lengths.long().clamp(min=0).masked_fill(counts == 0, 0)
         check_indices("kv_lengths", lengths > slots, f"is above the {slots} slots that a row of page_table lists")
-        if cos is not None:
-            check_indices("kv_lengths", lengths > len(cos), f"is above the {len(cos)} positions of rope's tables")
-        first, _ = softmax.causal_range(lengths - counts)
+        if call.rope is not None:
+            rows = len(call.rope.cos)
+            check_indices("kv_lengths", lengths > rows, f"is above the {rows} positions of rope's tables")
+        first, _ = _causal_range(lengths - counts, call.window)
         begins = torch.arange(0, slots, page_size, device=lengths.device)
         used = (begins < lengths[:, None]) & (begins + page_size > first[:, None])
         check_indices("page_table", used & (page_table >= pages), f"is past the {pages} pages of k_pages")
@@ -159,9 +158,8 @@ def _gather(cache: Tensor, table: Tensor, missing: float) -> Tensor:
     return cache[found].masked_fill_((found != table)[..., None, None, None], missing).flatten(1, 2).transpose(1, 2)
 
 
-def attend_pages(
-    q: Tensor, k_pages: Tensor, v_pages: Tensor, page_table: Tensor, packing: Packing, softmax: Softmax
-) -> Tensor:
+def attend_pages(q: Tensor, call: Any, packing: Packing) -> Tensor:
+    k_pages, v_pages, page_table = call.k_pages, call.v_pages, call.page_table
     (_, heads, dim), (_, page_size, kv_heads, _) = q.shape, k_pages.shape
     sequence, token, positions, rows = packing.tiles()
     per_key = max(heads * token.shape[1], kv_heads * dim)
@@ -171,6 +169,6 @@ def attend_pages(
         tiles = slice(start, start + step)
         table = page_table[sequence[tiles]].long()
         k, v = _gather(k_pages, table, math.nan), _gather(v_pages, table, 0)  # only a key can be masked
-        part, _ = _attend(q[token[tiles]].transpose(1, 2), k, v, *softmax.causal_range(positions[tiles]), softmax)
+        part, _ = _attend(q[token[tiles]].transpose(1, 2), k, v, *_causal_range(positions[tiles], call.window), call)
         out[tiles] = part.transpose(1, 2)
     return packing.mark(out.flatten(0, 1)[rows], page_table.shape[1] * page_size)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warploom.ops.attention import reference
 from warploom.ops.attention.kernels.plan import plan_rotate
-from warploom.ops.attention.problem import LARGEST_HEAD, Rotate, Tables
+from warploom.ops.attention.kernels.shapes import LARGEST_HEAD
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.op import op
@@ -65,11 +65,6 @@ def check_rope(rope: Rope, name: str, x: Tensor) -> None:
         )
 
 
-def tables_of(layouts: Any) -> Tables:
-    """From a Rope among a call's layouts."""
-    return Tables(layouts.cos, layouts.sin, bool(layouts.interleaved))
-
-
 @op("rope")
 class RopeCall(Call):
     x: Tensor
@@ -79,8 +74,7 @@ class RopeCall(Call):
     def check(self) -> None:
         x = self.x
         check_tensor("x", x, FLOATS)
-        if x.dim() < 2:
-            raise ValueError(f"x has shape {list(x.shape)}, but must be [..., heads, dim]")
+        checks.check_axes("x", x, "...", "heads", "dim")
         check_tensor("positions", self.positions, INDICES, x.device)
         checks.check_broadcasts("positions", self.positions, x.shape[:-2], "x's dimensions before [heads, dim],")
         check_rope(self.rope, "x", x)
@@ -96,10 +90,9 @@ class RopeCall(Call):
         return f"the head size is {dim}, and the kernel takes even ones up to {LARGEST_HEAD}"
 
     def reference(self) -> Tensor:
-        rope, rows = self.rope, len(self.rope.cos)
+        rows = len(self.rope.cos)
         checks.check_indices("positions", self.positions >= rows, f"is past the {rows} positions of rope's tables")
-        return reference.rotate(self.x, self.positions, rope.cos, rope.sin, rope.interleaved)
+        return reference.rotate(self.x, self.positions, self.rope)
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        positions = layouts.positions.expand(layouts.x.shape[:-2])
-        return plan_rotate(Rotate(layouts.x, positions, tables_of(layouts.rope), self.result_layout()))
+    def plan(self, target: Target) -> Plan:
+        return plan_rotate(self.layouts())

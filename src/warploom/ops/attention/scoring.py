@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.problem import HEAD_STEP, LARGEST_HEAD, SMALLEST_HEAD, Scoring
-from warploom.ops.attention.reference import Softmax
+from warploom.ops.attention.kernels.build import is_positive
+from warploom.ops.attention.kernels.shapes import HEAD_STEP, LARGEST_HEAD, SMALLEST_HEAD
 from warploom.ops.fields import Kind
 from warploom.runtime.checks import MAX_EXTENT, check_number, check_shape, check_tensor
 
@@ -59,22 +59,8 @@ def head_fallback_reason(dim: int) -> str | None:
     return f"the head size is {dim}, and the kernels take {SMALLEST_HEAD} to {LARGEST_HEAD} in steps of {HEAD_STEP}"
 
 
-def _is_positive(scale: float | None) -> bool:
-    return scale is None or scale >= 2.0**-_RANGE
-
-
-def _scale_of(call: Any) -> tuple[float]:
+def scale_of(call: Any) -> tuple[float]:
     return (1 / math.sqrt(call.q.shape[-1]) if call.scale is None else call.scale,)
 
 
-Scale = Annotated[float | None, Kind(key=_is_positive, numbers=_scale_of)]
-
-
-def planned(layouts: Any) -> Scoring:
-    """What the planner needs of a call's layouts."""
-    return Scoring(_is_positive(layouts.scale), layouts.softcap is not None, layouts.window, layouts.sinks)
-
-
-def softmax(call: Any) -> Softmax:
-    """What the reference needs of a call."""
-    return Softmax(*_scale_of(call), call.window, call.softcap, call.sinks)
+Scale = Annotated[float | None, Kind(key=is_positive, numbers=scale_of)]

@@ -1,22 +1,27 @@
-"""The checksum. It is private to the engine, which makes its arguments, so it checks none."""
+"""The checksum: each word is mixed with its position, and the results are summed modulo 2^64.
+
+It is private to the engine, which makes its arguments, so it checks none.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from warploom.ops.call import Call
-from warploom.ops.checksum.plan import plan_checksum
-from warploom.ops.checksum.reference import add_words
 from warploom.ops.dispatch import dispatch
 from warploom.ops.op import op
+from warploom.ops.splitmix import splitmix
+from warploom.runtime.arguments import Address, Integer, Record
 from warploom.runtime.integers import round_up
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import VECTOR_BYTES
-from warploom.runtime.plan import Plan
+from warploom.runtime.plan import Launch, Plan, assemble
 from warploom.runtime.target import Target
 
+THREADS, BLOCKS_PER_SM = 512, 2
+WORDS, COUNT, FIRST, TOTAL = range(4)  # the slots of a launch, which suits a tensor of any size
+_CPU_WORDS, _GPU_WORDS = 2**16, 2**22  # at a time: few enough for a CPU's cache, and enough to fill a GPU
 _WORD_BYTES = torch.int64.itemsize
 
 
@@ -55,11 +60,21 @@ class ChecksumCall(Call):
     def reference(self) -> Tensor:
         total = self.empty().zero_()
         for tensor, _, first in self._words():
-            add_words(tensor.view(-1).view(torch.int64), first, total)
+            for part in tensor.view(-1).view(torch.int64).split(_GPU_WORDS if tensor.is_cuda else _CPU_WORDS):
+                total += splitmix(part, torch.arange(first, first + len(part), device=part.device)).sum()
+                first += len(part)
         return total
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        return plan_checksum(target.sms)
+    def plan(self, target: Target) -> Plan:
+        arguments = Record(
+            "Arguments",
+            words=Address(torch.int64, WORDS),
+            count=Integer(COUNT),
+            first=Integer(FIRST),
+            total=Address(torch.int64, TOTAL),
+        )
+        kernel, packed = assemble("add_words", "ops/checksum/kernel.cuh", {"THREADS": THREADS}, arguments)
+        return Plan((Launch(kernel, packed, clusters=target.sms * BLOCKS_PER_SM, threads=THREADS),))
 
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
         total = self.empty().zero_()

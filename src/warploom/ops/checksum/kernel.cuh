@@ -1,4 +1,4 @@
-// Adds a tensor's words to a checksum, as reference.py defines. Integers add up to the same bits in any order.
+// Adds a tensor's words to a checksum, as api.py defines. Integers add up to the same bits in any order.
 #include "include/splitmix.cuh"
 #include "include/threads.cuh"
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from warploom.gemm.problem import Channels
 from warploom.ops.call import Call
 from warploom.ops.conv import reference
 from warploom.ops.conv.plan import fits_when_padded, plan_conv2d
@@ -21,8 +20,6 @@ from warploom.runtime.checks import FLOATS, MAX_EXTENT, check_eps, check_extent,
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.integers import round_up
 from warploom.runtime.launch import Runner
-from warploom.runtime.plan import Plan
-from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
 
 BYTES = (torch.int8, torch.uint8)
@@ -159,6 +156,7 @@ class ConvCall(Call):
     out_dtype: torch.dtype | None = None
 
     kernel_dtypes = KERNEL_DTYPES + BYTES
+    plan = plan_conv2d
 
     def check(self) -> None:
         x = self.x
@@ -266,35 +264,11 @@ class ConvCall(Call):
     def strides(self) -> tuple[int, ...]:
         return self.empty("meta").stride()
 
-    def plan(self, layouts: Any, target: Target, every_size: bool = False) -> Plan:
-        if self.x.numel() == 0:
-            return Plan(())
-        return plan_conv2d(
-            layouts.x,
-            layouts.weight,
-            self.result_layout(),
-            stride=(self.stride[0], self.stride[1]),
-            padding=(self.padding[0], self.padding[1]),
-            dilation=(self.dilation[0], self.dilation[1]),
-            channels=Channels(*layouts.vectors()),
-            activation=self.activation,
-            residual=layouts.residual,
-            target=target,
-            every_size=every_size,
-        )
-
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
-        return self.plan(layouts, target, every_size=True).kernels
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
+        return plan_conv2d(self, target, every_size=True).kernels
 
     def reference(self) -> Tensor:
-        x, out = self.x, super().empty()  # from x, so that vmap batches it
-        if x.numel() and out.numel():
-            h = reference.convolve(x, self.weight, self.stride, self.padding, self.dilation, self.groups)
-        else:
-            h = torch.zeros_like(out, dtype=exact_dtype(x.dtype))
-        h = reference.by_channel(h, self.scale, self.bias, self.batch_norm)
-        h = reference.activate(h, self.residual, self.residual_scale, self.activation)
-        return reference.store(out, h, self.out_scale)
+        return reference.conv2d(self, super().empty())  # made from x, so that vmap batches it
 
     def node(self) -> Tensor:
         """The result's layout is settled now, since a compiler may change the arguments'."""

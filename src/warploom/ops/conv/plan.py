@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -14,13 +15,16 @@ from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace
 from warploom.gemm.wgmma import LINE_BYTES
-from warploom.ops.conv.pack import plan_pack
-from warploom.runtime.arguments import TensorMap
+from warploom.runtime.arguments import Address, Record, TensorMap, view
 from warploom.runtime.checks import MAX_EXTENT
-from warploom.runtime.integers import round_up
+from warploom.runtime.integers import ceil_div, round_up
 from warploom.runtime.layout import VECTOR_BYTES, Layout, row_pitch
-from warploom.runtime.plan import Launch, Plan, Scratch
+from warploom.runtime.plan import Constants, Launch, Plan, Scratch, assemble
 from warploom.runtime.target import Target
+
+THREADS = 256  # of the kernel that packs an image or a filter in the layout that the GEMM reads
+BATCH = 4  # pixels in flight a thread
+MOST_PIXEL_THREADS = 16  # so that the lanes of a warp fill whole sectors both as they read and as they write
 
 
 def _channels_last(layout: Layout) -> Layout:
@@ -49,6 +53,30 @@ def _can_stage(residual: Layout, out: Layout) -> bool:
     """See gemm/channels.cuh."""
     whole = VECTOR_BYTES // out.dtype.itemsize
     return residual.dtype.itemsize == out.dtype.itemsize <= 2 and residual.whole_vectors(whole)
+
+
+def plan_pack(source: Layout, out: Layout, left: int = 0) -> Launch:
+    """Both are [..., width, channels]. `out` is dense, and has the source's first pixel `left` from its edge."""
+    item = torch.int16 if source.dtype.itemsize == 2 else torch.int8  # only bits move
+    run = min(out.shape[-1], VECTOR_BYTES // item.itemsize)
+    runs = out.shape[-1] // run
+    pixel_threads = min(MOST_PIXEL_THREADS, 1 << (runs - 1).bit_length())
+    constants: Constants = {"Item": item, "RUN": run, "THREADS": THREADS, "BATCH": BATCH}
+    arguments = Record(
+        "Arguments",
+        source=view("Source", source._replace(dtype=item), general=True),
+        out=Address.of(out._replace(dtype=item)),
+        pixels=out.rows,
+        width=source.shape[-2],
+        padded_width=out.shape[-2],
+        left=left,
+        channels=source.shape[-1],
+        runs=runs,
+        pixel_threads=pixel_threads,
+        along_channels=int(source.strides[-1] == 1),
+    )
+    kernel, packed = assemble("pack_pixels", "ops/conv/pack.cuh", constants, arguments)
+    return Launch(kernel, packed, clusters=ceil_div(out.rows * pixel_threads, THREADS * BATCH), threads=THREADS)
 
 
 class _Planner:
@@ -141,29 +169,16 @@ def fits_when_padded(shape: Sequence[int], dtype: torch.dtype) -> bool:
     return max(filter_bytes, pixels) <= MAX_EXTENT
 
 
-def plan_conv2d(
-    x: Layout,
-    weight: Layout,
-    out: Layout,
-    *,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    channels: Channels,
-    activation: str | None,
-    residual: Layout | None,
-    target: Target,
-    every_size: bool = False,
-) -> Plan:
-    """Axes are in PyTorch's order, and padding is that above and to the left. No tensor may be empty.
-
-    every_size: a plan only to compile, with every kernel that another batch could need.
-    """
-    residual = residual and _channels_last(residual.expand(out.shape))
-    x, weight, out = map(_channels_last, (x, weight, out))
+def plan_conv2d(call: Any, target: Target, every_size: bool = False) -> Plan:
+    """Of a ConvCall. every_size: a plan only to compile, with every kernel that another batch could need."""
+    if call.x.numel() == 0:
+        return Plan(())
+    layouts, out = call.layouts(), call.result_layout()
+    residual = layouts.residual and _channels_last(layouts.residual.expand(out.shape))
+    x, weight, out = map(_channels_last, (layouts.x, layouts.weight, out))
     size, places = (weight.shape[1], weight.shape[2]), (out.shape[1], out.shape[2])
-    top, left = padding
-    window = Window(size, _unless_single(stride, places), (top, left), _unless_single(dilation, size), places)
+    stride, dilation = _unless_single(call.stride, places), _unless_single(call.dilation, size)
+    window = Window(size, stride, tuple(call.padding[:2]), dilation, places)
     planner = _Planner(out)
     if x.shape[-1] * x.dtype.itemsize <= VECTOR_BYTES and size[1] > 1 and window.dilation[1] == 1:
         x, matrix, window = planner.fold(x, weight, window)
@@ -171,20 +186,14 @@ def plan_conv2d(
         x = planner.addressable(x)
         matrix = planner.matrix(weight, tap_pitch(x))
     plain = window == Window((1, 1), (1, 1), (0, 0), (1, 1), (x.shape[1], x.shape[2])) and TensorMap.can_address(x)
-    problem = _problem(x, matrix, None if plain else window, out, channels, activation, residual)
+    taps = None if plain else window
+    problem = _problem(x, matrix, taps, out, Channels(*layouts.vectors()), call.activation, residual)
     return planner.finish(problem, target, every_size)
 
 
-def plan_gathered(
-    features: Layout,
-    neighbours: Layout,
-    weight: Layout,
-    bias: Layout | None,
-    out: Layout,
-    target: Target,
-    every_size: bool = False,
-) -> Plan:
+def plan_gathered(layouts: tuple[Any, ...], out: Layout, target: Target, every_size: bool) -> Plan:
     """A convolution whose table [taps, rows of out] lists the rows of `features` under each tap."""
+    features, neighbours, weight, bias = layouts
     planner = _Planner(out)
     features = planner.addressable(features)
     matrix = planner.matrix(_channels_last(weight), tap_pitch(features))

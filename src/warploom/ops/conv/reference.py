@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +35,7 @@ def convolve(
         return F.conv2d(x, weight.to(wide), None, tuple(stride), (top, left), tuple(dilation), groups).to(exact)
 
 
-def by_channel(h: Tensor, scale: Tensor | None, bias: Tensor | None, norm: BatchNorm | None) -> Tensor:
+def _by_channel(h: Tensor, scale: Tensor | None, bias: Tensor | None, norm: BatchNorm | None) -> Tensor:
     steps = [(scale, bias)]
     if norm:
         spread = torch.rsqrt(norm.var.to(h.dtype) + norm.eps)
@@ -45,15 +46,19 @@ def by_channel(h: Tensor, scale: Tensor | None, bias: Tensor | None, norm: Batch
     return h
 
 
-def activate(h: Tensor, residual: Tensor | None, residual_scale: float, activation: str | None) -> Tensor:
+def conv2d(call: Any, out: Tensor) -> Tensor:
+    """Of a ConvCall. Integers round half to even and saturate, and NaN becomes 0."""
+    x, residual = call.x, call.residual
+    if x.numel() and out.numel():
+        h = convolve(x, call.weight, call.stride, call.padding, call.dilation, call.groups)
+    else:
+        h = torch.zeros_like(out, dtype=exact_dtype(x.dtype))
+    h = _by_channel(h, call.scale, call.bias, call.batch_norm)
     if residual is not None:
-        h = h + residual.to(h.dtype) * (1.0 if residual.is_floating_point() else residual_scale)
-    return h if activation is None else PRIMITIVES[activation].reference(h)
-
-
-def store(out: Tensor, h: Tensor, out_scale: float) -> Tensor:
-    """Integers round half to even and saturate, and NaN becomes 0."""
+        h = h + residual.to(h.dtype) * (1.0 if residual.is_floating_point() else call.residual_scale)
+    if call.activation is not None:
+        h = PRIMITIVES[call.activation].reference(h)
     if not out.is_floating_point():
         limits = torch.iinfo(out.dtype)
-        h = (h * out_scale).nan_to_num(0.0).round().clamp(limits.min, limits.max)
+        h = (h * call.out_scale).nan_to_num(0.0).round().clamp(limits.min, limits.max)
     return out.copy_(h)

@@ -1,6 +1,6 @@
 """`wl.linear`: a GEMM with the norm before it and the element-wise work after it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Annotated, Any, Self, cast
@@ -24,12 +24,9 @@ from warploom.ops.op import op
 from warploom.runtime import checks
 from warploom.runtime.arguments import C_TYPES
 from warploom.runtime.checks import FLOATS, check_broadcasts, check_shape, check_tensor
-from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import PLAIN_TYPES, Runner
-from warploom.runtime.plan import Plan
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.settings import settings
-from warploom.runtime.target import Target
 
 MAX_BLOCKS = 8
 MAX_OPERANDS = 8
@@ -172,6 +169,10 @@ class LinearCall(Call):
     # No field: the caller's own `operands`, numbers included, by which errors name them.
     given = cast(Sequence[Any], ())
 
+    reference = reference
+    plan = plan_linear
+    every_kernel = every_kernel
+
     @property
     def heights(self) -> list[int]:
         """N of each block."""
@@ -268,15 +269,6 @@ class LinearCall(Call):
 
     def empty(self) -> Tensor:
         return super().empty() if self.out is None else self.out
-
-    def reference(self) -> Tensor:
-        return reference(self)
-
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        return plan_linear(self, target)
-
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
-        return every_kernel(self, target)
 
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
         return runner(addresses, self.numbers(), self.out)

@@ -6,7 +6,7 @@ import torch
 
 from warploom.formats.packed import multiply
 from warploom.gemm.program import PRIMITIVES
-from warploom.ops.norm.reference import normalise
+from warploom.ops.norm.api import normalise
 from warploom.runtime.precision import exact_dtype
 
 

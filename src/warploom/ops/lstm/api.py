@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from warploom.ops.call import Call
 from warploom.ops.fields import Kind, Size
 from warploom.ops.linear.api import linear
-from warploom.ops.lstm import reference
 from warploom.ops.lstm.plan import plan_resident, plan_step
 from warploom.ops.lstm.tiling import GATES, Sizes, choose, tilings
 from warploom.ops.op import op
@@ -35,6 +35,12 @@ def checked_counts(batch_sizes: Tensor, batch: int, rows: int) -> list[int]:
     if sum(counts) != rows:
         raise ValueError(f"input's batch_sizes add up to {sum(counts)}, but its data has {rows} rows")
     return counts
+
+
+def _steps_of(counts: list[int], direction: int) -> Iterator[tuple[int, int]]:
+    """Each step's first row and number of sequences, in the order in which a direction takes them."""
+    steps = list(zip(accumulate(counts, initial=0), counts, strict=False))
+    return reversed(steps) if direction else iter(steps)
 
 
 @op("lstm", results=3)
@@ -95,14 +101,14 @@ class LstmCall(Call):
             raise RuntimeError("the trace would keep this PackedSequence's lengths for every other")
         return checked_counts(self.batch_sizes, self.batch, self.gates.shape[0])
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
+    def plan(self, target: Target) -> Plan:
         if tiling := choose(self.sizes, target):
-            return plan_resident(layouts.tensors(), tiling, self.steps, self.batch_sizes is not None, target)
+            return plan_resident(self.layouts().tensors(), tiling, self.steps, self.batch_sizes is not None, target)
         return plan_step(self.sizes, self.gates.dtype)
 
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
-        """Those that a change of batch could choose."""
-        plans = [plan_resident(layouts.tensors(), tiling, 1, False, target) for tiling in tilings(self.sizes, target)]
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
+        layouts = self.layouts().tensors()
+        plans = [plan_resident(layouts, tiling, 1, False, target) for tiling in tilings(self.sizes, target)]
         with dry_run(target) as kernels, torch.no_grad():
             weight, bias = self.weight_hh.to("meta"), None if self.bias_hh is None else self.bias_hh.to("meta")
             h, sums = weight.new_empty(2, weight.shape[1]), weight.new_empty(2, weight.shape[0], dtype=torch.float32)
@@ -125,7 +131,18 @@ class LstmCall(Call):
         return copy(self.h_0, self.gates.dtype), copy(self.c_0, exact_dtype(self.gates.dtype))
 
     def reference(self) -> Results:
-        return reference.recur(self.gates, *self._running_state(), self.directions, self.counts())
+        """As in the kernels, h is rounded at each step and c only at the end."""
+        (h, c), counts, (directions, _, hidden) = self._running_state(), self.counts(), self.state_shape
+        inputs = self.gates.reshape(-1, directions, GATES * hidden)
+        out = self.gates.new_empty(sum(counts), directions, hidden)
+        for direction, (weight, bias) in enumerate(self.directions):
+            weight, bias = weight.to(c.dtype), None if bias is None else bias.to(c.dtype)
+            for first, count in _steps_of(counts, direction):
+                rows, state = (slice(first, first + count), direction), (direction, slice(count))
+                i, f, g, o = (F.linear(h[state].to(c.dtype), weight, bias) + inputs[rows]).chunk(GATES, -1)
+                c[state] = f.sigmoid() * c[state] + i.sigmoid() * g.tanh()
+                out[rows] = h[state] = (o.sigmoid() * c[state].tanh()).to(h.dtype)
+        return out.view(self.result()[0]), h, c.to(h.dtype)
 
     def launch(self, runner: Runner, addresses: list[int]) -> Results:
         starts = () if self.batch_sizes is None else accumulate(self.counts(), initial=0)
@@ -145,7 +162,7 @@ class LstmCall(Call):
         addresses += sums.data_ptr(), h.data_ptr(), c.data_ptr()
         for direction, (weight, bias) in enumerate(self.directions):
             views = {count: (h[direction, :count], sums[:count]) for count in set(counts)}
-            for first, count in reference.steps_of(counts, direction):
+            for first, count in _steps_of(counts, direction):
                 linear(views[count][0], weight, bias, out=views[count][1], constant_weight=True)
                 runner([*addresses, direction, first, count], (), out)
         return out, h, c.to(h.dtype)

@@ -1,27 +1,44 @@
-"""`wl.grouped_linear` and `wl.moe`: grouped GEMMs, in which each row meets its own expert's matrix."""
+"""`wl.route`, `wl.grouped_linear` and `wl.moe`: choosing experts, and GEMMs in which each row meets its own."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.formats.format import ROWS
-from warploom.formats.layout import WeightLayout
 from warploom.formats.packed import PackedWeight, Weight, check_weight, format_of
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
-from warploom.ops.fallback import all_plain
-from warploom.ops.moe import reference
-from warploom.ops.moe.kernels import experts_fallback_reason
-from warploom.ops.moe.plan import Stages, grouped_stages, moe_stages
+from warploom.ops.fallback import KERNEL_DTYPES, all_plain
+from warploom.ops.fields import Size
+from warploom.ops.moe import kernels, reference
+from warploom.ops.moe.plan import grouped_stages, moe_stages
 from warploom.ops.op import op
 from warploom.runtime import checks
 from warploom.runtime.checks import FLOATS, INDICES, check_activation, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
+from warploom.runtime.launch import Runner
+from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Plan
+from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
+
+
+def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+    """An fp32 softmax over all the experts, and then its top_k: int64 ids and fp32 weights, each [..., top_k].
+
+    The best expert comes first, and ties go to the lowest id. A row with a NaN has distinct ids and NaN weights.
+
+    logits: [..., experts], with any strides.
+    top_k: from 1 to the number of experts.
+    renormalize: scale each token's weights to add up to 1.
+    """
+    if type(top_k) is not int and not isinstance(top_k, torch.SymInt):
+        top_k = checks.whole("top_k", top_k)
+    if type(renormalize) is not bool:
+        checks.check_flag("renormalize", renormalize)
+    return dispatch(RouteCall(logits, top_k, bool(renormalize)))
 
 
 def grouped_linear(x: Tensor, weight: Weight | QuantizedWeight, ends: Tensor) -> Tensor:
@@ -58,16 +75,52 @@ def moe(
     return dispatch(MoeCall(x, unwrap(gate_up), unwrap(down), ids, weights, activation))
 
 
-def _check_experts(name: str, weight: Any, x: Tensor, *axes: str) -> None:
-    check_weight(name, weight, x)
-    if len(weight.shape) != 3:
-        raise ValueError(f"{name} has shape {list(weight.shape)}, but must be [experts, {', '.join(axes)}]")
-
-
 def _fallback_reason(name: str, weight: Weight) -> str | None:
     if isinstance(weight, PackedWeight) and all_plain(weight.parts) and all(weight.shape) and not weight.addressable:
         return f"{name} is not laid out as a QuantizedWeight keeps it"
-    return experts_fallback_reason(weight.shape[0])
+    return kernels.experts_fallback_reason(weight.shape[0])
+
+
+@op("route", results=2)
+class RouteCall(Call):
+    logits: Tensor
+    top_k: Size
+    renormalize: bool = True
+
+    kernel_dtypes = (*KERNEL_DTYPES, torch.float32)
+
+    def check(self) -> None:
+        check_tensor("logits", self.logits, FLOATS)
+        checks.check_axes("logits", self.logits, "...", "experts")
+        if not 1 <= self.top_k <= self.logits.shape[-1]:
+            raise ValueError(f"top_k is {self.top_k}, but must be from 1 to logits' {self.logits.shape[-1]} experts")
+
+    def check_limits(self) -> None:
+        checks.check_matrix_extents("logits", self.logits)
+
+    def fallback_reason(self) -> str | None:
+        return kernels.experts_fallback_reason(self.logits.shape[-1])
+
+    def plan(self, target: Target) -> Plan:
+        shape, dtype = self.result()
+        ids, weights = Layout.dense(1, shape, torch.int64), Layout.dense(2, shape, dtype)
+        return Plan((kernels.route(self.layouts().logits, self.renormalize, ids, weights),))
+
+    def result(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (*self.logits.shape[:-1], self.top_k), exact_dtype(self.logits.dtype)
+
+    def _ids(self) -> Tensor:
+        return self.logits.new_empty(self.result()[0], dtype=torch.int64)
+
+    def empty(self) -> tuple[Tensor, Tensor]:
+        return self._ids(), super().empty()
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        return reference.route(self.logits, self.top_k, self.renormalize)
+
+    def launch(self, runner: Runner, addresses: list[int]) -> tuple[Tensor, Tensor]:
+        ids = self._ids()
+        return ids, runner([*addresses, ids.data_ptr()], (), None)
 
 
 @op("grouped_linear")
@@ -80,7 +133,8 @@ class GroupedCall(Call):
         x = self.x
         check_tensor("x", x, FLOATS)
         checks.check_axes("x", x, "rows", "K")
-        _check_experts("weight", self.weight, x, "N", "K")
+        check_weight("weight", self.weight, x)
+        checks.check_axes("weight", self.weight, "experts", "N", "K")
         experts, rows, columns = shape = self.weight.shape
         if columns != x.shape[1]:
             hint = "; pass a weight that is stored [experts, K, N] as weight.mT" if rows == x.shape[1] else ""
@@ -101,14 +155,11 @@ class GroupedCall(Call):
     def reference(self) -> Tensor:
         return reference.grouped_linear(self.x, self.weight, self.ends)
 
-    def _stages(self, layouts: Any, target: Target) -> Stages:
-        return grouped_stages(layouts.x, WeightLayout.of(layouts.weight), layouts.ends, self.result_layout(), target)
+    def plan(self, target: Target) -> Plan:
+        return grouped_stages(self, target).plan()
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        return self._stages(layouts, target).plan()
-
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
-        return self._stages(layouts, target).every_product()
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
+        return grouped_stages(self, target).every_kernel()
 
 
 @op("moe")
@@ -124,10 +175,11 @@ class MoeCall(Call):
         x, ids = self.x, self.ids
         check_activation(self.activation, optional=False)
         check_tensor("x", x, FLOATS)
-        if x.dim() == 0:
-            raise ValueError("x has shape [], but must be [..., H]")
-        _check_experts("gate_up", self.gate_up, x, "2 * I", "H")
-        _check_experts("down", self.down, x, "H", "I")
+        checks.check_axes("x", x, "...", "H")
+        check_weight("gate_up", self.gate_up, x)
+        checks.check_axes("gate_up", self.gate_up, "experts", "2 * I", "H")
+        check_weight("down", self.down, x)
+        checks.check_axes("down", self.down, "experts", "H", "I")
         hidden, (experts, rows, columns) = x.shape[-1], self.gate_up.shape
         if columns != hidden or rows % 2:
             hint = "; pass one that is stored [experts, H, 2 * I] as gate_up.mT" if columns != rows == hidden else ""
@@ -156,12 +208,8 @@ class MoeCall(Call):
     def reference(self) -> Tensor:
         return reference.moe(self.x, self.gate_up, self.down, self.ids, self.weights, self.activation)
 
-    def _stages(self, layouts: Any, target: Target) -> Stages:
-        gate_up, down, out = WeightLayout.of(layouts.gate_up), WeightLayout.of(layouts.down), self.result_layout()
-        return moe_stages(layouts.x, gate_up, down, layouts.ids, layouts.weights, self.activation, out, target)
+    def plan(self, target: Target) -> Plan:
+        return moe_stages(self, target).plan()
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        return self._stages(layouts, target).plan()
-
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
-        return self._stages(layouts, target).every_product()
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
+        return moe_stages(self, target).every_kernel()

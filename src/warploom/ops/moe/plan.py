@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -80,7 +81,7 @@ class Stages:
             )
         return Plan(tuple(launches), self.scratch.nbytes)
 
-    def every_product(self) -> Iterator[Kernel]:
+    def every_kernel(self) -> Iterator[Kernel]:
         """The kernels that another number of rows could choose."""
         for problem in self._problems():
             for variant in candidates.variants(problem):
@@ -93,7 +94,9 @@ def _within(room: Layout, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
     return layout
 
 
-def grouped_stages(x: Layout, experts: WeightLayout, ends: Layout, out: Layout, target: Target) -> Stages:
+def grouped_stages(call: Any, target: Target) -> Stages:
+    layouts, out = call.layouts(), call.result_layout()
+    x, experts, ends = layouts.x, WeightLayout.of(layouts.weight), layouts.ends
     if 0 in experts.shape:
         ends = ends.narrow(0, 0, 0)  # which leaves every row to be zeroed
     stages = Stages(x.rows, ends.shape[0], out, target)
@@ -103,16 +106,10 @@ def grouped_stages(x: Layout, experts: WeightLayout, ends: Layout, out: Layout, 
     return stages
 
 
-def moe_stages(
-    x: Layout,
-    gate_up: WeightLayout,
-    down: WeightLayout,
-    ids: Layout,
-    weights: Layout,
-    gate: str,
-    out: Layout,
-    target: Target,
-) -> Stages:
+def moe_stages(call: Any, target: Target) -> Stages:
+    layouts, out = call.layouts(), call.result_layout()
+    x, ids, weights = layouts.x, layouts.ids, layouts.weights
+    gate_up, down = WeightLayout.of(layouts.gate_up), WeightLayout.of(layouts.down)
     (experts, hidden, inner), pairs = down.shape, ids.rows * ids.shape[-1]
     stages = Stages(pairs, experts, out, target)
     places = stages.scratch.take((pairs,), torch.int32)
@@ -124,7 +121,7 @@ def moe_stages(
     # The sorted rows have been read by the time that the second GEMM writes, so the two share their memory.
     room = stages.scratch.take((pairs, row_pitch(hidden, x.dtype)), x.dtype)
     middle, results = stages.scratch.take((pairs, inner), x.dtype), _within(room, (pairs, hidden), x.dtype)
-    stages.multiply(x, gate_up, middle, room=room, places=places, gate=gate)
+    stages.multiply(x, gate_up, middle, room=room, places=places, gate=call.activation)
     stages.multiply(middle, down, results)
     stages.steps.append(kernels.combine(results, places, weights, out, target))
     return stages

@@ -9,10 +9,10 @@ from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Runtime
 from warploom.ops.norm.plan import norm_layout, plan_norm
-from warploom.ops.norm.reference import normalise
 from warploom.ops.op import op
 from warploom.runtime.checks import FLOATS, check_eps, check_matrix_extents, check_number, check_shape, check_tensor
 from warploom.runtime.plan import Plan
+from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
 
 
@@ -52,6 +52,18 @@ class Norm:
         return dispatch(NormCall(x, self))
 
 
+def normalise(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    """The reference."""
+    h = x.to(exact_dtype(x.dtype))
+    if norm._centre:
+        h = h - h.mean(-1, keepdim=True)
+    h = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + norm.eps)
+    h = h * ((1 if norm.weight is None else norm.weight.to(h.dtype)) + norm.offset)
+    if norm.bias is not None:
+        h = h + norm.bias.to(h.dtype)
+    return h.to(x.dtype).contiguous()
+
+
 def check_parameters(name: str, norm: Norm | None, x_name: str, x: torch.Tensor, width: str) -> None:
     """width: what the caller calls x's last dimension."""
     for part, tensor in () if norm is None else (("weight", norm.weight), ("bias", norm.bias)):
@@ -81,5 +93,6 @@ class NormCall(Call):
     def reference(self) -> torch.Tensor:
         return normalise(self.x, self.norm)
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
+    def plan(self, target: Target) -> Plan:
+        layouts = self.layouts()
         return Plan((plan_norm(layouts.x, norm_layout(layouts.norm), self.result_layout()),))

@@ -1,18 +1,19 @@
 """Sampling. It is private to the engine, which makes its arguments, so it checks none."""
 
-from typing import Any
-
 from torch import Tensor
 
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Mutable
 from warploom.ops.op import op
-from warploom.ops.sample.plan import plan_sample
 from warploom.ops.sample.reference import choose
+from warploom.runtime.arguments import Address, Record, view
 from warploom.runtime.launch import Runner
-from warploom.runtime.plan import Plan
+from warploom.runtime.layout import VECTOR
+from warploom.runtime.plan import Constants, Launch, Plan, assemble
 from warploom.runtime.target import Target
+
+THREADS, ROW_BLOCKS = 256, 8  # small enough that the clusters of 64 rows are on the GPU at once
 
 
 def sample(logits: Tensor, choices: Tensor, seen: Tensor, out: Tensor) -> None:
@@ -36,8 +37,19 @@ class SampleCall(Call):
     def reference(self) -> None:
         self.out.copy_(choose(self.logits, self.choices, self.seen))
 
-    def plan(self, layouts: Any, target: Target) -> Plan:
-        return plan_sample(*layouts.tensors())
+    def plan(self, target: Target) -> Plan:
+        logits, choices, seen, out = self.layouts().tensors()
+        constants: Constants = {"Element": logits.dtype, "THREADS": THREADS, "ROW_BLOCKS": ROW_BLOCKS}
+        arguments = Record(
+            "Arguments",
+            logits=view("LogitsView", logits, vector=VECTOR, general=True),
+            choices=Address.of(choices),
+            seen=Address.of(seen),
+            out=Address.of(out),
+            width=logits.shape[-1],
+        )
+        kernel, packed = assemble("sample_rows", "ops/sample/kernel.cuh", constants, arguments)
+        return Plan((Launch(kernel, packed, clusters=logits.rows, threads=THREADS, cluster_blocks=ROW_BLOCKS),))
 
     def launch(self, runner: Runner, addresses: list[int]) -> None:
         runner(addresses, (), self.out)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -80,17 +80,17 @@ class SparseConvCall(Call):
         apart = self.neighbours.shape[1] > 1 and self.neighbours.stride(1) != 1
         return "the map's rows are not contiguous" if apart else None
 
-    def plan(self, layouts: Any, target: Target, every_size: bool = False) -> Plan:
+    def plan(self, target: Target, every_size: bool = False) -> Plan:
         if not self.features.numel():
             return Plan(())
-        features, neighbours, weight, bias = layouts.tensors()
+        features, *others = self.layouts().tensors()
         if self.inputs and self.inputs > 1 and TensorMap.can_address_axes(features):
             # Unless features are packed, their number only bounds the indices, and any bound above it will do.
             features = features._replace(shape=(1 << (self.inputs - 1).bit_length(), features.shape[1]))
-        return _plan(features, neighbours, weight, bias, self.result_layout(), target, every_size)
+        return _plan((features, *others), self.result_layout(), target, every_size)
 
-    def every_kernel(self, layouts: Any, target: Target) -> Iterator[Kernel]:
-        return self.plan(layouts, target, every_size=True).kernels
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
+        return self.plan(target, every_size=True).kernels
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (self.neighbours.shape[1], self.weight.shape[0]), self.features.dtype

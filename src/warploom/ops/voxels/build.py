@@ -1,28 +1,71 @@
-"""Builds a map on the GPU."""
+"""Builds a map on the GPU. Sizes come with each call, since no two point clouds have the same."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from warploom.ops.voxels.plan import COUNT, FAULT, STATUS, Operands, plan_map
-from warploom.ops.voxels.sites import check_sites, scan_order
-from warploom.ops.voxels.window import Window
+from warploom.ops.voxels.reference import check_sites, scan_order
+from warploom.ops.voxels.window import GRID, Window
+from warploom.runtime.arguments import Address, Integer, Record
 from warploom.runtime.launch import Runner, RunnerCache
-from warploom.runtime.target import describe
+from warploom.runtime.plan import Constants, Launch, Plan, assemble
+from warploom.runtime.target import Target, describe
 
+THREADS, BLOCKS_AN_SM = 256, 8
+STATUS = FAULT, COUNT = 0, 1  # the words that the host waits for
 SLOTS_A_SITE = 4  # most lookups miss, and a miss reads on to the first empty slot
 SLOTS_A_CLAIM = 2  # and most claims repeat another, or are void
 MOST_SITES = 2**31 // SLOTS_A_SITE
 _cache = RunnerCache()
 
 
+class Operands(NamedTuple):
+    """What each call supplies, in the order of its slots: tensors, all int32 but the first, and numbers."""
+
+    coordinates: Tensor
+    row_stride: int
+    column_stride: int
+    inputs: int
+    sites: Tensor  # [inputs, 4]
+    status: Tensor  # zeros, as are the two tables
+    table: Tensor
+    table_slots: int
+    claims: Tensor  # the table of a strided convolution's outputs
+    claim_slots: int
+    outputs: Tensor
+    found: int = 0  # how many outputs there are, once that is known
+
+
+def plan_map(dtype: torch.dtype, window: Window, target: Target) -> tuple[Plan, Plan]:
+    """What comes before the host's wait, and what comes after it and writes the neighbours."""
+    fields: dict[str, Any] = {
+        name: Integer(slot) if kind is int else Address(torch.int32, slot)
+        for slot, (name, kind) in enumerate(Operands.__annotations__.items())
+    }
+    fields["neighbours"] = Address(torch.int32, len(fields))
+    for name in "size", "stride", "padding", "reach", "input_ends", "output_ends":
+        fields[name] = list(getattr(window, name))
+    constants: Constants = {"THREADS": THREADS, "GRID": GRID, "FAULT": FAULT, "COUNT": COUNT}
+
+    def launch(name: str, header: str, **changed: Any) -> Launch:
+        kernel, packed = assemble(name, f"ops/voxels/{header}.cuh", constants, Record("Arguments", **fields | changed))
+        return Launch(kernel, packed, target.sms * BLOCKS_AN_SM, THREADS, persistent=True)
+
+    first = [
+        launch("read_sites", "read", coordinates=fields["coordinates"]._replace(dtype=dtype)),
+        launch("enter_sites", "enter"),
+        *([launch("list_outputs", "outputs")] if window.strided else []),
+    ]
+    return Plan(tuple(first)), Plan((launch("find_neighbours", "find"),))
+
+
 def _run(stage: int, operands: Operands, window: Window, out: Tensor) -> None:
-    dtype, device = operands.coordinates.dtype, describe(out.get_device())
-    key = stage, dtype, window, device, out.device
-    runner = _cache.runners.get(key) or _cache.add(
-        key, Runner(plan_map(dtype, window, device)[stage], out.device, (), out.dtype)
-    )
+    dtype, target = operands.coordinates.dtype, describe(out.get_device())
+    key = stage, dtype, window, target, out.device
+    if not (runner := _cache.runners.get(key)):
+        runner = _cache.add(key, Runner(plan_map(dtype, window, target)[stage], out.device, (), out.dtype))
     runner([item.data_ptr() if isinstance(item, Tensor) else item for item in operands], (), out)
 
 

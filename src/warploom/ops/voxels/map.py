@@ -9,7 +9,6 @@ from torch import Tensor
 
 from warploom.ops import fallback
 from warploom.ops.voxels import build, reference
-from warploom.ops.voxels.plan import plan_map
 from warploom.ops.voxels.window import Triple, Window, window_of
 from warploom.runtime import checks
 from warploom.runtime.launch import signature
@@ -77,7 +76,8 @@ def voxel_map(
     elif fallback.has_kernel("voxel_map", coordinates, bool(signature([coordinates], [])), dtypes=checks.INDICES):
         outputs, neighbours = build.voxel_map(coordinates, window)
     else:
-        _collect_kernels(coordinates.dtype, window)
+        for plan in build.plan_map(coordinates.dtype, window, dry_runs[-1].target) if dry_runs else ():
+            dry_runs[-1].kernels.update(plan.kernels)
         outputs, neighbours = reference.voxel_map(coordinates, window)
     return VoxelMap._of(outputs.to(coordinates.dtype), _padded(neighbours), len(coordinates), window.size)
 
@@ -100,9 +100,3 @@ def _check(coordinates: Tensor, window: Window) -> None:
         )
     if len(coordinates) > (most := build.MOST_SITES // build.most_outputs(1, window)):
         raise ValueError(f"coordinates has {len(coordinates)} rows, above the limit of {most} for this window")
-
-
-def _collect_kernels(dtype: torch.dtype, window: Window) -> None:
-    if dry_runs:
-        target, _, kernels = dry_runs[-1]
-        kernels.update(kernel for plan in plan_map(dtype, window, target) for kernel in plan.kernels)

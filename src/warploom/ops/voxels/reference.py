@@ -1,12 +1,45 @@
-"""The meaning of `wl.voxel_map` and `wl.sparse_conv3d`, in plain PyTorch."""
+"""The meaning of `wl.voxel_map` and `wl.sparse_conv3d`, in plain PyTorch. Sites are [n, 4] of batch, z, y and x."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warploom.ops.voxels.sites import check_sites, halves, scan_order
-from warploom.ops.voxels.window import Window
+from warploom.ops.voxels.window import GRID, Window
+from warploom.runtime.checks import first_true
 from warploom.runtime.precision import exact_dtype
+
+
+def _halves(sites: Tensor) -> tuple[Tensor, ...]:
+    """Two int64 for each site, which tell it from every other and sort as it does."""
+    return sites[:, 1::2].add(sites[:, ::2].long(), alpha=2**32).unbind(1)
+
+
+def scan_order(sites: Tensor) -> Tensor:
+    """The rows, by batch and then z, y and x. Equal sites keep their order."""
+    high, low = _halves(sites)
+    order = low.argsort(stable=True)
+    return order[high[order].argsort(stable=True)]
+
+
+def check_sites(coordinates: Tensor, window: Window) -> None:
+    """Names the first row that is off the grid, or else the first that repeats another."""
+    ends = torch.tensor([GRID, *window.input_ends], device=coordinates.device)
+    if outside := first_true((coordinates < 0) | (coordinates >= ends)):
+        row, axis = outside
+        site = coordinates[row].tolist()
+        if site[axis] < 0:
+            fault = "negative"
+        elif axis and window.shape:
+            fault = f"outside shape {list(window.shape)}"
+        else:
+            fault = f"above the limit of {GRID - 1}"
+        raise ValueError(f"coordinates row {row} is {site}, whose {('batch', 'z', 'y', 'x')[axis]} is {fault}")
+    order = scan_order(coordinates)
+    repeats = (coordinates[order[1:]] == coordinates[order[:-1]]).all(1)
+    if repeats.any():
+        later, earlier = order[1:][repeats], order[:-1][repeats]
+        row, first = int(later.min()), int(earlier[later.argmin()])
+        raise ValueError(f"coordinates row {row} is {coordinates[row].tolist()}, a duplicate of row {first}")
 
 
 def _place(ordered: Tensor, values: Tensor) -> Tensor:
@@ -19,11 +52,11 @@ class _Index:
     """Finds rows by site. A site has more bits than searchsorted takes, so each half is replaced by its rank."""
 
     def __init__(self, sites: Tensor) -> None:
-        self.known = [half.unique() for half in halves(sites)]
+        self.known = [half.unique() for half in _halves(sites)]
         self.keys, self.rows = self._keys(sites).sort()
 
     def _keys(self, sites: Tensor) -> Tensor:
-        high, low = map(_place, self.known, halves(sites))
+        high, low = map(_place, self.known, _halves(sites))
         return high << 32 | low  # negative if either is unknown
 
     def find(self, sites: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ import torch
 from warploom.gemm.wgmma import MMA_ROWS, SLAB, mma_source
 from warploom.ops.attention.kernels import records
 from warploom.ops.attention.kernels.shapes import TileShape, pipeline_of
-from warploom.ops.attention.problem import SCALE, SOFTCAP, Dense, Paged, Settled
 from warploom.runtime.arguments import Address, Number, Record, TensorMap, view
 from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.integers import ceil_div
@@ -16,6 +15,8 @@ from warploom.runtime.layout import Layout
 from warploom.runtime.plan import Constants, Launch, Scratch, assemble
 from warploom.runtime.target import Target
 
+SCALE, SOFTCAP = 0, 1  # the first of a call's numbers
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 MAX_PACKED_HEADS = 16  # GQA packing of whole tiles, whose rows must hold whole tokens for TMA
 MAX_SPLIT_ROWS = 4 * MMA_ROWS  # of a sequence and KV head. Each tile of them reads the keys again.
 MAX_STEPS = 2**30  # that schedules.cuh can count
@@ -25,57 +26,66 @@ COMBINED_ROWS_PER_STEP, MIN_COMBINED_ROWS = 40, 4  # partial rows that a block c
 PARTIAL_ROW_PADDING = 4  # floats after the accumulators in combine.cuh's PartialRow
 
 
-def _tensors(problem: Dense | Paged) -> tuple[Layout, Layout, Layout]:
-    if isinstance(problem, Dense):
-        return records.by_token(problem.q), records.by_token(problem.k), records.by_token(problem.v)
-    return problem.q, problem.k_pages, problem.v_pages
+def is_positive(scale: float | None) -> bool:
+    return scale is None or scale >= _SMALLEST_NORMAL
 
 
-def gqa_ratio(problem: Dense | Paged) -> int:
-    q, k, _ = _tensors(problem)
+def out_slot(call: Any) -> int:
+    """After the tensors' and any log-sum-exp's. The result is dense, with its heads after its tokens."""
+    return len(call.tensors()) + call.returns_lse
+
+
+def _tensors(call: Any) -> tuple[Layout, Layout, Layout]:
+    if not call.paged:
+        return records.by_token(call.q), records.by_token(call.k), records.by_token(call.v)
+    return call.q, call.k_pages, call.v_pages
+
+
+def gqa_ratio(call: Any) -> int:
+    q, k, _ = _tensors(call)
     return q.shape[-2] // k.shape[-2]
 
 
-def tma_can_load(problem: Dense) -> bool:
-    return all(map(TensorMap.can_address_axes, _tensors(problem)))
+def tma_can_load(call: Any) -> bool:
+    return all(map(TensorMap.can_address_axes, _tensors(call)))
 
 
-def _packed_heads(problem: Dense | Paged, shape: TileShape) -> int:
-    return gqa_ratio(problem) if shape.split_kv else math.gcd(gqa_ratio(problem), MAX_PACKED_HEADS)
+def _packed_heads(call: Any, shape: TileShape) -> int:
+    return gqa_ratio(call) if shape.split_kv else math.gcd(gqa_ratio(call), MAX_PACKED_HEADS)
 
 
-def count_tiles(problem: Dense, shape: TileShape) -> int:
-    (batch, heads, tokens, _), pack = problem.q.shape, _packed_heads(problem, shape)
+def count_tiles(call: Any, shape: TileShape) -> int:
+    (batch, heads, tokens, _), pack = call.q.shape, _packed_heads(call, shape)
     return batch * heads // pack * ceil_div(tokens * pack, shape.block_m)
 
 
-def _whole_tiles(problem: Dense | Paged, shape: TileShape, target: Target) -> tuple[int, dict[str, Any]]:
+def _whole_tiles(call: Any, shape: TileShape, target: Target) -> tuple[int, dict[str, Any]]:
     """The blocks, and the fields for schedule_whole_tiles."""
-    if isinstance(problem, Paged):
+    if call.paged:
         return target.sms, {}
-    batch, kv_heads, keys, dim = problem.k.shape
-    head_bytes = 2 * max(keys, 1) * dim * problem.k.dtype.itemsize
+    batch, kv_heads, keys, dim = call.k.shape
+    head_bytes = 2 * max(keys, 1) * dim * call.k.dtype.itemsize
     min_sections = ceil_div(batch * kv_heads, max(1, SECTION_BYTES // head_bytes))
     section_heads = ceil_div(batch * kv_heads, min_sections)
-    section = section_heads * gqa_ratio(problem) // _packed_heads(problem, shape)
+    section = section_heads * gqa_ratio(call) // _packed_heads(call, shape)
     fields = {"section": section, "sections": ceil_div(batch * kv_heads, section_heads)}
-    return min(target.sms, count_tiles(problem, shape)), fields
+    return min(target.sms, count_tiles(call, shape)), fields
 
 
-def _stream_k(problem: Dense | Paged, shape: TileShape, target: Target, scratch: Scratch) -> tuple[int, dict[str, Any]]:
+def _stream_k(call: Any, shape: TileShape, target: Target, scratch: Scratch) -> tuple[int, dict[str, Any]]:
     """The blocks, and the fields for schedule_stream_k and combine.cuh."""
-    q, k, _ = _tensors(problem)
+    q, k, _ = _tensors(call)
     kv_heads, dim = k.shape[-2:]
-    rows = gqa_ratio(problem) * (q.shape[1] if isinstance(problem, Dense) else 1)
+    rows = gqa_ratio(call) * (1 if call.paged else q.shape[1])
     sequences, max_rows = q.shape[0], rows
-    if isinstance(problem, Paged) and problem.query_starts:  # with the two for its padding
-        sequences, max_rows = problem.kv_lengths.shape[0] + 2, min(q.shape[0] * rows, MAX_SPLIT_ROWS)
-    tile_steps = max(1, ceil_div(records.max_keys(problem), shape.block_n))
+    if call.paged and call.query_starts:  # with the two for its padding
+        sequences, max_rows = call.kv_lengths.shape[0] + 2, min(q.shape[0] * rows, MAX_SPLIT_ROWS)
+    tile_steps = max(1, ceil_div(records.max_keys(call), shape.block_n))
     steps = sequences * ceil_div(max_rows, shape.block_m) * kv_heads * tile_steps
     worker = math.gcd(kv_heads, MAX_WORKER_BLOCKS)
     if steps // worker > MAX_STEPS:
         raise ValueError(
-            f"q against {records.max_keys(problem)} keys a sequence could take {steps // worker} steps, "
+            f"q against {records.max_keys(call)} keys a sequence could take {steps // worker} steps, "
             f"above the limit of {MAX_STEPS}: use a smaller batch, or a narrower page_table"
         )
     blocks = max(min(target.sms, steps) // worker, 1) * worker
@@ -88,41 +98,34 @@ def _stream_k(problem: Dense | Paged, shape: TileShape, target: Target, scratch:
     }
 
 
-def _sources(problem: Dense | Paged, shape: TileShape) -> dict[str, Any]:
-    named, pack = dict(zip("qkv", _tensors(problem), strict=True)), _packed_heads(problem, shape)
+def _sources(call: Any, shape: TileShape) -> dict[str, Any]:
+    named, pack = dict(zip("qkv", _tensors(call), strict=True)), _packed_heads(call, shape)
     if shape.cp_async:
         return {name: records.heads(f"{name.upper()}Heads", tensor) for name, tensor in named.items()}
     maps = {name: TensorMap(tensor, 1, SLAB, (1, shape.block_n)) for name, tensor in named.items()}
     return maps | {"q": TensorMap(named["q"], pack, SLAB, (1, shape.block_m // pack))}
 
 
-def build(
-    problem: Dense | Paged, shape: TileShape, target: Target, scratch: Scratch, qkv: Record | None = None
-) -> Launch:
-    (heads, dim), dtype, scoring = problem.out.shape[-2:], problem.out.dtype, problem.scoring
-    ratio, pack = gqa_ratio(problem), _packed_heads(problem, shape)
-    grid, schedule = (
-        _stream_k(problem, shape, target, scratch) if shape.split_kv else _whole_tiles(problem, shape, target)
-    )
-    dense = problem if isinstance(problem, Dense) else None
-    key_range = dense and dense.key_range
-    settled = problem.settled if isinstance(problem, Paged) else Settled.NOTHING
+def build(call: Any, shape: TileShape, target: Target, scratch: Scratch, qkv: Record | None = None) -> Launch:
+    heads, dim, dtype = call.q.shape[1], call.q.shape[-1], call.q.dtype
+    ratio, pack = gqa_ratio(call), _packed_heads(call, shape)
+    grid, schedule = _stream_k(call, shape, target, scratch) if shape.split_kv else _whole_tiles(call, shape, target)
     arguments = Record(
         "Arguments",
         SPLIT_KV=shape.split_kv,
         CP_ASYNC=shape.cp_async,
-        **_sources(problem, shape),
-        batch=records.batch(problem),
-        key_range=key_range and records.indices("KeyRanges", key_range),
-        sinks=scoring.sinks and view("Sinks", scoring.sinks, general=True),
+        **_sources(call, shape),
+        batch=records.batch(call),
+        key_range=call.key_range and records.indices("KeyRanges", call.key_range),
+        sinks=call.sinks and view("Sinks", call.sinks, general=True),
         qkv=qkv,
-        lse=dense and dense.lse and Address.of(dense.lse),
-        out=Address.of(problem.out),
+        lse=Address(torch.float32, out_slot(call) - 1) if call.returns_lse else None,
+        out=Address(dtype, out_slot(call)),
         heads=heads,
         groups=heads // pack,
         groups_per_kv_head=ratio // pack,
-        causal=int(not dense or dense.causal),
-        window=min(scoring.window or MAX_EXTENT, MAX_EXTENT),
+        causal=int(call.causal),
+        window=min(call.window or MAX_EXTENT, MAX_EXTENT),
         max_split_tokens=MAX_SPLIT_ROWS // ratio,
         scale=Number(SCALE),
         softcap=Number(SOFTCAP),
@@ -137,11 +140,11 @@ def build(
         "PARTIAL_ROW_FLOATS": dim + PARTIAL_ROW_PADDING,
         "QUERIES_IN_REGISTERS": shape.queries_in_registers,
         "FUSED_APPEND": shape.fused_append,
-        "EARLY_SCHEDULE": settled >= Settled.TABLES,
-        "EARLY_LOADS": settled >= Settled.CACHE,
-        "SOFTCAP": scoring.capped,
-        "POSITIVE_SCALE": scoring.positive_scale,
-        "ZERO_V_TAIL": bool(key_range) and not shape.cp_async,
+        "EARLY_SCHEDULE": call.settled >= records.Settled.TABLES,
+        "EARLY_LOADS": call.settled >= records.Settled.CACHE,
+        "SOFTCAP": call.softcap is not None,
+        "POSITIVE_SCALE": is_positive(call.scale),
+        "ZERO_V_TAIL": bool(call.key_range) and not shape.cp_async,
     }
     plan = pipeline_of(shape)
     qk = mma_source(dtype, shape.block_n, None if shape.queries_in_registers else False, False, "mma_qk")

@@ -1,10 +1,20 @@
 """Attention's tensors as the structs that indexing.cuh and norm_rope.cuh read."""
 
-from warploom.gemm.norm import NormLayout
-from warploom.ops.attention.problem import Dense, Paged, Tables
+from enum import IntEnum
+from typing import Any
+
+from warploom.ops.norm.plan import norm_layout
 from warploom.runtime.arguments import Address, Long, Record, view
 from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.layout import VECTOR, Layout
+
+
+class Settled(IntEnum):
+    """What a call that appends single tokens may read before the previous kernel ends. Each includes those before."""
+
+    NOTHING = 0
+    TABLES = 1  # the page table, the lengths and RoPE's tables
+    CACHE = 2
 
 
 def by_token(tensor: Layout) -> Layout:
@@ -32,46 +42,38 @@ def indices(name: str, tensor: Layout, constant: bool = False) -> Record:
     return Record(name, CONSTANT=constant, data=Address.of(tensor), strides=list(map(Long, strides)))
 
 
-def max_keys(problem: Dense | Paged) -> int:
-    if isinstance(problem, Dense):
-        return problem.k.shape[2]
-    return min(problem.page_table.shape[1] * problem.k_pages.shape[1], MAX_EXTENT)
+def max_keys(call: Any) -> int:
+    if not call.paged:
+        return call.k.shape[2]
+    return min(call.page_table.shape[1] * call.k_pages.shape[1], MAX_EXTENT)
 
 
-def batch(problem: Dense | Paged) -> Record:
-    if isinstance(problem, Dense):
-        sequences, _, tokens, _ = problem.q.shape
-        return Record("Batch", PAGED=False, VARLEN=False, sequences=sequences, tokens=tokens, keys=max_keys(problem))
+def batch(call: Any) -> Record:
+    if not call.paged:
+        sequences, _, tokens, _ = call.q.shape
+        return Record("Batch", PAGED=False, VARLEN=False, sequences=sequences, tokens=tokens, keys=max_keys(call))
     return Record(
         "Batch",
         PAGED=True,
-        VARLEN=bool(problem.query_starts),
-        table=indices("PageTable", problem.page_table, bool(problem.settled)),
-        lengths=indices("Lengths", problem.kv_lengths, bool(problem.settled)),
-        starts=problem.query_starts and indices("Starts", problem.query_starts),
-        sequences=problem.kv_lengths.shape[0],
-        tokens=problem.q.shape[0],
-        keys=max_keys(problem),
-        pages=problem.k_pages.shape[0],
-        PAGE_SIZE=problem.k_pages.shape[1],
+        VARLEN=bool(call.query_starts),
+        table=indices("PageTable", call.page_table, bool(call.settled)),
+        lengths=indices("Lengths", call.kv_lengths, bool(call.settled)),
+        starts=call.query_starts and indices("Starts", call.query_starts),
+        sequences=call.kv_lengths.shape[0],
+        tokens=call.q.shape[0],
+        keys=max_keys(call),
+        pages=call.k_pages.shape[0],
+        PAGE_SIZE=call.k_pages.shape[1],
     )
 
 
-def _norm(name: str, norm: NormLayout | None) -> Record:
-    return norm.record(name) if norm else Record("NoNorm", unused=0)
+def _norm(name: str, norm: Any) -> Record:
+    return layout.record(name) if (layout := norm_layout(norm)) else Record("NoNorm", unused=0)
 
 
-def qkv(
-    *,
-    q: Layout | None = None,
-    q_out: Layout | None = None,
-    k: Layout | None = None,
-    v: Layout | None = None,
-    q_norm: NormLayout | None = None,
-    k_norm: NormLayout | None = None,
-    rope: Tables | None = None,
-) -> Record:
-    """This call's Q, K and V, with their norms and RoPE."""
+def qkv(call: Any, q: Layout | None = None, q_out: Layout | None = None) -> Record:
+    """The call's new K and V, and any Q that is to be transformed into q_out, with their norms and RoPE."""
+    k, v, q_norm, k_norm, rope = (getattr(call, name, None) for name in ("k", "v", "q_norm", "k_norm", "rope"))
     tables = Record(
         "Rope",
         ROTATES=bool(rope),

@@ -6,11 +6,11 @@ from itertools import product
 from typing import NamedTuple
 
 from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
-from warploom.ops.attention.problem import LARGEST_HEAD
 from warploom.pipeline import Buffer, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.registers import GROUP_WARPS
 from warploom.runtime.integers import ceil_div
 
+SMALLEST_HEAD, LARGEST_HEAD, HEAD_STEP = 32, 256, 8
 DECODE_ROWS, TILE_ROWS, TALL_ROWS = 8, 2 * MMA_ROWS, 3 * MMA_ROWS
 WORK_TILE_BYTES, RANGE_BYTES = 48, 8  # of a WorkTile in work_tile.cuh: its header, and the mask of each row
 WORK_STAGES = 4
