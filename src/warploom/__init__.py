@@ -3,104 +3,71 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from warploom.calibration.api import calibrate
-    from warploom.comm.api import Communicator, local_ranks
-    from warploom.comm.faults import CommunicatorError
-    from warploom.cudagraphs.api import graphed
-    from warploom.engine.api import Engine
-    from warploom.formats.api import QuantizedWeight, quantize, sparsify
-    from warploom.formats.files import load_weights, save_weights
-    from warploom.ops.attention.dense import attention
-    from warploom.ops.attention.paged import append_kv, paged_attention
-    from warploom.ops.attention.rope import Rope
-    from warploom.ops.conv.api import conv2d
-    from warploom.ops.linear.api import linear
-    from warploom.ops.lstm.module import LSTM
-    from warploom.ops.moe.api import grouped_linear, moe, route
-    from warploom.ops.norm.api import Norm
-    from warploom.ops.voxels.api import sparse_conv3d
-    from warploom.ops.voxels.map import VoxelMap, voxel_map
-    from warploom.patching.api import compare, optimize, restore
-    from warploom.runtime.counters import FallbackError, FallbackWarning, stats
-    from warploom.runtime.groups import ComputeGroup, compute_groups
-    from warploom.runtime.settings import configure
-
 __version__ = "0.1.0"
-__all__ = [
-    "LSTM",
-    "Communicator",
-    "CommunicatorError",
-    "ComputeGroup",
-    "Engine",
-    "FallbackError",
-    "FallbackWarning",
-    "Norm",
-    "QuantizedWeight",
-    "Rope",
-    "VoxelMap",
-    "append_kv",
-    "attention",
-    "calibrate",
-    "compare",
-    "compute_groups",
-    "configure",
-    "conv2d",
-    "graphed",
-    "grouped_linear",
-    "linear",
-    "load_weights",
-    "local_ranks",
-    "moe",
-    "optimize",
-    "paged_attention",
-    "quantize",
-    "restore",
-    "route",
-    "save_weights",
-    "sparse_conv3d",
-    "sparsify",
-    "stats",
-    "voxel_map",
-]
 
 # Names load on first use, so that importing the package needs no torch, makes no CUDA call and writes no file.
-_HOMES = {
-    "Communicator": "comm.api",
-    "CommunicatorError": "comm.faults",
-    "ComputeGroup": "runtime.groups",
-    "Engine": "engine.api",
-    "FallbackError": "runtime.counters",
-    "FallbackWarning": "runtime.counters",
-    "LSTM": "ops.lstm.module",
-    "Norm": "ops.norm.api",
-    "QuantizedWeight": "formats.api",
-    "Rope": "ops.attention.rope",
-    "VoxelMap": "ops.voxels.map",
-    "append_kv": "ops.attention.paged",
-    "attention": "ops.attention.dense",
-    "calibrate": "calibration.api",
-    "compare": "patching.api",
-    "compute_groups": "runtime.groups",
-    "configure": "runtime.settings",
-    "conv2d": "ops.conv.api",
-    "graphed": "cudagraphs.api",
-    "grouped_linear": "ops.moe.api",
-    "linear": "ops.linear.api",
-    "load_weights": "formats.files",
-    "local_ranks": "comm.api",
-    "moe": "ops.moe.api",
-    "optimize": "patching.api",
-    "paged_attention": "ops.attention.paged",
-    "quantize": "formats.api",
-    "restore": "patching.api",
-    "route": "ops.moe.api",
-    "save_weights": "formats.files",
-    "sparse_conv3d": "ops.voxels.api",
-    "sparsify": "formats.api",
-    "stats": "runtime.counters",
-    "voxel_map": "ops.voxels.map",
+_EXPORTS = {
+    "calibration.api": ("calibrate",),
+    "comm.api": ("Communicator", "local_ranks"),
+    "comm.faults": ("CommunicatorError",),
+    "cudagraphs.api": ("graphed",),
+    "engine.api": ("Engine",),
+    "formats.api": ("QuantizedWeight", "quantize", "sparsify"),
+    "formats.files": ("load_weights", "save_weights"),
+    "ops.attention.dense": ("attention",),
+    "ops.attention.paged": ("append_kv", "paged_attention"),
+    "ops.attention.rope": ("Rope",),
+    "ops.conv.api": ("conv2d",),
+    "ops.linear.api": ("linear",),
+    "ops.lstm.module": ("LSTM",),
+    "ops.moe.api": ("grouped_linear", "moe", "route"),
+    "ops.norm.api": ("Norm",),
+    "ops.voxels.api": ("sparse_conv3d",),
+    "ops.voxels.map": ("VoxelMap", "voxel_map"),
+    "patching.api": ("compare", "optimize", "restore"),
+    "runtime.counters": ("FallbackError", "FallbackWarning", "stats"),
+    "runtime.groups": ("ComputeGroup", "compute_groups"),
+    "runtime.settings": ("configure",),
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if TYPE_CHECKING:  # `as` marks a name as public
+    from warploom.calibration.api import calibrate as calibrate
+    from warploom.comm.api import Communicator as Communicator
+    from warploom.comm.api import local_ranks as local_ranks
+    from warploom.comm.faults import CommunicatorError as CommunicatorError
+    from warploom.cudagraphs.api import graphed as graphed
+    from warploom.engine.api import Engine as Engine
+    from warploom.formats.api import QuantizedWeight as QuantizedWeight
+    from warploom.formats.api import quantize as quantize
+    from warploom.formats.api import sparsify as sparsify
+    from warploom.formats.files import load_weights as load_weights
+    from warploom.formats.files import save_weights as save_weights
+    from warploom.ops.attention.dense import attention as attention
+    from warploom.ops.attention.paged import append_kv as append_kv
+    from warploom.ops.attention.paged import paged_attention as paged_attention
+    from warploom.ops.attention.rope import Rope as Rope
+    from warploom.ops.conv.api import conv2d as conv2d
+    from warploom.ops.linear.api import linear as linear
+    from warploom.ops.lstm.module import LSTM as LSTM
+    from warploom.ops.moe.api import grouped_linear as grouped_linear
+    from warploom.ops.moe.api import moe as moe
+    from warploom.ops.moe.api import route as route
+    from warploom.ops.norm.api import Norm as Norm
+    from warploom.ops.voxels.api import sparse_conv3d as sparse_conv3d
+    from warploom.ops.voxels.map import VoxelMap as VoxelMap
+    from warploom.ops.voxels.map import voxel_map as voxel_map
+    from warploom.patching.api import compare as compare
+    from warploom.patching.api import optimize as optimize
+    from warploom.patching.api import restore as restore
+    from warploom.runtime.counters import FallbackError as FallbackError
+    from warploom.runtime.counters import FallbackWarning as FallbackWarning
+    from warploom.runtime.counters import stats as stats
+    from warploom.runtime.groups import ComputeGroup as ComputeGroup
+    from warploom.runtime.groups import compute_groups as compute_groups
+    from warploom.runtime.settings import configure as configure
+else:
+    __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
@@ -113,4 +80,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})
