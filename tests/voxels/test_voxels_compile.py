@@ -11,7 +11,7 @@ from voxels_oracle import cloud, layer
 import warploom as wl
 from warploom.bench.runner import check
 from warploom.bench.suite import Random
-from warploom.bench.suites.sparse_conv3d import SUITE
+from warploom.bench.suites.sparse_conv3d import SPARSE_CONV3D
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
 
@@ -107,9 +107,9 @@ def test_a_dry_run_covers_every_number_of_voxels():
     assert needed and needed <= known
 
 
-@pytest.mark.parametrize("variant", SUITE.variants)
+@pytest.mark.parametrize("variant", SPARSE_CONV3D.variants)
 def test_the_benchmarks_contenders_agree(device, variant):
-    case = SUITE.variants[variant].build(Random(torch.bfloat16, device), 700, 64, 64)
+    case = SPARSE_CONV3D.variants[variant].build(Random(torch.bfloat16, device), 700, 64, 64)
     given = case.inputs()
     accuracy = check(case, given)
     assert accuracy.error <= accuracy.allowed

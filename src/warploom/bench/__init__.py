@@ -1,11 +1,16 @@
 """Measurement and reports, for the commands. Private. Importing the package itself needs no torch."""
 
 import contextlib
-import pkgutil
 import sys
 
-# Listed without being imported, so that --help needs no torch.
-SUITES = tuple(module.name for module in pkgutil.iter_modules([f"{__path__[0]}/suites"]))
+# The module in suites/ that defines each, under its name in capitals. They are named, so that --help needs no torch.
+SUITES = {
+    **dict.fromkeys(("gemm", "gemm_decode", "host"), "gemm"),
+    **dict.fromkeys(("fused", "norm"), "fused"),
+    **dict.fromkeys(("w8a16", "w8a8", "fp8", "two_four", "block_sparse"), "weights"),
+    **dict.fromkeys(("prefill", "paged_decode", "paged_skew"), "attention"),
+    **{name: name for name in ("moe", "conv", "sparse_conv3d", "lstm")},
+}
 
 
 class Refusal(Exception):

@@ -1,8 +1,8 @@
-"""What a benchmark suite is. Each module in `suites/` is one, and needs only to define SUITE."""
+"""What a benchmark suite is."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 import torch
@@ -64,7 +64,9 @@ def inductor(function: Function) -> Function:
 
 def select(names: Sequence[str], shapes: Sequence[Shape]) -> list[Entry]:
     """The cases of the named suites, or of all: on the given shapes that fit each, or else on its standard ones."""
-    suites: dict[str, Suite] = {name: import_module(f"warploom.bench.suites.{name}").SUITE for name in names or SUITES}
+    suites: dict[str, Suite] = {
+        name: resolve_name(f"warploom.bench.suites.{SUITES[name]}:{name.upper()}") for name in names or sorted(SUITES)
+    }
     takes = ", ".join(f"{name} takes {suite.axes}" for name, suite in suites.items())
     for shape in shapes:
         if not any(suite.fits(shape) for suite in suites.values()):

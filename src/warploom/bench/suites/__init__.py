@@ -1,1 +1,1 @@
-"""One module a suite, each with a SUITE."""
+"""The suites that `warploom.bench.SUITES` lists."""

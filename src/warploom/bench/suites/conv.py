@@ -34,4 +34,4 @@ def with_relu(random: Random, batch: int, channels: int, size: int, filters: int
 
 _SHAPES = [(64, 64, 56, 64, 3, 1), (64, 128, 28, 128, 3, 1), (64, 256, 14, 256, 3, 1), (64, 512, 7, 512, 3, 1),
            (64, 128, 56, 128, 3, 2), (64, 64, 56, 256, 1, 1), (64, 3, 224, 64, 7, 2)]  # fmt: skip
-SUITE = Suite("BxCxSIZExKxWINDOWxSTRIDE", {"relu": Variant(with_relu, _SHAPES)})
+CONV = Suite("BxCxSIZExKxWINDOWxSTRIDE", {"relu": Variant(with_relu, _SHAPES)})

@@ -1,4 +1,4 @@
-"""A GEMM with what surrounds it in a model, against eager PyTorch, Inductor and cuBLASLt's own epilogue."""
+"""What a compiler fuses: a GEMM with what surrounds it, and a norm. Against eager PyTorch, Inductor and cuBLASLt."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -74,7 +74,7 @@ def rms_swiglu(random: Random, m: int, n: int, k: int) -> Case:
     )
 
 
-SUITE = Suite(
+FUSED = Suite(
     "MxNxK",
     {
         "relu_scale": Variant(relu_scale, [(8192, 4096, 1024)]),
@@ -82,4 +82,36 @@ SUITE = Suite(
         "layer_norm_gelu": Variant(layer_norm_gelu, [(16, 4096, 1024), (8192, 3072, 768)]),
         "rms_swiglu": Variant(rms_swiglu, [(1, 16384, 2048), (4096, 28672, 4096)]),
     },
+)
+
+
+def rms_norm(random: Random, m: int, k: int) -> Case:
+    def stock(x: Tensor, gain: Tensor) -> Tensor:
+        return F.rms_norm(x, (k,), gain, EPS)
+
+    return Case(
+        inputs=lambda: (random(m, k), random(k)),
+        ours=lambda x, gain: wl.Norm.rms(gain, EPS)(x),
+        peers={"eager": stock, "inductor": inductor(stock)},
+        flops=0,
+        elements=2 * m * k + k,
+    )
+
+
+def layer_norm(random: Random, m: int, k: int) -> Case:
+    def stock(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+        return F.layer_norm(x, (k,), gain, shift, EPS)
+
+    return Case(
+        inputs=lambda: (random(m, k, mean=1), random(k), random(k)),
+        ours=lambda x, gain, shift: wl.Norm.layer(gain, shift, EPS)(x),
+        peers={"eager": stock, "inductor": inductor(stock)},
+        flops=0,
+        elements=2 * m * k + 2 * k,
+    )
+
+
+NORM = Suite(
+    "MxK",
+    {"rms": Variant(rms_norm, [(16, 4096), (8192, 4096)]), "layer": Variant(layer_norm, [(128, 768), (16384, 768)])},
 )

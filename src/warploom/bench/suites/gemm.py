@@ -1,4 +1,6 @@
-"""Plain GEMMs with large M, against cuBLAS."""
+"""Plain GEMMs, against cuBLAS."""
+
+from dataclasses import replace
 
 import torch.nn.functional as F
 
@@ -19,6 +21,15 @@ def plain(random: Random, m: int, n: int, k: int) -> Case:
     )
 
 
+def warm_call(random: Random, m: int, n: int, k: int) -> Case:
+    """One weight, and a new activation for every call."""
+    weight, bias = random(n, k, std=k**-0.5), random(n)
+    return replace(plain(random, m, n, k), inputs=lambda: (random(m, k), weight, bias), peers={"F.linear": F.linear})
+
+
 _SQUARES = [(size, size, size) for size in (2048, 4096, 8192, 16384)]
-_LAYERS = [(m, *layer) for m in (128, 512, 4096) for layer in LLAMA_LAYERS]
-SUITE = Suite("MxNxK", {"plain": Variant(plain, _SQUARES + _LAYERS)})
+_LARGE_M = [(m, *layer) for m in (128, 512, 4096) for layer in LLAMA_LAYERS]
+_SMALL_M = [(m, *layer) for m in (1, 16) for layer in (*LLAMA_LAYERS, (2048, 2048))]
+GEMM = Suite("MxNxK", {"plain": Variant(plain, _SQUARES + _LARGE_M)})
+GEMM_DECODE = Suite("MxNxK", {"plain": Variant(plain, _SMALL_M)})
+HOST = Suite("MxNxK", {"bias": Variant(warm_call, [(1, 1024, 1024), (16, 4096, 1024), (512, 1024, 1024)])}, "host")

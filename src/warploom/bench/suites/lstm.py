@@ -25,4 +25,4 @@ def layer(random: Random, steps: int, batch: int, hidden: int) -> Case:
     )
 
 
-SUITE = Suite("TxBxH", {"layer": Variant(layer, [(128, 1, 512), (128, 64, 512), (128, 64, 1024)])})
+LSTM = Suite("TxBxH", {"layer": Variant(layer, [(128, 1, 512), (128, 64, 512), (128, 64, 1024)])})

@@ -51,4 +51,4 @@ def layer(random: Random, tokens: int, experts: int, top_k: int, hidden: int, in
 
 
 _SHAPES = [(16, 128, 8, 2048, 768), (4096, 128, 8, 2048, 768), (2048, 8, 2, 4096, 14336)]
-SUITE = Suite("TxExKxHxI", {"plain": Variant(layer, _SHAPES)})
+MOE = Suite("TxExKxHxI", {"plain": Variant(layer, _SHAPES)})

@@ -64,4 +64,4 @@ def shuffled(random: Random, count: int, channels: int, filters: int) -> Case:
 
 
 _SHAPES = [(100_000, 64, 64)]
-SUITE = Suite("VxCxK", {"in_order": Variant(in_order, _SHAPES), "shuffled": Variant(shuffled, _SHAPES)})
+SPARSE_CONV3D = Suite("VxCxK", {"in_order": Variant(in_order, _SHAPES), "shuffled": Variant(shuffled, _SHAPES)})

@@ -1,0 +1,120 @@
+"""Quantised and sparse weights, against cuBLAS on the dense 16-bit weight and PyTorch's own kernels for the format.
+
+A case's inputs are all tensors: x, the dense weight, and the parts of ours.
+"""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import warploom as wl
+from warploom.bench.suite import Case, Random, Suite, Variant, inductor
+from warploom.bench.suites.gemm import LLAMA_LAYERS
+from warploom.bench.timing import Function
+from warploom.formats.api import unwrap
+from warploom.formats.packed import PackedWeight
+from warploom.formats.quantized import quantize_rows
+from warploom.formats.registry import FORMATS
+from warploom.runtime.integers import ceil_div
+from warploom.torch_private import baselines
+
+BLOCK, ONE_IN = 128, 4
+
+
+def _ours(format: str, x: Tensor, dense: Tensor, *parts: Tensor) -> Tensor:
+    return wl.linear(x, PackedWeight(FORMATS[format], parts, dense.shape))
+
+
+def _cublas(x: Tensor, dense: Tensor, *_: Tensor) -> Tensor:
+    return F.linear(x, dense)
+
+
+def _int_mm(x: Tensor, _: Tensor, data: Tensor, scales: Tensor) -> Tensor:
+    steps = x.abs().amax(1, keepdim=True).float() / 127
+    return (baselines.int_mm((x / steps).round().to(torch.int8), data.T) * steps * scales).to(x.dtype)
+
+
+def _scaled_mm(x: Tensor, _: Tensor, data: Tensor, scales: Tensor) -> Tensor:
+    """Like ours, it promotes its partial sums to fp32."""
+    steps = x.abs().amax(1, keepdim=True).float() / 448
+    return baselines.scaled_mm((x / steps).to(data.dtype), data.T, steps, scales[None], out_dtype=x.dtype)
+
+
+def quantised(scheme: str, random: Random, m: int, n: int, k: int) -> Case:
+    """Every contender takes 16-bit x and gives a 16-bit result, so quantising x is timed too."""
+    peers: dict[str, Function] = {"cublas": _cublas}
+    if scheme == "w8a8" and m > 16 and n % 8 == k % 16 == 0:  # PyTorch refuses other shapes
+        peers["inductor"] = inductor(_int_mm)
+    if scheme == "fp8" and n % 16 == k % 16 == 0:
+        peers["inductor"] = inductor(_scaled_mm)
+
+    def inputs() -> tuple[Tensor, ...]:
+        dense = random(n, k, std=k**-0.5)
+        weight = wl.quantize(dense, scheme)
+        return random(m, k), dense, weight.data, weight.scales
+
+    def dequantised(x: Tensor, _: Tensor, data: Tensor, scales: Tensor) -> Tensor:
+        if dtype := FORMATS[scheme].policy.activations:
+            values, row_scales = quantize_rows(x, dtype)
+            x = (values.float() * row_scales[:, None]).to(x.dtype)
+        return F.linear(x, (data.float() * scales[:, None]).to(x.dtype))
+
+    return Case(
+        inputs=inputs,
+        ours=partial(_ours, scheme),
+        peers=peers,
+        flops=2 * m * n * k,
+        elements=m * k + n * k // 2 + m * n,
+        stock=dequantised,
+    )
+
+
+def two_of_four(random: Random, m: int, n: int, k: int) -> Case:
+    """The last input is cuSPARSELt's form of the weight. FLOP/s count the zeros too, as NVIDIA's do."""
+    peers: dict[str, Function] = {"cublas": _cublas}
+    if random.device == "cuda" and torch.backends.cusparselt.is_available() and m % 8 == n % 32 == k % 64 == 0:
+        peers["cusparselt"] = lambda x, *weights: baselines.cslt_sparse_mm(weights[-1], x.T)  # its result is transposed
+
+    def inputs() -> tuple[Tensor, ...]:
+        fours = random(n, ceil_div(k, 4), 4, std=k**-0.5)
+        smallest = fours.abs().topk(2, largest=False).indices
+        dense = fours.scatter_(-1, smallest, 0).flatten(1)[:, :k].contiguous()
+        compressed = baselines.cslt_compress(dense) if "cusparselt" in peers else dense[:0]
+        return random(m, k), dense, *unwrap(wl.sparsify(dense, "2:4")).parts, compressed
+
+    return Case(
+        inputs=inputs,
+        ours=lambda *tensors: _ours("2:4", *tensors[:-1]),
+        peers=peers,
+        flops=2 * m * n * k,
+        elements=m * k + n * k * 9 // 16 + m * n,
+    )
+
+
+def quarter(random: Random, m: int, n: int, k: int) -> Case:
+    """The weight keeps a random quarter of its blocks."""
+
+    def inputs() -> tuple[Tensor, ...]:
+        down, across = ceil_div(n, BLOCK), ceil_div(k, BLOCK)
+        keep = torch.randperm(down * across, device=random.device).view(down, 1, across, 1) % ONE_IN == 0
+        dense = (random(down, BLOCK, across, BLOCK, std=k**-0.5) * keep).view(down * BLOCK, -1)[:n, :k].contiguous()
+        return random(m, k), dense, *unwrap(wl.sparsify(dense, (BLOCK, BLOCK))).parts
+
+    return Case(
+        inputs=inputs,
+        ours=partial(_ours, "blocks"),
+        peers={"cublas": _cublas},
+        flops=2 * m * n * k // ONE_IN,
+        elements=m * k + n * k // ONE_IN + m * n,
+    )
+
+
+_SMALL_M = [(m, *layer) for m in (1, 16) for layer in LLAMA_LAYERS[2:]]
+_LARGE_M = [(32, 4096, 14336), (4096, 4096, 4096), (8192, 8192, 8192)]
+W8A16 = Suite("MxNxK", {"plain": Variant(partial(quantised, "w8a16"), _SMALL_M)})
+W8A8 = Suite("MxNxK", {"plain": Variant(partial(quantised, "w8a8"), _LARGE_M)})
+FP8 = Suite("MxNxK", {"plain": Variant(partial(quantised, "fp8"), _LARGE_M)})
+TWO_FOUR = Suite("MxNxK", {"plain": Variant(two_of_four, [(8192, 8192, 8192), (16, 28672, 4096)])})
+BLOCK_SPARSE = Suite("MxNxK", {"quarter": Variant(quarter, [(4096, 8192, 8192), (16, 28672, 4096)])})
