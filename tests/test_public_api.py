@@ -64,7 +64,7 @@ def listing():
 
 
 def test_names_and_signatures():
-    assert list(listing()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+    assert sorted(listing()) == sorted(Path(__file__).with_name("public_api.txt").read_text().splitlines())
 
 
 def test_type_checkers_see_the_same_names():

@@ -55,5 +55,5 @@ def pipelines() -> list[Pipeline]:
     return list(distinct.values())
 
 
-def _collectives() -> list[Collective]:
+def collectives() -> list[Collective]:
     return [Collective(kernel) for kernel in KERNELS]

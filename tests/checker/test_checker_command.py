@@ -30,7 +30,7 @@ def verify(tmp_path, capsys):
 def test_every_shipped_protocol_passes_and_every_harmful_mutant_is_caught(capsys):
     assert main(["verify", "--mutants", "--json"]) == 0
     checked, pipelines = json.loads(capsys.readouterr().out)["checked"], catalog.pipelines()
-    assert [entry["name"] for entry in checked] == [each.name for each in (*pipelines, *catalog._collectives())]
+    assert [entry["name"] for entry in checked] == [each.name for each in (*pipelines, *catalog.collectives())]
     assert {tuple(entry) for entry in checked} == {("name", "ok", "actions", "protocols", "mutants")}
     declared, collectives = checked[: len(pipelines)], checked[len(pipelines) :]
     assert all(protocol["ok"] and "steps" in protocol["bounds"] for each in declared for protocol in each["protocols"])
@@ -49,7 +49,7 @@ def test_every_shipped_protocol_passes_and_every_harmful_mutant_is_caught(capsys
 
 def test_a_fault_in_a_collective_exits_with_1_and_shows_its_scenario(monkeypatch, capsys):
     monkeypatch.setattr(catalog, "pipelines", list)
-    monkeypatch.setattr(catalog, "_collectives", lambda: [Collective("ring")])
+    monkeypatch.setattr(catalog, "collectives", lambda: [Collective("ring")])
     monkeypatch.setattr(kernels, "SLOTS", kernels.SLICES)
     assert main(["verify"]) == 1
     out = capsys.readouterr().out

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import warploom as wl
-from warploom.bench import models
-from warploom.cli import compile_model, main
+from warploom.bench import models, precompile
+from warploom.cli import main
 from warploom.formats import rowwise
 from warploom.formats.registry import SCHEMES
 from warploom.patching.generation import LONG_ANSWER
@@ -60,7 +60,7 @@ def cached(monkeypatch, tmp_path):
     """The kernels that the command puts in the cache, which are not compiled here."""
     kernels = set()
     monkeypatch.setattr(settings, "cache", tmp_path / "cache")
-    monkeypatch.setattr(compile_model, "_fill", lambda found, target: kernels.update(found) or len(found))
+    monkeypatch.setattr(precompile, "fill_cache", lambda found, target: kernels.update(found) or len(found))
     return kernels
 
 

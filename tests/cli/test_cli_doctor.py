@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from warploom.cli import checkup, main
+from warploom.cli import doctor as command
+from warploom.cli import main
 from warploom.runtime.cache import entry_path, fetch
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.settings import settings
@@ -44,22 +45,22 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch, capsys):
 
 
 def test_no_driver_is_a_fault_only_if_a_gpu_is_required(monkeypatch, capsys):
-    monkeypatch.setattr(checkup, "_driver_version", lambda: None)
+    monkeypatch.setattr(command, "_driver_version", lambda: None)
     assert doctor(capsys)[0] == 0
     assert doctor(capsys, "--require-gpu")[0] == 1
 
 
 def test_a_driver_older_than_nvrtc(monkeypatch, capsys):
-    monkeypatch.setattr(checkup, "_driver_version", lambda: (11, 8))
-    monkeypatch.setattr(checkup, "_has_gpu", lambda: True)
+    monkeypatch.setattr(command, "_driver_version", lambda: (11, 8))
+    monkeypatch.setattr(command, "_has_gpu", lambda: True)
     code, checks = doctor(capsys)
     assert code == 1 and "update the driver" in checks["pairing"]["mend"] and checks["launch"]["status"] == "skipped"
 
 
 @pytest.mark.parametrize(("version", "lost"), [((12, 2), 2), ((12, 3), 1), ((12, 4), 1), ((12, 5), 0), ((13, 0), 0)])
 def test_it_says_what_an_older_driver_lacks(version, lost, monkeypatch):
-    monkeypatch.setattr(checkup, "_driver_version", lambda: version)
-    status, detail, _ = checkup._features()
+    monkeypatch.setattr(command, "_driver_version", lambda: version)
+    status, detail, _ = command._features()
     assert status == ("warning" if lost else "ok")
     assert ("12.5, compute groups" in detail) + ("12.3, kernels do not overlap" in detail) == lost
 
@@ -69,10 +70,10 @@ def test_what_only_kernels_need_is_no_fault_on_a_cpu(check, driver, monkeypatch,
     def missing():
         raise RuntimeError("NVRTC cannot be loaded")
 
-    monkeypatch.setattr(checkup, "_driver_version", lambda: driver)
-    monkeypatch.setattr(checkup, "_has_gpu", lambda: False)
+    monkeypatch.setattr(command, "_driver_version", lambda: driver)
+    monkeypatch.setattr(command, "_has_gpu", lambda: False)
     if not driver:
-        monkeypatch.setattr(checkup, "_nvrtc", missing)
+        monkeypatch.setattr(command, "_nvrtc", missing)
     code, checks = doctor(capsys)
     assert (code, checks[check]["status"]) == (0, "warning") and checks[check]["mend"]
     assert doctor(capsys, "--require-gpu")[1][check]["status"] == "fault"
@@ -90,7 +91,7 @@ def test_it_runs_with_torch_broken_transformers_old_and_nvrtc_missing(variables,
     (tmp_path / "transformers.py").write_text("__version__ = '4.0.0'")
     program = (
         f"import sys; sys.path.insert(0, {str(tmp_path)!r}); sys.modules['cuda.bindings'] = None\n"
-        "from warploom.cli import checkup, main; checkup._has_gpu = lambda: True; sys.exit(main(['doctor', '--json']))"
+        "from warploom.cli import doctor, main; doctor._has_gpu = lambda: True; sys.exit(main(['doctor', '--json']))"
     )
     done = subprocess.run([sys.executable, "-c", program], env=os.environ | variables, capture_output=True)
     checks = json.loads(done.stdout)["checks"]
@@ -102,4 +103,4 @@ def test_it_runs_with_torch_broken_transformers_old_and_nvrtc_missing(variables,
 @pytest.mark.gpu
 def test_a_kernel_is_really_launched(capsys):
     code, checks = doctor(capsys, "--require-gpu")
-    assert (code, checks["launch"]["status"]) == (0, "ok") and checkup._has_gpu(), checks
+    assert (code, checks["launch"]["status"]) == (0, "ok") and command._has_gpu(), checks

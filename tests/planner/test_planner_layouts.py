@@ -126,7 +126,7 @@ def test_one_sequence_is_bound_by_memory_and_a_long_prompt_by_arithmetic():
     reading = 2 * LLAMA.parameters() / (work.MEMORY_RATE * 3350e3)
     assert step(Layout(), batch=1, length=1).microseconds == pytest.approx(reading, rel=0.02)
     made = estimator(1, phase="prefill")
-    assert work.ATTENTION_RATE < made.mfu(made.step(Layout())) < work.PRODUCT_RATE
+    assert work.ATTENTION_RATE < made.mfu(made.step(Layout())) < work.GEMM_RATE
 
 
 def test_only_the_experts_that_get_a_token_are_read():
@@ -197,7 +197,7 @@ def test_a_ranking_is_every_layout_that_fits_fastest_first(model, phase):
     steps, fitting, too_large = made.rank(1000)
     assert all(made.rank(top) == (steps[:top], fitting, too_large) for top in (1, 2, 10)) and fitting == len(steps)
     assert [each.microseconds for each in steps] == sorted(each.microseconds for each in steps)
-    assert all(each == made.step(each.layout) and 0 < made.mfu(each) < work.PRODUCT_RATE for each in steps)
+    assert all(each == made.step(each.layout) and 0 < made.mfu(each) < work.GEMM_RATE for each in steps)
     assert max(sum(each.memory) for each in steps) <= 72 * 2**30
     rest = set(possible(model, 32, 64)) - {each.layout for each in steps}
     assert len(rest) == too_large > 0

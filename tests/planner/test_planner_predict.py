@@ -8,11 +8,11 @@ from itertools import pairwise
 import pytest
 
 from warploom.planner import Network, System, predict
-from warploom.planner.crossovers import crossovers
 from warploom.planner.model import COLLECTIVES
+from warploom.planner.prediction import crossovers
 from warploom.planner.presets import SYSTEMS, preset_for
-from warploom.planner.sizes import LARGEST, parse_size
 from warploom.planner.systems import Domain, Gpu, Kernels
+from warploom.planner.units import LARGEST, parse_size
 
 
 def h100(nbytes, gpus=8, collective="all_reduce", **options):

@@ -13,7 +13,7 @@ import pytest
 from plan_helpers import planned, refusal, shown
 
 from warploom.planner import load_system, predict, tuner
-from warploom.planner.layouts import Site
+from warploom.planner.layouts import Cluster
 
 # NCCL's numbering.
 COLLECTIVES = ["broadcast", "reduce", "allgather", "reducescatter", "allreduce"]
@@ -250,7 +250,7 @@ def test_a_folder_is_no_table_and_the_default_is_nccls_usual_file(connect, path,
 
 def test_the_table_states_its_version_and_a_systems_name_stays_a_comment(connect):
     system = replace(load_system("h100-sxm"), name="é\nallreduce,0,99,pat,simple,0,-1,-1\r" * 50)
-    text = tuner.table([Site(system, 8, 1)])
+    text = tuner.table([Cluster(system, 8, 1)])
     assert text.startswith("# warploom-tuner version 1\n")
     comm = connect(text)
     assert comm.warnings == [] and comm.ask("allreduce", 8)[0] != "pat"

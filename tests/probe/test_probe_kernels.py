@@ -11,10 +11,11 @@ import torch
 
 from warploom import pipeline as pl
 from warploom.bench import Refusal
+from warploom.bench.harness import plain_call
 from warploom.gemm import candidates
-from warploom.probe import NAMES, stage_counts
+from warploom.probe import NAMES
 from warploom.probe.claims import launches, stages
-from warploom.probe.measuring import checked_errors
+from warploom.probe.measuring import checked_errors, meta
 from warploom.probe.runner import load
 from warploom.runtime.compiler import compile_kernel
 from warploom.runtime.target import H100
@@ -52,14 +53,14 @@ def test_every_kernel_compiles_and_keeps_its_work(name, tmp_path):
 
 @pytest.mark.parametrize("shape", stages.GEMMS.values())
 def test_a_gemm_has_the_stages_that_its_label_says(shape):
-    tilings = stage_counts.gemm_by_stages(stage_counts.gemm_call(*shape, H100), H100)
+    tilings = stages.gemm_by_stages(plain_call(*shape, torch.float16, H100), H100)
     assert [candidates.stages_of(tiling.variant) for tiling in tilings.values()] == list(tilings)
     assert {2, 3, 4} <= tilings.keys()
 
 
 @pytest.mark.parametrize("shape", stages.ATTENTIONS.values())
 def test_attention_has_them_too_and_is_sound_at_each(shape):
-    plans = stage_counts.attention_by_stages(stages.attention_call(stage_counts.meta, *shape), H100)
+    plans = stages.attention_by_stages(stages.attention_call(meta, *shape), H100)
     assert {1, 2} <= plans.keys()
     for depth, ((launch,), _) in plans.items():
         plan = launch.pipeline

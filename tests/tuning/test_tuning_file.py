@@ -12,7 +12,7 @@ import torch
 from tuning_helpers import CARD, LAYERS, call_of, empty, own_settings, problem_of  # noqa: F401
 
 import warploom as wl
-from warploom.cli import checkup
+from warploom.cli import doctor
 from warploom.gemm import candidates, cost
 from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
@@ -150,14 +150,14 @@ def test_a_named_file_that_cannot_be_read(tmp_path, name, cause):
     wl.configure(tuning=tmp_path / name)
     with pytest.warns(UserWarning, match=cause):
         call_of("plain", *SIZES)
-    assert cause in checkup._tuning().detail
+    assert cause in doctor._tuning().detail
 
 
 def test_doctor_counts_entries_and_shows_damage(path, monkeypatch):
     monkeypatch.setattr("warploom.bench.machine.why_no_kernels", lambda: "none in this test")
-    assert checkup._tuning()[:2] == ("ok", f"{path}: 1 entries")
+    assert doctor._tuning()[:2] == ("ok", f"{path}: 1 entries")
     path.write_bytes(changed("tiling", stages=1))
-    status, detail, _ = checkup._tuning()
+    status, detail, _ = doctor._tuning()
     assert status == "warning" and str(path) in detail and "not a valid tiling" in detail
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 
 # The module in suites/ that defines each, under its name in capitals. They are named, so that --help needs no torch.
 SUITES = {
@@ -27,3 +28,12 @@ def one_line(error: BaseException) -> str:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def refusing(*kinds: type[Exception], prefix: str = "") -> Iterator[None]:
+    """Errors of these kinds are the request's fault in this block or function, so they become a Refusal."""
+    try:
+        yield
+    except kinds as error:
+        raise Refusal(prefix + one_line(error)) from error

@@ -79,7 +79,7 @@ class _Ranks:
         """Returns a function that has each rank make its call so many times, and returns the microseconds of one."""
         rounds = times
         if not (eager or self.eager):
-            calls, rounds = [_captured(*pair, times).replay for pair in zip(calls, self._streams, strict=True)], 1
+            calls, rounds = [timing.capture(*pair, times).replay for pair in zip(calls, self._streams, strict=True)], 1
 
         def play() -> float:
             self._module.synchronize(self.device)
@@ -96,15 +96,6 @@ class _Ranks:
             return elapsed * 1e6 / times
 
         return play
-
-
-def _captured(call: Call, stream: Any, times: int) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    # NCCL's watchdog thread queries events meanwhile.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        for _ in range(times):
-            call()
-    return graph
 
 
 def _clock(play: Callable[[], float]) -> timing.Clock:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from warploom.planner.model import bus_factor
+
 FORMAT, VERSION = "warploom-bench-collectives", 1
 # nccl-tests' programs, and its names of the dtypes.
 PROGRAMS = {
@@ -82,16 +84,10 @@ class Sweep:
     def wrong(self) -> int:
         return sum(reading.wrong for row in self.rows for reading in row.readings.values())
 
-    def _bus_factor(self) -> float:
-        """What makes the bandwidth of every collective and rank count comparable with a link's."""
-        if self.request.collective == "broadcast":
-            return 1
-        return (2 if self.request.collective == "all_reduce" else 1) * (1 - 1 / len(self.locations))
-
     def _figures(self, row: Row, placement: str) -> dict[str, float]:
-        reading = row.readings[placement]
+        reading, collective = row.readings[placement], self.request.collective
         rate = row.size / reading.microseconds / 1e3
-        bus = rate * self._bus_factor()
+        bus = rate * (1 if collective == "broadcast" else bus_factor(collective, len(self.locations)))
         return {"time": reading.microseconds, "alg_bw": rate, "bus_bw": bus, "nwrong": reading.wrong}
 
     def _lead(self, row: Row) -> dict[str, int | str]:

@@ -8,18 +8,27 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from warploom.bench import one_line
-from warploom.bench.timing import sets_to_rotate
+from warploom.bench.timing import event, sets_to_rotate
 from warploom.gemm.tiles import Tiling
-from warploom.ops.linear.api import LinearCall
-from warploom.ops.linear.plan import describe_problem, plan_tiling
+from warploom.ops.linear.api import LinearCall, linear
+from warploom.ops.linear.plan import describe_problem, plan_tiling, record_calls
 from warploom.ops.linear.reference import reference
 from warploom.runtime.launch import Runner, signature
 from warploom.runtime.layout import VECTOR_BYTES
+from warploom.runtime.plan import dry_run
+from warploom.runtime.target import Target
 
 DEVICE = "cuda"
 # In units of x's precision. Rounding stays well inside these, and a lost K block or an unwritten value does not.
 RELATIVE_SLACK, ABSOLUTE_SLACK = 4, 8
 LEAD_IN_MICROSECONDS = 1500  # a shorter graph is replayed once before each reading, to keep the queue full
+
+
+def plain_call(m: int, n: int, k: int, dtype: torch.dtype, target: Target) -> LinearCall:
+    """A GEMM with nothing fused, on meta tensors."""
+    with dry_run(target, every_size=False), record_calls() as calls:
+        linear(torch.empty(m, k, dtype=dtype, device="meta"), torch.empty(n, k, dtype=dtype, device="meta"))
+    return calls[0]
 
 
 def _random_like(tensor: torch.Tensor, std: float = 1.0) -> torch.Tensor:
@@ -83,13 +92,12 @@ class Harness:
         marks = {}
         for tiling in self.shuffler.sample(list(repeats), len(repeats)):
             graph = self.graphs[tiling]
-            start, end = marks[tiling] = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             if lead_in:
                 graph.replay()
-            start.record()
+            start = event()
             for _ in range(repeats[tiling]):
                 graph.replay()
-            end.record()
+            marks[tiling] = start, event()
         torch.cuda.synchronize()
         return {tiling: start.elapsed_time(end) * 1e3 / repeats[tiling] for tiling, (start, end) in marks.items()}
 

@@ -5,9 +5,9 @@ import platform
 import torch
 
 import warploom
-from warploom.bench import Refusal
+from warploom.bench import Refusal, refusing
 from warploom.runtime.compiler import CompilerError, nvrtc_version
-from warploom.runtime.target import Target, describe, unsupported
+from warploom.runtime.target import CARDS, H100, Target, describe, unsupported
 from warploom.runtime.versions import dotted
 
 
@@ -25,11 +25,18 @@ def current_target(work: str = "this") -> Target:
     return describe(torch.cuda.current_device())
 
 
+def target_named(name: str | None) -> Target:
+    """By default the current GPU, or an H100 where that cannot run the kernels."""
+    if name is None:
+        return H100 if why_no_kernels() else current_target()
+    if name.lower() not in CARDS:
+        raise Refusal(f"--card is {name!r}, but must be one of {', '.join(CARDS)}")
+    return CARDS[name.lower()]
+
+
+@refusing(CompilerError)
 def nvrtc_release() -> str:
-    try:
-        return dotted(nvrtc_version())
-    except CompilerError as error:
-        raise Refusal(str(error)) from error
+    return dotted(nvrtc_version())
 
 
 def describe_machine() -> dict[str, str]:

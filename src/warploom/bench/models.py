@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING
 
-from warploom.bench import Refusal, one_line
+from warploom.bench import Refusal, one_line, refusing
 from warploom.runtime.versions import require
 
 ENCODER, CAUSAL, IMAGE = "text encoder", "causal language model", "image model"
@@ -27,11 +27,8 @@ class Checkpoint:
     dtype: torch.dtype
 
     def load(self) -> Any:
-        try:
-            model = self.model_class.from_pretrained(self.name, dtype=self.dtype, trust_remote_code=False)
-        except Exception as error:  # each weight format's reader has exceptions of its own
-            raise Refusal(f"cannot load the weights of {self.name}: {one_line(error)}") from error
-        return model.eval()
+        with refusing(Exception, prefix=f"cannot load the weights of {self.name}: "):  # each format has its own errors
+            return self.model_class.from_pretrained(self.name, dtype=self.dtype, trust_remote_code=False).eval()
 
     @property
     def dtype_name(self) -> str:
@@ -55,14 +52,13 @@ class Checkpoint:
     def inputs(self, batch: int, length: int, device: str) -> dict[str, torch.Tensor]:
         """Random, unpadded, and the same on every run."""
         generator = torch.Generator().manual_seed(0)
-        try:
+        # RuntimeError is PyTorch's word for a lack of the host's memory too.
+        with refusing(RuntimeError, prefix=f"cannot make inputs of batch {batch} and length {length}: "):
             if self.kind == IMAGE:
                 shape = batch, getattr(self.config, "num_channels", 3), length, length
                 return {"pixel_values": torch.randn(shape, generator=generator).to(device, self.dtype)}
             tokens = torch.randint(self.config.get_text_config().vocab_size, (batch, length), generator=generator)
             return {"input_ids": tokens.to(device)}
-        except RuntimeError as error:  # PyTorch's word for a lack of the host's memory too
-            raise Refusal(f"cannot make inputs of batch {batch} and length {length}: {one_line(error)}") from error
 
     def cannot_run(self, error: Exception) -> Refusal:
         given = "pixel_values" if self.kind == IMAGE else "input_ids"

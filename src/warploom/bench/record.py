@@ -1,4 +1,4 @@
-"""A benchmark run and its saved form. Needs no torch, so that a saved run can be read anywhere."""
+"""A benchmark run, its saved form, and its comparison with another. Needs no torch, so that it works anywhere."""
 
 import json
 import statistics
@@ -13,6 +13,7 @@ from warploom.runtime.files import write_file
 FORMAT, VERSION = "warploom-bench", 1
 OURS = "warploom"
 _LARGEST = 1e30  # of a figure that is read, so that every rate and ratio of them is finite
+MEMORY_SLACK = 2**20  # the allocator rounds large blocks by up to this much
 METHODS = {"graph": "GPU time under CUDA graph replay", "host": "host time of a warm call"}
 
 
@@ -156,3 +157,41 @@ def load(path: Path) -> Run:
 
 def save(run: Run, path: Path) -> None:
     write_file(path, json.dumps(run.as_dict(), indent=1) + "\n")
+
+
+@dataclass
+class Comparison:
+    compared: int
+    regressions: dict[str, str]  # by case
+    unmatched: list[str]  # cases that the baseline lacks
+    machine_changes: dict[str, str]
+
+
+def _regression(now: Result, before: Result, tolerance: float) -> str | None:
+    if before.fault:
+        return None
+    if now.fault:
+        return f"now fails: {now.fault}"
+    if now.speedup < before.speedup * (1 - tolerance):
+        return f"speed-up fell from {before.speedup:.2f}x to {now.speedup:.2f}x"
+    if now.extra_bytes > before.extra_bytes * (1 + tolerance) + MEMORY_SLACK:
+        return f"extra memory grew from {before.extra_bytes / 2**20:.1f} to {now.extra_bytes / 2**20:.1f} MiB"
+    return None
+
+
+def compare(run: Run, baseline: Run, tolerance: float) -> Comparison:
+    """Speed-ups are compared, not times, which drift with a GPU's power and temperature."""
+    earlier = {result.label: result for result in baseline.results}
+    shared = [result for result in run.results if result.label in earlier]
+    if not shared:
+        raise Refusal("the baseline has no case with the same suite, variant, shape and dtype as one in this run")
+    return Comparison(
+        compared=len(shared),
+        regressions={now.label: why for now in shared if (why := _regression(now, earlier[now.label], tolerance))},
+        unmatched=[result.label for result in run.results if result.label not in earlier],
+        machine_changes={
+            key: f"{was} -> {run.machine.get(key)}"
+            for key, was in baseline.machine.items()
+            if run.machine.get(key) != was
+        },
+    )

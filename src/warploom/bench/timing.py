@@ -29,6 +29,22 @@ def _repeats(microseconds: float) -> int:
     return max(1, round(READING_MICROSECONDS / microseconds))
 
 
+def event() -> torch.cuda.Event:
+    """Recorded now, on the current stream."""
+    made = torch.cuda.Event(enable_timing=True)
+    made.record()
+    return made
+
+
+def capture(call: Callable[[], object], stream: Any, times: int = 1) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    # NCCL's watchdog thread may query events meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        for _ in range(times):
+            call()
+    return graph
+
+
 def graph_clock(function: Function, sets: InputSets) -> Clock:
     """GPU time alone: replays a CUDA graph that calls `function` once on each input set."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -41,11 +57,10 @@ def graph_clock(function: Function, sets: InputSets) -> Clock:
                 function(*inputs)
 
     def replay(times: int) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
+        start = event()
         for _ in range(times):
             graph.replay()
-        end.record()
+        end = event()
         end.synchronize()
         return start.elapsed_time(end) * 1e3
 

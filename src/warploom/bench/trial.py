@@ -12,7 +12,7 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 import warploom as wl
 from warploom.attributes import temporarily
-from warploom.bench import Refusal, one_line, progress, timing
+from warploom.bench import Refusal, one_line, progress, refusing, timing
 from warploom.bench.machine import why_no_kernels
 from warploom.bench.models import IMAGE, Checkpoint, has_convolutions, lay_out
 from warploom.patching.accuracy import largest_error, run_apart
@@ -98,10 +98,8 @@ def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None, qua
 
     # All three share the weights, but optimize changes the attention and the layers of the modules that it is given.
     stock = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}).forward
-    try:
+    with refusing(ValueError):
         report = wl.optimize(model, quantize=quantize)
-    except ValueError as error:
-        raise Refusal(one_line(error)) from error
     contenders: dict[str, timing.Function] = {"eager": partial(stock, **inputs)}
     if not reason:
         contenders["inductor"] = partial(torch.compile(stock, dynamic=False), **inputs)

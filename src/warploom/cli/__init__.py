@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import warploom
-from warploom.bench import Refusal, one_line, progress
+from warploom.bench import Refusal, one_line, progress, refusing
 
 COMMANDS = {
     "try": ("try_model", "run a model on warploom, and show its speed and error beside stock PyTorch's"),
@@ -54,18 +54,11 @@ def _no_bugs() -> tuple[type[Exception], ...]:
     return Refusal, ImportError, OSError, MemoryError, *filter(None, loaded)
 
 
-def _check_settings() -> None:
-    """Or a bad variable would be raised from the depths of whichever import first reads it."""
-    try:
-        import_module("warploom.runtime.settings")
-    except ValueError as error:
-        raise Refusal(str(error)) from error
-
-
 def _perform(words: Sequence[str]) -> int:
     arguments = _parse(words)
     if arguments.command != "doctor":  # which reports it among its findings
-        _check_settings()
+        with refusing(ValueError):  # or a bad variable would be raised from whichever import first reads it
+            import_module("warploom.runtime.settings")
     with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints must stay out of the report
         outcome = arguments.run(arguments)
     print(json.dumps(outcome.data, indent=1) + "\n" if arguments.json else outcome.text(), end="", flush=True)

@@ -6,22 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from rich.table import Table
-
-from warploom.bench import SUITES, Refusal, baseline, record
+from warploom.bench import SUITES, Refusal, record
 from warploom.bench.record import OURS, Result, Run
 from warploom.cli import bench_collectives, options
-from warploom.cli.output import Outcome, facts, table
-from warploom.runtime.files import check_writable
+from warploom.cli.output import Outcome, Part, facts, table
 
 _HEADERS = ("case", "peers, us", "warploom, us", "speed-up", "rate", "extra MiB", "compile, s")
 _SUITE_OPTIONS = ("shape", "save", "load", "baseline", "chart")
-
-
-def _suite(text: str) -> str:
-    if text not in (known := (*SUITES, bench_collectives.NAME)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(known)}")
-    return text
 
 
 def _tolerance(text: str) -> float:
@@ -37,7 +28,7 @@ def _tolerance(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     suites = f"any of {', '.join(SUITES)} (default: all); or {bench_collectives.NAME}, alone"
-    add("suites", nargs="*", type=_suite, metavar="SUITE", help=suites)
+    add("suites", nargs="*", type=options.one_of((*SUITES, bench_collectives.NAME)), metavar="SUITE", help=suites)
     add("--shape", type=options.shape, action="append", default=[], help="MxNxK, or a suite's own form; repeatable")
     options.add_dtype(parser, "default: bfloat16", (*options.DTYPES, "float32"))
     add("--save", type=Path, metavar="FILE", help="write the run as JSON")
@@ -95,8 +86,8 @@ def _row(result: Result) -> list[str]:
     ]
 
 
-def _describe(measured: Run) -> list[str | Table]:
-    parts: list[str | Table] = [facts(measured.machine)]
+def _describe(measured: Run) -> list[Part]:
+    parts: list[Part] = [facts(measured.machine)]
     for name, results in measured.by_suite().items():
         method = record.METHODS[results[0].method]
         parts += [f"\n{name}: {results[0].dtype}, {method}", table(_HEADERS, map(_row, results), text_columns=2)]
@@ -105,7 +96,7 @@ def _describe(measured: Run) -> list[str | Table]:
     return parts
 
 
-def _describe_comparison(found: baseline.Comparison) -> list[str]:
+def _describe_comparison(found: record.Comparison) -> list[str]:
     lines = [f"\nAgainst the baseline: {len(found.regressions)} of {found.compared} cases regressed."]
     lines += [f"  REGRESSION {label}: {why}" for label, why in found.regressions.items()]
     lines += [f"  not in the baseline: {label}" for label in found.unmatched]
@@ -116,9 +107,9 @@ def _write(measured: Run, arguments: argparse.Namespace) -> None:
     if arguments.save:
         record.save(measured, arguments.save)
     if arguments.chart:
-        from warploom.cli.bench_chart import draw
+        from warploom.cli.charts import draw_speedups
 
-        draw(measured, arguments.chart)
+        draw_speedups(measured, arguments.chart)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
@@ -130,17 +121,14 @@ def run(arguments: argparse.Namespace) -> Outcome:
     _refuse_options(arguments, bench_collectives.OPTIONS, "applies only to `warploom bench collectives`")
     if arguments.dtype == "float32":
         raise Refusal("--dtype float32 applies only to `warploom bench collectives`")
-    for path in filter(None, (arguments.save, arguments.chart)):
-        check_writable(path)
-    if arguments.chart:
-        options.check_chart(arguments.chart)
+    options.check_outputs(arguments.save, chart=arguments.chart)
     earlier = record.load(arguments.baseline) if arguments.baseline else None
     measured = _obtain(arguments)
     data, parts = measured.as_dict(), _describe(measured)
     outcome = Outcome(data, parts, failed=any(result.fault for result in measured.results))
     try:
         _write(measured, arguments)
-        found = earlier and baseline.compare(measured, earlier, arguments.tolerance)
+        found = earlier and record.compare(measured, earlier, arguments.tolerance)
     except (OSError, Refusal) as error:  # the measurements are still worth showing
         return replace(outcome, refusal=error)
     if found:

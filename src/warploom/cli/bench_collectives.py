@@ -2,13 +2,15 @@
 
 import argparse
 import os
+from collections.abc import Collection
 from dataclasses import fields
+from typing import Any
 
-from warploom.bench import Refusal, collectives_report, one_line
+from warploom.bench import Refusal, collectives_report, refusing
 from warploom.bench.collectives_report import PROGRAMS, REDUCTIONS, Request
 from warploom.cli import options
 from warploom.cli.output import Outcome
-from warploom.planner.sizes import format_size
+from warploom.planner.units import format_size
 
 NAME = "collectives"
 OPTIONS = tuple(field.name for field in fields(Request) if field.name != "dtype")
@@ -16,24 +18,19 @@ _MOST_RANKS, _MOST_ITERS = 8, 10_000
 _ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "nvls")
 
 
-def _word(text: str) -> str:
-    return text.lower().replace("-", "_")
-
-
-def _collective(text: str) -> str:
-    """NCCL writes AllReduce and alltoall."""
-    return {name.replace("_", ""): name for name in PROGRAMS}.get(_word(text).replace("_", ""), text)
+def _choice(choices: Collection[str]) -> dict[str, Any]:
+    return {"type": options.one_of(choices), "choices": choices}  # --help lists them
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(f"options of `bench {NAME}`").add_argument
     smallest, largest = format_size(Request.min_bytes), format_size(Request.max_bytes)
-    add("--collective", type=_collective, choices=PROGRAMS, help=f"default: {Request.collective}")
+    add("--collective", **_choice(PROGRAMS), help=f"default: {Request.collective}")
     add("-b", "--min-bytes", type=options.size, metavar="SIZE", help=f"such as 8, 16K or 256MiB (default: {smallest})")
     add("-e", "--max-bytes", type=options.size, metavar="SIZE", help=f"default: {largest}")
     add("-f", "--factor", type=options.positive, help=f"from one size to the next (default: {Request.factor})")
-    add("--op", type=_word, choices=("sum", "avg", "max", "min"), help=f"default: {Request.op}")
-    add("--algorithm", type=_word, choices=_ALGORITHMS, help=f"of warploom's all_reduce (default: {Request.algorithm})")
+    add("--op", **_choice(("sum", "avg", "max", "min")), help=f"default: {Request.op}")
+    add("--algorithm", **_choice(_ALGORITHMS), help=f"of warploom's all_reduce (default: {Request.algorithm})")
     add("--iters", type=options.positive, help="calls in a reading (default: 200, and fewer for large sizes)")
     add("--ranks", type=options.positive, help=f"how many share the GPU, without torchrun (default: {_MOST_RANKS})")
     add("--eager", action="store_true", default=None, help="time calls from Python, not a CUDA graph's replay")
@@ -68,10 +65,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from warploom.bench import collectives
     from warploom.comm.faults import CommunicatorError
 
-    try:
+    with refusing(CommunicatorError):
         sweeps = collectives.run(request)
-    except CommunicatorError as error:
-        raise Refusal(one_line(error)) from error
     failed = any(sweep.wrong for sweep in sweeps)
     if len(sweeps) > 1 and os.environ["RANK"] != "0":
         raise SystemExit(0)  # rank 0 reports, and torchrun would stop it if another failed first

@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.table import Table
 
-from warploom.bench import Refusal, progress
-from warploom.cli.options import check_chart, positive
-from warploom.cli.output import Outcome, table
-from warploom.cli.plan_words import method
+from warploom.bench import Refusal, progress, refusing
+from warploom.cli.options import check_outputs, positive
+from warploom.cli.output import Outcome, Part, method, table
 from warploom.planner import fitting, systemfile
 from warploom.planner.health import findings
 from warploom.planner.logs import read_logs
 from warploom.planner.model import COLLECTIVES
 from warploom.planner.presets import NETWORKS, SYSTEMS, preset_for
 from warploom.planner.request import one_of
-from warploom.planner.sizes import format_size
 from warploom.planner.sweeps import Sweep, sweep_of
 from warploom.planner.systems import PARTS, System
-from warploom.runtime.files import check_writable, write_file
+from warploom.planner.units import format_size
+from warploom.runtime.files import write_file
 
 _MOST_RUNS, _MOST_ROWS_SHOWN = 100, 40
 _UNFITTED_GPU = (
@@ -46,18 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--algorithm", help="what NCCL_ALGO was (default: the fastest at each size)")
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
+def _check_files(arguments: argparse.Namespace) -> None:
     out, chart = arguments.out, arguments.chart
-    for path in filter(None, (out, chart)):
-        check_writable(path)
+    check_outputs(out, chart=chart)
     if out.is_file():
         with out.open(encoding="utf-8-sig", errors="replace") as file:
             if file.read(len(systemfile.HEADING)) not in ("", systemfile.HEADING):
                 raise Refusal(f"{out} exists and is not an earlier fit, so it is kept: name another file with --out")
-    if chart:
-        check_chart(chart)
-        if os.path.realpath(chart) in map(os.path.realpath, (out, *arguments.logs)):
-            raise Refusal(f"--chart {chart} needs a file of its own")
+    if chart and os.path.realpath(chart) in map(os.path.realpath, (out, *arguments.logs)):
+        raise Refusal(f"--chart {chart} needs a file of its own")
 
 
 def _sweeps(arguments: argparse.Namespace) -> list[Sweep]:
@@ -106,7 +101,7 @@ def _residuals(sweep: Sweep, system: System, base: System) -> dict[str, Any]:
     }
 
 
-def _sizes_table(run: dict[str, Any]) -> Table:
+def _sizes_table(run: dict[str, Any]) -> Part:
     rows = (
         (
             format_size(row["bytes"]),
@@ -120,7 +115,7 @@ def _sizes_table(run: dict[str, Any]) -> Table:
     return table(("size", "fitted as", "measured us", "predicted us", "error"), rows, text_columns=2)
 
 
-def _runs_table(runs: Sequence[dict[str, Any]]) -> Table:
+def _runs_table(runs: Sequence[dict[str, Any]]) -> Part:
     rows = (
         (
             *(str(run[key]) for key in ("log", "collective", "library", "gpus", "nodes")),
@@ -133,7 +128,7 @@ def _runs_table(runs: Sequence[dict[str, Any]]) -> Table:
     return table(headers, rows, text_columns=3)
 
 
-def _constants_table(system: System, base: System) -> Table:
+def _constants_table(system: System, base: System) -> Part:
     rows = [
         (f"{name}.{constant}", f"{getattr(old, constant):g}", f"{getattr(part, constant):g}")
         for name in PARTS
@@ -143,8 +138,9 @@ def _constants_table(system: System, base: System) -> Table:
     return table(("fitted constant", base.name, "now"), rows)
 
 
-def _fit(arguments: argparse.Namespace) -> Outcome:
-    _check_outputs(arguments)
+@refusing(ValueError)
+def run(arguments: argparse.Namespace) -> Outcome:
+    _check_files(arguments)
     sweeps = _sweeps(arguments)
     base, notes = _start(arguments, sweeps)
     progress(f"Fitting {sum(len(sweep.sizes) for sweep in sweeps):,} times, starting from {base.name}")
@@ -154,22 +150,15 @@ def _fit(arguments: argparse.Namespace) -> Outcome:
     runs = [_residuals(sweep, system, base) for sweep in sweeps]
     write_file(arguments.out, systemfile.dumps(system).encode(errors="replace"))
     if arguments.chart:
-        from warploom.cli.fit_chart import draw
+        from warploom.cli.charts import draw_fit
 
-        draw(system.name, runs, arguments.chart)
+        draw_fit(system.name, runs, arguments.chart)
 
     flags = [f"{run['log']}: {finding['message']}" for run in runs for finding in run["findings"]]
-    parts: list[str | Table] = [_constants_table(system, base), ""]
+    parts: list[Part] = [_constants_table(system, base), ""]
     if len(runs) == 1 and len(runs[0]["sizes"]) <= _MOST_ROWS_SHOWN:
         parts += [_sizes_table(runs[0]), ""]
     parts += [_runs_table(runs), "", *(flags or ["Nothing looks unhealthy."]), *notes]
     parts += ["", f"Saved {arguments.out}. Give it to `warploom plan` as --system.", _UNFITTED_GPU.format(base)]
     data = {"file": str(arguments.out), "base": base.name, "system": asdict(system), "runs": runs, "notes": notes}
     return Outcome(data, parts)
-
-
-def run(arguments: argparse.Namespace) -> Outcome:
-    try:
-        return _fit(arguments)
-    except ValueError as error:
-        raise Refusal(str(error)) from error

@@ -1,4 +1,7 @@
-"""Finding the kernels and the calls that a model needs, from its configuration alone."""
+"""Finding the kernels and the calls that a model needs, from its configuration alone.
+
+Unwritten weights take no room, and may hold anything, NaN included. So nothing here reads or writes one.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -6,33 +9,68 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx import Interpreter
 from transformers.initialization import no_init_weights
 
-import warploom.compiler.masks  # noqa: F401  (defines the operators)
-from warploom.bench import Refusal, one_line, progress
+import warploom as wl
+import warploom.compiler.masks  # which defines operators
+from warploom.bench import Refusal, one_line, progress, refusing
 from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class, has_convolutions, lay_out
-from warploom.cli import weightless
+from warploom.formats.api import unwrap
+from warploom.formats.packed import PackedWeight
+from warploom.models.weights import meta_twin
 from warploom.ops.linear.api import LinearCall
 from warploom.ops.linear.plan import record_calls
+from warploom.patching import quantized
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.plan import dry_run, dry_runs
 from warploom.runtime.target import Target
+from warploom.torch_private.dispatcher import TorchDispatchMode
 from warploom.torch_private.dynamo import BackendCompilerFailed, TorchRuntimeError
 from warploom.torch_private.inductor import interpreted
+from warploom.torch_private.pytree import tree_map_only
 
 # An axis of size 1 drops out of a graph and of a tensor's layout, so each is tried both ways.
 BATCHES, LENGTHS = (1, 3), (1, 7)
 
 
-class _PlanOnly(Interpreter):
-    """Has warploom's operators plan their calls and return zeros, so that their weights are never read."""
+def _plan_only(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """One of warploom's operators only plans its call, and returns zeros. Any other runs."""
+    if getattr(operator, "namespace", None) != "warploom":
+        return operator(*args, **kwargs)
+    args, kwargs = tree_map_only(Tensor, meta_twin, (args, kwargs))
+    return tree_map_only(Tensor, partial(torch.zeros_like, device="cpu"), operator(*args, **kwargs))
 
+
+class _PlanOnlyInterpreter(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return weightless.plan_only(target, *args, **kwargs)
+        return _plan_only(target, *args, **kwargs)
 
 
-def _in_both_layouts(model: Any, inputs: dict[str, torch.Tensor]) -> None:
+class _PlanOnlyMode(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _plan_only(func, *args, **(kwargs or {}))
+
+
+def _empty_like(like: Tensor) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
+
+
+def _blank(weight: Tensor, scheme: str) -> PackedWeight:
+    """Laid out as `wl.quantize` would."""
+    return tree_map_only(Tensor, _empty_like, unwrap(wl.quantize(meta_twin(weight), scheme)))
+
+
+def _optimize(model: nn.Module, scheme: str | None) -> None:
+    """The layers that are quantised are those that `wl.optimize` would choose in the loaded model."""
+    wl.optimize(model)
+    if scheme:
+        for module in quantized.choose(model)[0].values():
+            quantized.convert(module, scheme, _blank)
+
+
+def _in_both_layouts(model: Any, inputs: dict[str, Tensor]) -> None:
     """Contiguous weights need packing kernels. Some models do not run channels-last, and so need no kernel for it."""
     model(**lay_out(model, inputs, torch.contiguous_format))
     with contextlib.suppress(TorchRuntimeError):
@@ -75,11 +113,9 @@ def _perform(checkpoint: Checkpoint, title: str, runs: dict[str, Callable[[], An
 
 
 def _unwritten(checkpoint: Checkpoint, model_class: Any) -> Any:
-    try:
-        with no_init_weights():  # memory that is never written takes no room
-            model = model_class._from_config(checkpoint.config, dtype=checkpoint.dtype).eval()
-    except Exception as error:  # a model's constructor can fail in any way on a bad configuration
-        raise Refusal(f"cannot build {checkpoint.name} from its config.json: {one_line(error)}") from error
+    """A model's constructor can fail in any way on a bad configuration."""
+    with refusing(Exception, prefix=f"cannot build {checkpoint.name} from its config.json: "), no_init_weights():
+        model = model_class._from_config(checkpoint.config, dtype=checkpoint.dtype).eval()
     model.tie_weights()  # which no_init_weights skips, though a tied head is not quantised
     return model
 
@@ -88,11 +124,11 @@ def _unwritten(checkpoint: Checkpoint, model_class: Any) -> Any:
 def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int], quantize: str | None = None) -> None:
     # Without its head a model ends in other fusions, and that is how AutoModel loads it.
     classes = dict.fromkeys(filter(None, (checkpoint.model_class, base_class(checkpoint.config))))
-    with interpreted(_PlanOnly):
+    with interpreted(_PlanOnlyInterpreter):
         for model_class in classes:
             model = _unwritten(checkpoint, model_class)
             try:
-                weightless.optimize(model, quantize)
+                _optimize(model, quantize)
             except ValueError as error:
                 if model_class is checkpoint.model_class:
                     raise Refusal(one_line(error)) from error
@@ -100,7 +136,7 @@ def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int
             runs = _runs(checkpoint, model, batches, lengths)
             _perform(checkpoint, model_class.__name__, runs)
             if quantize:  # such layers launch kernels outside a graph too, as for the prompt of a long answer
-                with weightless.uncompiled():
+                with torch.compiler.set_stance("force_eager"), _PlanOnlyMode():
                     _perform(checkpoint, f"{model_class.__name__}, uncompiled", runs)
 
 

@@ -2,10 +2,12 @@
 
 import argparse
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from warploom.bench import Refusal
-from warploom.planner.sizes import parse_size
+from warploom.planner.units import parse_size
+from warploom.runtime.files import check_writable
 
 DTYPES = ("float16", "bfloat16")
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "half": "float16", "float": "float32"}
@@ -28,14 +30,30 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(positive(extent) for extent in re.split("[xX,]", text))
 
 
-def check_chart(path: Path) -> None:
+def one_of(choices: Iterable[str]) -> Callable[[str], str]:
+    """A type that takes any case, with or without dashes: NCCL writes AllReduce and alltoall."""
+    spellings = {choice.replace("_", ""): choice for choice in choices}
+
+    def parse(text: str) -> str:
+        if (spelled := re.sub("[-_]", "", text.lower())) not in spellings:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(spellings.values())}")
+        return spellings[spelled]
+
+    return parse
+
+
+def check_outputs(*paths: Path | None, chart: Path | None = None) -> None:
     """Before the command does any work."""
+    for path in filter(None, (*paths, chart)):
+        check_writable(path)
+    if not chart:
+        return
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
         raise Refusal(f"--chart needs matplotlib ({error}): run `pip install matplotlib`") from error
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:  # which needs LaTeX
-        raise Refusal(f"--chart {path} must end in an image format's suffix, such as .png, .svg or .pdf")
+    if chart.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:  # needs LaTeX
+        raise Refusal(f"--chart {chart} must end in an image format's suffix, such as .png, .svg or .pdf")
 
 
 def add_dtype(parser: argparse.ArgumentParser, meaning: str, choices: tuple[str, ...] = DTYPES) -> None:

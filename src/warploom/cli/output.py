@@ -8,13 +8,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+Part = str | Table  # of a report
 _PIPED_WIDTH = 400  # a log has no edge to wrap at
 
 
 @dataclass
 class Outcome:
     data: dict[str, Any]  # for --json
-    parts: Sequence[str | Table]  # for people
+    parts: Sequence[Part]  # for people
     failed: bool = False
     refusal: Exception | None = None  # of a later part of the request; the report is shown first
 
@@ -42,3 +43,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns
 
 def facts(values: Mapping[str, object]) -> str:
     return ", ".join(f"{key} {value}" for key, value in values.items())
+
+
+def method(algorithm: str, protocol: str | None) -> str:
+    return f"{algorithm}/{protocol}" if protocol else algorithm

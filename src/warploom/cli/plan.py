@@ -7,18 +7,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from warploom.bench import Refusal
+from warploom.bench import refusing
 from warploom.cli import plan_collective, plan_model
-from warploom.cli.options import check_chart, positive
+from warploom.cli.options import check_outputs, positive
 from warploom.cli.output import Outcome
-from warploom.cli.plan_words import counted
 from warploom.planner import tuner
-from warploom.planner.layouts import Cluster, Site
+from warploom.planner.layouts import Cluster
 from warploom.planner.model import COLLECTIVES, LIBRARIES
 from warploom.planner.presets import NETWORKS, SYSTEMS
 from warploom.planner.request import job_for, one_of
 from warploom.planner.systemfile import load_system
-from warploom.runtime.files import check_writable, replacing, write_file
+from warploom.planner.units import counted
+from warploom.runtime.files import replacing, write_file
 
 _NO_PAT = (
     "With one GPU a node, NCCL also has PAT for all-gather and reduce-scatter, which is not modelled. "
@@ -71,21 +71,19 @@ def _cluster(arguments: argparse.Namespace, wanted: int | None) -> Cluster:
     return Cluster(job.system, job.ranks.gpus, job.ranks.nodes)
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
+def _check_files(arguments: argparse.Namespace) -> None:
+    check_outputs(arguments.tuner, arguments.plugin, chart=arguments.chart)
     paths = [path for path in (arguments.tuner, arguments.plugin, arguments.chart) if path]
     inputs = [Path(name) for name in (arguments.subject, arguments.system) if name]
     kept = {each.resolve() for name in inputs for each in (name, name / "config.json") if os.path.isfile(each)}
     for path in paths:
-        check_writable(path)
         if path.resolve() in kept:
             raise ValueError(f"cannot write {path}: that would overwrite a file that this command reads")
-    if arguments.chart:
-        check_chart(arguments.chart)
     if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError("--tuner, --plugin and --chart each need a file of their own")
 
 
-def _export(arguments: argparse.Namespace, sites: list[Site], outcome: Outcome) -> Outcome:
+def _export(arguments: argparse.Namespace, sites: list[Cluster], outcome: Outcome) -> Outcome:
     if arguments.tuner and not sites:
         raise ValueError("--tuner has nothing to write: these GPUs run no collective that NCCL lets a tuner choose for")
     variables = {}
@@ -106,22 +104,15 @@ def _export(arguments: argparse.Namespace, sites: list[Site], outcome: Outcome) 
     return replace(outcome, data=outcome.data | data, parts=[*outcome.parts, *lines])
 
 
-def _answer(arguments: argparse.Namespace) -> Outcome:
-    _check_outputs(arguments)
+@refusing(ValueError)  # the planner's word for a request that cannot be met
+def run(arguments: argparse.Namespace) -> Outcome:
+    _check_files(arguments)
     exporting = arguments.tuner or arguments.plugin
     if collective := _collective(arguments):
         cluster = _cluster(arguments, None)
-        site = Site(cluster.system, cluster.gpus, cluster.nodes)
         asked = arguments.subject or not exporting or _given(arguments, arguments.for_collective)
-        outcome = plan_collective.answer(collective, site, arguments) if asked else Outcome({}, [])
-        sites = [site] if site.gpus > 1 else []
+        outcome = plan_collective.answer(collective, cluster, arguments) if asked else Outcome({}, [])
+        sites = [cluster] if cluster.gpus > 1 else []
     else:
         outcome, sites = plan_model.answer(_cluster(arguments, plan_model.gpus_taken(arguments)), arguments)
     return _export(arguments, sites, outcome) if exporting else outcome
-
-
-def run(arguments: argparse.Namespace) -> Outcome:
-    try:
-        return _answer(arguments)
-    except ValueError as error:  # the planner's word for a request that cannot be met
-        raise Refusal(str(error)) from error

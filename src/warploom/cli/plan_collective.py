@@ -5,15 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rich.table import Table
-
 from warploom.cli import options
-from warploom.cli.output import Outcome, table
-from warploom.cli.plan_words import duration, method, place
-from warploom.planner.crossovers import crossovers
-from warploom.planner.layouts import Site
-from warploom.planner.prediction import Prediction, predict
-from warploom.planner.sizes import format_size
+from warploom.cli.output import Outcome, Part, method, table
+from warploom.planner.layouts import Cluster
+from warploom.planner.prediction import Prediction, crossovers, predict
+from warploom.planner.units import duration, format_size
 
 _SWEEP = (2**10, 2**33)
 
@@ -33,13 +29,13 @@ def _as_json(found: Prediction) -> dict[str, Any]:
     return asdict(found) | {"alternatives": [other._asdict() for other in found.alternatives]}
 
 
-def _message(found: Prediction, site: Site) -> Outcome:
+def _message(found: Prediction, cluster: Cluster) -> Outcome:
     others = [
         (method(each.algorithm, each.protocol), each.reason, duration(each.microseconds) if each.microseconds else "")
         for each in found.alternatives
     ]
-    parts: list[str | Table] = [
-        f"{found.collective} of {format_size(found.nbytes)} on {place(site)}",
+    parts: list[Part] = [
+        f"{found.collective} of {format_size(found.nbytes)} on {cluster}",
         f"\n{duration(found.microseconds)} by {found.library}'s {method(found.algorithm, found.protocol)}",
         f"Latency term {duration(found.latency_microseconds)}, bandwidth term {duration(found.bandwidth_microseconds)}",
         f"Bus bandwidth {found.bus_bandwidth:,.2f} GB/s, algorithm bandwidth {found.algorithm_bandwidth:,.2f} GB/s",
@@ -51,15 +47,15 @@ def _message(found: Prediction, site: Site) -> Outcome:
     return Outcome(_as_json(found), parts)
 
 
-def _sweep(collective: str, site: Site, arguments: argparse.Namespace) -> Outcome:
+def _sweep(collective: str, cluster: Cluster, arguments: argparse.Namespace) -> Outcome:
     first, last = arguments.sweep or _SWEEP
     if first >= last:
         raise ValueError(
             f"--sweep must go from a smaller size to a larger, not {format_size(first)} to {format_size(last)}"
         )
-    if site.gpus == 1:
+    if cluster.gpus == 1:
         raise ValueError("one GPU exchanges nothing: a sweep needs --gpus 2 or more")
-    where = site._asdict() | {"library": arguments.library}
+    where = cluster._asdict() | {"library": arguments.library}
 
     def at(nbytes: float) -> Prediction:
         return predict(collective, nbytes, **where, algorithm=arguments.algorithm)
@@ -74,11 +70,11 @@ def _sweep(collective: str, site: Site, arguments: argparse.Namespace) -> Outcom
                 {"smallest_bytes": smallest} | each._asdict() | {"largest_bytes": min(each.largest_bytes, last)}
             )
             smallest = each.largest_bytes + 1
-    title = f"{points[0].library}'s {collective} on {place(site)}"
+    title = f"{points[0].library}'s {collective} on {cluster}"
     if arguments.chart:
-        from warploom.cli import plan_chart
+        from warploom.cli.charts import draw_sweep
 
-        plan_chart.draw(title, at, ranges, arguments.chart)
+        draw_sweep(title, at, ranges, arguments.chart)
     rows = [
         (
             format_size(point.nbytes) + " *" * point.extrapolated,
@@ -101,12 +97,12 @@ def _sweep(collective: str, site: Site, arguments: argparse.Namespace) -> Outcom
     return Outcome({"predictions": [_as_json(point) for point in points], "ranges": ranges}, parts)
 
 
-def answer(collective: str, site: Site, arguments: argparse.Namespace) -> Outcome:
+def answer(collective: str, cluster: Cluster, arguments: argparse.Namespace) -> Outcome:
     if not arguments.size:
         if arguments.protocol:
             raise ValueError("--protocol is for one message: give --size")
-        return _sweep(collective, site, arguments)
+        return _sweep(collective, cluster, arguments)
     if arguments.sweep or arguments.chart:
         raise ValueError("--size is one message, and --sweep and --chart are for many: give one or the other")
     choices = {name: getattr(arguments, name) for name in ("algorithm", "protocol", "library")}
-    return _message(predict(collective, arguments.size, **site._asdict(), **choices), site)
+    return _message(predict(collective, arguments.size, **cluster._asdict(), **choices), cluster)

@@ -3,21 +3,18 @@
 import argparse
 from typing import Any
 
-from rich.table import Table
-
 from warploom.cli.options import positive
-from warploom.cli.output import Outcome, table
-from warploom.cli.plan_words import counted, duration, method, place
+from warploom.cli.output import Outcome, Part, method, table
 from warploom.planner import decoder
-from warploom.planner.layouts import Cluster, Layout, Site
-from warploom.planner.sizes import format_size
+from warploom.planner.layouts import Cluster, Layout
 from warploom.planner.steps import Estimator, Exchange, Ranking, Step
-from warploom.planner.work import ATTENTION_RATE, GIB, MEMORY_RATE, PHASES, PRODUCT_RATE, Workload
+from warploom.planner.units import counted, duration, format_size
+from warploom.planner.work import ATTENTION_RATE, GEMM_RATE, GIB, MEMORY_RATE, PHASES, Workload
 
 _SEQUENCES_A_GPU = {"decode": 8, "prefill": 1, "train": 1}
 _LENGTH, _SHOWN, _MOST_TOKENS = 2048, 10, 10**11
 _UNMEASURED = (
-    f"No measurement backs the step time or MFU. They assume {PRODUCT_RATE:.0%} of peak FLOP/s in products, "
+    f"No measurement backs the step time or MFU. They assume {GEMM_RATE:.0%} of peak FLOP/s in GEMMs, "
     f"{ATTENTION_RATE:.0%} in attention, {MEMORY_RATE:.0%} of memory bandwidth, and no overlap with communication."
 )
 _ALL_TO_ALL = "No measurement backs the all-to-all times, and tokens are taken to spread evenly over the experts."
@@ -137,9 +134,9 @@ def _cells(figures: dict[str, Any]) -> list[str]:
     return [duration(figures["microseconds"]), *shares, f"{figures['tokens_per_second']:,.0f}"]
 
 
-def _describe_step(report: dict[str, Any], step: Step, room: float) -> list[str | Table]:
+def _describe_step(report: dict[str, Any], step: Step, room: float) -> list[Part]:
     layout, memory = step.layout, step.memory
-    parts: list[str | Table] = [
+    parts: list[Part] = [
         f"\n{layout}, with micro-batches of {report['micro_batch']:,}, {report['micro_batches']:,} for each replica\n",
         table(("", *_FIGURES), [("estimate", *_cells(report)), ("ring-only model", *_cells(report["ring_only"]))]),
         f"\nMemory of the fullest GPU: {sum(memory) / GIB:.1f} of {room / GIB:.1f} usable GiB ({memory})",
@@ -165,7 +162,7 @@ def _describe_step(report: dict[str, Any], step: Step, room: float) -> list[str 
     return parts + [f"  {note}" for note in dict.fromkeys(n for each in report["exchanges"] for n in each["notes"])]
 
 
-def _describe_ranking(ranking: Ranking, reports: list[dict[str, Any]]) -> list[str | Table]:
+def _describe_ranking(ranking: Ranking, reports: list[dict[str, Any]]) -> list[Part]:
     steps, fitting, too_large = ranking
     rows = [
         (str(step.layout), *_cells(each), f"{sum(step.memory) / GIB:.1f}", duration(each["ring_only"]["microseconds"]))
@@ -177,7 +174,7 @@ def _describe_ranking(ranking: Ranking, reports: list[dict[str, Any]]) -> list[s
     ]
 
 
-def answer(cluster: Cluster, arguments: argparse.Namespace) -> tuple[Outcome, list[Site]]:
+def answer(cluster: Cluster, arguments: argparse.Namespace) -> tuple[Outcome, list[Cluster]]:
     """Also the communicators of the layout, or of the best one, on which NCCL has algorithms to choose from."""
     layout = _layout(arguments, cluster.gpus) if _is_laid_out(arguments) else None
     model = decoder.load(arguments.subject)
@@ -205,7 +202,7 @@ def answer(cluster: Cluster, arguments: argparse.Namespace) -> tuple[Outcome, li
     parts = [
         f"{arguments.subject}: {size}, {work.weight_bits}-bit weights",
         f"A {work.phase.replace('train', 'training')} step of {counted(work.batch, 'sequence')} "
-        f"of {counted(work.length, 'token')}, on {place(Site(cluster.system, cluster.gpus, cluster.nodes))}",
+        f"of {counted(work.length, 'token')}, on {cluster}",
         *([] if layout else _describe_ranking(ranking, reports)),
         *_describe_step(reports[0], steps[0], estimator.room),
         "",

@@ -4,29 +4,22 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich.table import Table
-
 from warploom.bench import progress
-from warploom.cli.output import Outcome, facts, table
+from warploom.cli import options
+from warploom.cli.output import Outcome, Part, facts, table
 from warploom.probe import NAMES
 from warploom.probe.finding import RULE, Finding, Survey, figure
 from warploom.probe.page import render
-from warploom.runtime.files import check_writable, write_file
-
-
-def _name(text: str) -> str:
-    if (name := text.lower().replace("-", "_")) not in NAMES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(NAMES)}")
-    return name
+from warploom.runtime.files import write_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = f"any of {', '.join(NAMES)} (default: all)"
-    parser.add_argument("probes", nargs="*", type=_name, metavar="PROBE", help=names)
+    parser.add_argument("probes", nargs="*", type=options.one_of(NAMES), metavar="PROBE", help=names)
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts, as one page")
 
 
-def _describe(finding: Finding) -> Iterator[str | Table]:
+def _describe(finding: Finding) -> Iterator[Part]:
     yield f"\n{finding.name}: {finding.claim}\nMethod: {finding.method}"
     if finding.not_run:
         yield f"Not run: {finding.not_run}"
@@ -50,8 +43,7 @@ def report(found: Survey) -> Outcome:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    if arguments.html:
-        check_writable(arguments.html)
+    options.check_outputs(arguments.html)
 
     from warploom.probe.runner import survey
 

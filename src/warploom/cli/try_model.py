@@ -4,10 +4,8 @@ import argparse
 import math
 from typing import Any
 
-from rich.table import Table
-
 from warploom.cli import options
-from warploom.cli.output import Outcome, facts, table
+from warploom.cli.output import Outcome, Part, facts, table
 
 _METHODS = {"graph": "CUDA graph replay", "wall": "wall clock"}
 
@@ -23,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _figures(data: dict[str, Any]) -> list[str | Table]:
+def _figures(data: dict[str, Any]) -> list[Part]:
     times = {
         label: data["microseconds"][method] for method, label in _METHODS.items() if method in data["microseconds"]
     }
@@ -35,7 +33,7 @@ def _figures(data: dict[str, Any]) -> list[str | Table]:
         ]
         for name, error in data["errors"].items()
     ]
-    parts: list[str | Table] = [
+    parts: list[Part] = [
         table(["", *(f"{label}, ms" for label in times), "largest error against fp32"], rows),
         "",
     ]

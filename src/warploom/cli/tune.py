@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warploom.bench import Refusal, one_line
+from warploom.bench import Refusal, one_line, refusing
 from warploom.cli import options
 from warploom.cli.output import Outcome
 from warploom.runtime.files import check_writable
@@ -54,36 +54,27 @@ def _destination(chosen: Path | None, target: "Target") -> Path:
     return path
 
 
-def _plain_call(shape: tuple[int, ...], dtype_name: str, target: "Target") -> "LinearCall":
+def _calls(arguments: argparse.Namespace, target: "Target") -> "list[LinearCall]":
     import torch
 
-    import warploom as wl
-    from warploom.ops.linear.plan import record_calls
-    from warploom.runtime.plan import dry_run
+    from warploom.bench.harness import plain_call
 
-    (m, n, k), dtype = shape, getattr(torch, dtype_name)
-    try:
-        with dry_run(target, every_size=False), record_calls() as calls:
-            wl.linear(torch.empty(m, k, dtype=dtype, device="meta"), torch.empty(n, k, dtype=dtype, device="meta"))
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise Refusal(f"--shape {m}x{n}x{k} is too large: {error}") from error
-    return calls[0]
-
-
-def _calls(arguments: argparse.Namespace, target: "Target") -> "list[LinearCall]":
-    dtype, calls = arguments.dtype or "bfloat16", []
+    dtype, calls = getattr(torch, arguments.dtype or "bfloat16"), []
     if arguments.model:
         from warploom.bench import models
 
         checkpoint = models.find(arguments.model, arguments.dtype)
         lengths = [checkpoint.length(asked) for asked in arguments.length or [None]]
-        dtype = checkpoint.dtype_name
+        dtype = checkpoint.dtype
 
         from warploom.cli.model_kernels import calls_of
 
         if not (calls := calls_of(checkpoint, target, arguments.batch or [DEFAULT_BATCH], lengths)):
             raise Refusal(f"{checkpoint.name} has no linear layer that warploom runs")
-    return calls + [_plain_call(shape, dtype, target) for shape in arguments.shape]
+    for m, n, k in arguments.shape:
+        with refusing(ValueError, TypeError, RuntimeError, prefix=f"--shape {m}x{n}x{k} is too large: "):
+            calls.append(plain_call(m, n, k, dtype, target))
+    return calls
 
 
 def run(arguments: argparse.Namespace) -> Outcome:

@@ -6,10 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rich.table import Table
-
 from warploom.bench.autotune import Sweep
-from warploom.cli.output import Outcome, facts, table
+from warploom.cli.output import Outcome, Part, facts, table
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tuning import active
 from warploom.gemm.tuning.entry import Choice
@@ -73,7 +71,7 @@ def report(sweeps: Sequence[Sweep], host: dict[str, str], target: Target, path: 
     }
     faults = [line for sweep in sweeps for line in _faults(sweep)]
     rows = (_row(sweep, not unsaved) for sweep in sweeps)
-    parts: list[str | Table] = [facts(host), "", table(_HEADERS, rows, text_columns=3), "", *faults]
+    parts: list[Part] = [facts(host), "", table(_HEADERS, rows, text_columns=3), "", *faults]
     if losses:
         parts.append(f"Mean loss of the cost model's choice against the best: {data['mean_loss']:.1%}")
     if errors:

@@ -14,10 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rich.table import Table
-
-from warploom.bench import Refusal, one_line, progress
-from warploom.cli.output import Outcome, table
+from warploom.bench import Refusal, one_line, progress, refusing
+from warploom.cli.output import Outcome, Part, table
 from warploom.pipeline import Pipeline, Plan, Protocol, Verdict, check
 from warploom.pipeline.checker.describe import counted
 from warploom.pipeline.checker.mutants import WHY_HARMLESS, try_mutants
@@ -87,12 +85,10 @@ def _examine(subject: Subject, mutants: bool) -> Finding:
     """Keeps no protocol, since all of them together would fill the memory."""
     name = subject.pipeline.name if isinstance(subject, Plan) else subject.name
     progress(f"Checking {name} ...")
-    try:
+    with refusing(ValueError, prefix=f"{name}: "):
         planned = subject.plan() if isinstance(subject, Pipeline) else subject
         protocols = planned.protocols() if isinstance(planned, Plan) else [planned]
         verdicts = [check(protocol) for protocol in protocols]
-    except ValueError as error:
-        raise Refusal(f"{name}: {one_line(error)}") from error
     entry = _entry(name, verdicts, sum(len(role.actions) for protocol in protocols for role in protocol.roles))
     if mutants and entry["ok"]:
         entry["mutants"] = _tally(try_mutants(protocols), lambda mutant: WHY_HARMLESS[mutant.kind])
@@ -124,7 +120,7 @@ def _examine_shipped(mutants: bool) -> list[Finding]:
     from warploom import catalog
 
     jobs: list[Callable[[], Finding]] = [partial(_examine, pipeline, mutants) for pipeline in catalog.pipelines()]
-    jobs += [partial(_examine_collective, collective, mutants) for collective in catalog._collectives()]
+    jobs += [partial(_examine_collective, collective, mutants) for collective in catalog.collectives()]
     workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (jobs,)) as pool:
         return list(pool.map(_do, range(len(jobs))))
@@ -158,7 +154,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     faults = sum(not verdict for verdict in verdicts)
 
     headers = ["checked", "result", "protocols", "actions"] + ["mutants caught"] * arguments.mutants
-    parts: list[str | Table] = [table(headers, map(_row, entries), text_columns=2)]
+    parts: list[Part] = [table(headers, map(_row, entries), text_columns=2)]
     for _, each in results:  # one bug shows in many scenarios, so the one with the shortest trace stands for them
         if failed := [verdict for verdict in each if not verdict]:
             parts.append(f"\n{min(failed, key=lambda verdict: len(verdict.trace))}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from warploom.planner.crossovers import crossovers
+from warploom.planner.prediction import crossovers
 from warploom.planner.presets import SYSTEMS, preset_for
 
 Ranges = list[tuple[float, str]]  # ascending: the largest size of each range, and its algorithm

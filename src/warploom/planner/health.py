@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from warploom.planner.fitting import job_of, predicted
-from warploom.planner.sizes import format_size
 from warploom.planner.sweeps import Sweep
 from warploom.planner.systems import System
+from warploom.planner.units import format_size
 
 # Ratios of times. Healthy machines of one kind differ by 40% on small messages, and by far less on large ones.
 _SLOW_SIZE, _JITTER, _SLOW_RUN, _LATE_RUN, _POOR_FIT = 1.35, 2.0, 1.25, 2.0, 1.15

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from warploom.planner.decoder import Decoder
 from warploom.planner.systems import System, place
+from warploom.planner.units import counted
 
 
 class Layout(NamedTuple):
@@ -81,19 +82,16 @@ class Group(NamedTuple):
     stride: int = 1
 
 
-class Site(NamedTuple):
-    """A group's place, as `predict` takes it."""
+class Cluster(NamedTuple):
+    """GPUs on nodes, as `predict` takes them: all that a job has, or one group's."""
 
     system: System
     gpus: int
     nodes: int
 
-
-@dataclass(frozen=True)
-class Cluster:
-    system: System
-    gpus: int
-    nodes: int
+    def __str__(self) -> str:
+        network = f" over {self.system.network.name}" * (self.nodes > self.system.domain.nodes)
+        return f"{counted(self.gpus, 'GPU')} of {self.system.name}, in {counted(self.nodes, 'node')}{network}"
 
     def _span(self, group: Group, unit: int) -> int:
         """How many runs of `unit` GPUs the worst-placed group touches."""
@@ -102,7 +100,7 @@ class Cluster:
         start = max((min(index * block % unit + group.stride, unit) - 1 for index in range(blocks)), default=0)
         return min(group.gpus, (start + block - group.stride) // unit + 1)
 
-    def _site(self, gpus: int, nodes: int, domains: int) -> Site:
+    def _site(self, gpus: int, nodes: int, domains: int) -> "Cluster":
         """The system as one group sees it: with its own nodes of a domain, and its share of a domain's network."""
         system, whole = self.system, place(self.system.domain, self.gpus, self.nodes)
         if system.domain.nodes > 1:
@@ -110,13 +108,13 @@ class Cluster:
         if limit := system.network.domain_bandwidth:
             share = min(1, gpus / domains / whole.per_domain)
             system = replace(system, network=replace(system.network, domain_bandwidth=limit * share))
-        return Site(system, gpus, nodes)
+        return Cluster(system, gpus, nodes)
 
-    def site(self, group: Group | None) -> Site:
+    def site(self, group: Group | None) -> "Cluster":
         """The worst-placed group of its kind, which sets the pace. None is the slowest link between two stages."""
         if group is None:
             return self._site(2, min(self.nodes, 2), 1 + (self.nodes > self.system.domain.nodes))
         if group.gpus == self.gpus:
-            return Site(self.system, self.gpus, self.nodes)
+            return self
         per_node = -(-self.gpus // self.nodes)
         return self._site(group.gpus, *(self._span(group, per_node * n) for n in (1, self.system.domain.nodes)))

@@ -15,19 +15,9 @@ from warploom.planner.layouts import Cluster, Group, Layout
 from warploom.planner.model import Cost, options
 from warploom.planner.prediction import Prediction, predict
 from warploom.planner.request import candidates, job_for, library_for
-from warploom.planner.work import (
-    GIB,
-    GRADIENT,
-    USABLE_MEMORY,
-    VALUE,
-    Memory,
-    Share,
-    Stage,
-    Workload,
-    stages,
-    useful_flops,
-)
+from warploom.planner.work import GIB, GRADIENT, VALUE, Memory, Share, Stage, Workload, stages, useful_flops
 
+USABLE_MEMORY = 0.9
 _LENGTH = attrgetter("microseconds")
 _ROUNDING = 1e-9
 
@@ -150,10 +140,8 @@ class Estimator:
     def _floor(self, share: Share) -> float:
         """No more than the step's time, from one kind of stage: every micro-batch goes through each of its copies."""
         stage = max(self._stages(share.layout.pipeline), key=attrgetter("copies", "routed"))
-        part, batches = (
-            self._part(share.compute(stage), _micro_batch_exchanges(share, stage), False),
-            share.micro_batches,
-        )
+        part = self._part(share.compute(stage), _micro_batch_exchanges(share, stage), False)
+        batches = share.micro_batches
         visits = max(stage.copies, batches) if self.work.phase == "decode" else stage.copies + batches - 1
         return part.microseconds * visits * (1 - _ROUNDING)
 

@@ -9,7 +9,7 @@ import numpy as np
 from warploom.planner.logs import Log, Row
 from warploom.planner.model import ALGORITHMS, COLLECTIVES, MOST_WARPLOOM_RANKS, bus_factor
 from warploom.planner.request import MOST_GPUS, one_of
-from warploom.planner.sizes import format_size
+from warploom.planner.units import format_size
 
 Note = tuple[str, str]  # a kind, and a message
 

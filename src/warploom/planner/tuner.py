@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from warploom.planner.crossovers import crossovers
-from warploom.planner.layouts import Site
+from warploom.planner.layouts import Cluster
+from warploom.planner.prediction import crossovers
 from warploom.planner.systems import place
 
 VERSION = 1  # tuner.c refuses any other
@@ -23,12 +23,12 @@ _MODELLED_AS = {
 }
 
 
-def communicators(sites: Iterable[Site]) -> dict[tuple[int, int], Site]:
+def communicators(sites: Iterable[Cluster]) -> dict[tuple[int, int], Cluster]:
     """By nodes and ranks, which is all that NCCL tells a plugin. To NCCL, an NVLink domain is one node."""
     return {(place(site.system.domain, site.gpus, site.nodes).domains, site.gpus): site for site in sites}
 
 
-def _rows(site: Site, nodes: int, ranks: int) -> Iterator[str]:
+def _rows(site: Cluster, nodes: int, ranks: int) -> Iterator[str]:
     for name, (collective, algorithms) in _MODELLED_AS.items():
         ranges, smallest = crossovers(collective, **site._asdict(), algorithms=algorithms), 0
         for choice in ranges:
@@ -38,7 +38,7 @@ def _rows(site: Site, nodes: int, ranks: int) -> Iterator[str]:
             smallest = largest + 1
 
 
-def table(sites: Iterable[Site]) -> str:
+def table(sites: Iterable[Cluster]) -> str:
     lines = [
         f"# warploom-tuner version {VERSION}",
         "# collective,min bytes,max bytes,algorithm,protocol,channels,nodes,ranks,grouped operations,registered",

@@ -12,10 +12,9 @@ from warploom.planner.systems import Gpu
 PHASES = ("decode", "prefill", "train")
 VALUE, GRADIENT, OPTIMIZER = 2, 4, 12  # bytes of an activation or trained weight; in fp32; Adam's three fp32 values
 # Assumed shares of the data sheet's figures, and what a kernel takes beyond its work.
-PRODUCT_RATE, ATTENTION_RATE, MEMORY_RATE, KERNEL_GAP = 0.72, 0.55, 0.9, 3.0
-USABLE_MEMORY = 0.9
+GEMM_RATE, ATTENTION_RATE, MEMORY_RATE, KERNEL_GAP = 0.72, 0.55, 0.9, 3.0
 GIB = 2**30  # a card of "80 GB" has about 80 GiB
-_MICRO_BATCH_TOKENS = 4096  # enough for products to reach their full rate
+_MICRO_BATCH_TOKENS = 4096  # enough for GEMMs to reach their full rate
 
 Layers = tuple[tuple[Layer, int], ...]  # each kind, with its count
 
@@ -140,10 +139,10 @@ class _Figures:
     def _dense(self, layer: Layer) -> float:
         return self.model.attention_weights(self.layout.tensor) + self.model.dense_weights(layer, self.layout.tensor)
 
-    def kernel(self, flops: float, nbytes: float, rate: float = PRODUCT_RATE) -> float:
+    def kernel(self, flops: float, nbytes: float, rate: float = GEMM_RATE) -> float:
         return max(flops / (rate * self.gpu.tflops * 1e6), nbytes / (MEMORY_RATE * self.gpu.memory_bandwidth * 1e3))
 
-    def product(self, weights: float, rows: float, bits: int | None = None) -> float:
+    def gemm(self, weights: float, rows: float, bits: int | None = None) -> float:
         return self.kernel(2 * weights * rows, weights * (bits or self.work.weight_bits) / 8)
 
     def _experts(self) -> float:
@@ -153,9 +152,7 @@ class _Figures:
         touched = model.experts * (1 - (1 - model.top_k / model.experts) ** tokens)
         # A GPU with few experts cannot read less than one, and the others wait for it.
         touched = max(touched, layout.expert)
-        return self.product(
-            touched * model.expert_weights / layout.expert_shards, max(1, tokens * model.top_k / touched)
-        )
+        return self.gemm(touched * model.expert_weights / layout.expert_shards, max(1, tokens * model.top_k / touched))
 
     def _cache_bytes(self, layer: Layer) -> float:
         """Of one sequence."""
@@ -165,9 +162,9 @@ class _Figures:
         model, tensor = self.model, self.layout.tensor
         flops = self.tokens * _attention_flops(model, self.work, layer) / tensor
         time = self.kernel(flops, self.micro_batch * self._cache_bytes(layer), ATTENTION_RATE)
-        time += self.product(self._dense(layer), self.tokens)
+        time += self.gemm(self._dense(layer), self.tokens)
         time += self.kernel(0, 8 * self.own_hidden_bytes)  # two residual sums and two norms
-        # Four products and attention; a mixture adds routing, sorting and combining.
+        # Four GEMMs and attention; a mixture adds routing, sorting and combining.
         return time + (self._experts() + 8 * KERNEL_GAP if layer.routed else 5 * KERNEL_GAP)
 
     def _activation_bytes(self, layer: Layer) -> float:
@@ -204,7 +201,7 @@ class Share:
     def compute(self, stage: Stage) -> float:
         """A backward pass is two forward ones."""
         work, body = self.work, self._figures.sums(stage.layers).time
-        head = stage.last * (self._figures.product(self.table, self.logit_rows, 16) + KERNEL_GAP)
+        head = stage.last * (self._figures.gemm(self.table, self.logit_rows, 16) + KERNEL_GAP)
         return (work.passes + 1) * body + 3 * head if work.training else body + head
 
     def weights(self, stage: Stage) -> tuple[float, float, float]:

@@ -53,6 +53,7 @@ class Reading(NamedTuple):
 
 
 Readings = dict[str, Reading]  # by what was measured
+Found = Mapping[str, Readings]  # by the name of a measurement
 
 
 class Measurement(NamedTuple):
@@ -99,7 +100,7 @@ class Probe(NamedTuple):
     claim: str
     method: str
     measure: Callable[[], list[Measurement]]
-    judge: Callable[[Mapping[str, Readings]], list[Check]]  # from the measurements, by name
+    judge: Callable[[Found], list[Check]]
     kernels: "Callable[[Target], Iterable[Kernel]]"  # to compile beforehand
 
 

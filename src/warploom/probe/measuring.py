@@ -14,9 +14,7 @@ ROUNDING_ERROR = 2e-3  # about ten times what one rounding to fp16 leaves in a r
 FEWEST_ROUNDS, MOST_ROUNDS = 2**8, 2**26
 LOOP_NANOSECONDS = 1e6  # far longer than the host takes to queue the next loop
 
-
-def random(*shape: int, std: float = 1.0) -> Tensor:
-    return Random(torch.float16, "cuda")(*shape, std=std)
+random, meta = Random(torch.float16, "cuda"), Random(torch.float16, "meta")
 
 
 def poisoned(*shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
@@ -32,13 +30,6 @@ def checked_errors(label: str, result: Tensor, exact: Tensor, allowed: float = R
     return errors
 
 
-def event() -> torch.cuda.Event:
-    """Recorded now, on the current stream."""
-    made = torch.cuda.Event(enable_timing=True)
-    made.record()
-    return made
-
-
 def loop_clock(launch: Callable[..., None]) -> Callable[[], float]:
     """The nanoseconds in a round of `launch(rounds=...)`. The difference between two lengths leaves the launch out."""
 
@@ -46,7 +37,7 @@ def loop_clock(launch: Callable[..., None]) -> Callable[[], float]:
         marks = []
         for length in rounds, rounds, 2 * rounds:  # the first keeps the GPU busy while the others are queued
             launch(rounds=length)
-            marks.append(event())
+            marks.append(timing.event())
         marks[-1].synchronize()
         return (marks[1].elapsed_time(marks[2]) - marks[0].elapsed_time(marks[1])) * 1e6
 

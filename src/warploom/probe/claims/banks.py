@@ -1,6 +1,6 @@
 """Shared memory's bandwidth, by the stride between a warp's lanes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from warploom.bench import Refusal
 from warploom.bench.machine import current_target
 from warploom.pipeline.registers import LANES, MAX_WARPS
-from warploom.probe.finding import SLACK, Check, Measurement, Probe, Readings
+from warploom.probe.finding import SLACK, Check, Found, Measurement, Probe
 from warploom.probe.kernels import kernel, sources
 from warploom.probe.measuring import loop_clock, sample
 
@@ -46,7 +46,7 @@ def measure() -> list[Measurement]:
     return [Measurement(BANDWIDTH, "TB/s", sample(clocks, lambda nanoseconds: nbytes / nanoseconds / 1e3))]
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     share = found[BANDWIDTH][CLAIMED].over(found[BANDWIDTH][NEIGHBOURS])
     return [Check(f"bandwidth at {CLAIMED} over {NEIGHBOURS}", "times", share, least=1 - SLACK)]
 

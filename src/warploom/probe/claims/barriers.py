@@ -1,6 +1,5 @@
 """The time of one barrier at each level."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from warploom import pipeline as pl
 from warploom.bench.machine import current_target
-from warploom.probe.finding import Check, Measurement, Probe, Readings
+from warploom.probe.finding import Check, Found, Measurement, Probe
 from warploom.probe.kernels import kernel, sources
 from warploom.probe.measuring import loop_clock, sample
 
@@ -41,7 +40,7 @@ def measure() -> list[Measurement]:
     return [Measurement(TIME, "ns", readings)]
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     ranges = {BLOCK: (10, 50), CLUSTER: (100, 500), GRID: (1000, None)}
     return [Check(label, "ns", found[TIME][label], *bounds) for label, bounds in ranges.items()]
 

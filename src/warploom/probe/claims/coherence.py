@@ -1,12 +1,11 @@
 """Whether one SM sees what another has written, and how soon."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
 
 from warploom.bench import Refusal
-from warploom.probe.finding import Check, Measurement, Probe, Readings
+from warploom.probe.finding import Check, Found, Measurement, Probe
 from warploom.probe.kernels import kernel, room, sources
 from warploom.probe.measuring import loop_clock, sample
 from warploom.runtime.arch import SM90
@@ -59,7 +58,7 @@ def measure() -> list[Measurement]:
     return [Measurement(STALE, "%", shares), Measurement(HAND_OFF, "ns", times)]
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     return [Check(f"stale reads {UNORDERED}", "%", found[STALE][UNORDERED], most=0)]
 
 

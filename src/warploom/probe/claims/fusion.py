@@ -1,6 +1,6 @@
 """A GEMM with a ReLU and a scale, as one kernel and as three."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,9 +9,8 @@ import warploom as wl
 from warploom.bench import Refusal, timing
 from warploom.bench.timing import graph_clock
 from warploom.probe.counters import l2_lookups
-from warploom.probe.finding import Check, Measurement, Probe, Reading, Readings
-from warploom.probe.measuring import checked_errors, random, sample
-from warploom.probe.stage_counts import meta
+from warploom.probe.finding import Check, Found, Measurement, Probe, Reading
+from warploom.probe.measuring import checked_errors, meta, random, sample
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import Target
@@ -69,7 +68,7 @@ def measure() -> list[Measurement]:
     return [Measurement(TIME, "us", times), hit_rates()]
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     return [
         Check(f"L2 hit rate, {label}", "%", found[HIT_RATE].get(label), rate - POINTS, rate + POINTS)
         for label, rate in CLAIMED_RATES.items()

@@ -3,14 +3,15 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
 from warploom.bench import Refusal
+from warploom.bench.timing import capture
 from warploom.comm.api import local_ranks
-from warploom.probe.finding import SLACK, Check, Measurement, Probe, Readings
+from warploom.probe.finding import SLACK, Check, Found, Measurement, Probe
 from warploom.probe.measuring import sample
 
 RANKS, ELEMENTS, CALLS = 2, 8192, 100
@@ -40,13 +41,6 @@ def _summary(summarise: Callable[[list[float]], float], turns: Turns) -> float:
     return summarise([_microseconds(turns) for _ in range(CALLS)])
 
 
-def _replay(stream: torch.cuda.Stream, call: Callable[[], object]) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        call()
-    return graph.replay
-
-
 def _check(label: str, turns: Turns, tensors: list[torch.Tensor]) -> None:
     for rank, tensor in enumerate(tensors):
         tensor.fill_(rank)
@@ -64,8 +58,9 @@ def measure() -> list[Measurement]:
         pairs = zip(comms, tensors, strict=True)
         eager = [(comm.stream, partial(comm.all_reduce, tensor, "avg")) for comm, tensor in pairs if comm.stream]
         _check(EAGER, eager, tensors)
-        ways: dict[str, Turns] = {EAGER: eager, REPLAYED: [(stream, _replay(stream, call)) for stream, call in eager]}
-        _check(REPLAYED, ways[REPLAYED], tensors)
+        replayed = [(stream, capture(call, stream).replay) for stream, call in eager]
+        _check(REPLAYED, replayed, tensors)
+        ways: dict[str, Turns] = {EAGER: eager, REPLAYED: replayed}
         measurements = [
             Measurement(name, "us", sample({way: partial(_summary, summarise, turns) for way, turns in ways.items()}))
             for name, summarise in ((TIME, statistics.median), (JITTER, _jitter))
@@ -75,14 +70,10 @@ def measure() -> list[Measurement]:
         return measurements
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
+    ratios = {name: readings[REPLAYED].over(readings[EAGER]) for name, readings in found.items()}
     return [
-        Check(
-            f"{quantity}, replayed over eager",
-            "times",
-            found[name][REPLAYED].over(found[name][EAGER]),
-            most=share * (1 + SLACK),
-        )
+        Check(f"{quantity}, replayed over eager", "times", ratios[name], most=share * (1 + SLACK))
         for quantity, (name, share) in CLAIMED_SHARES.items()
     ]
 

@@ -1,7 +1,7 @@
 """What each kind of launch costs the host and the device."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ from cuda.bindings import driver as cu
 
 from warploom.bench import Refusal
 from warploom.bench.machine import current_target
-from warploom.probe.finding import Check, Measurement, Probe, Readings
-from warploom.probe.measuring import event, sample
+from warploom.bench.timing import capture, event
+from warploom.probe.finding import Check, Found, Measurement, Probe
+from warploom.probe.measuring import sample
 from warploom.runtime import driver
 from warploom.runtime.compiler import Kernel
 from warploom.torch_private.baselines import spin
@@ -74,10 +75,8 @@ def measure() -> list[Measurement]:
         configs = configurations(current_target().sms, stream.cuda_stream)
         launches = {label: (cu.cuLaunchKernelEx, config, function, 0, 0) for label, config in configs.items()}
         queues: dict[str, Queue] = {label: partial(_call, LAUNCHES, *launch) for label, launch in launches.items()}
-        graphs = {kernels: torch.cuda.CUDAGraph() for kernels in (1, LAUNCHES)}
+        graphs = {kernels: capture(partial(_call, kernels, *launches[PLAIN]), stream) for kernels in (1, LAUNCHES)}
         for kernels, graph in graphs.items():
-            with torch.cuda.graph(graph, stream=stream):
-                _call(kernels, *launches[PLAIN])
             replay = cu.cuGraphLaunch, graph.raw_cuda_graph_exec(), stream.cuda_stream
             queues[f"in a graph of {kernels}"] = partial(_call, LAUNCHES // kernels, *replay)
         for queue in queues.values():  # the first of each kind loads or uploads something
@@ -89,7 +88,7 @@ def measure() -> list[Measurement]:
         ]
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     ratios = {where: found[side][COOPERATIVE].over(found[side][PLAIN]) for where, side in _SIDES.items()}
     return [
         Check.about(f"cooperative over plain, on the {where}", "times", ratio, CLAIMED_RATIO)

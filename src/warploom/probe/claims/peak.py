@@ -1,6 +1,6 @@
 """One GEMM on three generations of tensor-core instructions, with sums in fp32 and in fp16."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,10 +13,9 @@ from warploom.bench.machine import current_target
 from warploom.bench.timing import Function, graph_clock
 from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS
 from warploom.pipeline.registers import GROUP_WARPS, LANES
-from warploom.probe.finding import SLACK, Check, Measurement, Probe, Reading, Readings
+from warploom.probe.finding import SLACK, Check, Found, Measurement, Probe, Reading, Readings
 from warploom.probe.kernels import PTX_TYPES, count_words, kernel, mma_source, room, sources, wmma_source
-from warploom.probe.measuring import ROUNDING_ERROR, checked_errors, poisoned, random, sample
-from warploom.probe.stage_counts import meta
+from warploom.probe.measuring import ROUNDING_ERROR, checked_errors, meta, poisoned, random, sample
 from warploom.runtime import driver
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.plan import Constants, dry_run
@@ -126,7 +125,7 @@ def measure() -> list[Measurement]:
     ]
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     fastest = max(found[RATE], key=found[RATE].__getitem__)
     return [Check(f"the fastest: {fastest}", "TFLOP/s", found[RATE][fastest], CLAIMED_RATE * (1 - SLACK))]
 

@@ -1,25 +1,36 @@
 """The library's GEMM and attention, timed with each stage count."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from warploom import pipeline as pl
 from warploom.bench import Refusal, timing
-from warploom.bench.harness import open_harness
+from warploom.bench.harness import open_harness, plain_call
 from warploom.bench.machine import current_target
+from warploom.bench.suite import Random
 from warploom.bench.timing import graph_clock
+from warploom.gemm import candidates, cost
+from warploom.gemm.tiles import Tiling
 from warploom.ops.attention.dense import AttentionCall
+from warploom.ops.linear.api import LinearCall
 from warploom.ops.linear.plan import describe_problem, plan_tiling
-from warploom.probe.finding import MARGIN, SLACK, Check, Measurement, Probe, Reading, Readings
-from warploom.probe.measuring import checked_errors, poisoned, random, sample
-from warploom.probe.stage_counts import attention_by_stages, gemm_by_stages, gemm_call, meta
+from warploom.pipeline.declare import Loop
+from warploom.probe.finding import MARGIN, SLACK, Check, Found, Measurement, Probe, Reading, Readings
+from warploom.probe.measuring import checked_errors, meta, poisoned, random, sample
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import Runner
+from warploom.runtime.plan import Launch, Plan
 from warploom.runtime.target import Target
 
 CLAIMED_DEPTHS, CLAIMED_SAVING = (3, 4), 0.4
 HEADS, KEY_HEADS, INPUT_SETS = 32, 8, 4
+FEWEST_VALUE_STAGES = 2  # since the PV GEMM runs an iteration late
 GEMMS = {"GEMM, {}x{}x{}".format(*shape): shape for shape in ((4096, 4096, 4096), (16, 14336, 4096))}
 # Batch, queries, keys and head size.
 ATTENTIONS = {
@@ -29,12 +40,48 @@ ATTENTIONS = {
 }
 
 
+def gemm_by_stages(call: LinearCall, target: Target) -> dict[int, Tiling]:
+    """The cost model's tiling, by its stages."""
+    tiling = cost.choose(describe_problem(call), target)
+    depths = range(candidates.FEWEST_STAGES, candidates.stages_of(tiling.variant) + 1)
+    return {depth: tiling._replace(variant=candidates.with_stages(tiling.variant, depth)) for depth in depths}
+
+
+def _with_stages(item: Any, stages: dict[str, int], made: dict[str, Any]) -> Any:
+    """A phase of a pipeline, with the stages of some buffers fixed. `made` keeps one object for each of those."""
+    if isinstance(item, Loop):
+        return type(item)(*(_with_stages(each, stages, made) for each in item._body))
+    buffers = (made.setdefault(b.name, replace(b, stages=stages.get(b.name, b.stages))) for b in item.buffers)
+    return replace(item, buffers=tuple(buffers))
+
+
+def _with_key_stages(launch: Launch, plan: pl.Plan, depth: int) -> Launch:
+    """The kernel knows its buffers only through the plan's types, so it runs unchanged on others."""
+    pipeline, stages = copy.copy(plan.pipeline), {"Keys": depth, "Values": max(depth, FEWEST_VALUE_STAGES)}
+    made: dict[str, Any] = {}
+    pipeline._phases = tuple(_with_stages(phase, stages, made) for phase in pipeline._phases)
+    other = pipeline.plan()
+    before, after = launch.kernel.source.split(plan.source())
+    kernel = launch.kernel._replace(source=before + other.source() + after)
+    return launch._replace(kernel=kernel, shared_bytes=other.shared_bytes, pipeline=other)
+
+
+def attention_by_stages(call: AttentionCall, target: Target) -> dict[int, Plan]:
+    """The call's plan, by the stages of its keys."""
+    whole = call.plan(target)
+    (launch,) = whole.launches
+    plan = launch.pipeline
+    assert isinstance(plan, pl.Plan)
+    deepest = next(plan.stages_of(buffer) for buffer in plan._flow.channel_of if buffer.name == "Keys")
+    return {depth: whole._replace(launches=(_with_key_stages(launch, plan, depth),)) for depth in range(1, deepest + 1)}
+
+
 def label(depth: int) -> str:
     return f"depth {depth}"
 
 
 def _gemm_times(shape: tuple[int, int, int]) -> Readings:
-    call = gemm_call(*shape, current_target())
+    call = plain_call(*shape, torch.float16, current_target())
     tilings = gemm_by_stages(call, current_target())
     with open_harness(call) as harness:
         for depth, tiling in tilings.items():
@@ -44,7 +91,7 @@ def _gemm_times(shape: tuple[int, int, int]) -> Readings:
     return {label(depth): Reading.of(times[tiling]) for depth, tiling in tilings.items()}
 
 
-def attention_call(make: Callable[..., Tensor], batch: int, queries: int, keys: int, dim: int) -> AttentionCall:
+def attention_call(make: Random, batch: int, queries: int, keys: int, dim: int) -> AttentionCall:
     k, v = (make(batch, KEY_HEADS, keys, dim) for _ in "kv")
     return AttentionCall(make(batch, HEADS, queries, dim), k, v)
 
@@ -70,7 +117,7 @@ def measure() -> list[Measurement]:
     return gemms + [Measurement(name, "us", _attention_times(*shape)) for name, shape in ATTENTIONS.items()]
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     checks, favoured = [], set(map(label, CLAIMED_DEPTHS))
     for name, times in found.items():
         if claimed := [times[depth] for depth in favoured & times.keys()]:
@@ -88,9 +135,9 @@ def kernels(target: Target) -> Iterator[Kernel]:
         p for shape in ATTENTIONS.values() for p in attention_by_stages(attention_call(meta, *shape), target).values()
     ]
     for shape in GEMMS.values():
-        call = gemm_call(*shape, target)
+        call = plain_call(*shape, torch.float16, target)
         plans += [plan_tiling(describe_problem(call), tiling) for tiling in gemm_by_stages(call, target).values()]
-    return (launch.kernel for plan in plans for launch in plan.launches)
+    return (kernel for plan in plans for kernel in plan.kernels)
 
 
 PROBE = Probe(

@@ -1,12 +1,11 @@
 """The time of a warp sync, by how many lanes its mask names."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
 
 from warploom.pipeline.registers import LANES
-from warploom.probe.finding import Check, Measurement, Probe, Readings
+from warploom.probe.finding import Check, Found, Measurement, Probe
 from warploom.probe.kernels import kernel, sources
 from warploom.probe.measuring import loop_clock, sample
 
@@ -29,7 +28,7 @@ def measure() -> list[Measurement]:
     return measurements
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     return [
         Check.about(f"{FULL} over {HALF}, {state}", "times", found[name][FULL].over(found[name][HALF]), CLAIMED_RATIO)
         for state, name in TIMES.items()

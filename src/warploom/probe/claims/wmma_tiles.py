@@ -1,7 +1,6 @@
 """WMMA's tile shapes and operand layouts, on the scores of a decoding step."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from warploom import pipeline as pl
 from warploom.bench.timing import ROTATED_BYTES, graph_clock
 from warploom.pipeline.registers import LANES
-from warploom.probe.finding import MARGIN, Check, Measurement, Probe, Reading, Readings
+from warploom.probe.finding import MARGIN, Check, Found, Measurement, Probe, Reading, Readings
 from warploom.probe.kernels import kernel, sources, wmma_source
 from warploom.probe.measuring import checked_errors, poisoned, random, sample
 
@@ -55,7 +54,7 @@ def measure() -> list[Measurement]:
     return [Measurement(name, "us", _times(keys)) for keys, name in TIMES.items()]
 
 
-def judge(found: Mapping[str, Readings]) -> list[Check]:
+def judge(found: Found) -> list[Check]:
     def best(keys: int, trait: str) -> Reading:
         return min(reading for label, reading in found[TIMES[keys]].items() if trait in label)
 

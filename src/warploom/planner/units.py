@@ -1,4 +1,4 @@
-"""Message sizes, as people type and read them."""
+"""Message sizes, times and counts, as people type and read them."""
 
 import math
 import re
@@ -26,3 +26,13 @@ def parse_size(size: float | str) -> int:
 def format_size(nbytes: int) -> str:
     power = min(int(math.log2(max(nbytes, 1))) // 10, len(_PREFIXES))
     return f"{nbytes / 1024**power:.4g} {_PREFIXES[power - 1].upper() + 'i' if power else ''}B"
+
+
+def duration(microseconds: float) -> str:
+    if microseconds < 1e3:
+        return f"{microseconds:.1f} us"
+    return f"{microseconds / 1e3:.2f} ms" if microseconds < 1e6 else f"{microseconds / 1e6:,.2f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
