@@ -28,7 +28,7 @@ def agreed_rule(protocol, label):
     verdict = check(protocol)
     assert verdict.fault and verdict.cause in str(verdict), label
     assert not verdict.shortest or len(verdict.trace) == len(searched.failure.schedule), label
-    return replayed.breach.rule
+    return replayed.violation.rule
 
 
 def test_on_random_protocols():
