@@ -10,7 +10,6 @@ from warploom.pipeline.checker.machine import Machine
 from warploom.pipeline.checker.mutants import mutate, mutations
 from warploom.pipeline.checker.program import Program
 from warploom.pipeline.checker.proof import suspect_schedules
-from warploom.pipeline.checker.search import search
 from warploom.pipeline.protocol import Protocol
 
 RULES = {"stuck", "stale", "race", "missed", "unseen", "underflow", "bytes", "exited", "unfinished"}
@@ -20,7 +19,7 @@ def agreed_rule(protocol, label):
     """The rule that the proof's counterexample breaks, or None."""
     program = Program(protocol)
     machine, suspects = Machine(program), suspect_schedules(program)
-    searched, replayed = search(machine, 10**6), next(filter(None, map(machine.replay, suspects)), None)
+    searched, replayed = machine.search(10**6), next(filter(None, map(machine.replay, suspects)), None)
     assert not searched.cut_off, label
     assert bool(searched.failure) == bool(suspects) == bool(replayed), label
     if not replayed:

@@ -11,7 +11,7 @@ import pytest
 from warploom import catalog
 from warploom.cli import main
 from warploom.comm.protocols import Collective, kernels
-from warploom.pipeline.checker.mutants import KINDS, mutations
+from warploom.pipeline.checker.mutants import WHY_HARMLESS, mutations
 
 MANUAL = (Path(__file__).parents[2] / "docs/kernels.md").read_text().partition("## The checker")[2]
 EXAMPLE, REPORT = (re.search(rf"```{kind}\n(.*?)```", MANUAL, re.DOTALL)[1] for kind in ("python", "text"))
@@ -44,7 +44,7 @@ def test_every_shipped_protocol_passes_and_every_harmful_mutant_is_caught(capsys
     appending = {(each.name, early) for each in pipelines if each.name.endswith("fused append")}
     assert survivors == {("attention 128x128x64", swap), ("attention 128x128x64, cp.async", swap), *appending}
     assert min(entry["mutants"]["caught"] for entry in declared) >= 10
-    assert {mutation.kind for mutation in mutations(pipelines[0].plan().protocols()[0])} == set(KINDS)
+    assert {mutation.kind for mutation in mutations(pipelines[0].plan().protocols()[0])} == set(WHY_HARMLESS)
 
 
 def test_a_fault_in_a_collective_exits_with_1_and_shows_its_scenario(monkeypatch, capsys):

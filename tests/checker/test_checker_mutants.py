@@ -4,7 +4,7 @@ import pytest
 from checker_protocols import multistage, ping_pong
 
 from warploom.pipeline import check
-from warploom.pipeline.checker.mutants import DROPPED, EARLY, KINDS, PARITY, Mutation, mutate, try_mutants
+from warploom.pipeline.checker.mutants import DROPPED, EARLY, PARITY, WHY_HARMLESS, Mutation, mutate, try_mutants
 
 
 @pytest.mark.parametrize(
@@ -12,7 +12,7 @@ from warploom.pipeline.checker.mutants import DROPPED, EARLY, KINDS, PARITY, Mut
 )
 def test_all_five_kinds_are_made_and_caught(protocol):
     caught = try_mutants([protocol])
-    assert {mutation.kind for mutation in caught} == set(KINDS)
+    assert {mutation.kind for mutation in caught} == set(WHY_HARMLESS)
     assert [str(mutation) for mutation in caught if not caught[mutation]] == []
     assert check(protocol).ok
 

@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from warploom.pipeline.api import Pipeline, Plan
-from warploom.pipeline.checker.decide import check
-from warploom.pipeline.checker.verdict import Verdict
+from warploom.pipeline.checker.decide import Verdict, check
 from warploom.pipeline.declare import Buffer, Peers, Role, Steps, Tiles
 from warploom.pipeline.protocol import Protocol
 

@@ -1,1 +1,1 @@
-"""The model checker. `machine` holds the rules, `proof` covers all interleavings at once, `search` one by one."""
+"""The model checker. `proof` covers all interleavings at once, and `machine` runs them one by one."""

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 
 from warploom.pipeline.checker.machine import Machine, Phase, State, Violation
-from warploom.pipeline.checker.program import Program
 from warploom.pipeline.protocol import Role
 
 _MAX_SHOWN_STEPS, _LAST_STEPS = 30, 16  # of a trace that is shown whole, and that are shown of a longer one
@@ -34,11 +34,11 @@ def lacks(phase: Phase) -> str:
 
 
 class Describer:
-    def __init__(self, program: Program) -> None:
-        self.program, self.events, self.blocks = program, program.events, program.protocol.blocks
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.program, self.events = machine, machine.program, machine.events
 
     def who(self, at: int) -> str:
-        return role_name(self.program.roles[self.events[at].role], self.blocks)
+        return role_name(self.program.roles[self.events[at].role], self.program.protocol.blocks)
 
     def barrier(self, at: int) -> str:
         event = self.events[at]
@@ -76,24 +76,22 @@ class Describer:
         data = listed(self.datum(at, cell, step) for cell, step in event.data) or "nothing"
         return f"{who} {'starts a wgmma group that reads' if event.kind == 'mma' else f'{event.kind}s'} {data}"
 
-    def trace(self, machine: Machine, schedule: Sequence[int]) -> tuple[str, ...]:
-        lines, state = [], machine.start
+    def trace(self, schedule: Sequence[int]) -> tuple[str, ...]:
+        lines, state = [], self.machine.start
         for at in schedule:
             line = self.event(at)
-            try:
-                before, state = state, machine.step(state, at)
-                line += self._effects(machine, before, state, at)
-            except Violation:
-                pass  # the last step, whose effect the diagnosis tells
+            with suppress(Violation):  # in the last step, whose effect the diagnosis tells
+                before, state = state, self.machine.step(state, at)
+                line += self._effects(before, state, at)
             lines.append(line)
         return tuple(lines)
 
-    def _effects(self, machine: Machine, before: State, after: State, at: int) -> str:
+    def _effects(self, before: State, after: State, at: int) -> str:
         event, effects = self.events[at], ""
         if event.barrier >= 0 and (parity := before.phases[event.barrier].parity) != after.phases[event.barrier].parity:
             effects = f", which ends its phase of parity {parity}"
         block = self.program.roles[event.role].block
-        if event.kind != "land" and machine.has_exited(after, block):
+        if event.kind != "land" and self.machine.has_exited(after, block):
             effects += f"; block {block} exits"
         return effects
 

@@ -1,13 +1,13 @@
 """From a broken rule to its kind, its cause in words, and how to fix it."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
 from warploom.pipeline.checker.describe import Describer, counted, lacks, listed, role_name
 from warploom.pipeline.checker.machine import Failure, Machine
-from warploom.pipeline.checker.program import WRITES, unmade_barriers
+from warploom.pipeline.checker.program import WRITES
 from warploom.pipeline.protocol import MAX_BYTES, Protocol
 
+Diagnosis = tuple[str, str]  # a fault's kind and its cause
 _SIGNALS = ("arrive", "expect", "land")
 FIXES = {
     "unmade-barrier": "Make every barrier that is used. A buffer of S stages needs S full and S empty barriers, "
@@ -33,13 +33,10 @@ FIXES = {
 }
 
 
-class Diagnosis(NamedTuple):
-    kind: str
-    cause: str
-
-
-def diagnose_unmade(protocol: Protocol) -> Diagnosis | None:
-    uses = [(role, action.barrier) for role, action in unmade_barriers(protocol) if action.barrier]
+def unmade_barriers(protocol: Protocol) -> str | None:
+    """Which are used but were never made, if any. Such a protocol cannot become a Program."""
+    known = {slot for barrier in protocol.barriers.values() for slot in barrier}
+    uses = [(role, a.barrier) for role in protocol.roles for a in role.actions if a.barrier and a.barrier not in known]
     if not uses:
         return None
     slots = sorted({slot for _, slot in uses})
@@ -51,12 +48,12 @@ def diagnose_unmade(protocol: Protocol) -> Diagnosis | None:
     ]
     users = listed(role_name(role, protocol.blocks) for role, _ in uses)
     were = "is used but was" if len(slots) == 1 else "are used but were"
-    return Diagnosis("unmade-barrier", f"{listed(slots)} {were} never made: {listed(made)}. Used by {users}.")
+    return f"{listed(slots)} {were} never made: {listed(made)}. Used by {users}."
 
 
 class Diagnoser:
     def __init__(self, machine: Machine, failure: Failure) -> None:
-        self.program, self.events, self.describe = machine.program, machine.events, Describer(machine.program)
+        self.program, self.events, self.describe = machine.program, machine.events, Describer(machine)
         self.violation, self.state = failure.violation, failure.state
         self.waiting = machine.next_actions(self.state)
         self.signals: dict[int, list[int]] = defaultdict(list)  # on each barrier
@@ -89,7 +86,7 @@ class Diagnoser:
             who = "it signals" if len(roles) == 1 else "they signal"
             cause = f"{self.describe.barrier(waits[0])} is waited on by {names}, but only {who} it, {effect}."
             causes.setdefault(self.program.barriers[barrier][0].name, cause)
-        return Diagnosis("self-wait", " ".join(causes.values())) if causes else None
+        return ("self-wait", " ".join(causes.values())) if causes else None
 
     def _signallers_wait_first(self, barrier: int) -> bool:
         waits = self.first_waits[barrier]
@@ -127,7 +124,7 @@ class Diagnoser:
             return None
         waits = listed(f"{self._group(at)} on {self.describe.barrier(at)}" for at in cycle.values())
         cause = f"Each side starts by waiting on parity 0 of a new barrier that another would signal later: {waits}."
-        return Diagnosis("fresh-parity", cause)
+        return "fresh-parity", cause
 
     def _has_run(self, at: int) -> bool:
         return self.program.copy_of.get(at, at) < self.state.pcs[self.events[at].role]
@@ -138,26 +135,26 @@ class Diagnoser:
     def _symptom(self) -> Diagnosis:
         rule, at, other, describe = self.violation.rule, self.violation.at, self.violation.other, self.describe
         if rule == "stuck":
-            return Diagnosis("deadlock", self._deadlock())
+            return "deadlock", self._deadlock()
         event, what = self.events[at], describe.event(at)
         what = what[0].upper() + what[1:] if event.kind == "land" else what
         match rule:
             case "exited":
-                return Diagnosis("early-exit", f"{what}, but block {event.block} has already exited.")
+                return "early-exit", f"{what}, but block {event.block} has already exited."
             case "unfinished":
-                return Diagnosis("early-exit", f"{describe.who(at)} ends while a wgmma group of its own is unfinished.")
+                return "early-exit", f"{describe.who(at)} ends while a wgmma group of its own is unfinished."
             case "underflow":
                 phase = self.state.phases[event.barrier]
-                return Diagnosis("extra-arrival", f"{what}, but that phase only {lacks(phase)}.")
+                return "extra-arrival", f"{what}, but that phase only {lacks(phase)}."
             case "bytes":
-                return Diagnosis("byte-range", f"{what}, which takes the count of bytes beyond ±{MAX_BYTES:,}.")
+                return "byte-range", f"{what}, which takes the count of bytes beyond ±{MAX_BYTES:,}."
             case "unseen":
-                return Diagnosis("lapped-phase", f"{what}, in a new phase, before anyone has seen the last one end.")
+                return "lapped-phase", f"{what}, in a new phase, before anyone has seen the last one end."
             case "missed":
                 assert other is not None
                 missed = f"{describe.who(other)} is at its wait on parity {self.events[other].value}"
                 cause = f"{what}, which ends the phase while {missed}. That wait would have passed, and now blocks."
-                return Diagnosis("lapped-phase", cause)
+                return "lapped-phase", cause
         return self._bad_access(what)
 
     def _deadlock(self) -> str:
@@ -181,9 +178,8 @@ class Diagnoser:
             cause = f"{what}, but the last write to those bytes was this: {self.describe.event(other)}."
         elif self.events[other].kind == "land":
             (theirs, step), who = self.events[other].data[0], self.describe.who(other)
-            cause = (
-                f"{what}, while the copy of step {step} by {who} into {self.describe.cell(at, theirs)} is in flight."
-            )
+            copy = f"the copy of step {step} by {who} into {self.describe.cell(at, theirs)}"
+            cause = f"{what}, while {copy} is in flight."
         elif self._has_run(other):
             cause = f"{what}, while this is unfinished: {self.describe.event(other)}."
         else:
@@ -191,11 +187,11 @@ class Diagnoser:
 
         reader = next((each for each in (at, other) if each is not None and self.events[each].kind not in WRITES), None)
         if reader is None:
-            return Diagnosis("overwrite", cause)
+            return "overwrite", cause
         data = self.events[reader].data
         wanted = next(d for d in data if (d[0] == cell if reader == at else self.program.share_bytes(cell, d[0])))
         writes = [each for each, e in enumerate(self.events) if e.kind in ("write", "land") and wanted in e.data]
         if not writes:
-            return Diagnosis("wrong-step", f"{cause} No role ever writes step {wanted[1]} to the slot that is read.")
+            return "wrong-step", f"{cause} No role ever writes step {wanted[1]} to the slot that is read."
         landed = any(map(self._has_run, writes)) and self.state.in_flight.isdisjoint(writes)
-        return Diagnosis("overwrite" if landed else "early-read", cause)
+        return "overwrite" if landed else "early-read", cause

@@ -1,4 +1,4 @@
-"""The exact rules, one event at a time. A fault is whatever this file says it is: every trace is run through it."""
+"""The exact rules, run on one schedule or on all. They define what a fault is: every trace goes through them."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -34,6 +34,12 @@ class Failure(NamedTuple):
     violation: Violation
     state: State  # just before it
     schedule: list[int]  # with the event that breaks the rule
+
+
+class Search(NamedTuple):
+    failure: Failure | None = None
+    states: int = 0
+    cut_off: bool = False
 
 
 def _with(items: tuple[_Item, ...], index: int, item: _Item) -> tuple[_Item, ...]:
@@ -103,6 +109,42 @@ class Machine:
             except Violation as violation:
                 return Failure(violation, state, done)
         return Failure(Violation("stuck"), state, done) if self.is_stuck(state) else None
+
+    def search(self, limit: int, longest: int | None = None) -> Search:
+        """Breadth first, so that a failure's schedule is a shortest one. Only small protocols end in time.
+
+        Tries at most `limit` steps in all, on schedules of at most `longest` steps.
+        """
+        parents: dict[State, tuple[State, int] | None] = {self.start: None}
+
+        def path(state: State) -> list[int]:
+            schedule = []
+            while link := parents[state]:
+                state, at = link
+                schedule.append(at)
+            return schedule[::-1]
+
+        level, depth = [self.start], 0
+        while level:
+            for state in level:
+                if self.is_stuck(state):
+                    return Search(Failure(Violation("stuck"), state, path(state)), len(parents))
+            if depth == longest:
+                break
+            following = []
+            for state in level:
+                for at in self.choices(state):
+                    if (limit := limit - 1) < 0:
+                        return Search(None, len(parents), cut_off=True)
+                    try:
+                        reached = self.step(state, at)
+                    except Violation as violation:
+                        return Search(Failure(violation, state, [*path(state), at]), len(parents))
+                    link = (state, at)
+                    if parents.setdefault(reached, link) is link:
+                        following.append(reached)
+            level, depth = following, depth + 1
+        return Search(None, len(parents))
 
     def _signal(self, state: State, at: int) -> Phase:
         event = self.events[at]

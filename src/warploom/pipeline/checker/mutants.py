@@ -4,17 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from warploom.pipeline.checker.decide import has_fault
+from warploom.pipeline.checker.decide import prove
+from warploom.pipeline.checker.machine import Machine
+from warploom.pipeline.checker.program import Program
 from warploom.pipeline.declare import COPY_UNIT
 from warploom.pipeline.protocol import MAX_ARRIVALS, MAX_BYTES, Action, Protocol
 
-PARITY, COUNT, DROPPED, EARLY, BYTES = KINDS = (
-    "flipped parity",
-    "count off by one",
-    "dropped wait",
-    "early release",
-    "wrong byte count",
-)
+PARITY, DROPPED, EARLY = "flipped parity", "dropped wait", "early release"
+COUNT, BYTES = "count off by one", "wrong byte count"
 # A mutant survives only by passing the check, so these say what the check has proved of it.
 WHY_HARMLESS = {
     PARITY: "In every interleaving the wait still passes, and no access depends on which phase it sees:",
@@ -44,9 +41,8 @@ class Mutation(NamedTuple):
 
     def __str__(self) -> str:
         line = f"{self.group}'s " * bool(self.group) + self.action + f" on {self.barrier}" * bool(self.barrier)
-        return (
-            self.kind + f" ({self.change:+})" * bool(self.change) + f": {line}" + f" at {self.site}" * bool(self.site)
-        )
+        change, site = f" ({self.change:+})" * bool(self.change), f" at {self.site}" * bool(self.site)
+        return f"{self.kind}{change}: {line}{site}"
 
     def hits(self, action: Action) -> bool:
         return _line(action) == (self.action, self.barrier, self.site)
@@ -66,21 +62,17 @@ def mutations(protocol: Protocol) -> Iterator[Mutation]:
 
 def _release_early(actions: list[Action], mutation: Mutation) -> list[Action]:
     """Moves each arrival up to the first wait since that line last ran: to where its step begins."""
-    pieces: list[list[Action]] = [[]]  # each but the first follows a wait
-    moved: list[list[Action]] = [[]]  # what goes before each piece
+    moved: list[Action] = []
     target, waited = 0, False
     for action in actions:
         if mutation.hits(action):
-            moved[target].append(action)
-            waited = False
-            continue
-        pieces[-1].append(action)
-        if action.kind == "wait":
-            if not waited:
-                target, waited = len(pieces), True
-            pieces.append([])
-            moved.append([])
-    return [action for early, piece in zip(moved, pieces, strict=True) for action in early + piece]
+            moved.insert(target, action)
+            target, waited = target + 1, False
+        else:
+            moved.append(action)
+            if action.kind == "wait" and not waited:
+                target, waited = len(moved), True
+    return moved
 
 
 def _changed(action: Action, mutation: Mutation) -> list[Action]:
@@ -118,5 +110,5 @@ def try_mutants(scenarios: Sequence[Protocol]) -> dict[Mutation, bool]:
     for protocol in sorted(scenarios, key=lambda each: sum(len(role.actions) for role in each.roles)):
         for mutation in mutations(protocol):
             if not caught.get(mutation) and (mutant := mutate(protocol, mutation)):
-                caught[mutation] = has_fault(mutant)
+                caught[mutation] = prove(Machine(Program(mutant))).failure is not None
     return caught

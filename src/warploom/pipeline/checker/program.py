@@ -1,11 +1,11 @@
 """A protocol as numbered events: each role's actions in order, and then one landing for each receiver of each copy."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from warploom.pipeline.protocol import Action, Protocol, Role, Slot
+from warploom.pipeline.protocol import Action, Protocol, Slot
 
 ACCESSES = frozenset({"read", "mma", "write", "copy", "land"})
 WRITES = frozenset({"write", "copy", "land"})
@@ -87,9 +87,3 @@ class Program:
                     groups = groups[max(len(groups) - event.value, 0) :]
                 after.append(groups)
         return after
-
-
-def unmade_barriers(protocol: Protocol) -> Iterator[tuple[Role, Action]]:
-    """A protocol with any such use cannot be numbered."""
-    made = {None, *(slot for barrier in protocol.barriers.values() for slot in barrier)}
-    return ((role, action) for role in protocol.roles for action in role.actions if action.barrier not in made)
