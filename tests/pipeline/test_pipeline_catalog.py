@@ -17,6 +17,6 @@ def test_every_depth_that_a_tuning_file_can_name_is_sound():
     assert plans
     for plan in plans:
         # The smallest cluster in which every set of peers that can has some, on tiles that use all stages twice.
-        shape = max(plan._cluster_shapes(), key=lambda sizes: sum(size == 2 for size in sizes.values()))
+        shape = max(plan._cluster_shapes, key=lambda sizes: sum(size == 2 for size in sizes.values()))
         verdict = pl.check(plan.protocol([plan.stages + 1, 0, plan.stages], shape))
         assert verdict.ok, f"{plan}\n{verdict}"

@@ -180,6 +180,12 @@ REFUSED = {
     "so T, which has teams, cannot fill any": lambda: pl.Pipeline(
         "p", pl.Tiles(TEAMS.writes(A), P.loads(B, shared_by=PAIR), Q.reads(A, B))
     ),
+    "A.B are read together, so the same peers": lambda: steps(
+        P.loads(A, shared_by=PAIR), P.loads(B, shared_by=pl.Peers("other", 2)), Q.reads(A, B)
+    ),
+    "must have the same number of stages": lambda: steps(
+        P.loads(*(pair := [pl.Buffer(f"S{n}", 16, stages=n) for n in (2, 3)])), Q.reads(*pair)
+    ),
     "P.loads names A twice": lambda: P.loads(A, A),
     "Odd of 100 bytes, but TMA moves multiples of 16": lambda: P.loads(pl.Buffer("Odd", 100)),
     "kept by a role, so it cannot have 2 stages": lambda: steps(P.keeps(pl.Buffer("Own", 16, stages=2))),

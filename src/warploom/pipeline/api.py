@@ -6,12 +6,11 @@ from math import prod
 
 from warploom.pipeline.dataflow import Dataflow
 from warploom.pipeline.declare import MAX_REGISTERS, MAX_STAGES, Buffer, Loop, Role, Use, check_count
-from warploom.pipeline.emit import emit
+from warploom.pipeline.emit import emit, tables
 from warploom.pipeline.lower import lower
 from warploom.pipeline.memory import fit_memory
 from warploom.pipeline.protocol import Protocol
 from warploom.pipeline.registers import Warps
-from warploom.pipeline.tables import barrier_rows, buffer_rows, table
 from warploom.runtime.arch import SM90
 
 
@@ -52,12 +51,15 @@ class Plan:
         if not isinstance(pipeline, Pipeline):
             raise TypeError(f"pipeline must be a Pipeline, not a {type(pipeline).__name__}")
         self.pipeline = pipeline
-        self._flow = Dataflow(pipeline._phases)
+        self._flow = Dataflow(pipeline.name, pipeline._phases)
         self._warps = Warps(self._flow.roles, pipeline._blocks_per_sm)
         self._memory = fit_memory(self._flow, pipeline._max_stages, pipeline._blocks_per_sm, pipeline._reserve)
         self.threads, self.shared_bytes = self._warps.threads, self._memory.nbytes
-        if not self._cluster_shapes():
-            fewest = prod(peers._sizes[0] for peers in self._flow.peers)
+        names = [peers.name for peers in self._flow.peers]
+        shapes = sorted(product(*(peers._sizes for peers in self._flow.peers)), key=prod)
+        self._cluster_shapes = [dict(zip(names, s, strict=True)) for s in shapes if prod(s) <= SM90.max_cluster]
+        if not self._cluster_shapes:
+            fewest = prod(shapes[0])
             raise ValueError(f"the peers make clusters of at least {fewest} blocks, but {SM90.max_cluster} is the most")
 
     def stages_of(self, buffer: Buffer) -> int:
@@ -92,30 +94,20 @@ class Plan:
             raise TypeError(f"peers must map names to sizes, not be {peers!r}")
         for count in steps:
             check_count("each of steps", count, least=0)
-        sizes = {each.name: each._sizes[0] for each in self._flow.peers} | dict(peers or {})
-        if sizes not in self._cluster_shapes():
-            raise ValueError(f"peers must be one of {self._cluster_shapes()}, not {sizes}")
-        return lower(self.pipeline.name, self._flow, self._warps, self._memory, tuple(steps), sizes)
+        sizes = self._cluster_shapes[0] | dict(peers or {})
+        if sizes not in self._cluster_shapes:
+            raise ValueError(f"peers must be one of {self._cluster_shapes}, not {sizes}")
+        return lower(self._flow, self._warps, self._memory, tuple(steps), sizes)
 
     def protocols(self) -> list[Protocol]:
         """For each cluster shape, uneven tiles that cycle through all stages twice. For the largest, also no work."""
-        memory, shapes = self._memory, self._cluster_shapes()
+        memory, shapes = self._memory, self._cluster_shapes
         per_tile = max((stages for channel, stages in memory.stages.items() if not channel.every_step), default=1)
         teams = max(role.teams for role in self._flow.roles)
         steps = [self.stages + 1, 0, 1, self.stages]
         steps += [tile % 3 for tile in range(len(steps), 2 * max(per_tile, teams) + 1)]
         return [*(self.protocol(steps, shape) for shape in shapes), *(self.protocol(s, shapes[-1]) for s in ((), (0,)))]
 
-    def _cluster_shapes(self) -> list[dict[str, int]]:
-        names = [peers.name for peers in self._flow.peers]
-        shapes = sorted(product(*(peers._sizes for peers in self._flow.peers)), key=prod)
-        return [dict(zip(names, sizes, strict=True)) for sizes in shapes if prod(sizes) <= SM90.max_cluster]
-
     def __str__(self) -> str:
-        roles = [
-            (role.name, f"{warps.first}-{warps.first + role.warps - 1}", role.teams, self.registers_of(role))
-            for role, warps in self._warps.of.items()
-        ]
         title = f"{self.pipeline.name}: {self.threads} threads, {self.shared_bytes} bytes of shared memory"
-        tables = [table(*rows(self._flow, self._memory)) for rows in (buffer_rows, barrier_rows)]
-        return "\n\n".join([title, table(("Role", "Warps", "Teams", "Registers"), *roles), *tables])
+        return "\n\n".join([title, *tables(self._flow, self._warps, self._memory)])

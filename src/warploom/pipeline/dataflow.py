@@ -1,10 +1,9 @@
 """The dependencies in a declaration: which buffers share stages, their producers and consumers, and in which loop."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, Buffer, Loop, Peers, Role, Steps, Tiles, Use
+from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, Buffer, Loop, Role, Steps, Tiles, Use
 
 T = TypeVar("T")
 
@@ -15,6 +14,10 @@ class Placed(NamedTuple):
     use: Use
     phase: int
     loops: tuple[Loop, ...]  # around it, outermost first
+
+    @property
+    def in_steps(self) -> bool:
+        return bool(self.loops) and isinstance(self.loops[-1], Steps)
 
 
 def unique(items: Iterable[T]) -> list[T]:
@@ -29,55 +32,43 @@ def walk(item: Use | Loop, phase: int = 0, loops: tuple[Loop, ...] = ()) -> Iter
             yield from walk(inner, phase, (*loops, item))
 
 
-@dataclass(eq=False)
+def _users(buffers: list[Buffer], uses: list[Placed]) -> tuple[list[Placed], list[Placed]]:
+    """The producers and the consumers of any of the buffers."""
+    users = [placed for placed in uses if any(buffer in placed.use.buffers for buffer in buffers)]
+    return [p for p in users if p.use.kind != READS], [p for p in users if p.use.kind == READS]
+
+
 class Channel:
     """A multistage buffer: Buffers that are filled in one loop and read by the same uses share stages and barriers.
 
     A buffer that a role keeps is a channel of one stage with no consumer.
     """
 
-    buffers: list[Buffer]
-    producers: list[Placed]
-    consumers: list[Placed]
+    def __init__(self, buffers: list[Buffer], uses: list[Placed]) -> None:
+        self.buffers, self.name = buffers, "+".join(buffer.name for buffer in buffers)
+        self.producers, self.consumers = producers, consumers = _users(buffers, uses)
+        self.loops = producers[0].loops if consumers else ()
+        self.every_step = bool(consumers) and producers[0].in_steps
+        self.sent = producers[0].use.kind == SENDS
+        phases = [placed.phase for placed in producers + consumers]
+        self.lifetime = range(min(phases), max(phases) + 1)
+        # Once these roles have finished with the channel, nothing touches its memory.
+        self.last_users = unique(placed.use.role for placed in consumers or producers)
+        # A consumer holds a stage for each unfinished group or late read, and needs one more to go on.
+        self.min_stages = 1 + max((p.use.in_flight + p.use.late for p in consumers if p.loops == self.loops), default=0)
 
-    @property
-    def name(self) -> str:
-        return "+".join(buffer.name for buffer in self.buffers)
-
-    @property
-    def loops(self) -> tuple[Loop, ...]:
-        return self.producers[0].loops if self.consumers else ()
-
-    @property
-    def every_step(self) -> bool:
-        return bool(self.loops) and isinstance(self.loops[-1], Steps)
-
-    @property
-    def lifetime(self) -> range:
-        phases = [placed.phase for placed in self.producers + self.consumers]
-        return range(min(phases), max(phases) + 1)
-
-    @property
-    def peers(self) -> Peers | None:
-        return next((placed.use.peers for placed in self.producers if placed.use.peers), None)
-
-    @property
-    def sent(self) -> bool:
-        return self.producers[0].use.kind == SENDS
-
-    @property
-    def fixed_stages(self) -> int | None:
-        return next((buffer.stages for buffer in self.buffers if buffer.stages), None)
-
-    @property
-    def min_stages(self) -> int:
-        """A consumer holds a stage for each unfinished group or late read, and needs one more to go on."""
-        return 1 + max((p.use.in_flight + p.use.late for p in self.consumers if p.loops == self.loops), default=0)
-
-    @property
-    def last_users(self) -> list[Role]:
-        """Once these roles have finished with the channel, nothing touches its memory."""
-        return unique(placed.use.role for placed in self.consumers or self.producers)
+        self.peers = next((placed.use.peers for placed in producers if placed.use.peers), None)
+        if any(placed.use.peers not in (None, self.peers) for placed in producers):
+            raise ValueError(f"{self.name} are read together, so the same peers must share them")
+        # A waiting team could be overtaken by consumers in a block whose own team has already filled the stage.
+        if self.peers and (teams := [placed.use.role for placed in producers if placed.use.role.teams > 1]):
+            raise ValueError(
+                f"{self.name} are read together and {self.peers.name} share some of them, "
+                f"so {teams[0].name}, which has teams, cannot fill any"
+            )
+        self.fixed_stages = next((buffer.stages for buffer in buffers if buffer.stages), None)
+        if any(buffer.stages not in (None, self.fixed_stages) for buffer in buffers):
+            raise ValueError(f"{self.name} are read together, so they must have the same number of stages")
 
     def roles(self, *kinds: str) -> list[Role]:
         return unique(placed.use.role for placed in self.producers + self.consumers if placed.use.kind in kinds)
@@ -134,7 +125,7 @@ def _check_late_reads(role: Role, uses: list[Placed]) -> None:
     reads = [placed for placed in uses if placed.use.role == role and placed.use.kind == READS]
     if not any(placed.use.late for placed in reads):
         return
-    stepped = [placed for placed in reads if placed.loops and isinstance(placed.loops[-1], Steps)]
+    stepped = [placed for placed in reads if placed.in_steps]
     if [placed.use.late for placed in stepped] != [False, True] or stepped[0].loops != stepped[1].loops:
         raise ValueError(f"{role.name} reads late, so it needs one Steps loop with one read and then one late read")
     if role.teams > 1 or any(placed.use.in_flight for placed in reads):
@@ -151,15 +142,15 @@ def _check_late_reads(role: Role, uses: list[Placed]) -> None:
 
 
 class Dataflow:
-    def __init__(self, phases: tuple[Use | Loop, ...]) -> None:
-        self.phases = phases
+    def __init__(self, name: str, phases: tuple[Use | Loop, ...]) -> None:
+        self.name, self.phases = name, phases
         self.uses = [placed for phase, item in enumerate(phases) for placed in walk(item, phase)]
         self.roles = unique(placed.use.role for placed in self.uses)
         self.peers = unique(placed.use.peers for placed in self.uses if placed.use.peers)
         self.buffers = unique(buffer for placed in self.uses for buffer in placed.use.buffers)
         names = [*(r.name for r in self.roles), *(p.name for p in self.peers), *(b.name for b in self.buffers)]
         self.names = set(names)
-        if twice := [name for name in names if names.count(name) > 1]:
+        if twice := [each for each in names if names.count(each) > 1]:
             raise ValueError(f"two different things are named {twice[0]}")
         if len(unique(placed.use for placed in self.uses)) < len(self.uses):
             raise ValueError("one loop or use stands in the pipeline twice; make a new one for each place")
@@ -171,30 +162,11 @@ class Dataflow:
                 raise ValueError(
                     f"{role.name} is beside {role.beside.name}, which must be in the pipeline, with as many registers"
                 )
-        self.channels = self._group()
-        self.channel_of = {buffer: channel for channel in self.channels for buffer in channel.buffers}
-
-    def _group(self) -> list[Channel]:
-        channels: dict[object, Channel] = {}
+        groups: dict[object, list[Buffer]] = {}
         for buffer in self.buffers:
-            users = [placed for placed in self.uses if buffer in placed.use.buffers]
-            producers = [placed for placed in users if placed.use.kind != READS]
-            consumers = [placed for placed in users if placed.use.kind == READS]
+            producers, consumers = _users([buffer], self.uses)
             _check_buffer(buffer, producers, consumers, self.uses)
             alone = not consumers or producers[0].use.kind == SENDS
-            key = buffer if alone else (producers[0].loops, *consumers)
-            channel = channels.setdefault(key, Channel([], [], consumers))
-            channel.buffers.append(buffer)
-            channel.producers = sorted({*channel.producers, *producers}, key=self.uses.index)
-        for channel in channels.values():
-            if len({placed.use.peers for placed in channel.producers} - {None}) > 1:
-                raise ValueError(f"{channel.name} are read together, so the same peers must share them")
-            # A waiting team could be overtaken by consumers in a block whose own team has already filled the stage.
-            if channel.peers and (teams := [p.use.role for p in channel.producers if p.use.role.teams > 1]):
-                raise ValueError(
-                    f"{channel.name} are read together and {channel.peers.name} share some of them, "
-                    f"so {teams[0].name}, which has teams, cannot fill any"
-                )
-            if len({buffer.stages for buffer in channel.buffers} - {None}) > 1:
-                raise ValueError(f"{channel.name} are read together, so they must have the same number of stages")
-        return list(channels.values())
+            groups.setdefault(buffer if alone else (producers[0].loops, *consumers), []).append(buffer)
+        self.channels = [Channel(buffers, self.uses) for buffers in groups.values()]
+        self.channel_of = {buffer: channel for channel in self.channels for buffer in channel.buffers}

@@ -1,9 +1,9 @@
-"""A plan as C++ types, built from those of include/pipeline.cuh."""
+"""A plan as text: C++ types, built from those of include/pipeline.cuh, and the tables that it prints."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from warploom.pipeline.dataflow import Channel, Dataflow
-from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, WRITES, Role
+from warploom.pipeline.dataflow import Channel, Dataflow, unique
+from warploom.pipeline.declare import KEEPS, LOADS, MAX_REGISTERS, READS, SENDS, WRITES, Role
 from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN, Memory
 from warploom.pipeline.registers import Warps
 
@@ -60,3 +60,46 @@ def emit(flow: Dataflow, warps: Warps, memory: Memory) -> Iterator[str]:
     for key, made in memory.barriers.items():
         yield f"    {_barriers(memory, *key)}::init({f'pipe.{made.peers.name}.count' if made.peers else 1});"
     yield "  });\n  return pipe;\n}"
+
+
+def _table(*rows: Sequence[object]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(map(str.rstrip, lines))
+
+
+def _names(items: Sequence[Role | Channel]) -> str:
+    return ", ".join(item.name for item in items) or "-"
+
+
+def _buffer_rows(flow: Dataflow, memory: Memory) -> Iterator[Sequence[object]]:
+    yield "Buffer", "Bytes", "Stages", "Offset", "Stride", "Filled", "By", "For", "Reuses"
+    for buffer, channel in flow.channel_of.items():
+        offset, stride = memory.spans[channel].start + memory.offset_in_stage[buffer], memory.stage_bytes[channel]
+        when = "each step" if channel.every_step else "each tile" if channel.loops else "once"
+        filled, fills = "-" if channel.roles(KEEPS) else when, channel.fills(buffer)
+        by = ", ".join(unique(f"{u.role.name} {u.kind}{f' with {u.peers.name}' if u.peers else ''}" for u in fills))
+        consumers, reused = _names(channel.roles(READS)), _names(memory.reuses[channel])
+        yield buffer.name, buffer.nbytes, memory.stages[channel], offset, stride, filled, by, consumers, reused
+
+
+def _barrier_rows(flow: Dataflow, memory: Memory) -> Iterator[Sequence[object]]:
+    yield "Barrier", "Slots", "Offset", "Arrivals", "Bytes", "Waited for by", "First parity"
+    for (owner, kind), made in memory.barriers.items():
+        nbytes: object = 0
+        if not isinstance(owner, Channel):
+            waiters, parity = [owner], f"1 for {'warpgroup' if owner.relay else 'team'} 0, else 0"
+        elif kind == FULL:
+            waiters, parity = owner.roles(READS), "0"
+            nbytes = "as sent" if owner.sent else sum(map(owner.loaded_bytes, flow.roles))
+        else:
+            waiters, parity = owner.roles(LOADS, WRITES, SENDS, KEEPS), "1" if kind == EMPTY else "0"
+        arrivals = f"{made.arrivals} x {made.peers.name}" if made.peers else made.arrivals
+        yield made.name, made.slots, made.offset, arrivals, nbytes, _names(waiters), parity
+
+
+def tables(flow: Dataflow, warps: Warps, memory: Memory) -> list[str]:
+    roles: list[Sequence[object]] = [("Role", "Warps", "Teams", "Registers")]
+    for role, (first, _, registers) in warps.of.items():
+        roles.append((role.name, f"{first}-{first + role.warps - 1}", role.teams, min(registers, MAX_REGISTERS)))
+    return [_table(*rows) for rows in (roles, _buffer_rows(flow, memory), _barrier_rows(flow, memory))]

@@ -75,7 +75,9 @@ class Kernel:
             raise TypeError("give either pipeline, a Pipeline, or threads")
         if not isinstance(cooperative, bool):
             raise TypeError(f"cooperative must be True or False, not {cooperative!r}")
-        _check_includes(source)
+        for header in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
+            if not (compiler.PACKAGE / header).is_file():
+                raise ValueError(f"source includes {header}, which is not one of warploom's headers; put its text in")
         self.name, self._cluster, self._cooperative = name, cluster, cooperative
         self._parameters, self._timeout = _checked_parameters(parameters, cooperative), check_timeout(timeout)
         self._plan = pipeline.plan() if pipeline else None
@@ -86,11 +88,11 @@ class Kernel:
         if self._threads % LANES:
             raise ValueError(f"threads must be a multiple of {LANES}, not {threads}")
         if self._plan and self._plan._flow.peers:
-            sizes = sorted({prod(shape.values()) for shape in self._plan._cluster_shapes()})
+            sizes = sorted({prod(shape.values()) for shape in self._plan._cluster_shapes})
             if cluster not in sizes:
                 raise ValueError(f"cluster is {cluster}, but the pipeline's peers make clusters of {sizes}")
         self._kernel = compiler.Kernel(name, self._complete(source))
-        self._remembered = RunnerCache()
+        self._cache = RunnerCache()
         self._timed_out = Alarm(
             StuckError,
             f"a grid barrier of {name} timed out after {self._timeout:g} s, since not every block reached it, so that "
@@ -117,18 +119,16 @@ class Kernel:
         return record
 
     def _complete(self, source: str) -> str:
-        return "\n".join(
-            [
-                *(f'#include "include/{header}.cuh"' for header in _HEADERS),
-                declare(self._record({}), known={"GridLaunch"}),
-                self._plan.source() if self._plan else f"constexpr int THREADS = {self._threads};",
-                "INLINE void run(const Arguments& a);",
-                f'extern "C" __global__ __launch_bounds__(THREADS, {"BLOCKS_PER_SM" if self._plan else 1})',
-                f"void {self.name}(const __grid_constant__ Arguments a) {{ wait_for_previous_kernel(); run(a); }}",
-                f'#line 1 "{self.name}"',
-                source,
-            ]
-        )
+        lines = [
+            *(f'#include "include/{header}.cuh"' for header in _HEADERS),
+            declare(self._record({}), known={"GridLaunch"}),
+            self._plan.source() if self._plan else f"constexpr int THREADS = {self._threads};",
+            "INLINE void run(const Arguments& a);",
+            f'extern "C" __global__ __launch_bounds__(THREADS, {"BLOCKS_PER_SM" if self._plan else 1})',
+            f"void {self.name}(const __grid_constant__ Arguments a) {{ wait_for_previous_kernel(); run(a); }}",
+            f'#line 1 "{self.name}"',
+        ]
+        return "\n".join([*lines, source])
 
     def compile(self) -> list[str]:
         """Compile now, which needs no GPU. Returns ptxas's complaints of spills, stack frames and serialised wgmma."""
@@ -156,21 +156,16 @@ class Kernel:
         """Launch on the current stream of the tensors' device."""
         check_count("blocks", blocks, least=0, most=2**31 - 1)
         if values.keys() != self._parameters.keys():
-            raise TypeError(
-                f"{self.name} takes {', '.join(self._parameters)}, but was given {', '.join(values) or 'nothing'}"
-            )
+            given = ", ".join(values) or "nothing"
+            raise TypeError(f"{self.name} takes {', '.join(self._parameters)}, but was given {given}")
         refuse_tracers(self.name, values)
         ordered = [_checked_value(name, kind, values[name]) for name, kind in self._parameters.items()]
         tensors, key = [value if isinstance(value, torch.Tensor) else None for value in ordered], [blocks]
         addresses = signature(tensors, key)
         assert addresses is not None
-        runner = self._remembered.runners.get(tuple(key)) or self._remembered.add(
-            tuple(key), self._bind(blocks, tensors)
-        )
-        slots = [
-            value % 2**64 if isinstance(value, int) else address
-            for value, address in zip(ordered, addresses, strict=True)
-        ]
+        if (runner := self._cache.runners.get(tuple(key))) is None:
+            runner = self._cache.add(tuple(key), self._bind(blocks, tensors))
+        slots = [value % 2**64 if isinstance(value, int) else at for value, at in zip(ordered, addresses, strict=True)]
         if self._cooperative:
             slots.append(self._timed_out.address(runner.index))
         runner(slots, tuple(ordered), None)
@@ -182,13 +177,11 @@ class Kernel:
         for name, tensor in named.items():
             if tensor.device != like.device:
                 raise ValueError(f"{name} is on {tensor.device}, but {first} is on {like.device}")
-            if isinstance(self._parameters[name], TensorMap):
-                if tensor.dim() != 2 or not arguments.TensorMap.can_address(layouts[name]):
-                    raise ValueError(
-                        f"{name} must be a matrix, not empty, with contiguous rows at multiples of 16 bytes"
-                    )
-            elif not tensor.is_contiguous() or layouts[name].misalignment:
-                raise ValueError(f"{name} must be contiguous, and start at a multiple of {VECTOR_BYTES} bytes")
+            if not isinstance(self._parameters[name], TensorMap):
+                if not tensor.is_contiguous() or layouts[name].misalignment:
+                    raise ValueError(f"{name} must be contiguous, and start at a multiple of {VECTOR_BYTES} bytes")
+            elif tensor.dim() != 2 or not arguments.TensorMap.can_address(layouts[name]):
+                raise ValueError(f"{name} must be a matrix, not empty, with contiguous rows at multiples of 16 bytes")
         if blocks % self._cluster:
             raise ValueError(f"blocks is {blocks}, but must be a multiple of the cluster's {self._cluster}")
         device = _hopper(like.device)
@@ -208,12 +201,6 @@ def _hopper(device: torch.device) -> torch.device:
     if reason := unsupported(device) if torch.cuda.is_available() else "this machine has no GPU":
         raise RuntimeError(f"a Kernel runs only on a Hopper GPU, but {reason}")
     return device
-
-
-def _check_includes(source: str) -> None:
-    for header in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
-        if not (compiler.PACKAGE / header).is_file():
-            raise ValueError(f"source includes {header}, which is not one of warploom's headers; put its text in")
 
 
 def _checked_parameters(parameters: Any, cooperative: bool) -> dict[str, Any]:

@@ -3,29 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from warploom.pipeline import protocol
 from warploom.pipeline.dataflow import Channel, Dataflow, unique, walk
-from warploom.pipeline.declare import (
-    GROUP_WARPS,
-    KEEPS,
-    LOADS,
-    READS,
-    SENDS,
-    WRITES,
-    Buffer,
-    Loop,
-    Peers,
-    Role,
-    Steps,
-    Tiles,
-    Use,
-)
+from warploom.pipeline.declare import KEEPS, LOADS, READS, SENDS, WRITES, Buffer, Loop, Peers, Role, Steps, Tiles, Use
 from warploom.pipeline.memory import EMPTY, FREE, FULL, TURN, Memory
 from warploom.pipeline.protocol import Action, Protocol, Slot
-from warploom.pipeline.registers import Warps
+from warploom.pipeline.registers import GROUP_WARPS, Warps
 
 Item = Use | Loop
 Data = tuple[tuple[Slot, int], ...]  # buffers' stages, each with its step
@@ -38,12 +25,10 @@ def warp_name(role: Role, warp: int) -> str:
 class _Cluster:
     """The barriers and buffers. Ranks count through the first set of peers fastest."""
 
-    def __init__(
-        self, name: str, flow: Dataflow, memory: Memory, steps: tuple[int, ...], sizes: dict[str, int]
-    ) -> None:
+    def __init__(self, flow: Dataflow, memory: Memory, steps: tuple[int, ...], sizes: dict[str, int]) -> None:
         self.flow, self.memory, self.steps, self.sizes = flow, memory, steps, sizes
         shape = "".join(f", {peers} {size}" for peers, size in sizes.items())
-        self.protocol = Protocol(name, prod(sizes.values()), f"tiles of {list(steps)} steps{shape}")
+        self.protocol = Protocol(flow.name, prod(sizes.values()), f"tiles of {list(steps)} steps{shape}")
         self.barriers = {
             key: self.protocol.barrier(made.name, made.arrivals * self.count(made.peers), made.slots)
             for key, made in self.memory.barriers.items()
@@ -56,9 +41,8 @@ class _Cluster:
             made = [self.protocol.buffer(name, self.memory.stages[channel]) for name in names]
             self.parts[buffer] = dict(zip(keys, made, strict=True))
         for channel, earlier in self.memory.reuses.items():
-            for new in self.parts_of(channel.buffers):
-                for old in self.parts_of([buffer for other in earlier for buffer in other.buffers]):
-                    self.protocol.overlap(new, old)
+            for new, old in product(self.parts_of(channel), self.parts_of(*earlier)):
+                self.protocol.overlap(new, old)
         # Warps mostly do the same as others, and a copy for each would take much of `warploom verify`'s time.
         self.known_data: dict[tuple[Use, tuple[int, ...]], Data] = {}
         self.known_actions: dict[tuple[object, ...], list[Action]] = {}
@@ -69,8 +53,12 @@ class _Cluster:
     def part_count(self, use: Use) -> int:
         return self.count(use.peers) * {LOADS: 1, KEEPS: use.role.warps}.get(use.kind, use.role._team_warps)
 
-    def parts_of(self, buffers: Sequence[Buffer]) -> list[protocol.Buffer]:
-        return [part for buffer in buffers for part in self.parts[buffer].values()]
+    def sent_bytes(self, channel: Channel) -> int:
+        """The kernel decides how much each warp sends to each peer. Equal parts stand for that."""
+        return max(1, channel.buffers[0].nbytes // self.part_count(channel.producers[0].use))
+
+    def parts_of(self, *channels: Channel) -> list[protocol.Buffer]:
+        return [part for channel in channels for buffer in channel.buffers for part in self.parts[buffer].values()]
 
     def data(self, use: Use, steps: tuple[int, ...]) -> Data:
         """What a read finds, given the step of each of its buffers."""
@@ -293,13 +281,8 @@ class _Warp:
         if use.kind in (WRITES, KEEPS):
             self.actor.write(part[step % len(part)], step=step)
             return
-        nbytes = self.sent_bytes(buffer, parts) if channel.sent else len(range(index, buffer.nbytes, parts))
+        nbytes = self.cluster.sent_bytes(channel) if channel.sent else len(range(index, buffer.nbytes, parts))
         self.actor.copy(part[step % len(part)], self.barrier(channel, FULL, step)[0], nbytes, step=step, blocks=ranks)
-
-    @staticmethod
-    def sent_bytes(buffer: Buffer, parts: int) -> int:
-        """The kernel decides how much each warp sends to each peer. Equal parts stand for that."""
-        return max(1, buffer.nbytes // parts)
 
     def await_empty(self, channel: Channel, step: int, site: str = "") -> None:
         empty, phase = self.barrier(channel, EMPTY, step)
@@ -310,9 +293,10 @@ class _Warp:
         if channel.loops:
             self.await_empty(channel, step)
         if channel.sent:
-            each = self.sent_bytes(channel.buffers[0], self.cluster.part_count(channel.producers[0].use))
-            self.actor.expect(self.barrier(channel, FULL, step)[0], each * self.cluster.count(channel.peers))
-        elif not self.in_team and (nbytes := channel.loaded_bytes(self.role)):
+            nbytes = self.cluster.sent_bytes(channel) * self.cluster.count(channel.peers)
+        else:
+            nbytes = 0 if self.in_team else channel.loaded_bytes(self.role)
+        if nbytes:
             self.actor.expect(self.barrier(channel, FULL, step)[0], nbytes)
 
     def publish(self, channel: Channel) -> None:
@@ -365,14 +349,11 @@ class _Warp:
                 self.await_empty(channel, step, site="drain")
 
 
-def lower(
-    name: str, flow: Dataflow, warps: Warps, memory: Memory, steps: tuple[int, ...], sizes: dict[str, int]
-) -> Protocol:
-    cluster = _Cluster(name, flow, memory, steps, sizes)
-    for block in range(cluster.protocol.blocks):
-        for role in warps.of:
-            for index in range(role.warps):
-                warp = _Warp(cluster, block, role, index)
-                warp.run(flow.phases, (), sum(steps))
-                warp.finish_groups(always=True)
+def lower(flow: Dataflow, warps: Warps, memory: Memory, steps: tuple[int, ...], sizes: dict[str, int]) -> Protocol:
+    cluster = _Cluster(flow, memory, steps, sizes)
+    for block, role in product(range(cluster.protocol.blocks), warps.of):
+        for index in range(role.warps):
+            warp = _Warp(cluster, block, role, index)
+            warp.run(flow.phases, (), sum(steps))
+            warp.finish_groups(always=True)
     return cluster.protocol

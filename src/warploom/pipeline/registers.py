@@ -30,9 +30,8 @@ def _reallocate(warps: dict[Role, int], at_launch: int) -> dict[Role, int]:
         total = sum(warps.values()) * at_launch * LANES
         raise ValueError(f"the roles need {total - spare * LANES} registers ({needs}), but a block has {total}")
     heavy = [role for role in warps if registers[role] > at_launch]
-    return registers | {
-        role: _round_down(registers[role] + spare // sum(map(warps.__getitem__, heavy))) for role in heavy
-    }
+    heavy_warps = sum(warps[role] for role in heavy)
+    return registers | {role: _round_down(registers[role] + spare // heavy_warps) for role in heavy}
 
 
 class Warps:
