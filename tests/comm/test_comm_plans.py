@@ -12,8 +12,7 @@ from warploom.comm import call as facts
 from warploom.comm import faults, tuning
 from warploom.comm.call import Call
 from warploom.comm.kernels import plan, workspace
-from warploom.comm.kernels.plan import CommContext, Layouts
-from warploom.comm.kernels.strides import CONTIGUOUS, Strides
+from warploom.comm.kernels.plan import CONTIGUOUS, CommContext, Layouts, Strides
 from warploom.comm.kernels.workspace import Workspace
 from warploom.runtime.checks import MAX_EXTENT
 

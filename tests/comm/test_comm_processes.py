@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ranks import Ranks, nccl_on_one_gpu, run_ranks
 
 import warploom as wl
-from warploom.comm import bootstrap, selftest
+from warploom.comm import bootstrap
 from warploom.comm.kernels import plan
 from warploom.runtime.cache import CacheMiss
 
@@ -304,7 +304,7 @@ def _with_broken_peer_traffic():
         return mapping
 
     real, sink = bootstrap.Bootstrap.map, torch.zeros(WORKSPACE, dtype=torch.uint8, device="cuda")
-    bootstrap.Bootstrap.map, selftest.SECONDS = astray, 0.3
+    bootstrap.Bootstrap.map, bootstrap.SELF_TEST_SECONDS = astray, 0.3
     comm = wl.Communicator(workspace_bytes=WORKSPACE)
     with pytest.warns(wl.FallbackWarning, match="self-test"):
         cases.alone(cases.all_reduce, comm, (1000,))

@@ -18,6 +18,7 @@ from warploom.comm.reference import GroupFallback
 from warploom.comm.transport import Transport
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.ops import gradients
+from warploom.ops.aliasing import check_distinct_elements
 from warploom.ops.moe.api import MoeCall
 from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_shape, whole
@@ -66,7 +67,7 @@ class Communicator:
     _transport: Transport | None = None
     _group: GroupFallback | None = None
     _bootstrap: bootstrap.Bootstrap | local.LocalBootstrap
-    _ranges: list[tuning.Ranges]
+    _ranges: list[tuning.Ranges]  # for a call that NVLS cannot serve, and for one that it can
     _no_nvls: str | None = None
     _closed = False
 
@@ -103,13 +104,10 @@ class Communicator:
             self.fallback = str(error)
             return
         self.algorithms = WITHOUT_NVLS if self._no_nvls else ALGORITHMS
+        gpu, choices = torch.cuda.get_device_name(self.device), (WITHOUT_NVLS, self.algorithms)
         # From one rank, since ranks that rounded differently would run different kernels.
-        self._ranges = self._bootstrap.exchange(self._predict() if self.rank == 0 else [])[0]
-
-    def _predict(self) -> list[tuning.Ranges]:
-        """For a call that NVLS cannot serve, and for one that it can."""
-        gpu = torch.cuda.get_device_name(self.device)
-        return [tuning.predicted(gpu, self.size, names) for names in (WITHOUT_NVLS, self.algorithms)]
+        predicted = [tuning.predicted(gpu, self.size, names) for names in choices if self.rank == 0]
+        self._ranges = self._bootstrap.exchange(predicted)[0]
 
     @classmethod
     def _local(cls, transport: Transport, stream: torch.cuda.Stream, peers: local.LocalBootstrap) -> Self:
@@ -263,7 +261,7 @@ class Communicator:
 
     def _check(self) -> None:
         if self._transport:
-            self._transport.check()
+            self._transport.report.check()
         if self._group:
             self._group.check()
         if self._closed:
@@ -285,7 +283,9 @@ class Communicator:
         return name
 
     def _check_result(self, name: str, tensor: Any, dtypes: Any) -> None:
-        checks.operand(name, tensor, dtypes, None, "", written=True)
+        checks.operand(name, tensor, dtypes)
+        if not tensor.is_contiguous():
+            check_distinct_elements(name, tensor)
         if tensor.device != self.device and not (tensor.is_cpu and self.stream is None):
             raise ValueError(f"{name} is on {tensor.device}, but the communicator is on {self.device}")
         if tensor.requires_grad and torch.is_grad_enabled():

@@ -11,17 +11,19 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from warploom.comm.call import ALGORITHMS, MAX_RANKS, WITHOUT_NVLS
+from warploom.comm.call import ALGORITHMS, MAX_RANKS, REDUCIBLE, WITHOUT_NVLS, Call, Operands
 from warploom.comm.kernels import plan
 from warploom.comm.kernels.plan import CommContext
 from warploom.comm.kernels.workspace import Workspace
-from warploom.comm.selftest import self_test
 from warploom.comm.transport import Transport, load
 from warploom.runtime.cache import CacheMiss
 from warploom.runtime.target import describe_card, unsupported
-from warploom.torch_private import symmetric_memory
+from warploom.torch_private.symmetric_memory import allocate, rendezvous
 
 T = TypeVar("T")
+SELF_TEST_SECONDS = 10.0
+_ELEMENTS = 40_003  # of the self-test: several blocks, and a ragged end
+_PERIOD = 29  # of its values, eight of which add up exactly in bf16
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -73,6 +75,25 @@ def fallback_reason(infos: list[PeerInfo]) -> str | None:
     return None
 
 
+def _self_test(context: CommContext, memory: torch.Tensor, algorithms: tuple[str, ...]) -> None:
+    """The real kernels on known data, since peer traffic can be broken in ways that no query shows.
+
+    Raises RuntimeError, but only at the end, since the peers would wait for the remaining calls.
+    """
+    transport = Transport(context._replace(seconds=SELF_TEST_SECONDS), memory)
+    trials = [(algorithm, dtype) for algorithm in algorithms for dtype in REDUCIBLE]
+    places, ranks = torch.arange(_ELEMENTS, device="cpu"), torch.arange(context.workspace.ranks, device="cpu")
+    data = [(places * (ranks[:, None] + 1) + trial) % _PERIOD for trial in range(len(trials))]
+    tensors = [each[context.rank].to(dtype).to(memory.device) for each, (_, dtype) in zip(data, trials, strict=True)]
+    for tensor, (algorithm, dtype) in zip(tensors, trials, strict=True):
+        transport.run(Call("all_reduce", dtype, algorithm=algorithm), tensor.nbytes, Operands(tensor))
+    sums = [tensor.cpu() for tensor in tensors]
+    transport.report.check()
+    for total, each, (algorithm, dtype) in zip(sums, data, trials, strict=True):
+        if wrong := int((total != each.sum(0)).sum()):
+            raise RuntimeError(f"{algorithm} got {wrong} of {_ELEMENTS} sums wrong in {dtype}")
+
+
 class Bootstrap:
     def __init__(self, group: Any, device: torch.device) -> None:
         self.group, self.device, self.rank = group, device, group.rank()
@@ -97,10 +118,8 @@ class Bootstrap:
 
     def map(self, nbytes: int) -> Mapping:
         sizes, tokens = zip(*self.exchange((nbytes, uuid.uuid4().hex)), strict=True)
-        memory = self.together("allocating peer memory", lambda: symmetric_memory.allocate(max(1, *sizes), self.device))
-        handle = self.together(
-            "mapping peer memory", lambda: symmetric_memory.rendezvous(memory, self.group, tokens[0])
-        )
+        memory = self.together("allocating peer memory", lambda: allocate(max(1, *sizes), self.device))
+        handle = self.together("mapping peer memory", lambda: rendezvous(memory, self.group, tokens[0]))
         return Mapping(memory, list(handle.buffer_ptrs), handle.multicast_ptr, handle)
 
     def empty(self, transport: Transport, nbytes: int) -> torch.Tensor:
@@ -136,7 +155,7 @@ class Bootstrap:
 
         def test(algorithms: tuple[str, ...]) -> None:
             self.together("preparing the workspace", prepare)
-            self.together(f"the self-test of {', '.join(algorithms)}", lambda: self_test(context, memory, algorithms))
+            self.together(f"the self-test of {', '.join(algorithms)}", lambda: _self_test(context, memory, algorithms))
 
         test(WITHOUT_NVLS)
         try:

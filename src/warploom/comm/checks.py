@@ -10,14 +10,14 @@ import torch
 from torch.distributed import ReduceOp
 
 from warploom.comm.call import DTYPES, OPS
-from warploom.comm.kernels.strides import MAX_AXES, Strides
-from warploom.ops.aliasing import check_distinct_elements, overlap
+from warploom.comm.kernels.plan import MAX_AXES, Strides
+from warploom.ops.aliasing import overlap
 from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_extent, check_shape, check_tensor, whole
 from warploom.runtime.launch import PLAIN_TYPES
 
 MAX_TIMEOUT = 1e9  # seconds, which still count in nanoseconds
-_REDUCE_OPS = dict(zip((ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MAX, ReduceOp.MIN), OPS, strict=True))
+REDUCE_OPS = dict(zip((ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MAX, ReduceOp.MIN), OPS, strict=True))
 ANY_DTYPE = frozenset(DTYPES)
 
 
@@ -31,7 +31,7 @@ def reduce_op(op: Any) -> str:
     if isinstance(op, str):
         return choice("op", op, OPS)
     kind: Any = getattr(op, "op", op)  # a ReduceOp may wrap its kind
-    return choice("op", _REDUCE_OPS.get(kind, kind) if isinstance(kind, ReduceOp.RedOpType) else op, OPS)
+    return choice("op", REDUCE_OPS.get(kind, kind) if isinstance(kind, ReduceOp.RedOpType) else op, OPS)
 
 
 def seconds(timeout: Any) -> float:
@@ -43,21 +43,16 @@ def seconds(timeout: Any) -> float:
     return float(timeout)
 
 
-def operand(
-    name: str, tensor: Any, dtypes: Any, device: torch.device | None, beside: str, written: bool = False
-) -> None:
+def operand(name: str, tensor: Any, dtypes: Any, device: torch.device | None = None, beside: str = "") -> None:
     check_tensor(name, tensor, dtypes, device, beside)
     if type(tensor) not in PLAIN_TYPES or tensor.is_neg() or tensor.is_conj() or tensor.is_quantized:
         raise TypeError(f"{name} must be a plain tensor, not a subclass, a quantised tensor or a lazily negated view")
-    if not tensor.is_contiguous():
-        if written:
-            check_distinct_elements(name, tensor)
-        if len(Strides.of(tensor).axes) > MAX_AXES:
-            raise ValueError(f"{name} has more than {MAX_AXES} axes that cannot be merged: make it contiguous")
+    if not tensor.is_contiguous() and len(Strides.of(tensor).axes) > MAX_AXES:
+        raise ValueError(f"{name} has more than {MAX_AXES} axes that cannot be merged: make it contiguous")
 
 
-def apart(name: str, tensor: torch.Tensor | None, other_name: str, other: torch.Tensor) -> None:
-    if tensor is not None and overlap(tensor, other):
+def apart(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    if overlap(tensor, other):
         raise ValueError(f"{name} shares memory with {other_name}")
 
 
@@ -77,10 +72,8 @@ def norm_width(norm: Any, tensor: torch.Tensor) -> int:
 
 def part_of(name: str, part: torch.Tensor, whole_name: str, tensor: torch.Tensor, rank: int, size: int) -> None:
     """`part` is one rank's shard of `tensor`: in size, and in place if they overlap at all."""
-    if part.numel() * size != tensor.numel():
-        raise ValueError(
-            f"{whole_name} has {tensor.numel()} elements, but must have {size} times {name}'s {part.numel()}"
-        )
+    if (count := tensor.numel()) != size * part.numel():
+        raise ValueError(f"{whole_name} has {count} elements, but must have {size} times {name}'s {part.numel()}")
     in_place = part.is_contiguous() and tensor.is_contiguous()
     if not (in_place and part.data_ptr() == tensor.data_ptr() + rank * part.nbytes) and overlap(part, tensor):
         raise ValueError(f"{name} shares memory with {whole_name}, but is not exactly this rank's part of it")

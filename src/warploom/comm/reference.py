@@ -49,22 +49,19 @@ class GroupFallback:
     def run(self, call: Call, nbytes: int, operands: Operands, device: torch.device) -> Reduction | None:
         if device.type == "cpu":
             self._handshake(call, nbytes, operands)
-        # The kernels write an inference tensor in any mode.
-        inference = operands.output is not None and operands.output.is_inference()
-        with torch.inference_mode() if inference else torch.no_grad():
-            return self._run(call, operands, device)
-
-    def _run(self, call: Call, operands: Operands, device: torch.device) -> Reduction | None:
         output, source = operands.output, operands.input
         if output is None:
             if device.type != "cpu":
                 dist.all_reduce(torch.zeros(1, device=device), group=self.group)
-        elif call.collective == "all_reduce":
-            return self._all_reduce(call, output, operands)
-        elif call.collective == "reduce_scatter" and source is not None:
-            output.copy_(self._reduce(source.reshape(self.size, output.numel()), call.op).view(output.shape))
-        else:
-            self._move(call, output, operands)
+            return None
+        # The kernels write an inference tensor in any mode.
+        with torch.inference_mode() if output.is_inference() else torch.no_grad():
+            if call.collective == "all_reduce":
+                return self._all_reduce(call, output, operands)
+            if call.collective == "reduce_scatter" and source is not None:
+                output.copy_(self._reduce(source.reshape(self.size, output.numel()), call.op).view(output.shape))
+            else:
+                self._move(call, output, operands)
         return None
 
     def _handshake(self, call: Call, nbytes: int, operands: Operands) -> None:
@@ -164,8 +161,7 @@ class GroupFallback:
             flat[piece] = wide * scale
             if norm is not None and result.normed is not None:
                 rows = self._rounded(wide, call.dtype).view(-1, width)
-                normed = normalise(rows, norm)
-                result.normed.view(-1)[piece] = normed.view(-1)
+                result.normed.view(-1)[piece] = normalise(rows, norm).view(-1)
         if not tensor.is_contiguous():
             tensor.copy_(flat.view(tensor.shape))
         return result

@@ -14,8 +14,7 @@ import torch
 from warploom.comm import faults
 from warploom.comm.call import MAX_RANKS, Call, Operands, Reduction
 from warploom.comm.kernels import plan
-from warploom.comm.kernels.plan import CommContext, Layouts
-from warploom.comm.kernels.strides import CONTIGUOUS, Strides
+from warploom.comm.kernels.plan import CONTIGUOUS, CommContext, Layouts, Strides
 from warploom.runtime.cache import CacheMiss
 from warploom.runtime.launch import MAX_CACHED_RUNNERS, allocate
 from warploom.runtime.layout import VECTOR_BYTES
@@ -81,9 +80,6 @@ class Transport:
         self._offsets[storage.data_ptr()] = offsets
         return weakref.finalize(storage, self._offsets.pop, storage.data_ptr(), None)
 
-    def check(self) -> None:
-        self.report.check()
-
     def close(self) -> None:
         """Waits for the calls, and raises a fault unless it has been raised."""
         captured = self in _captured
@@ -94,7 +90,7 @@ class Transport:
             torch.cuda.synchronize(self.index)
         elif self._last_eager_stream is not None:
             self._last_eager_stream.synchronize()
-        self.check()
+        self.report.check()
 
     def _direct_at(self, call: Call, tensor: torch.Tensor | None, parts: Sequence[int]) -> list[int]:
         """Peers read and write whole vectors, so every part must be made of them. An empty view has no address."""

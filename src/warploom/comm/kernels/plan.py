@@ -10,13 +10,13 @@ import torch
 from warploom.comm.call import MAX_RANKS, OPS, OVERFLOWS, REDUCIBLE, Call
 from warploom.comm.faults import FAULTS
 from warploom.comm.kernels import workspace
-from warploom.comm.kernels.strides import CONTIGUOUS, Strides
 from warploom.comm.kernels.workspace import MAX_BLOCKS, Workspace
 from warploom.runtime.arguments import Address, Integer, Long, Number, Record
 from warploom.runtime.integers import ceil_div
-from warploom.runtime.layout import VECTOR_BYTES
+from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Constants, Launch, assemble
 
+MAX_AXES = 6  # of a strided tensor
 SLICES = 2  # of each of the ring's chunks
 THREADS = {"barrier": 32, "ring": 512, None: 256}  # 256 take half an SM's registers, and leave room for the next kernel
 GRAIN = 512  # bytes: a warp's worth
@@ -62,6 +62,36 @@ class CommContext(NamedTuple):
         return max(1, self.sms // 2 // (self.workspace.ranks - 1)) if self.shares_sms else MAX_BLOCKS
 
 
+class Strides(NamedTuple):
+    """Of a tensor, as tensor.cuh follows them."""
+
+    run: int = 0  # bytes that lie together
+    axes: tuple[tuple[int, int], ...] = ()  # of such runs: (size, stride in bytes), innermost first; none if contiguous
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Strides":
+        if tensor.is_contiguous():
+            return CONTIGUOUS
+        size = tensor.element_size()
+        axes = Layout(0, (*tensor.shape, 1), (*tensor.stride(), 1), tensor.dtype).row_axes()
+        run = axes.pop(0)[0] if axes[0][1] == 1 else 1
+        return cls(run * size, tuple((count, stride * size) for count, stride in axes))
+
+    def record(self, slot: int | None) -> Record:
+        padded = self.axes + ((1, 0),) * (MAX_AXES - len(self.axes))
+        return Record(
+            "Tensor",
+            data=Address(torch.uint8, slot),
+            axes=len(self.axes),
+            run=Long(self.run),
+            sizes=[Long(count) for count, _ in padded],
+            strides=[Long(stride) for _, stride in padded],
+        )
+
+
+CONTIGUOUS = Strides()
+
+
 class Layouts(NamedTuple):
     """All about this rank's tensors that a launch holds fixed."""
 
@@ -100,10 +130,6 @@ def every_launch(context: CommContext, algorithms: tuple[str, ...]) -> list[Laun
     return [_launch(name, Call("barrier", dtype), 1, Layouts(), context) for name, dtype in reducing + copying]
 
 
-def _pointer(address: int, dtype: torch.dtype = torch.uint8) -> Address:
-    return Address(dtype, offset=address)
-
-
 def _launch(name: str, call: Call, blocks: int, layouts: Layouts, context: CommContext) -> Launch:
     ranks, gathers = context.workspace.ranks, name == "gather"
     threads = THREADS.get(name, THREADS[None])
@@ -138,10 +164,10 @@ def _launch(name: str, call: Call, blocks: int, layouts: Layouts, context: CommC
         block_lamport=context.workspace.block_lamport(blocks),
         block_staging=context.workspace.block_staging(blocks),
         root=call.root,
-        workspaces=[_pointer(address) for address in context.workspaces[:ranks]],
+        workspaces=[Address(torch.uint8, offset=address) for address in context.workspaces[:ranks]],
         direct_at=[Address(torch.uint8, Slot.DIRECT_AT + rank if layouts.direct else None) for rank in range(ranks)],
-        multicast=_pointer(context.multicast),
-        report=_pointer(context.report, torch.int64),
+        multicast=Address(torch.uint8, offset=context.multicast),
+        report=Address(torch.int64, offset=context.report),
         width=call.width,
         centre=int(layouts.centre),
         fp32_weight=int(layouts.fp32[0]),

@@ -11,13 +11,13 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import Work
 from torch.distributed import distributed_c10d as options
 
 from warploom.comm.api import Communicator
 from warploom.comm.call import REDUCIBLE
+from warploom.comm.checks import REDUCE_OPS
 from warploom.integrations.distributed.streams import Collective, CommStream, Tensors
 from warploom.ops.gradients import announce_writes
 from warploom.runtime.counters import fall_back
@@ -26,7 +26,6 @@ from warploom.torch_private.cuda import capturing
 
 BACKEND = "warploom"
 _KERNEL_DEVICE = "cuda"
-_OPS = {dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "avg", dist.ReduceOp.MAX: "max", dist.ReduceOp.MIN: "min"}
 _CPU = torch.device("cpu")
 
 
@@ -60,7 +59,7 @@ def _count_writes(value: Any) -> None:
 
 
 def _reduction(opts: Any, tensors: Sequence[Tensor]) -> str | None:
-    return _OPS.get(opts.reduceOp.op) if all(tensor.dtype in REDUCIBLE for tensor in tensors) else None
+    return REDUCE_OPS.get(opts.reduceOp.op) if all(tensor.dtype in REDUCIBLE for tensor in tensors) else None
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -68,7 +67,7 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _into(outputs: Tensors, fill: Callable[[Tensor], object]) -> None:
-    """Has `fill` write one buffer, and deals that out."""
+    """Has `fill` write one buffer, and splits that among the outputs."""
     sizes = [output.numel() for output in outputs]
     whole = outputs[0].new_empty(sum(sizes))
     fill(whole)
@@ -108,7 +107,8 @@ class RoutingGroup(c10d.WrappingGroup):
         torch.get_device_module(device).set_device(device)
         return CommStream(Communicator(self._inner, timeout=timeout, device=device))
 
-    def _stream_for(self, tensors: Sequence[Tensor]) -> CommStream | None:
+    def _run(self, opts: Any, results: Tensors, inputs: Tensors, call: Collective) -> Work | None:
+        tensors = results + inputs
         if self.coalescing or self._inner.size() == 1 or not (tensors and all(map(_servable, tensors))):
             return None
         if self._stream is None:
@@ -123,12 +123,7 @@ class RoutingGroup(c10d.WrappingGroup):
         if reason := self._stream.comm.fallback:
             fall_back("process group", reason)
             return None
-        return self._stream
-
-    def _run(self, opts: Any, results: Tensors, inputs: Tensors, call: Collective) -> Work | None:
-        if (stream := self._stream_for(results + inputs)) is None:
-            return None
-        return stream.run(call, results, inputs, asynchronous=opts.asyncOp)
+        return self._stream.run(call, results, inputs, asynchronous=opts.asyncOp)
 
     def _all_reduce(self, tensors: Tensors, opts: Any) -> Work | None:
         if (op := _reduction(opts, tensors)) is None:
@@ -136,21 +131,14 @@ class RoutingGroup(c10d.WrappingGroup):
         return self._run(opts, tensors, [], lambda comm: [comm.all_reduce(tensor, op) for tensor in tensors])
 
     def _all_gather(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
-        def gather(comm: Communicator) -> None:
-            for output, input in zip(outputs, inputs, strict=True):
-                comm.all_gather(output, input)
-
-        return self._run(opts, outputs, inputs, gather)
+        pairs = zip(outputs, inputs, strict=True)
+        return self._run(opts, outputs, inputs, lambda comm: [comm.all_gather(*pair) for pair in pairs])
 
     def _reduce_scatter(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
         if (op := _reduction(opts, inputs)) is None:
             return None
-
-        def scatter(comm: Communicator) -> None:
-            for output, input in zip(outputs, inputs, strict=True):
-                comm.reduce_scatter(output, input, op)
-
-        return self._run(opts, outputs, inputs, scatter)
+        pairs = zip(outputs, inputs, strict=True)
+        return self._run(opts, outputs, inputs, lambda comm: [comm.reduce_scatter(*pair, op) for pair in pairs])
 
     def _even(self, single: Any, lists: Any) -> bool:
         """Whether these are one tensor, and one list with its like for each rank."""
@@ -238,6 +226,7 @@ class RoutingGroup(c10d.WrappingGroup):
 
     def abort(self) -> None:
         if self._stream:
-            self._stream.abort()
+            self._stream.comm._dismiss_faults()
+            self._stream.close()
         self._stream = None
         super().abort()

@@ -50,10 +50,6 @@ class CommStream:
         self._open = False
         self.comm.close()
 
-    def abort(self) -> None:
-        self.comm._dismiss_faults()
-        self.close()
-
 
 class _SyncWork(dist.Work):
     """A call on the caller's own stream needs no wait. NCCL gives None for it, which C++ cannot take from Python."""
