@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from kernel_diff import ROOT, machine_code, main, renumbered
+from kernel_compare import ROOT, machine_code, main, renumbered
 
 from warploom.runtime.compiler import Kernel, compile_kernel
 
