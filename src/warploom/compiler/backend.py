@@ -8,8 +8,8 @@ from torch.fx import GraphModule
 
 from warploom.compiler.fusion.attention import replace_attention
 from warploom.compiler.fusion.layouts import CONV
+from warploom.compiler.fusion.norms import fix_epsilons
 from warploom.compiler.fusion.outcome import Outcome
-from warploom.compiler.fusion.prepare import drop_empty_masks, fix_epsilons
 from warploom.compiler.fusion.rewrite import rewrite
 from warploom.torch_private import inductor
 
@@ -29,9 +29,8 @@ def compile_and_report(
     graph: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> tuple[Any, list[Outcome]]:
     settings = _DEFAULTS | inductor.settings(mode, options)
-    drop_empty_masks(graph)
     outcomes = replace_attention(graph)
-    fix_epsilons(graph)
+    fix_epsilons(graph.graph)
 
     def fuse(module: GraphModule) -> None:
         outcomes.extend(rewrite(module))

@@ -4,8 +4,9 @@ Importing torch 2.11's Inductor starts CUDA, which a child that is forked later 
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._functorch import config as autograd_config
@@ -47,7 +48,9 @@ def compile_rewritten(
         # A forward graph keeps every value that its backward graph reads, so gradients stay true.
         if not kwargs.get("is_backward"):
             rewrite(module)
-        with config.patch({"max_fusion_size": 1} if _may_misorder_writes(module) else {}), _short_operator_errors():
+        # torch 2.11 describes any unknown operator by all that leads to it, in time exponential in the depth.
+        short_errors = mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target)))
+        with config.patch({"max_fusion_size": 1} if _may_misorder_writes(module) else {}), short_errors:
             return compile_fx.compile_fx_inner(module, *args, **kwargs)
 
     keep = _KeepAttention(settings.get("joint_custom_pre_pass", config.joint_custom_pre_pass))
@@ -82,17 +85,6 @@ def _may_misorder_writes(module: GraphModule) -> bool:
     """When older Inductors fuse CPU loops, they can forget that a write to an input must wait for its readers."""
     writes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     return torch.__version__ < "2.13" and any(node.meta["val"].device.type == "cpu" for node in writes)
-
-
-@contextlib.contextmanager
-def _short_operator_errors() -> Iterator[None]:
-    """torch 2.11 describes any unknown operator by all that leads to it, in time exponential in the depth."""
-    home: Any = OperatorIssue
-    stock, home.operator_str = vars(home)["operator_str"], staticmethod(lambda target, *_: str(target))
-    try:
-        yield
-    finally:
-        home.operator_str = stock
 
 
 def free_cuda_graphs() -> None:

@@ -9,18 +9,26 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
+import warploom.compiler.masks  # noqa: F401  (defines the operators)
 from warploom.compiler.fusion.fast_paths import WRITTEN_OUT
-from warploom.compiler.fusion.nodes import same, same_shape
+from warploom.compiler.fusion.nodes import reachable, same, same_shape
 from warploom.compiler.fusion.outcome import Outcome, fallback_reason
-from warploom.compiler.fusion.prepare import MASKED, SDPA, hides_nothing
 from warploom.ops.attention.dense import AttentionCall, attention
 from warploom.ops.gradients import wanting_gradients
 from warploom.torch_private.tensors import FakeTensor
 
+SDPA = torch.nn.functional.scaled_dot_product_attention
+MASKED = torch.ops.warploom.masked_attention
 _ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 _ANY_LAYOUT = "transpose", "permute", "reshape", "flatten", "contiguous"
 _NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
 _MULTIHEAD = torch.nn.functional.multi_head_attention_forward
+_READERS = (SDPA, MASKED, torch.ops.warploom.key_ranges)
+# Their values are among their argument's.
+_SELECTIONS = (operator.getitem, "expand", "unsqueeze", "contiguous", "detach")
+_ONES = (torch.ones, torch.ones_like, "new_ones")
+_CASTS = ("to", "bool")
+_HARMLESS = (*_SELECTIONS, *_CASTS, operator.add, operator.ge, operator.and_, "new_ones", "size", *_READERS)
 
 
 def attention_fallback_reason(q: Tensor, k: Tensor, v: Tensor) -> str | None:
@@ -64,13 +72,15 @@ def replace_attention(module: GraphModule) -> list[Outcome]:
     for node in list(module.graph.nodes):
         target = getattr(node.target, "overloadpacket", node.target)
         if target is SDPA:
+            if _hides_nothing(node.kwargs.get("attn_mask")):
+                node.update_kwarg("attn_mask", None)
             outcomes.append(Outcome("attention", None, reason=_replace(node)))
         elif target is _MULTIHEAD or target in WRITTEN_OUT:
             node.target = WRITTEN_OUT.get(target, node.target)
             outcomes.append(Outcome("attention", None, reason="it is inside nn.MultiheadAttention"))
         elif target is MASKED or node.target is AttentionCall.overload:
             outcomes.append(Outcome("attention", None))
-            if target is MASKED and hides_nothing(node.args[6]):
+            if target is MASKED and _hides_nothing(node.args[6]):
                 q, k, v, scale, softcap, sinks, _, ranges, _ = node.args
                 call = AttentionCall(q, k, v, scale, softcap, sinks=sinks)
                 node.target, node.args = call.overload, call.flatten()
@@ -143,3 +153,42 @@ def _written_between(node: Node) -> bool:
             return True
         node = node.next
     return False
+
+
+def _hides_nothing(mask: Any) -> bool:
+    """Transformers builds such a mask for a compiled encoder, and any mask rules out the fastest attention kernels."""
+    return _dtype(mask) is torch.bool and _all_ones(mask) and _never_written(mask)
+
+
+def _dtype(node: Any) -> torch.dtype | None:
+    return getattr(_example(node), "dtype", None) if isinstance(node, Node) else None
+
+
+def _all_ones(node: Any) -> bool:
+    if _dtype(node) is None or "out" in node.kwargs:
+        return False
+    if node.target in (*_SELECTIONS, *_CASTS):
+        return _all_ones(node.args[0])
+    if node.target is operator.and_:
+        return all(map(_all_ones, node.args))
+    if node.target is operator.ge:
+        return node.args[1] == 0 and _counts_from_zero(node.args[0])
+    return node.target in _ONES
+
+
+def _counts_from_zero(node: Any) -> bool:
+    if _dtype(node) is not torch.int64 or "out" in node.kwargs:
+        return False
+    if node.target in _SELECTIONS or (node.target is operator.add and node.args[1] == 0):
+        return _counts_from_zero(node.args[0])
+    return node.target is torch.arange and len(node.args) == 1 and not {"start", "end", "step"} & set(node.kwargs)
+
+
+def _never_written(mask: Any) -> bool:
+    """Dynamo's graph still has in-place operations, which could reach the mask through any view of its sources."""
+
+    def related(node: Node) -> list[Node]:
+        inputs = [] if node.target in (*_ONES, torch.arange) else node.all_input_nodes
+        return [other for other in (*inputs, *node.users) if _dtype(other) and other.target not in _READERS]
+
+    return all(user.target in _HARMLESS for node in reachable(mask, related) for user in node.users)

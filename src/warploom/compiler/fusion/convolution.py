@@ -1,31 +1,22 @@
 """Replaces a graph's convolutions, each with the bias, batch norm, residual and activation that follow it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.fx import Graph, Node
 
-from warploom.compiler.fusion.channels import ChannelEpilogue
+from warploom.compiler.fusion import nodes
+from warploom.compiler.fusion.epilogue import EpilogueParser, float_operand
 from warploom.compiler.fusion.layouts import CONV, keep_channels_last
 from warploom.compiler.fusion.matcher import Matcher
-from warploom.compiler.fusion.nodes import Builder, argument, aten, input_index, is_tensor, same, value
+from warploom.compiler.fusion.nodes import FLOATS, argument, aten, input_index, is_number, is_tensor, pairs, same, value
+from warploom.compiler.fusion.norms import base_of
 from warploom.compiler.fusion.outcome import Outcome, convolution_fallback_reason
+from warploom.compiler.fusion.terms import Term
+from warploom.gemm.tracer import Untranslatable
 from warploom.ops.conv.api import ConvCall
+from warploom.ops.conv.reference import BatchNorm
 
-
-class _Fused(NamedTuple):
-    root: Node
-    end: Node  # the node whose value the call gives
-    epilogue: dict[str, Any]  # the operator's arguments, by name
-
-
-class _ConvMatcher(Matcher[_Fused]):
-    def _can_write(self, end: Node) -> bool:
-        return value(end).dtype is self.dtype
-
-    def _layer(self, end: Node, members: set[Node]) -> _Fused:
-        (root,) = self.roots
-        epilogue = ChannelEpilogue(self.terms[end], value(root).shape[1])
-        return _Fused(root, end, epilogue.arguments(self.terms[root], argument(root, 2)))
+_SAME_VALUES = (*nodes.RESHAPES, nodes.CAST, aten.unsqueeze.default, aten.clone.default, aten.alias.default)
 
 
 def rewrite_convolutions(graph: Graph) -> list[Outcome]:
@@ -40,9 +31,9 @@ def rewrite_convolutions(graph: Graph) -> list[Outcome]:
             continue
         if reason := _fallback_reason(node):
             outcomes.append(Outcome("conv2d", _weight_index(argument(node, 1)), reason=reason))
-        elif fused := _ConvMatcher([node], [], order, taken).longest():
+        elif fused := Matcher([node], [], order, taken).longest(_fuse):
             found.append(fused)
-    for end, call in [(fused.end, _emit(fused)) for fused in found]:
+    for end, call in [(end, _emit(end, call)) for end, call in found]:
         end.replace_all_uses_with(call)
     if calls := list(graph.find_nodes(op="call_function", target=CONV)):
         outcomes += [outcome for node in calls for outcome in _describe(node)]
@@ -52,7 +43,7 @@ def rewrite_convolutions(graph: Graph) -> list[Outcome]:
 
 
 def _fallback_reason(node: Node) -> str | None:
-    x, weight, _, stride, padding, dilation, transposed, _, groups = map(lambda i: argument(node, i), range(9))
+    x, weight, _, stride, padding, dilation, transposed, _, groups = nodes.named_arguments(node).values()
     if any(type(number) is not int for number in (*stride, *padding, *dilation, groups)):
         return "its stride, padding, dilation or groups are dynamic"
     if any(same(size, 0) for size in (*value(x).shape, *value(node).shape)):
@@ -71,27 +62,35 @@ def _padded(x: Node, padding: list[int]) -> tuple[Any, list[int]]:
     return x, sides
 
 
-def _emit(fused: _Fused) -> Node:
-    build = Builder(fused.end)
-    x, weight, _, stride, padding, dilation = (argument(fused.root, index) for index in range(6))
+def _fuse(matcher: Matcher, end: Node) -> tuple[Node, ConvCall]:
+    """A node, and the call that gives its value."""
+    if value(end).dtype is not matcher.dtype:
+        raise Untranslatable("a result of another dtype")
+    (root,) = matcher.roots
+    x, weight, bias, stride, padding, dilation, *_ = nodes.named_arguments(root).values()
     x, sides = _padded(x, padding)
-    call = ConvCall(x, weight, channels_last=True, **fused.epilogue)
+    call = ConvCall(x, weight, bias=_source(bias), channels_last=True)
     call.stride, call.padding, call.dilation = (stride[0], stride[-1]), tuple(sides), (dilation[0], dilation[-1])
+    _ChannelEpilogue(matcher.terms[end], value(root).shape[1]).fill(call, matcher.terms[root])
+    return end, call
 
-    def flat(vector: Node | None) -> Node | None:
-        return build.call(aten.reshape.default, vector, [-1]) if vector and value(vector).dim() != 1 else vector
 
-    call = call.with_tensors((x, weight, call.residual, *map(flat, call.vectors())))
+def _emit(end: Node, call: ConvCall) -> Node:
+    build = nodes.Builder(end)
+    call = call.with_tensors((call.x, call.weight, call.residual, *map(build.vector, call.vectors())))
     node = build.call(CONV, *call.flatten())
-    node.meta["val"] = value(fused.end)  # eager's strides, until the layouts are chosen
+    node.meta["val"] = value(end)  # eager's strides, until the layouts are chosen
     return node
+
+
+def _has_elements(node: Any, count: Any) -> bool:
+    return is_tensor(node) and same(value(node).numel(), count)
 
 
 def _weight_index(weight: Node) -> int | None:
     """Also of a weight that is standardised or masked on every call."""
-    found, count = [weight], value(weight).numel()
-    for node in found:
-        found += [n for n in node.all_input_nodes if is_tensor(n) and same(value(n).numel(), count) and n not in found]
+    count = value(weight).numel()
+    found = nodes.reachable(weight, lambda node: (n for n in node.all_input_nodes if _has_elements(n, count)))
     return next((index for index in map(input_index, found) if index is not None), None)
 
 
@@ -114,3 +113,80 @@ def _describe(node: Node) -> list[Outcome]:
     if norm:
         outcomes.append(Outcome("batch_norm", input_index(norm.weight or norm.mean), ("inside the convolution",)))
     return outcomes
+
+
+def _source(node: Any) -> Any:
+    """A vector as it was before any reshape, cast or product with 1. The kernel reads every float dtype."""
+    while isinstance(node, Node):
+        earlier = [a for a, b in pairs(node, "mul") if is_number(b) and b == 1]
+        earlier += node.args[:1] if node.target in _SAME_VALUES else ()
+        if not (earlier and is_tensor(earlier[0]) and value(earlier[0]).dtype in FLOATS):
+            break
+        if value(node).element_size() < value(earlier[0]).element_size() and not nodes.stored_in(node):
+            break  # the wider value may be inside another call
+        node = earlier[0]
+    return node
+
+
+class _ChannelEpilogue(EpilogueParser):
+    def __init__(self, result: Term, filters: Any) -> None:
+        super().__init__(result)
+        self.filters = filters
+
+    def fill(self, call: Any, h: Term) -> None:
+        """Give the call the arguments that take its convolution `h` to the result."""
+        if not call.bias and not self._frozen_norm(h):
+            h, call.scale = self._with_vector(h, "mul")
+            h, call.bias = self._with_vector(h, "add")
+        h, call.batch_norm = self._batch_norm(h) or self._frozen_norm(h) or (h, None)
+        user, other = self._step(h, "add")
+        if user and float_operand(other):
+            h, call.residual = user, float_operand(other)
+        h, call.activation = self._activated(h)
+        if h is not self.result:
+            raise Untranslatable("more than the kernel does")
+
+    def _with_vector(self, h: Term, name: str) -> tuple[Term, Any]:
+        """The next step and its vector, if it is this operation with one value for each filter. Otherwise h."""
+        user, other = self._step(h, name)
+        operand = float_operand(other)
+        if not (user and operand) or (name == "sub" and user.args[0] is not h):
+            return h, None
+        shape = value(operand).shape
+        fits = nodes.same_shape(shape, (self.filters, 1, 1)) or nodes.same_shape(shape, (1, self.filters, 1, 1))
+        return (user, _source(operand)) if fits else (h, None)
+
+    def _vector(self, item: Any) -> Any:
+        node = _source(item)
+        return node if _has_elements(node, self.filters) and value(node).dtype in FLOATS else None
+
+    def _spread(self, factor: Any) -> dict[str, Any] | None:
+        """If the factor is 1 / sqrt(var + eps)."""
+        for var, eps in pairs(_source(base_of(_source(factor), -0.5)), "add"):
+            if self._vector(var) and is_number(eps) and eps >= 0:
+                return {"var": self._vector(var), "eps": float(eps)}
+        return None
+
+    def _batch_norm(self, h: Term) -> tuple[Term, BatchNorm] | None:
+        """(h - mean) / sqrt(var + eps) * gain + shift, as PyTorch decomposes it."""
+        h, mean = self._with_vector(h, "sub")
+        h, factor = self._with_vector(h, "mul")
+        if not (mean and (spread := self._spread(factor))):
+            return None
+        h, gain = self._with_vector(h, "mul")
+        h, shift = self._with_vector(h, "add")
+        return h, BatchNorm(mean, weight=gain, bias=shift, **spread)
+
+    def _frozen_norm(self, h: Term) -> tuple[Term, BatchNorm] | None:
+        """h * scale + (shift - mean * scale), where scale is gain / sqrt(var + eps), as detectors write it."""
+        h, scale = self._with_vector(h, "mul")
+        h, offset = self._with_vector(h, "add")
+        if not (scale and offset) or nodes.name_of(offset) != "sub" or offset.kwargs:
+            return None
+        shift, product = offset.args
+        means = [mean for mean, other in pairs(_source(product), "mul") if _source(other) is scale]
+        for gain, factor in pairs(scale, "mul") if means else ():
+            mean, weight, bias = map(self._vector, (means[0], gain, shift))
+            if mean and weight and bias and (spread := self._spread(factor)):
+                return h, BatchNorm(mean, weight=weight, bias=bias, **spread)
+        return None

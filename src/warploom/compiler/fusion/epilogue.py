@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from warploom.compiler.fusion import nodes
 from warploom.compiler.fusion.layer import Block, Gemm, Layer
-from warploom.compiler.fusion.nodes import is_number, is_vector, value
+from warploom.compiler.fusion.matcher import CASTS, Matcher
+from warploom.compiler.fusion.nodes import CAST, FLOATS, is_number, is_vector, same_shape, value
 from warploom.compiler.fusion.terms import OPERAND, PART, Term, to_program
 from warploom.gemm.tracer import Untranslatable
-from warploom.ops.linear.api import MAX_OPERANDS
+from warploom.ops.linear.api import MAX_OPERANDS, LinearCall
 from warploom.runtime.checks import ACTIVATIONS
 
 
@@ -38,14 +40,10 @@ class EpilogueParser:
         return h, None
 
 
-class GemmEpilogue(EpilogueParser):
-    def __init__(self, layer: Layer, result: Term) -> None:
-        super().__init__(result)
-        self.layer = layer
-
-    def fill(self, gemms: dict[Term, Gemm]) -> None:
-        """For GEMMs of the graph's own. Two of them, or the halves of one, must meet in a gate."""
-        layer = self.layer
+class _GemmEpilogue(EpilogueParser):
+    def fill(self, layer: Layer, gemms: dict[Term, Gemm]) -> Term:
+        """Returns the term that the arguments reach. Two GEMMs, or the halves of one, must meet in a gate."""
+        call: Any = layer.call
         sides = [self._biased(term, gemm) for term, gemm in gemms.items()]
         if len(sides) == 1:
             h, block = sides[0]
@@ -54,27 +52,20 @@ class GemmEpilogue(EpilogueParser):
                 sides = [(term, block._replace(half=term.args[1])) for term in users]
         activated = [(*self._activated(h), block) for h, block in sides]
         activated.sort(key=lambda side: (side[1] is None, side[2].half or 0))
-        h, layer.activation, _ = activated[0]
+        h, call.activation, _ = activated[0]
         layer.blocks = [block for _, _, block in activated]
-        if layer.gated:
-            h = self._gate(h, sides, layer.blocks)
+        if len(sides) == 2:
+            h, call.gated = self._gate(h, sides, layer.blocks), True
 
         user, other = self._step(h, "mul")
         if user and is_number(other):
-            h, layer.scale = user, float(other)
+            h, call.factor = user, float(other)
         elif user and is_vector(float_operand(other), value(layer.end).shape[-1]):
-            h, layer.scale = user, float_operand(other)
+            h, call.scale = user, float_operand(other)
         user, other = self._step(h, "add")
         if user and float_operand(other):
-            h, layer.residual = user, float_operand(other)
-        self.finish(h)
-
-    def finish(self, h: Term) -> None:
-        """Whatever remains is a program."""
-        if h is not self.result:
-            self.layer.program, self.layer.operands = to_program(self.result, h)
-        if len(self.layer.operands) > MAX_OPERANDS:
-            raise Untranslatable("too many operands")
+            h, call.residual = user, float_operand(other)
+        return h
 
     def _biased(self, h: Term, gemm: Gemm) -> tuple[Term, Block]:
         user, other = self._step(h, "add")
@@ -95,3 +86,52 @@ class GemmEpilogue(EpilogueParser):
 def float_operand(item: Any) -> Node | None:
     is_operand = isinstance(item, Term) and item.name == OPERAND
     return item.args[0] if is_operand and value(item.args[0]).is_floating_point() else None
+
+
+def fuse_linear(matcher: Matcher, end: Node) -> Layer:
+    root, result, gemms = matcher.roots[0], matcher.terms[end], matcher.gemms
+    if end not in matcher.roots and not _can_write(end):
+        raise Untranslatable("a result that the kernel should not write")
+    while result.name == CASTS[value(end).dtype] and value(end).dtype is not torch.float32:
+        result = result.args[0]  # the kernel rounds as it stores
+    call = LinearCall(None) if gemms else LinearCall.from_node(root)  # type: ignore[arg-type]
+    layer = Layer(call, end, matcher.frames[end])
+    h = _GemmEpilogue(result).fill(layer, gemms) if gemms else matcher.terms[root]
+    if h is not result:  # whatever remains is a program
+        call.program, call.operands = to_program(result, h)
+    if len(call.operands) > MAX_OPERANDS:
+        raise Untranslatable("too many operands")
+    if gemms:
+        _choose_frame(layer, matcher)
+    return layer
+
+
+def _can_write(end: Node) -> bool:
+    upcasts = end.target is CAST and value(end).dtype is torch.float32
+    if upcasts and any(user.op != "output" for user in nodes.readers(end)):
+        return False  # Inductor upcasts as it reads, with half the traffic
+    return value(end).dtype in FLOATS and nodes.is_contiguous(value(end))
+
+
+def _choose_frame(layer: Layer, matcher: Matcher) -> None:
+    """The call sees x as a matrix, unless an operand broadcasts over some of the leading dimensions only."""
+    wanted, members = {layer.call.residual, *layer.call.operands}, matcher.ancestors(layer.end)
+    reads = [(node, item) for node in matcher.terms if node in members for item in matcher.reads.get(node, ())]
+    reads = [(node, item) for node, item in reads if item in wanted]
+    flat = value(matcher.roots[0]).dim() == 2
+    pins = []
+    for reader, operand in reads:
+        tensor = value(operand)
+        if tensor.dim() <= 1 or (tensor.dim() == 2 and nodes.same(tensor.shape[0], 1)):
+            continue
+        whole = same_shape(tensor.shape[:-1], value(reader).shape[:-1]) and nodes.has_one_row_stride(tensor)
+        if flat and whole:
+            layer.flattened.add(operand)
+        else:
+            pins.append((reader, operand))
+    if not pins:
+        return
+    shape, layer.frame = value(pins[0][0]).shape, matcher.frames[pins[0][0]]
+    agree = all(same_shape(value(node).shape, shape) and item not in layer.flattened for node, item in pins)
+    if not agree or (layer.frame is not None and layer.end_frame is None):
+        raise Untranslatable("operands that broadcast in different shapes")

@@ -1,26 +1,15 @@
 """One future call of the linear operator: read from a GEMM in the graph, and written back as one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from warploom.compiler.fusion.nodes import (
-    RESHAPES,
-    Builder,
-    argument,
-    aten,
-    fixed,
-    is_tensor,
-    origin,
-    same,
-    same_shape,
-    value,
-)
+from warploom.compiler.fusion import nodes
+from warploom.compiler.fusion.nodes import RESHAPES, Builder, argument, aten, fixed, is_tensor, same, same_shape, value
 from warploom.compiler.fusion.norms import FoundNorm
 from warploom.formats.format import ROWS
-from warploom.formats.packed import PackedWeight
-from warploom.gemm.program import Program
+from warploom.formats.packed import PackedWeight, format_of
 from warploom.ops.linear.api import LinearCall
 from warploom.ops.norm.api import Norm, NormCall
 
@@ -49,11 +38,11 @@ class Gemm(NamedTuple):
     @property
     def family(self) -> Any:
         """What GEMMs must share to become one call."""
-        return origin(self.x), isinstance(self.weight, PackedWeight) and (self.weight.format, self.fast_accumulation)
+        return nodes.origin(self.x), format_of(self.weight), self.fast_accumulation
 
 
 def packed_weights(node: Node) -> tuple[Any, ...]:
-    """Of a call of the linear operator. None if they are dense."""
+    """Those of a call of the linear operator, which has none if its weights are dense."""
     weights = LinearCall.from_node(node).weights if node.target is LINEAR else ()
     return tuple(weight for weight in weights if isinstance(weight, PackedWeight))
 
@@ -103,30 +92,22 @@ class Block(NamedTuple):
 
 @dataclass(eq=False)
 class Layer:
-    root: Node  # a GEMM, or a call that the user made
+    call: LinearCall  # the user's own, or only the epilogue of the blocks. It has nodes in place of tensors
     end: Node  # the node whose value the call gives
     end_frame: Frame = None
     frame: Frame = None  # the one in which the operands broadcast
     blocks: list[Block] = field(default_factory=list)  # none for the user's call, two for a gate
-    activation: str | None = None
-    scale: Node | float | None = None
-    residual: Node | None = None
-    program: Program | None = None
-    operands: list[Node] = field(default_factory=list)
     flattened: set[Node] = field(default_factory=set)  # operands with a value for every element, which follow the frame
-
-    @property
-    def gated(self) -> bool:
-        return len(self.blocks) == 2
 
     def epilogue_labels(self) -> list[str]:
         """What happens after the bias."""
+        call = self.call
         present = {
-            str(self.activation): self.activation,
-            "gate": self.gated,
-            "scale": self.scale is not None,
-            "residual": self.residual,
-            "epilogue": self.program,
+            str(call.activation): call.activation,
+            "gate": call.gated,
+            "scale": call.scale or call.factor is not None,
+            "residual": call.residual,
+            "epilogue": call.program,
         }
         return [label for label, there in present.items() if there]
 
@@ -140,13 +121,9 @@ def emit(layers: list[Layer], norm: FoundNorm | None) -> dict[Node, Node]:
     def framed(node: Any) -> Any:
         return build.reshape(node, (-1,) if frame is None else frame) if node in first.flattened else node
 
-    if first.blocks:
-        call = _new_call(build, layers, norm, frame)
-        call.residual = framed(first.residual)
-    else:
-        call = LinearCall.from_node(first.root)
-    call.program, call.out_dtype = first.program, value(first.end).dtype
-    call.operands = tuple(map(framed, first.operands))
+    call = _with_gemms(build, layers, norm, frame) if first.blocks else first.call
+    call.residual, call.operands = framed(call.residual), tuple(map(framed, call.operands))
+    call.out_dtype = value(first.end).dtype
     result = build.call(LINEAR, *call.flatten())
     replacements, start = {}, 0
     for layer in layers:
@@ -166,31 +143,24 @@ def emit_norm(norm: FoundNorm) -> Node:
 
 
 def _norm(build: Builder, norm: FoundNorm) -> Norm:
-    weight: Any = build.vector(norm.weight)
-    bias: Any = build.vector(norm.bias)
-    return Norm(norm.centre, weight, bias, norm.eps, norm.offset)
+    return Norm(norm.centre, build.vector(norm.weight), build.vector(norm.bias), norm.eps, norm.offset)
 
 
-def _new_call(build: Builder, layers: list[Layer], norm: FoundNorm | None, frame: Frame) -> LinearCall:
-    """It has no constant_weight: a graph's input may have been written by the kernel just before it."""
-    first = layers[0]
-    blocks = [block for layer in layers for block in layer.blocks]
+def _with_gemms(build: Builder, layers: list[Layer], norm: FoundNorm | None, frame: Frame) -> LinearCall:
+    """The call has no constant_weight: a graph's input may have been written by the kernel just before it."""
+    call, blocks = layers[0].call, [block for layer in layers for block in layer.blocks]
     if [block.half for block in blocks] == [0, 1]:
         blocks = [blocks[0]._replace(half=None)]
     # A matrix, as for Inductor's own GEMMs: reshaping fixes a row-major layout where it would be free to choose.
-    x: Any = blocks[0].gemm.x if norm is None else build.reshape(norm.x, (-1,))
+    x = blocks[0].gemm.x if norm is None else build.reshape(norm.x, (-1,))
     weights, biases = zip(*(_block(build, block) for block in blocks), strict=True)
-    scale: Any = build.vector(first.scale) if isinstance(first.scale, Node) else None
-    x = x if frame is None else build.reshape(x, frame)
-    return LinearCall(
-        x,
+    return replace(
+        call,
+        x=x if frame is None else build.reshape(x, frame),
         weights=weights,
         biases=biases if any(biases) else (),
         norm=_norm(build, norm) if norm else None,
-        activation=first.activation,
-        gated=first.gated,
-        scale=scale,
-        factor=None if isinstance(first.scale, Node) else first.scale,
+        scale=build.vector(call.scale),
         fast_accumulation=blocks[0].gemm.fast_accumulation,
     )
 

@@ -10,17 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from warploom.compiler.fusion.nodes import (
-    RESHAPES,
-    Builder,
-    aten,
-    hint,
-    is_alias,
-    name_of,
-    reads_storage,
-    same_shape,
-    value,
-)
+from warploom.compiler.fusion import nodes
+from warploom.compiler.fusion.nodes import RESHAPES, Builder, aten, hint, is_alias, name_of, same_shape, value
 from warploom.ops.conv.api import ConvCall
 from warploom.torch_private.dispatcher import enable_python_dispatcher
 from warploom.torch_private.pytree import tensors_in
@@ -61,7 +52,7 @@ def _minds_strides(node: Node) -> bool:
         return False
     if getattr(node.target, "namespace", None) not in ("aten", "prims") and node.target is not CONV:
         return True
-    if reads_storage(node) or name_of(node) in _ASK_LAYOUT or node.meta.get("unbacked_bindings"):
+    if nodes.reads_storage(node) or name_of(node) in _ASK_LAYOUT or node.meta.get("unbacked_bindings"):
         return True
     if "attention" in (name_of(node) or ""):  # PyTorch chose the kernel for eager's strides, and it trusts them
         return True

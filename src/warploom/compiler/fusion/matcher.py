@@ -1,16 +1,16 @@
-"""Finds how much of the element-wise work after a GEMM can move into its kernel."""
+"""Finds how much of the element-wise work after a GEMM or a convolution can move into its kernel."""
 
 import contextlib
 import heapq
 import operator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
 
 from warploom.compiler.fusion import nodes
-from warploom.compiler.fusion.epilogue import GemmEpilogue
-from warploom.compiler.fusion.layer import Frame, Gemm, Layer
+from warploom.compiler.fusion.layer import LINEAR, Frame, Gemm
 from warploom.compiler.fusion.nodes import CAST, FLOATS, argument, fixed, is_tensor, name_of, same_shape, value
 from warploom.compiler.fusion.terms import GEMM, OPERAND, PART, Term, recognised
 from warploom.gemm.program import PRIMITIVES
@@ -18,7 +18,7 @@ from warploom.gemm.tracer import ALIASES, COMPOSITES, Untranslatable
 from warploom.runtime.arguments import C_TYPES
 
 _DTYPES = (*FLOATS, torch.bool)
-_CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.bool: "bool"}
+CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.bool: "bool"}
 _MOST_NODES = 128
 Found = TypeVar("Found")
 
@@ -48,8 +48,8 @@ def _half(node: Node) -> int | None:
     return index if halved else None
 
 
-class Matcher(Generic[Found]):
-    """The element-wise nodes that follow some roots, as terms. A subclass says what call they can become."""
+class Matcher:
+    """The element-wise nodes that follow a GEMM, a pair that may be a gate, a user's own call or a convolution."""
 
     def __init__(self, roots: list[Node], gemms: list[Gemm], order: dict[Node, int], taken: set[Node]) -> None:
         self.roots, self.order, self.taken = roots, order, taken
@@ -61,16 +61,19 @@ class Matcher(Generic[Found]):
         self.reads: dict[Node, list[Node]] = {}  # the operands of each member
         self.pulled: set[Node] = set()
 
-    def longest(self) -> Found | None:
-        """The layer that takes in the most nodes, which are then marked as taken."""
+    def longest(self, fuse: Callable[["Matcher", Node], Found]) -> Found | None:
+        """The call that takes in the most nodes, which are then marked as taken.
+
+        fuse: makes the call that gives a node's value, or raises Untranslatable.
+        """
         self._grow()
         for end in reversed(self.terms):
-            members = self._ancestors(end)
+            members = self.ancestors(end)
             if self._can_end(end, members):
                 with contextlib.suppress(Untranslatable):
-                    layer = self._layer(end, members)
+                    found = fuse(self, end)
                     self.taken |= members | self.pulled
-                    return layer
+                    return found
         return None
 
     def _grow(self) -> None:
@@ -127,7 +130,7 @@ class Matcher(Generic[Found]):
         # As in Inductor, values stay in fp32 through the casts that only mark the edges of PyTorch's operators.
         if not isinstance(term, Term):
             raise Untranslatable("a cast of a constant")
-        return term if before in FLOATS and after in (torch.float32, self.dtype) else Term(_CASTS[after], term)
+        return term if before in FLOATS and after in (torch.float32, self.dtype) else Term(CASTS[after], term)
 
     def _term(self, item: Any, reader: Node) -> Any:
         """An argument of a member, as a term or a number."""
@@ -150,73 +153,17 @@ class Matcher(Generic[Found]):
         return self.leaves.setdefault(item, Term(OPERAND, item))
 
     def _in_users_epilogue(self, node: Node) -> bool:
-        return False
+        """Arithmetic on the operands alone, which wl.linear would also have done in the kernel."""
+        root = self.roots[0]
+        if self.gemms or root.target is not LINEAR or self.order[node] < self.order[root] or node in self.taken:
+            return False
+        return _translatable(node) and value(node).dtype in (torch.float32, torch.bool) and len(self.pulled) < 16
 
-    def _ancestors(self, end: Node) -> set[Node]:
+    def ancestors(self, end: Node) -> set[Node]:
         return set(nodes.reachable(end, lambda node: filter(self.terms.__contains__, node.all_input_nodes)))
 
     def _can_end(self, end: Node, members: set[Node]) -> bool:
         """No value but the last may be read from outside, which also keeps the operands from depending on the call."""
         if not members.issuperset(self.roots) or any(not members.issuperset(n.users) for n in members - {end}):
             return False
-        return end in self.roots or (is_pointwise(end) and not nodes.keeps_rows(end) and self._can_write(end))
-
-    def _can_write(self, end: Node) -> bool:
-        raise NotImplementedError
-
-    def _layer(self, end: Node, members: set[Node]) -> Found:
-        raise NotImplementedError
-
-
-class GemmMatcher(Matcher[Layer]):
-    """After one GEMM, a pair that may be a gate, or a user's own call."""
-
-    def _in_users_epilogue(self, node: Node) -> bool:
-        """Arithmetic on the operands alone, which wl.linear would also have done in the kernel."""
-        if self.gemms or self.order[node] < self.order[self.roots[0]] or node in self.taken:
-            return False
-        return _translatable(node) and value(node).dtype in (torch.float32, torch.bool) and len(self.pulled) < 16
-
-    def _can_write(self, end: Node) -> bool:
-        if value(end).dtype not in FLOATS:
-            return False
-        upcasts = end.target is CAST and value(end).dtype is torch.float32
-        if upcasts and any(user.op != "output" for user in nodes.readers(end)):
-            return False  # Inductor upcasts as it reads, with half the traffic
-        return nodes.is_contiguous(value(end))
-
-    def _layer(self, end: Node, members: set[Node]) -> Layer:
-        layer = Layer(self.roots[0], end, self.frames[end])
-        result = self.terms[end]
-        while result.name == _CASTS[value(end).dtype] and value(end).dtype is not torch.float32:
-            result = result.args[0]  # the kernel rounds as it stores
-        epilogue = GemmEpilogue(layer, result)
-        if self.gemms:
-            epilogue.fill(self.gemms)
-            self._choose_frame(layer, members)
-        else:
-            epilogue.finish(self.terms[self.roots[0]])
-        return layer
-
-    def _choose_frame(self, layer: Layer, members: set[Node]) -> None:
-        """The call sees x as a matrix, unless an operand broadcasts over some of the leading dimensions only."""
-        wanted = {layer.residual, *layer.operands}
-        reads = [(node, item) for node in self.terms if node in members for item in self.reads.get(node, ())]
-        reads = [(node, item) for node, item in reads if item in wanted]
-        flat = value(layer.root).dim() == 2
-        pins = []
-        for reader, operand in reads:
-            tensor = value(operand)
-            if tensor.dim() <= 1 or (tensor.dim() == 2 and nodes.same(tensor.shape[0], 1)):
-                continue
-            whole = same_shape(tensor.shape[:-1], value(reader).shape[:-1]) and nodes.has_one_row_stride(tensor)
-            if flat and whole:
-                layer.flattened.add(operand)
-            else:
-                pins.append((reader, operand))
-        if not pins:
-            return
-        shape, layer.frame = value(pins[0][0]).shape, self.frames[pins[0][0]]
-        agree = all(same_shape(value(node).shape, shape) and item not in layer.flattened for node, item in pins)
-        if not agree or (layer.frame is not None and layer.end_frame is None):
-            raise Untranslatable("operands that broadcast in different shapes")
+        return end in self.roots or (is_pointwise(end) and not nodes.keeps_rows(end))

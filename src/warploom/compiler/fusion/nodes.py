@@ -180,13 +180,11 @@ class Builder:
         node.meta["val"] = target(*map_arg(args, value), **constants)
         return node
 
-    def size(self, node: Node, axis: int) -> Any:
-        known = fixed(value(node).shape[axis])
-        return self.call(aten.sym_size.int, node, axis % value(node).dim()) if known is None else known
-
-    def reshape(self, node: Node, leading: Sequence[Any]) -> Node:
+    def reshape(self, node: Node, leading: Sequence[Any]) -> Any:
         """The same rows under other leading sizes."""
-        return self.call(aten.reshape.default, node, [*leading, self.size(node, -1)])
+        width = fixed(value(node).shape[-1])
+        columns = self.call(aten.sym_size.int, node, value(node).dim() - 1) if width is None else width
+        return self.call(aten.reshape.default, node, [*leading, columns])
 
-    def vector(self, node: Node | None) -> Node | None:
-        return node if node is None or value(node).dim() == 1 else self.reshape(node, [])
+    def vector(self, node: Any) -> Any:
+        return node if node is None or value(node).dim() == 1 else self.call(aten.reshape.default, node, [-1])

@@ -6,19 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
 
-from warploom.compiler.fusion.nodes import (
-    CAST,
-    argument,
-    before_upcast,
-    is_number,
-    is_tensor,
-    is_vector,
-    name_of,
-    pairs,
-    same_shape,
-    value,
-)
+from warploom.compiler.fusion import nodes
+from warploom.compiler.fusion.nodes import argument, before_upcast, is_number, is_tensor, name_of, pairs, value
+
+_ROOTS = (torch.rsqrt, torch.sqrt, torch.pow, operator.pow, "rsqrt", "sqrt", "pow")
 
 
 class FoundNorm(NamedTuple):
@@ -33,6 +26,16 @@ class FoundNorm(NamedTuple):
     @property
     def label(self) -> str:
         return "layer norm" if self.centre else "rms norm"
+
+
+def fix_epsilons(graph: Graph) -> None:
+    """Make epsilons constants again in Dynamo's graph, where dynamic=True turns every Python float into a tensor."""
+    for node in graph.nodes:
+        if node.target in _ROOTS and getattr(argument(node, 0), "target", None) in (operator.add, torch.add, "add"):
+            for item in argument(node, 0).all_input_nodes:
+                number = item.meta.get("example_value")
+                if isinstance(number, torch.SymFloat) and not has_free_unbacked_symbols(number):
+                    guard_scalar(number)
 
 
 def find_norms(graph: Graph) -> Iterator[FoundNorm]:
@@ -99,11 +102,11 @@ def _with_parameters(norm: FoundNorm) -> FoundNorm:
     best = norm
     while len(norm.end.users) == 1:
         (user,) = norm.end.users
-        if not is_tensor(user) or value(user).dtype not in dtypes or not same_shape(value(user).shape, x.shape):
+        if not is_tensor(user) or value(user).dtype not in dtypes or not nodes.same_shape(value(user).shape, x.shape):
             break
         others = [before_upcast(b) for name in ("mul", "add") for a, b in pairs(user, name) if a is norm.end]
-        other = others[0] if others and is_vector(others[0], x.shape[-1]) else None
-        if user.target is CAST or name_of(user) == "clone":
+        other = others[0] if others and nodes.is_vector(others[0], x.shape[-1]) else None
+        if user.target is nodes.CAST or name_of(user) == "clone":
             pass
         elif other is None or value(other).dtype not in dtypes or norm.bias is not None:
             break

@@ -5,19 +5,23 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
 from warploom.compiler.fusion import nodes
 from warploom.compiler.fusion.convolution import rewrite_convolutions
+from warploom.compiler.fusion.epilogue import fuse_linear
 from warploom.compiler.fusion.layer import LINEAR, Gemm, Layer, emit, emit_norm, packed_weights, read_gemm
-from warploom.compiler.fusion.matcher import GemmMatcher, is_pointwise
-from warploom.compiler.fusion.nodes import input_index, origin, readers, same, value
+from warploom.compiler.fusion.matcher import Matcher, is_pointwise
+from warploom.compiler.fusion.nodes import RESHAPES, fixed, input_index, is_alias, origin, readers, same, value
 from warploom.compiler.fusion.norms import FoundNorm, find_norms
 from warploom.compiler.fusion.outcome import Outcome, fallback_reason
-from warploom.compiler.fusion.siblings import group_siblings
 from warploom.formats.packed import parts_of
-from warploom.ops.linear.api import LinearCall
+from warploom.ops.linear.api import MAX_BLOCKS, LinearCall
 from warploom.ops.moe.api import MoeCall
 from warploom.torch_private.inductor import stable_topological_sort
+from warploom.torch_private.tensors import shares_storage
+
+_ALIGNED_COLUMNS = 8  # keeps every slice and its rows on 16 bytes, as attention kernels and TMA need
 
 
 def rewrite(module: GraphModule) -> list[Outcome]:
@@ -28,7 +32,7 @@ def rewrite(module: GraphModule) -> list[Outcome]:
     graph.eliminate_dead_code()
     plan = _Plan(list(graph.nodes))
     plan.find_layers()
-    calls = group_siblings(plan.layers)
+    calls = _group_siblings(plan.layers)
     fused = plan.place_norms(list(find_norms(graph)), calls)
     for call in calls:
         norm = fused.get(call[0])
@@ -92,7 +96,7 @@ class _Plan:
         return self._match([gemm.node], [gemm])
 
     def _match(self, roots: list[Node], gemms: list[Gemm]) -> Layer | None:
-        return GemmMatcher(roots, gemms, self.order, self.taken).longest()
+        return Matcher(roots, gemms, self.order, self.taken).longest(fuse_linear)
 
     def place_norms(self, norms: list[FoundNorm], calls: list[list[Layer]]) -> dict[Layer, FoundNorm]:
         """The norms that join a call, under its first layer. The others get a kernel of their own, or stay."""
@@ -116,7 +120,7 @@ class _Plan:
 
     def _can_stand_alone(self, end: Node) -> bool:
         """Not if Inductor could have fused it with element-wise work that follows."""
-        views = nodes.reachable(end, lambda view: filter(nodes.is_alias, view.users))
+        views = nodes.reachable(end, lambda view: filter(is_alias, view.users))
         if any(is_pointwise(user) and user not in self.taken for view in views for user in view.users):
             return False
         return end not in self.taken and nodes.is_contiguous(value(end))
@@ -149,3 +153,53 @@ def _only_feeds(node: Node, call: list[Layer]) -> bool:
         and all(origin(gemm.x) is origin(node) and value(gemm.x).dim() == 2 for gemm in gemms)
         and all(origin(item) is not origin(node) for item in others)
     )
+
+
+def _group_siblings(layers: list[Layer]) -> list[list[Layer]]:
+    """Every layer, in lists that are one call each. Projections of one input, such as q, k and v, share a call."""
+    calls: list[list[Layer]] = []
+    open_calls: dict[Any, list[Layer]] = {}
+    for layer in layers:
+        key = _merge_key(layer)
+        call = open_calls.get(key, [])
+        biases = {value(item.blocks[0].bias).dtype for item in (*call, layer) if key and item.blocks[0].bias}
+        if key and 0 < len(call) < MAX_BLOCKS and len(biases) <= 1:
+            call.append(layer)
+        else:
+            calls.append([layer])
+            if key:
+                open_calls[key] = calls[-1]
+    return calls
+
+
+def _merge_key(layer: Layer) -> Any:
+    """What a layer must share with those that it joins, or None if it must stay alone."""
+    if len(layer.blocks) != 1 or layer.epilogue_labels():
+        return None
+    gemm, bias, _ = layer.blocks[0]
+    width, result = fixed(gemm.width), value(layer.end)
+    if width is None or width % _ALIGNED_COLUMNS:
+        return None
+    # A computed weight or bias might depend on a sibling's result, and merging the two would make a cycle.
+    if not all(map(nodes.stored_in, filter(None, (*gemm.parts, bias)))):
+        return None
+    if not _survives(layer.end, result.new_empty(*result.shape[:-1], 2 * width)[..., :width]):
+        return None
+    leading = str(value(gemm.x).shape[:-1])
+    return gemm.family, leading, result.dtype, same(value(gemm.parts[0]).stride(0), 1)
+
+
+def _survives(node: Node, sliced: Any) -> bool:
+    """Whether a node's users could take a slice of a wider matrix in its place, with no copy and no visible change."""
+    for user in node.users:
+        if nodes.reads_storage(user):
+            return False
+        if is_alias(user):
+            args, kwargs = map_arg((user.args, user.kwargs), lambda item: sliced if item is node else value(item))
+            target: Any = torch.reshape if user.target in RESHAPES else user.target
+            view = target(*args, **kwargs)
+            if (user.target in RESHAPES and not shares_storage(view, sliced)) or not _survives(user, view):
+                return False
+        elif getattr(user.target, "namespace", None) not in ("aten", "prims", "warploom"):
+            return False  # the graph's output, or another library's operator, which would be given a copy
+    return True

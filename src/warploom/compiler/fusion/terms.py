@@ -78,7 +78,7 @@ def _evaluate(name: str, *args: Any, **kwargs: Any) -> float:
     return _SMOOTH[name](*args, **kwargs)
 
 
-def to_program(term: Term, h: Term) -> tuple[Program, list[Any]]:
+def to_program(term: Term, h: Term) -> tuple[Program, tuple[Any, ...]]:
     """The program that computes `term` from `h`, and the graph nodes that are its operands."""
     rest = [item for item in term.walk(stop=h) if item is not h]
     if any(item.name in (GEMM, PART) for item in rest):
@@ -89,4 +89,4 @@ def to_program(term: Term, h: Term) -> tuple[Program, list[Any]]:
         return term.fold({h: first, **dict(zip(operands, others, strict=True))}, first.trace.call)
 
     program, _ = trace_function(function, [value(item.args[0]) for item in operands])
-    return program, [item.args[0] for item in operands]
+    return program, tuple(item.args[0] for item in operands)
