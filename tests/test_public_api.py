@@ -9,7 +9,7 @@ import torch
 
 import warploom as wl
 from warploom.calibration.model import Calibrated
-from warploom.calibration.report import Report as CalibrationReport
+from warploom.calibration.model import Report as CalibrationReport
 from warploom.comm.call import Reduction
 from warploom.cudagraphs.api import Graphed
 from warploom.engine.request import Request, Result

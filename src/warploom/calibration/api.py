@@ -1,4 +1,4 @@
-"""`wl.calibrate`: trace, measure, choose and build."""
+"""`wl.calibrate`: trace, measure and quantise."""
 
 import itertools
 from collections.abc import Iterable
@@ -9,12 +9,10 @@ from torch import Tensor, nn
 
 from warploom.calibration.arguments import Signature
 from warploom.calibration.batches import Batch, cut, read_batches
-from warploom.calibration.builder import fill, output_error
-from warploom.calibration.choice import choose
-from warploom.calibration.measure import measure
-from warploom.calibration.model import Calibrated
+from warploom.calibration.choice import quantize
+from warploom.calibration.measure import measure, output_error
+from warploom.calibration.model import Calibrated, Report
 from warploom.calibration.original import Original, understood
-from warploom.calibration.report import Report
 from warploom.calibration.trace import trace
 from warploom.torch_private.modules import hooks, uncompiled
 
@@ -67,13 +65,11 @@ def _calibrate(model: nn.Module, signature: Signature, batches: list[Batch], lik
         raise ValueError(f"{type(model).__name__} runs no 2-D convolution that warploom can take{why}")
     first, second = pieces[: len(pieces) // 2] or pieces, pieces[len(pieces) // 2 :]
     records, outputs = measure(network, first, second, like.device)
-    codings, reasons = choose(network, records)
-    fill(network, records, codings, like)
+    reasons = quantize(network, records, like)
     report = Report(
         type(model).__name__,
         sum(piece.images for piece in pieces),
         output_error(network.module, second, outputs, like.device),
         {name: each if isinstance(each, str) else reasons.get(name) for name, each in network.convolutions.items()},
     )
-    original = Original(model, signature, batches[0], like, meaning)
-    return Calibrated(network.module, signature, like, report, original)
+    return Calibrated(network.module, report, Original(model, signature, batches[0], like, meaning))

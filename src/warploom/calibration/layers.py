@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from warploom.calibration.patterns import Window
+from warploom.calibration.patterns import Layer
 from warploom.ops.conv.api import ConvCall
 from warploom.ops.dispatch import dispatch
 from warploom.runtime.precision import exact_dtype
@@ -33,9 +33,9 @@ class Convolution(Stored):
     scale: Tensor
     bias: Tensor
 
-    def __init__(self, window: Window, activation: str | None, weight: Tensor, scale: Tensor, bias: Tensor) -> None:
+    def __init__(self, layer: Layer, weight: Tensor, scale: Tensor, bias: Tensor) -> None:
         super().__init__()
-        (self.stride, self.padding, self.dilation), self.activation = window, activation
+        self.window, self.activation = layer.window, layer.activation
         self.register_buffer("weight", weight.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format))
         self.register_buffer("scale", scale)
         self.register_buffer("bias", bias)
@@ -48,9 +48,7 @@ class Convolution(Stored):
             residual,
             self.scale,
             self.bias,
-            stride=self.stride,
-            padding=self.padding,
-            dilation=self.dilation,
+            **self.window,
             activation=self.activation,
             channels_last=True,
             residual_scale=self.residual_scale,

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from warploom.calibration.batches import Piece
+from warploom.calibration.layers import Convolution
 from warploom.calibration.network import Activation, Network
 from warploom.calibration.trace import placed
 from warploom.compiler.fusion.nodes import aten
@@ -48,13 +49,13 @@ class Record:
         return margin * largest * (own / largest).clamp(min=_QUIETEST) ** share
 
 
-def centred(output: Tensor) -> Tensor:
+def _centred(output: Tensor) -> Tensor:
     """Without each image's mean, which in logits may be large and says nothing."""
     rows = output.float().flatten(1) if output.dim() > 1 else output.float().reshape(-1, 1)
     return rows - rows.mean(1, keepdim=True) if rows.shape[1] > 1 else rows
 
 
-def run_in_fp32(interpreter: Interpreter, piece: Piece, device: torch.device) -> list[Tensor]:
+def _run_in_fp32(interpreter: Interpreter, piece: Piece, device: torch.device) -> list[Tensor]:
     """The floating-point outputs. A model may write to its inputs, so it gets copies."""
     like, interpreter.extra_traceback = torch.empty(0, dtype=torch.float32, device=device), False
     results = interpreter.run(like, *(placed(tensor, like).clone() for tensor in piece.tensors))
@@ -81,7 +82,7 @@ class _Exact(Interpreter):
             return x
         if use := self.network.uses.get(node):
             layer, (residual,) = use.layer, others
-            sums = convolve(x, layer.weight, *layer.window, 1)
+            sums = convolve(x, layer.weight, groups=1, **layer.window)
             h = torch.addcmul(layer.bias[:, None, None], sums, layer.scale[:, None, None])
             h = h if residual is None else h + residual
             h = PRIMITIVES[layer.activation].reference(h) if layer.activation else h
@@ -102,13 +103,13 @@ def measure(
     """Each activation's record, and the outputs for the second half."""
     exact, records, outputs = _Exact(network), dict[Activation, Record](), []
     for piece in first:
-        run_in_fp32(exact, piece, device)
+        _run_in_fp32(exact, piece, device)
         exact.extend_ranges(records)
     ranges = {activation: record.ranges() for activation, record in records.items()}
     random, images = torch.Generator().manual_seed(0), sum(piece.images for piece in second)
     for piece in second:
         with torch.enable_grad():
-            results = run_in_fp32(exact, piece, device)
+            results = _run_in_fp32(exact, piece, device)
             gradients = _gradients(results, [t for seen in exact.seen.values() for t in seen[:2]], random)
         exact.extend_ranges(records)
         outputs.append([result.detach() for result in results])
@@ -130,7 +131,7 @@ def measure(
 
 def _gradients(outputs: list[Tensor], inputs: list[Tensor], random: torch.Generator) -> list[Tensor]:
     """Each output counts alike, whatever its size."""
-    rows = [centred(output) for output in outputs if output.requires_grad]
+    rows = [_centred(output) for output in outputs if output.requires_grad]
     if not rows:
         raise ValueError(
             "no floating-point output of the model follows smoothly from its convolutions, so their errors cannot be "
@@ -155,3 +156,28 @@ def _clipping(values: Tensor, gradient: Tensor, ranges: Tensor) -> Tensor:
     peaks, limits = values[where], ranges[:, where[1]]
     effects = (peaks.clamp(-limits, limits) - peaks) * gradient[where]
     return (effects @ torch.nn.functional.one_hot(where[0], len(values)).to(effects)).square().sum(1)
+
+
+class _Simulated(Interpreter):
+    """The operator's reference, with sums in fp32, so that calibration compiles no kernel."""
+
+    def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self.fetch_attr(target)
+        if not isinstance(module, Convolution):
+            return module(*args)
+        call = module.call(*args)
+        return dataclasses.replace(call, x=call.x.float(), weight=call.weight.float()).reference()
+
+
+def output_error(
+    module: GraphModule, pieces: Sequence[Piece], exact: list[list[Tensor]], device: torch.device
+) -> float:
+    """The root mean square, relative to that of the outputs in fp32."""
+    simulated, squares = _Simulated(copy.deepcopy(module).float()), []
+    for piece, wanted in zip(pieces, exact, strict=True):
+        pairs = zip(_run_in_fp32(simulated, piece, device), wanted, strict=True)
+        # An output whose shape depends on the data, as a detector's boxes do, counts as all wrong if that changes.
+        gaps = [(a - b if a.shape == b.shape else b, b) for a, b in pairs]
+        squares.append([[float(_centred(each).square().sum()) for each in pair] for pair in gaps])
+    errors, powers = torch.tensor(squares).sum(0).T
+    return float((errors / powers.clamp(min=1e-30)).mean().sqrt())

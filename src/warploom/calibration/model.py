@@ -1,4 +1,4 @@
-"""The module that `wl.calibrate` returns, its casts and its state dict."""
+"""The module that `wl.calibrate` returns, its report, its casts and its state dict."""
 
 import dataclasses
 import json
@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from warploom.calibration.arguments import Arguments, Signature
+from warploom.calibration.arguments import Arguments
 from warploom.calibration.layers import Conversion, Convolution
 from warploom.calibration.network import HOME
 from warploom.calibration.original import Original, same_but_for_rounding
 from warploom.calibration.outline import Step, difference
-from warploom.calibration.report import Report
 from warploom.ops import gradients
 from warploom.torch_private.pytree import tree_unflatten
 from warploom.torch_private.tracing import refuse_tangents
@@ -22,17 +21,53 @@ from warploom.torch_private.tracing import refuse_tangents
 _VERSION = 2  # of the state dict
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `wl.calibrate` did to each convolution."""
+
+    _model: str
+    _images: int
+    _error: float
+    _reasons: dict[str, str | None]  # by convolution, and None for an 8-bit one
+
+    def as_dict(self) -> dict[str, Any]:
+        """The report as plain data: model, images, error, quantized (names) and unquantized (name and reason).
+
+        `error` is the RMS error of the output on the later half of the images, relative to the fp32 output's RMS.
+        """
+        return {
+            "model": self._model,
+            "images": self._images,
+            "error": self._error,
+            "quantized": [name for name, reason in self._reasons.items() if not reason],
+            "unquantized": [{"name": name, "reason": reason} for name, reason in self._reasons.items() if reason],
+        }
+
+    def __repr__(self) -> str:
+        reasons = list(self._reasons.values())
+        lines = [
+            f"{self._model}: {reasons.count(None)} of {len(reasons)} convolutions are 8-bit",
+            f"Calibrated on {self._images} image{'s' * (self._images != 1)}. On the later half, the output differs "
+            f"from fp32's by {self._error:.1%}.",
+        ]
+        for reason in dict.fromkeys(filter(None, reasons)):
+            lines += [
+                "",
+                f"Not 8-bit: {reason}",
+                *(f"  {name}" for name, why in self._reasons.items() if why == reason),
+            ]
+        return "\n".join(lines)
+
+
 class Calibrated(nn.Module):
     """Called like the model that it was made from. `report` says which convolutions are 8-bit."""
 
     _like: Tensor  # empty, and so only tells the graph where `to` has taken the model
 
-    def __init__(
-        self, network: GraphModule, signature: Signature, like: Tensor, report: Report, original: Original
-    ) -> None:
+    def __init__(self, network: GraphModule, report: Report, original: Original) -> None:
         super().__init__()
-        self._network, self.report, self._signature, self._original = network, report, signature, original
-        self.register_buffer("_like", like, persistent=False)
+        self._network, self.report, self._signature, self._original = network, report, original.signature, original
+        self.register_buffer("_like", original.like, persistent=False)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

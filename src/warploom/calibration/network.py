@@ -22,7 +22,6 @@ HOME = "calibrated"  # the module that holds ours
 class Activation:
     """A tensor that a layer writes or that enters from the rest of the model. Max pooling leaves it the same one."""
 
-    node: Node
     channels: int
     pooled: int = 0  # values that pooling reads and writes
 
@@ -46,7 +45,7 @@ class Stream:
 
 
 class Network:
-    """Until `builder` fills them in, the layers, entries and exits in its graph are empty modules."""
+    """Until `quantize` fills them in, the layers, entries and exits in its graph are empty modules."""
 
     def __init__(self, module: GraphModule, like: Tensor) -> None:
         self.module, self.graph = module, module.graph
@@ -85,7 +84,7 @@ class Network:
     def _read(self, node: Node, before: Node) -> tuple[Node, Activation]:
         if node not in self._stored:
             entry = self._call(before, "entry", nn.Module(), node)
-            self.entries[entry] = Activation(entry, shape_of(node)[1])
+            self.entries[entry] = Activation(shape_of(node)[1])
             self._stored[node] = entry, self.entries[entry]
         return self._stored[node]
 
@@ -100,7 +99,7 @@ class Network:
         x, reads = self._read(source, end)
         residual, adds = self._read(argument(layer.sum, layer.side), end) if layer.sum else (None, None)
         node = self._call(end, "convolution", nn.Module(), x, residual)
-        out = Activation(node, len(layer.weight))
+        out = Activation(len(layer.weight))
         self.uses[node] = Use(layer, reads, adds, out, (math.prod(shape_of(source)), math.prod(shape_of(end))))
         self._replace(end, node, out)
 

@@ -35,7 +35,7 @@ class Meaning(NamedTuple):
 class Original:
     def __init__(self, model: nn.Module, signature: Signature, batch: Batch, like: Tensor, meaning: Meaning) -> None:
         self._model, self._batch = _with_tensors(model, batch, _hollow)
-        self._signature, self._like, self.meaning = signature, like, meaning
+        self.signature, self.like, self.meaning = signature, like, meaning
 
     def __deepcopy__(self, memo: Any) -> "Original":
         """It never changes."""
@@ -44,21 +44,21 @@ class Original:
     def traced_in(self, dtype: torch.dtype) -> GraphModule:
         """The same steps in this dtype, or a ValueError. But for constants, only its tensors' dtypes are right."""
         call = f"{_METHODS[dtype]}()" if dtype in _METHODS else f"to({dtype})"
-        like = self._like.to(dtype)
+        like = self.like.to(dtype)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(like.device.type, enabled=False):
             model, batch = _with_tensors(self._model, self._batch, lambda tensor: _solid(tensor, like.device))
             if dtype in _METHODS:  # which a model may override, to keep some of its layers as they are
                 getattr(model, _METHODS[dtype])()
             else:
                 model.to(dtype)
-            signature = dataclasses.replace(self._signature)
+            signature = dataclasses.replace(self.signature)
             try:
                 module = trace(model, signature, batch, like)
                 check_mixed_dtypes(module)
                 network, meaning = understood(module, model, signature, like)
             except ValueError as error:
                 raise ValueError(f"after the original model's {call}, {error}") from error
-        if change := _change(self.meaning, meaning, f"in {self._like.dtype}", f"in {dtype}"):
+        if change := _change(self.meaning, meaning, f"in {self.like.dtype}", f"in {dtype}"):
             raise ValueError(
                 f"the original model depends on its dtype, as {change}. Calibrate model.{call} to follow it"
             )

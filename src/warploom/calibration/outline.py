@@ -30,13 +30,8 @@ class Step(NamedTuple):
     settings: dict[str, str]  # in which <3> is the result of step 3
 
 
-def outline(module: GraphModule, layers: Mapping[Node, Layer]) -> list[Step]:
-    steps: list[Step] = []
-    _extend(steps, module, layers)
-    return steps
-
-
-def _extend(steps: list[Step], module: GraphModule, layers: Mapping[Node, Layer]) -> None:
+def outline(module: GraphModule, layers: Mapping[Node, Layer], earlier: Sequence[Step] = ()) -> list[Step]:
+    steps = list(earlier)
     names: dict[Node, str] = {}
     inputs = itertools.count()
     for node in module.graph.nodes:
@@ -45,7 +40,7 @@ def _extend(steps: list[Step], module: GraphModule, layers: Mapping[Node, Layer]
         if node.op == "placeholder":
             names[node] = f"input {next(inputs)}"
         elif node.op == "get_attr" and isinstance(inner := getattr(module, node.target, None), GraphModule):
-            _extend(steps, inner, {})
+            steps = outline(inner, {}, steps)
             names[node] = f"<{len(steps) - 1}>"
         elif node.op == "get_attr":
             names[node] = node.target.removeprefix(f"{ROOT}.")
@@ -56,6 +51,7 @@ def _extend(steps: list[Step], module: GraphModule, layers: Mapping[Node, Layer]
             settings = {key: _text(item, names) for key, item in given.items() if _matters(key, item)}
             names[node] = f"<{len(steps)}>"
             steps.append(Step(layers[node].name if node in layers else module_of(node), operation, settings))
+    return steps
 
 
 def _dtype_class(node: Node) -> object:
@@ -66,7 +62,7 @@ def _call(module: GraphModule, node: Node, layer: Layer | None) -> tuple[str, di
     """The operation's name, and its arguments by theirs."""
     if layer:
         x, residual = node.args
-        return "conv2d", layer.window._asdict() | {"activation": layer.activation, "input": x, "residual": residual}
+        return "conv2d", layer.window | {"activation": layer.activation, "input": x, "residual": residual}
     if node.op == "output":
         return "return", {"results": tree_leaves(node.args)}
     target: Any = node.target

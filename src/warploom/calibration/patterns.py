@@ -6,7 +6,7 @@ follows from them alone is worked out: batch norm, the frozen norms of detectors
 
 import dataclasses
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,12 +21,6 @@ _OTHERS = ("conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_tra
 _NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
 
 
-class Window(NamedTuple):
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]  # top, left, bottom, right
-    dilation: tuple[int, ...]
-
-
 @dataclasses.dataclass(eq=False)
 class Layer:
     """activation(conv(x, weight) * scale + bias + residual), with its weights in fp32."""
@@ -34,7 +28,7 @@ class Layer:
     name: str
     root: Node
     end: Node
-    window: Window
+    window: dict[str, Any]  # ConvCall's stride, padding and dilation
     weight: Tensor
     scale: Tensor
     bias: Tensor
@@ -108,7 +102,7 @@ class Finder:
         named = isinstance(padding, str)
         sides = named_padding(padding, weight, stride, dilation) if named else (padding[0], padding[-1]) * 2
         ones = weight.new_ones(len(weight))
-        window = Window(stride, sides, dilation)
+        window = {"stride": stride, "padding": sides, "dilation": dilation}
         layer = Layer(name, root, root, window, weight, ones, ones * self._floats(given["bias"]))
         for step, repeats in (self._fold, True), (self._add_residual, False), (self._activate, False):
             while len(layer.end.users) == 1 and step(layer, user := next(iter(layer.end.users))):
