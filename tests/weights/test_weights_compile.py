@@ -12,6 +12,7 @@ import warploom as wl
 from warploom.compiler import backend
 from warploom.formats.api import unwrap
 from warploom.ops.linear.api import LinearCall
+from warploom.torch_private.inductor import interpreted
 
 N, K = 136, 208
 
@@ -107,6 +108,25 @@ def test_the_backend_fuses_an_epilogue_again_and_keeps_the_format(monkeypatch):
     ]
     assert all(call.program and call.fast_accumulation for call in calls)
     assert [call.weights[0].format for call in calls] == [unwrap(w).format for w in weights]
+
+
+@pytest.mark.parametrize("form", ["w8a8", "two_four"])
+def test_the_backend_swaps_the_halves_of_a_packed_weight_whose_gate_comes_second(form, monkeypatch):
+    graphs, rewrite = [], backend.rewrite
+    monkeypatch.setattr(backend, "rewrite", lambda module: graphs.append(module.graph) or rewrite(module))
+    weight, x = make(form, N, K, "cpu").weight, inputs(3, K, device="cpu")
+    bias = torch.randn(N).to(x.dtype)
+
+    def run(x):
+        up, gate = wl.linear(x, weight, bias).chunk(2, -1)
+        return gate.relu() * up
+
+    with interpreted():
+        found = torch.compile(run, backend="warploom", fullgraph=True)(x)
+    (node,) = graphs[0].find_nodes(op="call_function", target=LinearCall.overload)
+    assert LinearCall.from_node(node).gated
+    up, gate = wl.linear(x, weight, bias, out_dtype=torch.float32).chunk(2, -1)
+    torch.testing.assert_close(found, (gate.relu() * up).to(x.dtype))
 
 
 def test_a_gradient_is_refused_and_never_left_out(form):

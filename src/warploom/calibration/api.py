@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from warploom.calibration.arguments import Signature
-from warploom.calibration.batches import Batch, cut, read_batches
+from warploom.calibration.batches import Batch, read_batches, split_batches
 from warploom.calibration.choice import quantize
 from warploom.calibration.measure import measure, output_error
 from warploom.calibration.model import Calibrated, Report
-from warploom.calibration.original import Original, understood
+from warploom.calibration.original import Original, cut_network
 from warploom.calibration.trace import trace
 from warploom.torch_private.modules import hooks, uncompiled
 
@@ -58,8 +58,8 @@ def _check(model: Any) -> Tensor:
 
 
 def _calibrate(model: nn.Module, signature: Signature, batches: list[Batch], like: Tensor) -> Calibrated:
-    network, meaning = understood(trace(model, signature, batches[0], like), model, signature, like)
-    pieces = cut(batches, signature)
+    network, meaning = cut_network(trace(model, signature, batches[0], like), model, signature, like)
+    pieces = split_batches(batches, signature)
     if not network.uses:
         why = "".join(f"; {name}: {reason}" for name, reason in itertools.islice(network.convolutions.items(), 3))
         raise ValueError(f"{type(model).__name__} runs no 2-D convolution that warploom can take{why}")

@@ -1,4 +1,4 @@
-"""Reads the user's batches, once, and cuts them into pieces small enough to differentiate."""
+"""Reads the user's batches, once, and splits them into pieces small enough to differentiate."""
 
 import inspect
 import math
@@ -86,7 +86,7 @@ def _copy(index: int, given: Arguments, signature: Signature) -> Batch:
     return Batch(index, arguments, leaves, images, len(leaves[images]))
 
 
-def cut(batches: list[Batch], signature: Signature) -> list[Piece]:
+def split_batches(batches: list[Batch], signature: Signature) -> list[Piece]:
     """At least two pieces, unless there is only one image or the model takes only one size of batch."""
     pieces, left = [], min(MOST_IMAGES, sum(batch.size for batch in batches))
     half = math.ceil(left / 2)

@@ -1,8 +1,8 @@
-"""Runs the network in fp32, and records how large each tensor gets and how much the output minds an error in it.
+"""Runs the network in fp32, and records how large each tensor gets and how sensitive the output is to it.
 
 Half of the images give ranges. The other half show what those ranges would clip in images that they have not seen. The
 gradient of a random projection of the output turns an error anywhere into an error of the output, so one backward pass
-prices every tensor. Errors are squared, and relative to the output.
+weighs every tensor. Errors are squared, and relative to the output.
 """
 
 import copy

@@ -55,7 +55,7 @@ class Original:
             try:
                 module = trace(model, signature, batch, like)
                 check_mixed_dtypes(module)
-                network, meaning = understood(module, model, signature, like)
+                network, meaning = cut_network(module, model, signature, like)
             except ValueError as error:
                 raise ValueError(f"after the original model's {call}, {error}") from error
         if change := _change(self.meaning, meaning, f"in {self.like.dtype}", f"in {dtype}"):
@@ -82,7 +82,7 @@ def _with_tensors(model: nn.Module, batch: Batch, make: Callable[[Tensor], Tenso
     return copied(model, made), copy.deepcopy(batch, made)
 
 
-def understood(module: GraphModule, model: nn.Module, signature: Signature, like: Tensor) -> tuple[Network, Meaning]:
+def cut_network(module: GraphModule, model: nn.Module, signature: Signature, like: Tensor) -> tuple[Network, Meaning]:
     """The network that is cut from a model's trace, and what it computes."""
     steps, buffers = outline(module, {}), dict(model.named_buffers(ROOT, remove_duplicate=False))
     constants = {name: tensor.to("cpu", copy=True) for name, tensor in module.named_buffers() if name not in buffers}

@@ -16,7 +16,7 @@ from warploom.runtime.checks import ACTIVATIONS
 
 
 class EpilogueParser:
-    """Peels `result` from the inside. A step can be an argument only if nothing else reads the value before it."""
+    """Walks from the GEMM to `result`. A step can be an argument only if nothing else reads the value before it."""
 
     def __init__(self, result: Term) -> None:
         self.result = result
@@ -119,7 +119,7 @@ def _choose_frame(layer: Layer, matcher: Matcher) -> None:
     reads = [(node, item) for node in matcher.terms if node in members for item in matcher.reads.get(node, ())]
     reads = [(node, item) for node, item in reads if item in wanted]
     flat = value(matcher.roots[0]).dim() == 2
-    pins = []
+    broadcasts = []
     for reader, operand in reads:
         tensor = value(operand)
         if tensor.dim() <= 1 or (tensor.dim() == 2 and nodes.same(tensor.shape[0], 1)):
@@ -128,10 +128,10 @@ def _choose_frame(layer: Layer, matcher: Matcher) -> None:
         if flat and whole:
             layer.flattened.add(operand)
         else:
-            pins.append((reader, operand))
-    if not pins:
+            broadcasts.append((reader, operand))
+    if not broadcasts:
         return
-    shape, layer.frame = value(pins[0][0]).shape, matcher.frames[pins[0][0]]
-    agree = all(same_shape(value(node).shape, shape) and item not in layer.flattened for node, item in pins)
+    shape, layer.frame = value(broadcasts[0][0]).shape, matcher.frames[broadcasts[0][0]]
+    agree = all(same_shape(value(node).shape, shape) and item not in layer.flattened for node, item in broadcasts)
     if not agree or (layer.frame is not None and layer.end_frame is None):
         raise Untranslatable("operands that broadcast in different shapes")

@@ -1,4 +1,4 @@
-"""Makes convolutions write channels-last, and gives eager's strides back to whatever could tell."""
+"""Makes convolutions write channels-last, and gives eager's strides back to whatever depends on them."""
 
 import functools
 import operator
@@ -23,12 +23,12 @@ _UNKNOWN = 1 << 62  # stands for a stride that depends on data
 
 def keep_channels_last(graph: Graph) -> None:
     """Every node starts with eager's value, and ends with the one that follows from the new layouts."""
-    minds = functools.cache(lambda node: _minds_strides(node) or (is_alias(node) and any(map(minds, node.users))))
+    depends = functools.cache(lambda n: _depends_on_strides(n) or (is_alias(n) and any(map(depends, n.users))))
     moved: set[Node] = set()
     for node in list(graph.nodes):
         if node.target is not CONV and (moved.isdisjoint(node.all_input_nodes) or name_of(node) == "sym_size"):
             continue
-        eager, strict = value(node), [user for user in node.users if minds(user)]
+        eager, strict = value(node), [user for user in node.users if depends(user)]
         if node.target is CONV:
             # A result that is only wanted contiguous is better written so than copied.
             direct = len(strict) == len(node.users) and _order(eager) == [0, 1, 2, 3]
@@ -46,7 +46,7 @@ def keep_channels_last(graph: Graph) -> None:
                     user.replace_input_with(node, restored)
 
 
-def _minds_strides(node: Node) -> bool:
+def _depends_on_strides(node: Node) -> bool:
     """The graph's output does, and so may any operator that we do not know or cannot run again on fake tensors."""
     if node.target is operator.getitem:
         return False
