@@ -9,7 +9,7 @@ from warploom.compiler.fusion import nodes
 from warploom.compiler.fusion.nodes import RESHAPES, Builder, argument, aten, fixed, is_tensor, same, same_shape, value
 from warploom.compiler.fusion.norms import FoundNorm
 from warploom.formats.format import ROWS
-from warploom.formats.packed import PackedWeight, format_of
+from warploom.formats.packed import PackedWeight
 from warploom.ops.linear.api import LinearCall
 from warploom.ops.norm.api import Norm, NormCall
 
@@ -38,7 +38,8 @@ class Gemm(NamedTuple):
     @property
     def family(self) -> Any:
         """What GEMMs must share to become one call."""
-        return nodes.origin(self.x), format_of(self.weight), self.fast_accumulation
+        format = self.weight.format if isinstance(self.weight, PackedWeight) else None
+        return nodes.origin(self.x), format, self.fast_accumulation
 
 
 def packed_weights(node: Node) -> tuple[Any, ...]:
@@ -152,7 +153,7 @@ def _with_gemms(build: Builder, layers: list[Layer], norm: FoundNorm | None, fra
     if [block.half for block in blocks] == [0, 1]:
         blocks = [blocks[0]._replace(half=None)]
     # A matrix, as for Inductor's own GEMMs: reshaping fixes a row-major layout where it would be free to choose.
-    x = blocks[0].gemm.x if norm is None else build.reshape(norm.x, (-1,))
+    x: Any = blocks[0].gemm.x if norm is None else build.reshape(norm.x, (-1,))
     weights, biases = zip(*(_block(build, block) for block in blocks), strict=True)
     return replace(
         call,
