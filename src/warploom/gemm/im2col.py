@@ -23,7 +23,7 @@ def tap_pitch(source: Layout) -> int:
 
 
 def _record(taps: int, source: Layout, **fields: object) -> Record:
-    """For gemm/taps.cuh."""
+    """For gemm/im2col.cuh."""
     pieces = divisor(tap_pitch(source) // piece_of(source))
     return Record("Taps", count=taps, channels=source.shape[-1], pieces=pieces, sources=source.rows, **fields)
 

@@ -30,7 +30,7 @@ class Variant(NamedTuple):
     parts: int
     out_bytes: int
     many_operands: bool = False
-    channels: bool = False  # see gemm/channels.cuh
+    channels: bool = False  # see gemm/conv_epilogue.cuh
     staged_residual: bool = False
 
     @property

@@ -2,7 +2,7 @@
 // Through the stages, each short piece would be a request of its own to L2.
 #pragma once
 #include "gemm/policies/wgmma.cuh"
-#include "gemm/taps.cuh"
+#include "gemm/im2col.cuh"
 
 // The window is one tap wide and has no padding at its sides, and a tap is one piece.
 template <class C, int PIECE_BYTES> class DirectA : public OperandA {

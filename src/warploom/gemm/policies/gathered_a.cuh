@@ -2,7 +2,7 @@
 #pragma once
 #include "gemm/policies/dense_a.cuh"
 #include "gemm/policies/gather.cuh"
-#include "gemm/taps.cuh"
+#include "gemm/im2col.cuh"
 
 // The row of the source under a tap, or a number outside the source's rows if there is none.
 INLINE int source_row(const auto& taps, int row, int tap) {

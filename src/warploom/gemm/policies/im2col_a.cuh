@@ -1,7 +1,7 @@
 // A: the pixels under a convolution's window, by TMA's im2col mode.
 #pragma once
 #include "gemm/policies/dense_a.cuh"
-#include "gemm/taps.cuh"
+#include "gemm/im2col.cuh"
 
 // One piece, for a run of rows of A. The hardware follows the window from line to line and from image to image, and
 // fills in the padding.

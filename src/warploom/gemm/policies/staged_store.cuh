@@ -1,6 +1,6 @@
 // Epilogue: each warp writes its results by itself, a box of 16 rows at a time, through its STAGES of shared memory.
 #pragma once
-#include "gemm/channels.cuh"
+#include "gemm/conv_epilogue.cuh"
 #include "gemm/epilogue.cuh"
 
 // COLUMN_MAJOR: a column of the result is contiguous, as in an NCHW image.

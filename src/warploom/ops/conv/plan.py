@@ -50,7 +50,7 @@ def _program(activation: str | None, residual: Layout | None, out: Layout) -> Pr
 
 
 def _can_stage(residual: Layout, out: Layout) -> bool:
-    """See gemm/channels.cuh."""
+    """See gemm/conv_epilogue.cuh."""
     whole = VECTOR_BYTES // out.dtype.itemsize
     return residual.dtype.itemsize == out.dtype.itemsize <= 2 and residual.whole_vectors(whole)
 

@@ -1,7 +1,7 @@
 // A convolution's epilogue, ahead of the generated one: a factor and a shift for each column, and then a residual.
 // Such a tile may have a single K tile, so all that it reads is brought to shared memory before the mainloop.
 #pragma once
-#include "gemm/boxes.cuh"
+#include "gemm/output_boxes.cuh"
 
 INLINE float out_scale(const auto& c) {
   if constexpr (PRESENT<decltype(c.out_scale)>) return c.out_scale;
