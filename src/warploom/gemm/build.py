@@ -25,8 +25,8 @@ def _type(name: str, *first: str, **options: bool | int | torch.dtype) -> str:
 
 def _mma(problem: Problem, variant: Variant) -> str:
     dtype, shape = problem.x.dtype, variant.shape
-    sums = torch.float32 if dtype.is_floating_point else torch.int32
-    options: Constants = {"Element": dtype, "Sum": sums, "SWAP_AB": shape.swap_ab, "BLOCKS": shape.mma_blocks}
+    accumulator = torch.float32 if dtype.is_floating_point else torch.int32
+    options: Constants = {"T": dtype, "Accumulator": accumulator, "SWAP_AB": shape.swap_ab, "BLOCKS": shape.mma_blocks}
     if variant.b.promote:
         return _type("PromotedWgmma", "Config", **options)
     return _type("Wgmma", "Config", **options, IN_FLIGHT=variant.in_flight)

@@ -19,9 +19,9 @@ struct Iteration {
   bool accumulate;
 };
 
-struct Corner { int row, column; };
-// In a tile: the corner of a warpgroup's results, a warp's index in its team, and the first row of that warp's results.
-struct WarpPlace { Corner group; int warp, row; };
+struct Coord { int row, column; };
+// In a tile: the origin of a warpgroup's results, a warp's index in its team, and the first row of that warp's results.
+struct WarpPlace { Coord group; int warp, row; };
 
 struct WorkTile {
   int row, segment;
@@ -33,12 +33,12 @@ struct WorkTile {
 
 // TMA fills rows past a matrix's end with zeros several times more slowly than it copies, so no box overhangs there:
 // a second map has the last box's height. The rows that stay stale reach only results that are never stored.
-enum class Edge { WHOLE, LAST, OUTSIDE };  // the first two index a pair of maps
-enum class Reach { NOWHERE, OWN, PEERS };  // where a block's box goes
+enum class Edge { WHOLE, LAST, OUTSIDE };       // the first two index a pair of maps
+enum class Route { NONE, UNICAST, MULTICAST };  // of a box that the block loads
 
 INLINE int overhang(int first, int rows, int end) { return min(max(first + rows - end, 0), rows); }
 
-// Exact below 2^31. The division instruction would take hundreds of cycles between one tile and the next.
+// Fast divmod, exact below 2^31. The division instruction would take hundreds of cycles between tiles.
 INLINE int operator/(u32 n, const Divisor& d) { return u64{n} * static_cast<u32>(d.multiplier) >> d.shift; }
 INLINE int operator%(u32 n, const Divisor& d) { return n - n / d * d.value; }
 
@@ -63,7 +63,9 @@ struct Block {
   INLINE u16 a_receivers() const { return grid.row_pattern << (first_sharer() + row_rank); }
 };
 
-// All that the kernel asks of A's policy, as it is for one that has nothing to do. Each consumer has an object.
+constexpr int NORM_BARRIER = 1;  // the named barrier of a fused norm's warps
+
+// The hooks of A's policy, with defaults that do nothing. Each consumer thread has an object.
 struct OperandA {
   static constexpr bool BY_TMA = false, SCALED = false;
   static INLINE int origin(const Arguments&, int row) { return row; }  // of a block's boxes
@@ -75,10 +77,10 @@ struct OperandA {
   INLINE void receive(const FullStage&) {}
   static INLINE void prefetch_scales(const Arguments&, const WorkTile&) {}
   static INLINE float scale(const Arguments&, float sum, int row) { return sum; }
-  INLINE bool reduce(auto& sums, auto over_splits) { return over_splits(sums); }
+  INLINE bool reduce(auto& acc, auto over_splits) { return over_splits(acc); }  // split-K's reduction
   static INLINE void finish(const Pipe&) {}  // with its shared memory
 };
 
-// Scales are brought as far as L1, well ahead of their use.
+// Scales are prefetched into L1, well ahead of their use.
 constexpr int SECTOR_FLOATS = 8;
 INLINE void prefetch_sector(const float* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }

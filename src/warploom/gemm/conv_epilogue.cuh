@@ -1,4 +1,4 @@
-// A convolution's epilogue, ahead of the generated one: a factor and a shift for each column, and then a residual.
+// A convolution's epilogue, ahead of the generated one: a factor and a shift for each channel, and then a residual.
 // Such a tile may have a single K tile, so all that it reads is brought to shared memory before the mainloop.
 #pragma once
 #include "gemm/output_boxes.cuh"
@@ -8,7 +8,7 @@ INLINE float out_scale(const auto& c) {
   else return 1;
 }
 
-// The sums' scale, the bias and a batch norm, as one multiply-add.
+// The accumulators' scale, the bias and a batch norm, as one multiply-add.
 INLINE float2 fold_channel(const auto& c, int column) {
   const auto value = [&](const auto& view) { return widen(*element(view, view.data, column)); };
   float factor = 1, shift = 0;
@@ -24,13 +24,13 @@ INLINE float2 fold_channel(const auto& c, int column) {
 }
 
 // Each warp has its own (factor, shift) for each column of its tile.
-template <class C, class Boxes> class ChannelTerms {
+template <class C, class Boxes> class ConvEpilogue {
   static constexpr int N = C::Tile::N;
   const u32 terms;
   int held = -1;  // the first column that they are for
 
  public:
-  INLINE explicit ChannelTerms(u32 all_warps) : terms(all_warps + Consumer::warp() * u32{N * sizeof(float2)}) {}
+  INLINE explicit ConvEpilogue(u32 all_warps) : terms(all_warps + Consumer::warp() * u32{N * sizeof(float2)}) {}
 
   INLINE void prepare(const auto& a, const WorkTile& tile) {
     if (tile.column == held) return;
@@ -55,17 +55,17 @@ template <class C, class Boxes> class ChannelTerms {
   }
 
   // Into the very boxes that the results will leave from.
-  static INLINE void fetch_residual(const auto& a, u32 boxes, Corner first) {
+  static INLINE void fetch_residual(const auto& a, u32 boxes, Coord first) {
     constexpr int ROW_VECTORS = Boxes::ROW_BYTES / VECTOR_BYTES, ITEMS = VECTOR_BYTES / Boxes::ITEM_BYTES;
     constexpr int AT_ONCE = LANES / ROW_VECTORS;  // rows
     wait_for_stores<0>();
     __syncwarp();
     UNROLL for (int box = 0; box < Boxes::COUNT; box++) UNROLL for (int down = 0; down < WARP_ROWS; down += AT_ONCE) {
-      const Corner corner = Boxes::corner(first, box);
+      const Coord origin = Boxes::origin(first, box);
       const int row = down + lane_index() / ROW_VECTORS, column = lane_index() % ROW_VECTORS * ITEMS;
-      const auto* start = row_start(a.residual, min(corner.row + row, a.rows - 1));
+      const auto* start = row_start(a.residual, min(origin.row + row, a.rows - 1));
       copy_vector_async(shared_address(boxes + box * Boxes::BYTES + Boxes::offset(row, column)),
-                        start + min(corner.column + column, a.segments[0].width - ITEMS));
+                        start + min(origin.column + column, a.segments[0].width - ITEMS));
     }
   }
 

@@ -23,10 +23,10 @@ template <class C, int N> struct EpilogueInputs {
 
   // `sum(part)` is the accumulator of the row's result i.
   INLINE float result(const Arguments& a, int row, int i, auto sum) const {
-    float sums[PARTS];
+    float biased[PARTS];
     UNROLL for (int part = 0; part < PARTS; part++)
-      sums[part] = Segment::ANY_BIAS ? sum(part) + biases[part][i] : sum(part);
-    return operands[row].finish(a, sums, i);
+      biased[part] = Segment::ANY_BIAS ? sum(part) + biases[part][i] : sum(part);
+    return operands[row].finish(a, biased, i);
   }
 };
 

@@ -1,10 +1,10 @@
-// Where the parts of a convolution's A come from. K runs over the filter's taps, each in pieces of its channels.
+// Implicit GEMM's addressing of a convolution's A. K runs over the filter's taps, each in pieces of its channels.
 #pragma once
 #include "gemm/common.cuh"
 
 constexpr int DOWN = 0, ACROSS = 1;
 
-// One past the last tap has only channels that do not exist, which read as zeros.
+// A run of one tap's channels. One that is past the last tap gets channels that do not exist, which read as zeros.
 struct Piece {
   int tap, channel;
 

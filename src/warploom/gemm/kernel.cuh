@@ -1,17 +1,17 @@
 // The GEMM, for any Config of the policies in policies/. Each block is persistent: a producer fills the stages, and
 // consumer warpgroups multiply. Ping-pong consumers take tiles in turn, so that one's epilogue runs under the other's
-// mainloop; with a single team of them, only the next tile's loads overlap the epilogue.
+// mainloop; with cooperative ones (a single team), only the next tile's loads overlap the epilogue.
 #include "gemm/common.cuh"
 
-// Leaves the tile's sums over the block's split of K, scales and all. `corner` is that of the warp's results.
+// Accumulates the tile over the block's split of K, and applies the scales. `origin` is that of the warp's results.
 // `each_iteration(i)` runs under that iteration's MMAs, and `last()` under the last.
 template <class C, class Mma = C::Mma>
-INLINE void mainloop(typename Mma::Accumulators& sums, StageReader& stages, const Arguments& a, const WorkTile& tile,
-                     Corner corner, typename C::A& x, typename C::B& weight, auto each_iteration, auto last) {
-  const typename C::B::Scales scales{a, tile, corner};
+INLINE void mainloop(typename Mma::Accumulators& acc, StageReader& stages, const Arguments& a, const WorkTile& tile,
+                     Coord origin, typename C::A& x, typename C::B& weight, auto each_iteration, auto last) {
+  const typename C::B::Scales scales{a, tile, origin};
   scales.prefetch();
   x.prefetch_scales(a, tile);
-  Mma::accumulate(sums, [&](auto& raw) {
+  Mma::accumulate(acc, [&](auto& raw) {
     Mma mma;
     ROLLED for (int i = 0; i < tile.k_tiles; i++) {
       const FullStage stage = stages.wait();
@@ -24,7 +24,7 @@ INLINE void mainloop(typename Mma::Accumulators& sums, StageReader& stages, cons
     last();
     mma.drain(raw, stages, tile);
     UNROLL for (int i = 0; i < Mma::VALUES; i++) UNROLL for (int b = 0; b < Mma::BLOCKS; b++)
-      sums[b][i] = x.scale(a, scales.apply(raw[b][i], b, i), corner.row + Mma::spot(b, i).row);
+      acc[b][i] = x.scale(a, scales.apply(raw[b][i], b, i), origin.row + Mma::coord_of(b, i).row);
   });
 }
 
@@ -33,7 +33,7 @@ template <class C> INLINE void consume(const Arguments& a, const Block& block, c
   constexpr int TEAMS = Consumer::TEAMS;
   const int team = Consumer::team();
   const WarpPlace place = C::Mma::place();
-  typename C::Mma::Accumulators sums = {};  // left unset, CUDA 12 serialises the wgmmas
+  typename C::Mma::Accumulators acc = {};  // left unset, CUDA 12 serialises the wgmmas
   StageReader stages(pipe);
   typename C::Epilogue epilogue{pipe};
   Turn<Consumer> order_barrier;
@@ -47,25 +47,25 @@ template <class C> INLINE void consume(const Arguments& a, const Block& block, c
   ROLLED for (int unit = first_unit, end = Schedule::units(a); unit < end; unit += TEAMS * block.unit_stride) {
     const WorkTile tile = Schedule::locate(a, block, unit);
     const int first_row = C::Tile::SMALL_M && !Schedule::GROUPED ? 0 : tile.row;
-    const Corner corner = C::Mma::corner({first_row, tile.column}, place);
+    const Coord origin = C::Mma::warp_origin({first_row, tile.column}, place);
     typename C::Epilogue::Inputs inputs;
-    epilogue.prepare(a, tile, corner, inputs);
+    epilogue.prepare(a, tile, origin, inputs);
     order_barrier.take();
-    const auto each_iteration = [&](int i) { epilogue.prefetch(a, tile, corner, i); };
-    const auto last = [&] { order_barrier.pass(), epilogue.read_ahead(a, tile, corner, inputs); };
-    // With no rows, a warpgroup leaves the tensor cores to the others. Gathering, ptxas would then serialise.
+    const auto each_iteration = [&](int i) { epilogue.prefetch(a, tile, origin, i); };
+    const auto last = [&] { order_barrier.pass(), epilogue.read_ahead(a, tile, origin, inputs); };
+    // A warpgroup with no rows skips its MMAs. With a gathered B, this branch would make ptxas serialise the wgmmas.
     constexpr bool MAY_IDLE = Schedule::GROUPED && C::B::BY_TMA && !C::Mma::SWAP_AB;
     if (MAY_IDLE && tile.row + place.group.row >= tile.end && place.warp >= GROUP_WARPS) {
       ROLLED for (int i = 0; i < tile.k_tiles; i++) stages.release_after_mma(stages.wait());
     } else {
-      mainloop<C>(sums, stages, a, tile, corner, x, weight, each_iteration, last);
+      mainloop<C>(acc, stages, a, tile, origin, x, weight, each_iteration, last);
     }
     if (TEAMS > 1) stages.skip((TEAMS - 1) * block.k_tiles);
     epilogue.wait();
     const auto finish_reading = [&] { stages.finish(pipe), x.finish(pipe); };
-    if (!x.reduce(sums, [&](auto& all) { return Schedule::reduce(all, block, pipe, finish_reading); })) break;
+    if (!x.reduce(acc, [&](auto& all) { return Schedule::reduce(all, block, pipe, finish_reading); })) break;
     x.start(a, block, unit + block.unit_stride);
-    epilogue.store(a, sums, tile, corner, inputs);
+    epilogue.store(a, acc, tile, origin, inputs);
   }
   epilogue.finish();
 }

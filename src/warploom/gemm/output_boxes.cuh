@@ -1,4 +1,4 @@
-// A box is 16 rows of a warp's results. Between its registers and shared memory, where it lies as TMA expects it.
+// Moves an epilogue subtile, which is a TMA box of 16 rows of a warp's results, between registers and shared memory.
 #pragma once
 #include "gemm/common.cuh"
 
@@ -13,7 +13,7 @@ template <class T> INLINE u16 narrow_to_bytes(float low, float high) {
   return word;
 }
 
-// By way of 32 bits, since a byte's own conversion is four times as slow.
+// Through int32, since a byte's own conversion is four times as slow.
 template <class T> INLINE float upcast_byte(u32 word, int index) {
   constexpr u32 SIGN_ABOVE = 0x8880, ZEROS_ABOVE = 0x4440, EVERY_PLACE = 0x1111;
   const u32 selector = SAME<T, i8> ? SIGN_ABOVE + index * EVERY_PLACE : ZEROS_ABOVE + index;
@@ -22,13 +22,13 @@ template <class T> INLINE float upcast_byte(u32 word, int index) {
   return whole;
 }
 
-// A warp has COUNT of them in each tile.
+// A warp has COUNT boxes in each tile.
 template <class C, class Output, int COLUMNS> struct OutputBoxes {
   static constexpr int ITEM_BYTES = sizeof(Output), ROW_BYTES = COLUMNS * ITEM_BYTES, BYTES = WARP_ROWS * ROW_BYTES;
   static constexpr int PATCHES = COLUMNS / PATCH_COLUMNS, VALUES = PATCHES * PATCH_VALUES;
   static constexpr int WIDTH = COLUMNS, ACROSS = C::Tile::N / COLUMNS, COUNT = C::Mma::BLOCKS * ACROSS;
 
-  static INLINE Corner corner(Corner first, int box) {
+  static INLINE Coord origin(Coord first, int box) {
     return {first.row + box / ACROSS * MMA_ROWS, first.column + box % ACROSS * COLUMNS};
   }
   static INLINE u32 offset(int row, int column) {

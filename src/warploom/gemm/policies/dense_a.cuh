@@ -18,12 +18,12 @@ struct DenseA : OperandA, C::Mma::template Operand<ATile, C::Tile::M * LINE_BYTE
     if (load.a_edge != Edge::OUTSIDE) prefetch_map(map(load));
   }
   static INLINE void load_beside(const auto& load, const EmptyStage&, const auto& box, int piece) {}
-  static INLINE void load(const auto& load, const EmptyStage& stage, int k_tile, Reach reach) {
+  static INLINE void load(const auto& load, const EmptyStage& stage, int k_tile, Route route) {
     UNROLL for (int piece = 0; piece < PIECES; piece++) {
       const auto box = C::A::box(load, k_tile * PIECES + piece);
       const u32 to = (piece * Tile::M + load.a_row) * PIECE_BYTES;
-      if (reach == Reach::OWN) stage.load<ATile>(box, to);
-      if (reach == Reach::PEERS) stage.multicast<ATile>(load.block.a_receivers(), box, to);
+      if (route == Route::UNICAST) stage.load<ATile>(box, to);
+      if (route == Route::MULTICAST) stage.multicast<ATile>(load.block.a_receivers(), box, to);
       C::A::load_beside(load, stage, box, piece);
     }
   }

@@ -5,10 +5,10 @@
 struct NoScales {
   const Arguments& a;
   const WorkTile& tile;
-  const Corner corner;
+  const Coord origin;
 
   INLINE void prefetch() const {}                                        // by a warp, ahead of the mainloop
-  INLINE float of_k_block(int part, int k_block) const { return 1; }     // for promoted sums
+  INLINE float of_k_block(int part, int k_block) const { return 1; }     // for PromotedWgmma
   INLINE float apply(float sum, int block, int i) const { return sum; }  // to that accumulator, after the mainloop
 };
 
@@ -43,12 +43,12 @@ struct DenseB : C::Mma::template Operand<BTile, C::Tile::PARTS * C::Tile::N * LI
     }
   }
 
-  static INLINE void load(const auto& load, const EmptyStage& stage, int i, Reach reach) {
+  static INLINE void load(const auto& load, const EmptyStage& stage, int i, Route route) {
     const u16 receivers = load.block.b_receivers();
-    if (reach == Reach::OWN)
+    if (route == Route::UNICAST)
       C::B::each_box(load, i, [&](const auto& box, u32 to) { stage.load(box, to, load.b_policy); });
     if constexpr (!C::Schedule::GROUPED)
-      if (reach == Reach::PEERS)
+      if (route == Route::MULTICAST)
         C::B::each_box(load, i, [&](const auto& box, u32 to) { stage.multicast(receivers, box, to, load.b_policy); });
   }
 };

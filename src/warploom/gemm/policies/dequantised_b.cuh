@@ -23,7 +23,7 @@ template <class C> struct DequantisedB : DenseB<C, false, C::Tile::K_BLOCKS / 2,
     INLINE float apply(float sum, int block, int i) const { return RowScales<C>::apply(sum, block, i) * SHRINK; }
   };
 
-  INLINE void multiply_block(auto& sums, const Iteration& now, const auto& right, int k_block, int b, bool add) const {
+  INLINE void multiply_block(auto& acc, const Iteration& now, const auto& right, int k_block, int b, bool add) const {
     const u32 line = now.stage.offset<BTile>() + k_block / 2 * this->K_BLOCK_BYTES + this->thread_row(b) * LINE_BYTES;
     u32 held[K_BLOCK_MMAS][4];
     UNROLL for (int k = 0; k < K_BLOCK_MMAS; k++) {
@@ -33,12 +33,12 @@ template <class C> struct DequantisedB : DenseB<C, false, C::Tile::K_BLOCKS / 2,
     }
     UNROLL for (auto& words : held) pin(words);
     mma_begin();
-    UNROLL for (int k = 0; k < K_BLOCK_MMAS; k++) wgmma(sums, held[k], right.descriptor(now, k_block, k), add || k);
+    UNROLL for (int k = 0; k < K_BLOCK_MMAS; k++) wgmma(acc, held[k], right.descriptor(now, k_block, k), add || k);
     mma_commit();
     mma_wait<1>();  // which frees the registers of the MMAs before these
   }
-  INLINE void multiply(auto& sums, const Iteration& now, const auto& right) const {
+  INLINE void multiply(auto& acc, const Iteration& now, const auto& right) const {
     UNROLL for (int k_block = 0; k_block < C::Tile::K_BLOCKS; k_block++) UNROLL for (int b = 0; b < C::Mma::BLOCKS; b++)
-      multiply_block(sums[b], now, right, k_block, b, now.accumulate || k_block);
+      multiply_block(acc[b], now, right, k_block, b, now.accumulate || k_block);
   }
 };

@@ -49,12 +49,12 @@ template <class C, int PIECE_BYTES> class DirectA : public OperandA {
     read(tile.first_k_tile);
   }
 
-  INLINE void multiply(auto& sums, const Iteration& now, const auto& right) {
+  INLINE void multiply(auto& acc, const Iteration& now, const auto& right) {
     if (!ONE_K_TILE && now.accumulate) read(now.k_tile);
     UNROLL for (auto& words : held) pin(words);
     mma_begin();
     UNROLL for (int k = 0; k < PIECES * PIECE_MMAS; k++)
-      wgmma(sums[0], held[k], right.descriptor(now, k / K_BLOCK_MMAS, k % K_BLOCK_MMAS), now.accumulate || k);
+      wgmma(acc[0], held[k], right.descriptor(now, k / K_BLOCK_MMAS, k % K_BLOCK_MMAS), now.accumulate || k);
     mma_commit();
   }
 };

@@ -55,16 +55,16 @@ template <class C, int PIECE_BYTES> struct GatheredA : DenseA<C, PIECE_BYTES> {
         found[piece][round] = source_row(a.taps, row, piece_of(i, piece).tap);
       }
     };
-    UNROLL for (int turn = 0; turn < AHEAD; turn++) look_up(sources[turn], turn);
-    ROLLED for (int first = 0; first < tile.k_tiles; first += AHEAD) UNROLL for (int turn = 0; turn < AHEAD; turn++) {
-      const int i = first + turn;
+    UNROLL for (int slot = 0; slot < AHEAD; slot++) look_up(sources[slot], slot);
+    ROLLED for (int first = 0; first < tile.k_tiles; first += AHEAD) UNROLL for (int slot = 0; slot < AHEAD; slot++) {
+      const int i = first + slot;
       if (i >= tile.k_tiles) break;
       const EmptyStage stage = stages.acquire();
-      if (Producer::elect()) stage.expect(load.omitted_bytes), C::B::load(load, stage, i, Reach::OWN);
+      if (Producer::elect()) stage.expect(load.omitted_bytes), C::B::load(load, stage, i, Route::UNICAST);
       UNROLL for (int piece = 0; piece < PIECES; piece++) UNROLL for (int round = 0; round < ROUNDS; round++)
         copy_piece(a, stage.offset<ATile>() + piece * M * PIECE_BYTES, round * PRODUCERS + first_row,
-                   sources[turn][piece][round], piece_of(i, piece).channel);
-      look_up(sources[turn], i + AHEAD);
+                   sources[slot][piece][round], piece_of(i, piece).channel);
+      look_up(sources[slot], i + AHEAD);
       stage.publish_when_copied();
     }
   }

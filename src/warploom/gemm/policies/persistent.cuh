@@ -1,4 +1,4 @@
-// Schedule: each cluster takes every so many units of tiles. The other schedules derive from this.
+// Schedule: static and persistent, with each cluster striding over the units of tiles. The others derive from this.
 #pragma once
 #include "gemm/common.cuh"
 
@@ -40,6 +40,6 @@ template <class C> struct Persistent {
   static INLINE auto of_expert(auto* first, const WorkTile&, const auto& stride) { return first; }
 
   static INLINE void join(Pipe&, const Block&) {}
-  // Returns whether this warp holds the tile's totals.
-  static INLINE bool reduce(auto& sums, const Block&, const Pipe&, auto finish_reading) { return true; }
+  // Split-K's reduction. Returns whether this warp holds the tile's totals.
+  static INLINE bool reduce(auto& acc, const Block&, const Pipe&, auto finish_reading) { return true; }
 };

@@ -2,18 +2,18 @@
 #pragma once
 #include "gemm/policies/wgmma.cuh"
 
-template <class C, class T, class Sum, bool SWAPPED, int BLOCK_COUNT>
-struct PromotedWgmma : Wgmma<C, T, Sum, SWAPPED, BLOCK_COUNT, 0> {
+template <class C, class T, class Accumulator, bool SWAPPED, int BLOCK_COUNT>
+struct PromotedWgmma : Wgmma<C, T, Accumulator, SWAPPED, BLOCK_COUNT, 0> {
   using Base = PromotedWgmma::Wgmma;
   using Tile = C::Tile;
   static constexpr bool PROMOTED = true;
-  Sum partial[Base::VALUES] = {};
+  Accumulator partial[Base::VALUES] = {};
 
-  static INLINE void accumulate(Base::Accumulators& sums, auto loop) {
-    UNROLL for (auto& block : sums) UNROLL for (float& sum : block) sum = 0;
-    loop(sums);
+  static INLINE void accumulate(Base::Accumulators& acc, auto loop) {
+    UNROLL for (auto& block : acc) UNROLL for (float& sum : block) sum = 0;
+    loop(acc);
   }
-  INLINE void iterate(auto& sums, StageReader& stages, const Iteration& now, auto& left, auto& right, auto& scales) {
+  INLINE void iterate(auto& acc, StageReader& stages, const Iteration& now, auto& left, auto& right, auto& scales) {
     UNROLL for (int k_block = 0; k_block < Tile::K_BLOCKS; k_block++) {
       float factors[Tile::PARTS];
       UNROLL for (int part = 0; part < Tile::PARTS; part++)
@@ -27,7 +27,7 @@ struct PromotedWgmma : Wgmma<C, T, Sum, SWAPPED, BLOCK_COUNT, 0> {
         mma_wait<0>();
         pin(partial);
         if (k_block == Tile::K_BLOCKS - 1 && b == Base::BLOCKS - 1) stages.release_after_mma(now.stage);
-        UNROLL for (int i = 0; i < Base::VALUES; i++) sums[b][i] += factors[Base::spot(b, i).part] * partial[i];
+        UNROLL for (int i = 0; i < Base::VALUES; i++) acc[b][i] += factors[Base::coord_of(b, i).part] * partial[i];
       }
     }
   }

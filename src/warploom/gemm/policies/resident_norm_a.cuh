@@ -9,6 +9,7 @@
 template <class C> class ResidentNormA : public OperandA {
   using Element = C::Mma::Element;
   static constexpr int K = C::Tile::K, WARPS = Consumer::WARPS + NormWarps::WARPS, WORKERS = WARPS * LANES;
+  static constexpr int BATCH = 4;  // vectors that a thread has in flight
   u32 pitch;
 
   INLINE u32 offset(u32 row, u32 column) const { return ATile::OFFSET + column / VECTOR * pitch + row * VECTOR_BYTES; }
@@ -36,7 +37,6 @@ template <class C> class ResidentNormA : public OperandA {
 
   // Through registers: asynchronous copies to scattered places would each be a request of their own.
   INLINE void fetch_x(const Arguments& a, int thread) const {
-    constexpr int BATCH = 4;
     const int count = a.rows * a.row_vectors.value;
     ROLLED for (int first = thread; first < count; first += BATCH * WORKERS) {
       Pack<Element, VECTOR> values[BATCH];
@@ -60,15 +60,15 @@ template <class C> class ResidentNormA : public OperandA {
     if constexpr (NormArguments::HAS_BIAS) fetch_parameter(a.norm.bias, a.depth, bias_at, thread);
     fetch_x(a, thread);
     wait_for_async_copies();
-    sync_warps<1, WARPS>();
+    sync_warps<NORM_BARRIER, WARPS>();
 
     const auto x_at = [&](int row, int column) -> auto& { return vector_at(offset(row, column), a.x.data); };
     ROLLED for (int row = warp; row < a.rows; row += WARPS) {
       const auto vector = [&](int, int column) { return x_at(row, min(column, a.depth - VECTOR)); };
-      const Moments moments = row_moments<LANES, 4, true>(a.norm, a.depth, lane_index(), vector, warp_sum);
+      const Moments moments = row_moments<LANES, BATCH, true>(a.norm, a.depth, lane_index(), vector, warp_sum);
       if (lane_index() == 0) moments_of(row) = moments;
     }
-    sync_warps<1, WARPS>();
+    sync_warps<NORM_BARRIER, WARPS>();
 
     // Only this block's split of K. Past the end of K, x must be zero like B: zero times NaN would be NaN.
     ROLLED for (int index = thread; index < a.rows * block.k_tiles * (K / VECTOR); index += WORKERS) {

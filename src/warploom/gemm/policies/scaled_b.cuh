@@ -18,10 +18,10 @@ template <class C, bool PAIRS = false> struct RowScales : WeightScales {
       prefetch_sector(first<C>(part) + min(column, last_column()));
   }
   INLINE float apply(float sum, int block, int i) const {
-    const Spot spot = C::Mma::spot(block, PAIRS ? i & ~1 : i);
-    if constexpr (!PAIRS) return sum * first<C>(spot.part)[min(corner.column + spot.column, last_column())];
-    const int column = min(corner.column + spot.column, last_column() - 1);
-    const float2 pair = *reinterpret_cast<const float2*>(first<C>(spot.part) + column);
+    const AccumulatorCoord coord = C::Mma::coord_of(block, PAIRS ? i & ~1 : i);
+    if constexpr (!PAIRS) return sum * first<C>(coord.part)[min(origin.column + coord.column, last_column())];
+    const int column = min(origin.column + coord.column, last_column() - 1);
+    const float2 pair = *reinterpret_cast<const float2*>(first<C>(coord.part) + column);
     return sum * (i % 2 ? pair.y : pair.x);
   }
 };

@@ -1,4 +1,4 @@
-// Schedule: another one, whose tiles a launch may also split along K among the blocks of a cluster.
+// Schedule: wraps another, and lets a launch split its tiles along K among the blocks of a cluster.
 #pragma once
 #include "gemm/common.cuh"
 
@@ -8,7 +8,7 @@ template <class Schedule> struct SplitK : Schedule {
   // Each warp's values go to one of the blocks, which adds them in the order of K, so the bits never vary. A split
   // block has a single tile, so `finish_reading` can give up its stages.
   template <int BLOCKS, int VALUES>
-  static INLINE bool reduce(float (&sums)[BLOCKS][VALUES], const Block& block, const Pipe& pipe, auto finish_reading) {
+  static INLINE bool reduce(float (&acc)[BLOCKS][VALUES], const Block& block, const Pipe& pipe, auto finish_reading) {
     constexpr int QUADS = VALUES / 4, QUAD_BYTES = LANES * sizeof(float4), WARP_BYTES = BLOCKS * QUADS * QUAD_BYTES;
     if (block.splits == 1) return true;
     const int warp = Consumer::warp(), owner = warp % block.grid.splits;
@@ -16,7 +16,7 @@ template <class Schedule> struct SplitK : Schedule {
     const u32 first = (warp - owner) * WARP_BYTES + lane_index() * sizeof(float4);
     const auto each_quad = [&](int split, auto use) {
       UNROLL for (int b = 0; b < BLOCKS; b++) UNROLL for (int q = 0; q < QUADS; q++)
-        use(&sums[b][4 * q], first + split * WARP_BYTES + (b * QUADS + q) * QUAD_BYTES);
+        use(&acc[b][4 * q], first + split * WARP_BYTES + (b * QUADS + q) * QUAD_BYTES);
     };
 
     finish_reading();

@@ -59,28 +59,28 @@ template <class C> class StreamedNormA : public DenseA<C> {
       }
     }
     fence_async_proxy();
-    sync_warps<1, Consumer::WARPS>();
+    sync_warps<NORM_BARRIER, Consumer::WARPS>();
   }
 
   // The rows' sums of squares go through split-K as one more block of accumulators, and then give each row's factor.
-  INLINE bool reduce(Mma::Accumulators& sums, auto over_splits) {
+  INLINE bool reduce(Mma::Accumulators& acc, auto over_splits) {
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       UNROLL for (int reach = 1; reach < LINE_VECTORS; reach *= 2)
         squares[pass] += __shfl_xor_sync(ALL_LANES, squares[pass], reach);
       if (vector == 0) row_squares[pass * ROWS_AT_ONCE + own_row] = squares[pass];
       squares[pass] = 0;
     }
-    sync_warps<1, Consumer::WARPS>();
+    sync_warps<NORM_BARRIER, Consumer::WARPS>();
     float all[Mma::BLOCKS + 1][Mma::VALUES];
     UNROLL for (int i = 0; i < Mma::VALUES; i++) {
-      UNROLL for (int b = 0; b < Mma::BLOCKS; b++) all[b][i] = sums[b][i];
+      UNROLL for (int b = 0; b < Mma::BLOCKS; b++) all[b][i] = acc[b][i];
       all[Mma::BLOCKS][i] = row_squares[i / PATCH_VALUES * PATCH_COLUMNS + patch_column() + i % 2];
     }
     if (!over_splits(all)) return false;
     const float share = __fdividef(1, a.depth);
     UNROLL for (int i = 0; i < Mma::VALUES; i++) {
       const float factor = rsqrtf(all[Mma::BLOCKS][i] * share + a.norm.eps);
-      UNROLL for (int b = 0; b < Mma::BLOCKS; b++) sums[b][i] = all[b][i] * factor;
+      UNROLL for (int b = 0; b < Mma::BLOCKS; b++) acc[b][i] = all[b][i] * factor;
     }
     return true;
   }

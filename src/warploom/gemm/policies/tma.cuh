@@ -19,8 +19,8 @@ template <class C> struct TileLoad {
   static INLINE Edge edge_of(int first, int rows, int end) {
     return first + rows <= end ? Edge::WHOLE : first < end ? Edge::LAST : Edge::OUTSIDE;
   }
-  static INLINE Reach reach_of(Edge edge, u16 receivers) {
-    return edge == Edge::OUTSIDE ? Reach::NOWHERE : __popc(receivers) > 1 ? Reach::PEERS : Reach::OWN;
+  static INLINE Route route_of(Edge edge, u16 receivers) {
+    return edge == Edge::OUTSIDE ? Route::NONE : __popc(receivers) > 1 ? Route::MULTICAST : Route::UNICAST;
   }
 
   INLINE TileLoad(const Arguments& a, const Block& block, int unit)
@@ -39,10 +39,10 @@ template <class C> struct TileLoad {
   }
 
   INLINE int k_tile(int i) const { return C::Schedule::k_tile(a, tile, i); }
-  INLINE Reach a_reach() const { return reach_of(a_edge, block.a_receivers()); }
-  INLINE Reach b_reach() const { return reach_of(b_edge, block.b_receivers()); }
-  INLINE void load_a(const EmptyStage& stage, int k_tile, Reach reach) const {
-    if constexpr (A::BY_TMA) A::load(*this, stage, k_tile, reach);
+  INLINE Route a_route() const { return route_of(a_edge, block.a_receivers()); }
+  INLINE Route b_route() const { return route_of(b_edge, block.b_receivers()); }
+  INLINE void load_a(const EmptyStage& stage, int k_tile, Route route) const {
+    if constexpr (A::BY_TMA) A::load(*this, stage, k_tile, route);
   }
 };
 
@@ -67,13 +67,13 @@ template <class C, bool MULTICAST> struct Tma {
     ROLLED for (int i = 0; i < loaded; i++) {
       const EmptyStage stage = stages.acquire();
       stage.expect(first.omitted_bytes);
-      B::load(first, stage, i, first.b_reach());
+      B::load(first, stage, i, first.b_route());
     }
     ROLLED for (int i = loaded; i < min(block.k_tiles, a.prefetch_k_tiles); i++)
       if (first.b_edge != Edge::OUTSIDE)
         B::each_box(first, i, [&](const auto& box, u32) { box.prefetch(first.b_policy); });
     wait_for_previous_kernel();
-    ROLLED for (int i = 0; i < loaded; i++) first.load_a(stages.revisit(i), first.k_tile(i), first.a_reach());
+    ROLLED for (int i = 0; i < loaded; i++) first.load_a(stages.revisit(i), first.k_tile(i), first.a_route());
     return loaded;
   }
 
@@ -87,12 +87,12 @@ template <class C, bool MULTICAST> struct Tma {
     ROLLED for (int unit = block.first_unit; unit < units; unit += block.unit_stride, loaded = 0) {
       const Load load(a, block, unit);
       const bool last_tile = SMALL_M && unit + block.unit_stride >= units;
-      const int cue = last_tile ? max(load.tile.k_tiles - 1 - PDL_LEAD, loaded) : -1;
-      const auto fill = [&](Reach of_b, Reach of_a) {
+      const int pdl_at = last_tile ? max(load.tile.k_tiles - 1 - PDL_LEAD, loaded) : -1;
+      const auto fill = [&](Route of_b, Route of_a) {
         ROLLED for (int i = loaded; i < load.tile.k_tiles; i++) {
           const int k_tile = load.k_tile(i);
           // Timed so that the next kernel's prefetches keep the memory busy just as this one's last loads leave it.
-          if (SMALL_M && i == cue) let_next_kernel_start();
+          if (SMALL_M && i == pdl_at) let_next_kernel_start();
           const EmptyStage stage = stages.acquire();
           stage.expect(load.omitted_bytes);
           B::load(load, stage, i, of_b);
@@ -100,10 +100,10 @@ template <class C, bool MULTICAST> struct Tma {
         }
       };
       // A branch costs this lone thread about as long as a small tile's wgmma, so each usual case has a loop with none.
-      const Reach of_b = load.b_reach(), of_a = load.a_reach();
-      if (!MULTICAST || (of_b == Reach::OWN && of_a == Reach::OWN)) fill(Reach::OWN, Reach::OWN);
-      else if (of_b == Reach::PEERS && of_a == Reach::OWN) fill(Reach::PEERS, Reach::OWN);
-      else if (of_b == Reach::OWN && of_a == Reach::PEERS) fill(Reach::OWN, Reach::PEERS);
+      const Route of_b = load.b_route(), of_a = load.a_route();
+      if (!MULTICAST || (of_b == Route::UNICAST && of_a == Route::UNICAST)) fill(Route::UNICAST, Route::UNICAST);
+      else if (of_b == Route::MULTICAST && of_a == Route::UNICAST) fill(Route::MULTICAST, Route::UNICAST);
+      else if (of_b == Route::UNICAST && of_a == Route::MULTICAST) fill(Route::UNICAST, Route::MULTICAST);
       else fill(of_b, of_a);
     }
     let_next_kernel_start();

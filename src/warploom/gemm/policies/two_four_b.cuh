@@ -10,8 +10,8 @@ template <class C> struct TwoFourB : DenseB<C, false, C::Tile::K_BLOCKS / 2> {
   static constexpr int METADATA_BYTES = Metadata::BYTES / (LINES * PARTS * N);  // of a line
   static constexpr int ROW_BYTES = Base::ROW_BYTES + Metadata::BYTES / N;
 
-  static INLINE void load(const auto& load, const EmptyStage& stage, int i, Reach reach) {
-    Base::load(load, stage, i, reach);
+  static INLINE void load(const auto& load, const EmptyStage& stage, int i, Route route) {
+    Base::load(load, stage, i, route);
     const WorkTile& tile = load.tile;
     const u32 bytes = (N - overhang(tile.column, N, load.width)) * METADATA_BYTES;
     const Segment& segment = load.a.segments[tile.segment];
@@ -22,7 +22,7 @@ template <class C> struct TwoFourB : DenseB<C, false, C::Tile::K_BLOCKS / 2> {
     }
   }
 
-  INLINE void multiply(auto& sums, const Iteration& now, const auto& right) const {
+  INLINE void multiply(auto& acc, const Iteration& now, const auto& right) const {
     UNROLL for (int k_block = 0; k_block < 2 * LINES; k_block++) UNROLL for (int b = 0; b < C::Mma::BLOCKS; b++) {
       // Of each four lanes, lane j gives the metadata of columns 16j onward, and the selector picks two of the lanes.
       const int line = k_block / 2 * PARTS * N + this->thread_row(b);
@@ -34,7 +34,7 @@ template <class C> struct TwoFourB : DenseB<C, false, C::Tile::K_BLOCKS / 2> {
       UNROLL for (int k = 0; k < 2; k++) {
         const u64 kept = this->descriptor(now, k_block / 2, k_block % 2 * 2 + k, b);
         const u64 dense = right.descriptor(now, k_block, 2 * k);
-        (k ? wgmma_upper : wgmma_lower)(sums[b], kept, dense, metadata[0], now.accumulate || k_block || k);
+        (k ? wgmma_upper : wgmma_lower)(acc[b], kept, dense, metadata[0], now.accumulate || k_block || k);
       }
       mma_commit();
     }

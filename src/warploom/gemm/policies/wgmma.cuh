@@ -5,12 +5,12 @@
 
 constexpr int K_BLOCK_MMAS = LINE_BYTES / MMA_DEPTH_BYTES<false>;  // of any dtype
 
-// Of a thread's accumulator: B's part, and the place in the result from its warp's corner.
-struct Spot { int part, row, column; };
+// Of a thread's accumulator: B's part, and the place in the result from its warp's origin.
+struct AccumulatorCoord { int part, row, column; };
 
 // A warpgroup has BLOCKS accumulators of 64 x N. With a group IN_FLIGHT the tensor cores never drain between
 // iterations; with none, each stage is refilled an iteration sooner.
-template <class C, class T, class Sum, bool SWAPPED, int BLOCK_COUNT, int IN_FLIGHT> struct Wgmma {
+template <class C, class T, class Accumulator, bool SWAPPED, int BLOCK_COUNT, int IN_FLIGHT> struct Wgmma {
   using Tile = C::Tile;
   using Element = T;
   static constexpr bool SWAP_AB = SWAPPED, PROMOTED = false;
@@ -25,10 +25,10 @@ template <class C, class T, class Sum, bool SWAPPED, int BLOCK_COUNT, int IN_FLI
     else return {{group, 0}, warp, group + warp % GROUP_WARPS * WARP_ROWS};
   }
   // Of the warp's results, from that of their tile.
-  static INLINE Corner corner(Corner tile, WarpPlace place) {
+  static INLINE Coord warp_origin(Coord tile, WarpPlace place) {
     return {tile.row + place.row, tile.column + place.group.column + SWAP_AB * (place.warp % GROUP_WARPS * WARP_ROWS)};
   }
-  static INLINE Spot spot(int block, int i) {
+  static INLINE AccumulatorCoord coord_of(int block, int i) {
     const int down = i / 2 % 2 * PATCH_HALF + patch_row(), across = i / PATCH_VALUES * PATCH_COLUMNS;
     if (SWAP_AB) return {block / PART_BLOCKS, across + patch_column() + i % 2, block % PART_BLOCKS * MMA_ROWS + down};
     return {across / Tile::N, block * MMA_ROWS + down, across % Tile::N + patch_column() + i % 2};
@@ -37,7 +37,7 @@ template <class C, class T, class Sum, bool SWAPPED, int BLOCK_COUNT, int IN_FLI
   // An operand as it lies in a stage's Buffer, from `first_row` of its tile on. Block b is 64 rows further on than
   // block b - 1, except where it starts B's next part.
   template <class Buffer, u32 K_BLOCK_BYTES, bool TRANSPOSED = false, int ROW_BYTES = LINE_BYTES> struct Operand {
-    static constexpr bool THREADS_READ = false;  // its stage, beside the tensor cores
+    static constexpr bool THREADS_READ = false;  // whether the consumers' own loads read the stage, and not only wgmma
     static constexpr int ROW_MMAS = K_BLOCK_MMAS * ROW_BYTES / LINE_BYTES;
     int first_row;
 
@@ -56,22 +56,22 @@ template <class C, class T, class Sum, bool SWAPPED, int BLOCK_COUNT, int IN_FLI
       return advance(this_stage, depth + row_of(block) * ROW_BYTES);
     }
     // The left operand issues an iteration's MMAs.
-    INLINE void multiply(auto& sums, const Iteration& now, const auto& right) const {
+    INLINE void multiply(auto& acc, const Iteration& now, const auto& right) const {
       mma_begin();
       UNROLL for (int k_block = 0; k_block < Tile::K_BLOCKS; k_block++) UNROLL for (int k = 0; k < K_BLOCK_MMAS; k++)
         UNROLL for (int b = 0; b < BLOCKS; b++)
-          wgmma(sums[b], descriptor(now, k_block, k, b), right.descriptor(now, k_block, k),
+          wgmma(acc[b], descriptor(now, k_block, k, b), right.descriptor(now, k_block, k),
                 now.accumulate || k_block || k);
       mma_commit();
     }
   };
 
-  // Gives the mainloop the registers to sum in.
-  static INLINE void accumulate(Accumulators& sums, auto loop) {
-    if constexpr (SAME<Sum, float>) {
-      loop(sums);
+  // Gives the mainloop its accumulators, which for INT8 are integers.
+  static INLINE void accumulate(Accumulators& acc, auto loop) {
+    if constexpr (SAME<Accumulator, float>) {
+      loop(acc);
     } else {
-      Sum integers[BLOCKS][VALUES] = {};
+      Accumulator integers[BLOCKS][VALUES] = {};
       loop(integers);
     }
   }
@@ -79,16 +79,16 @@ template <class C, class T, class Sum, bool SWAPPED, int BLOCK_COUNT, int IN_FLI
   FullStage behind;
 
   template <class Left>
-  INLINE void iterate(auto& sums, StageReader& stages, const Iteration& now, Left& left, auto& right, const auto&) {
-    left.multiply(sums, now, right);
+  INLINE void iterate(auto& acc, StageReader& stages, const Iteration& now, Left& left, auto& right, const auto&) {
+    left.multiply(acc, now, right);
     mma_wait<IN_FLIGHT>();
     if (Left::THREADS_READ) stages.release(now.stage);
     else if (now.index >= IN_FLIGHT) stages.release_after_mma(IN_FLIGHT ? behind : now.stage);
     behind = now.stage;
   }
-  INLINE void drain(auto& sums, StageReader& stages, const WorkTile& tile) {
+  INLINE void drain(auto& acc, StageReader& stages, const WorkTile& tile) {
     mma_wait<0>();
-    UNROLL for (int b = 0; b < BLOCKS; b++) pin(sums[b]);
+    UNROLL for (int b = 0; b < BLOCKS; b++) pin(acc[b]);
     if (IN_FLIGHT && (!C::Schedule::EMPTY_TILES || tile.k_tiles)) stages.release_after_mma(behind);
   }
 };
