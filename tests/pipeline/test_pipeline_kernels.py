@@ -52,6 +52,18 @@ def test_examples_run(name, on_gpu):
         assert example(name)["kernel"].compile() == []
 
 
+def test_a_kernel_may_include_every_header_that_has_been_released():
+    headers = "barrier groups internal mma norm pipeline shared threads tma types view watch"
+    includes = "".join(f'#include "include/{header}.cuh"\n' for header in headers.split())
+    body = "void run(const Arguments& a) { mma_wait<0>(); Bytes{a.x, 16}.prefetch(); a.x[0] = slab_descriptor(SLAB); }"
+    assert pl.Kernel("includes", includes + body, {"x": torch.int64}, threads=32).compile() == []
+
+
+def test_a_kernel_may_have_helpers_named_like_the_internal_ones():
+    source = "INLINE float not_a_number() { return 0; }\nvoid run(const Arguments& a) { a.x[0] = not_a_number(); }"
+    assert pl.Kernel("own_names", source, {"x": torch.float32}, threads=32).compile() == []
+
+
 def test_kernels_reach_barriers_only_through_the_generated_types():
     package = Path(wl.__file__).parent
     kernels = [path for path in package.rglob("*.cuh") if not path.is_relative_to(package / "include")]

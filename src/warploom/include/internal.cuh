@@ -5,6 +5,8 @@
 #include "include/mma/wgmma.cuh"
 #include "include/threads.cuh"
 
+INLINE float not_a_number() { return __uint_as_float(~0u); }
+
 // As in warp_index: by a whole warp, for a value that is the same in all its lanes.
 INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 

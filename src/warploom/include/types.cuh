@@ -32,8 +32,6 @@ INLINE float widen(f16 value) {
   return wide;
 }
 
-INLINE float not_a_number() { return __uint_as_float(~0u); }
-
 // Unlike fmaxf and fminf, and like PyTorch, these pass a NaN on.
 INLINE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -1,5 +1,5 @@
 // A thread sums one vector of a token's rows, in fp32 and in the order of its ids.
-#include "include/threads.cuh"
+#include "include/internal.cuh"
 #include "include/view.cuh"
 
 // Told to fill an SM only by half, the compiler keeps all of a batch's loads in flight.

@@ -1,5 +1,6 @@
 // The table of tiles from the groups' ends, and zeros in the rows that come after the last group. Ends that fall, or
 // pass the rows, leave no tiles and NaN in every row.
+#include "include/internal.cuh"
 #include "ops/moe/tiles.cuh"
 
 extern "C" __global__ __launch_bounds__(MOST_THREADS, 1)

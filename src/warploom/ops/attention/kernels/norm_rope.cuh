@@ -1,6 +1,7 @@
 // QK norm and RoPE in fp32, on the way to attention or the KV cache. A warp moves a few heads at a time, and each lane
 // holds pairs of columns that rotate together.
 #pragma once
+#include "include/internal.cuh"
 #include "include/norm.cuh"
 #include "include/view.cuh"
 #include "ops/attention/kernels/indexing.cuh"
