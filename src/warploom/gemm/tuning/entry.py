@@ -1,6 +1,6 @@
-"""A problem and a tiling as the tuning file names them. The fields and their values are a stored format."""
+"""A problem and a tiling as the tuning file names them. The fields and their types are the stored format."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
@@ -15,11 +15,11 @@ from warploom.runtime.arguments import TensorMap
 from warploom.runtime.layout import Layout, row_pitch
 from warploom.runtime.target import Target
 
-OPERAND_KINDS = ("scalar", "per_column", "per_row", "matrix")
+OperandKind = Literal["scalar", "per_column", "per_row", "matrix"]
 
 
-def _operand_kind(layout: Layout) -> str:
-    return OPERAND_KINDS[2 * any(layout.strides[:-1]) + bool(layout.strides[-1])]
+def _operand_kind(layout: Layout) -> OperandKind:
+    return get_args(OperandKind)[2 * any(layout.strides[:-1]) + bool(layout.strides[-1])]
 
 
 class Key(NamedTuple):
@@ -28,25 +28,26 @@ class Key(NamedTuple):
     m: int
     n: tuple[int, ...]  # the result's columns, for each segment
     k: int
-    dtype: str
-    out_dtype: str
-    weight: str  # "rows", "transposed" or "strided"
+    dtype: Literal["float16", "bfloat16"]
+    out_dtype: Literal["float16", "bfloat16", "float32"]
+    weight: Literal["rows", "transposed", "strided"]
     gated: bool
     bias: bool
-    norm: str | None  # "rms" or "layer"
+    norm: Literal[None, "rms", "layer"]
     epilogue: tuple[str, ...]  # sorted, since the order in which they are traced is no promise
-    operands: tuple[str, ...]
+    operands: tuple[OperandKind, ...]
     aligned_x: bool
     aligned_out: bool
 
     @classmethod
     def of(cls, problem: Problem) -> "Key":
+        dtypes: list[Any] = [str(layout.dtype).removeprefix("torch.") for layout in (problem.x, problem.out)]
         return cls(
             m=problem.x.rows,
             n=tuple(segment.width for segment in problem.segments),
             k=problem.depth,
-            dtype=str(problem.x.dtype).removeprefix("torch."),
-            out_dtype=str(problem.out.dtype).removeprefix("torch."),
+            dtype=dtypes[0],
+            out_dtype=dtypes[1],
             weight="transposed" if problem.b.transposed else "rows" if problem.b.by_tma else "strided",
             gated=problem.parts == 2,
             bias=any(problem.biases),
@@ -98,8 +99,8 @@ class Choice(NamedTuple):
 
     rows: int
     columns: int
-    groups: int
-    teams: int
+    groups: int  # warpgroups that share a tile
+    teams: int  # ping-pong consumers
     slabs: int  # K blocks
     blocks_per_sm: int
     few_rows: bool  # small M
@@ -134,11 +135,8 @@ class Choice(NamedTuple):
         """None unless it is a candidate for such a problem, with some number of rows."""
         shape = Shape(self.rows, self.columns, self.groups, self.teams, self.slabs, self.blocks_per_sm, self.few_rows)
         for variant in candidates.tunable_variants(problem):
-            if (variant.shape, variant.a.fused_norm) == (
-                shape,
-                self.fused_norm,
-            ) and self.stages >= candidates.FEWEST_STAGES:
-                return candidates.with_stages(variant, self.stages)
+            if variant.shape == shape and variant.a.fused_norm == self.fused_norm:
+                return candidates.with_stages(variant, self.stages) if self.stages >= candidates.FEWEST_STAGES else None
         return None
 
     def tiling(self, problem: Problem, target: Target) -> Tiling | None:

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from warploom.gemm.tuning.entry import OPERAND_KINDS, Choice, Key
+from warploom.gemm.tuning.entry import Choice, Key
 from warploom.runtime.files import write_file
 from warploom.runtime.target import Target
 
@@ -22,65 +22,44 @@ _SHORT_NAMES = {
 }
 
 Table = dict[Key, Choice]
-Rule = tuple[str, Callable[[Any], bool]]  # what a value must be, and the test of that
+_HEADER = {"card": str, "sms": range(2, 2**16), "linear": tuple[dict, ...]}
+_KEY, _CHOICE = get_type_hints(Key), get_type_hints(Choice)
 
 
 class Unusable(Exception):
-    """A tuning file is unreadable, damaged, or from another card. The message gives the cause, not the path."""
-
-
-def _one_of(*values: str | None) -> Rule:
-    return " or ".join(map(json.dumps, values)), lambda value: value in values
-
-
-def _list_of(rule: Rule, least: int = 0) -> Rule:
-    wanted, holds = rule
-    words = f"a list of {'one or more ' * least}items, each {wanted}"
-    return words, lambda value: type(value) is list and len(value) >= least and all(map(holds, value))
-
-
-_COUNT: Rule = "a positive whole number below 2^31", lambda value: type(value) is int and 0 < value < 2**31
-_FLAG: Rule = "true or false", lambda value: type(value) is bool
-_TEXT: Rule = "a string", lambda value: type(value) is str
-_OBJECT: Rule = "an object", lambda value: type(value) is dict
-_HEADER: dict[str, Rule] = {
-    "card": _TEXT,
-    "sms": ("a number of SMs", lambda value: type(value) is int and 1 < value < 2**16),
-    "linear": _list_of(_OBJECT),
-}
-_KEY = {
-    "m": _COUNT,
-    "n": _list_of(_COUNT, least=1),
-    "k": _COUNT,
-    "dtype": _one_of("float16", "bfloat16"),
-    "out_dtype": _one_of("float16", "bfloat16", "float32"),
-    "weight": _one_of("rows", "transposed", "strided"),
-    "gated": _FLAG,
-    "bias": _FLAG,
-    "norm": _one_of(None, "rms", "layer"),
-    "epilogue": _list_of(_TEXT),
-    "operands": _list_of(_one_of(*OPERAND_KINDS)),
-    "aligned_x": _FLAG,
-    "aligned_out": _FLAG,
-}
-_CHOICE = {name: _FLAG if name in ("few_rows", "fused_norm") else _COUNT for name in Choice._fields}
+    """A tuning file is unreadable, damaged, or for another GPU. The message gives the cause, not the path."""
 
 
 def card_name(target: Target) -> str:
     return _SHORT_NAMES.get(target.name) or "-".join(re.findall("[a-z0-9]+", target.name.lower()))
 
 
-def _fields(source: dict[str, Any], rules: Mapping[str, Rule], where: str) -> dict[str, Any]:
-    for name, (wanted, holds) in rules.items():
+def _rule(kind: Any) -> tuple[str, Callable[[Any], bool]]:
+    """What the JSON value of a field of this type must be, and the test of that."""
+    if get_origin(kind) is Literal:
+        return " or ".join(map(json.dumps, get_args(kind))), lambda value: value in get_args(kind)
+    if get_origin(kind) is tuple:
+        wanted, holds = _rule(get_args(kind)[0])
+        return f"a list of items, each {wanted}", lambda value: type(value) is list and all(map(holds, value))
+    if isinstance(span := range(1, 2**31) if kind is int else kind, range):
+        return f"a whole number from {span[0]} to {span[-1]}", lambda value: type(value) is int and value in span
+    return {bool: "true or false", str: "a string", dict: "an object"}[kind], lambda value: type(value) is kind
+
+
+def _fields(source: dict[str, Any], kinds: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    for name, kind in kinds.items():
+        wanted, holds = _rule(kind)
         if name not in source:
             raise Unusable(f"{where}{name} is missing")
         if not holds(source[name]):
             raise Unusable(f"{where}{name} is {json.dumps(source[name]):.40}, but must be {wanted}")
-    return {name: tuple(source[name]) if type(source[name]) is list else source[name] for name in rules}
+    return {name: tuple(source[name]) if type(source[name]) is list else source[name] for name in kinds}
 
 
 def _key(problem: dict[str, Any], where: str = "") -> Key:
     key = Key(**_fields(problem, _KEY, where))
+    if not key.n:
+        raise Unusable(f"{where}n is [], but must have one or more items")
     return key._replace(epilogue=tuple(sorted(key.epilogue)), operands=tuple(sorted(key.operands)))
 
 
@@ -89,14 +68,14 @@ def _parse(document: Any, target: Target | None) -> Table:
         raise Unusable(f'it is not a tuning file, whose "format" is "{FORMAT}"')
     if type(version := document.get("version")) is not int or version != VERSION:
         raise Unusable(f"its version is {json.dumps(version):.40}, and this warploom reads version {VERSION}")
-    card, sms, entries = _fields(document, _HEADER, "").values()
+    card, sms, entries = _fields(document, _HEADER).values()
     if target and (card, sms) != (card_name(target), target.sms):
         raise Unusable(f"it is for another card, {card} with {sms} SMs, not {card_name(target)} with {target.sms}")
     target = target or Target(card, sms, read_bandwidth=0)  # which tilings are valid does not depend on bandwidth
     table: Table = {}
     for index, entry in enumerate(entries):
         where = f"linear[{index}]"
-        problem, tiling = _fields(entry, {"problem": _OBJECT, "tiling": _OBJECT}, f"{where}.").values()
+        problem, tiling = _fields(entry, {"problem": dict, "tiling": dict}, f"{where}.").values()
         key = _key(problem, f"{where}.problem.")
         choice = Choice(**_fields(tiling, _CHOICE, f"{where}.tiling."))
         if choice.tiling(key.example(), target) is None:
