@@ -12,7 +12,7 @@ from launch_twin import Block, arguments, config, quotient
 
 import warploom as wl
 from warploom.gemm import candidates, cost
-from warploom.gemm.policies.schedule import CLUSTERS
+from warploom.gemm.shapes import CLUSTERS
 from warploom.ops.linear.api import LinearCall
 from warploom.ops.linear.plan import describe_problem, plan_linear, plan_tiling
 from warploom.runtime.arguments import TensorMap, divisor
@@ -258,7 +258,7 @@ def test_the_cases_reach_every_kind_of_launch():
     stores = {(c.Epilogue.name, hasattr(a, "out_maps")) for _, c, a in launches}
     assert stores == {("DirectStore", False), ("StagedStore", False), ("StagedStore", True)}
     schedules = [a.grid for _, _, a in launches]
-    assert {(s.cluster_rows.value, s.cluster_columns.value) for s in schedules} == set(CLUSTERS)
+    assert {(s.cluster_rows.value, s.cluster_columns.value) for s in schedules} == set(CLUSTERS["Persistent"])
     assert any(s.splits.value > 1 and s.sharers.value > 1 for s in schedules)
     assert any(s.heights[0].value != s.heights[1].value for s in schedules)
 

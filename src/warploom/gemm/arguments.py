@@ -44,10 +44,8 @@ def _box_heights(height: int, rows: int) -> tuple[int, int]:
 def _weight_maps(weight: Layout, tiling: Tiling, grouped: bool) -> list[TensorMap]:
     if tiling.variant.b.transposed:
         return [_map(weight.transposed(), SLAB // tiling.cluster_rows, grouped)]
-    heights = _box_heights(
-        weight.shape[-2] if grouped else weight.rows, tiling.variant.tile_columns // tiling.cluster_rows
-    )
-    return [_map(weight, height, grouped) for height in heights]
+    rows, box_rows = weight.shape[-2] if grouped else weight.rows, tiling.variant.tile_columns // tiling.cluster_rows
+    return [_map(weight, height, grouped) for height in _box_heights(rows, box_rows)]
 
 
 def _x_maps(problem: Problem, tiling: Tiling) -> list[TensorMap]:
@@ -59,7 +57,7 @@ def _x_maps(problem: Problem, tiling: Tiling) -> list[TensorMap]:
 
 
 def _channels(problem: Problem, channels: Channels) -> Record:
-    """They take the scale of an integer result, unless the program applies it."""
+    """The scale of an integer result is folded into them, unless the program applies it."""
     scales = not problem.out.dtype.is_floating_point and (NUMBER, OUT_SCALE) not in problem.program.steps
     vectors = channels._asdict().items()
     return Record(
@@ -112,7 +110,7 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
         tiles += ceil_div(segment.width, variant.tile_columns)
     tma_stores = problem.tma_stores and not shape.swap_ab
     weight_maps = [[_weight_maps(w, tiling, grouped) for w in segment.weights] for segment in problem.segments]
-    fields = {  # a None only keeps a place for one of A's own
+    fields = {  # A's policy fills in those that are only None here, which keeps the struct's order
         "x_maps": _x_maps(problem, tiling) if a.by_tma else None,
         "gain_map": None,
         "weight_maps": weight_maps if b.by_tma else None,

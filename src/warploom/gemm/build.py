@@ -68,7 +68,7 @@ def _epilogue(problem: Problem, variant: Variant) -> str:
 
 def _config(problem: Problem, variant: Variant) -> str:
     """The struct, after the header of each policy in it."""
-    shape, a, b, schedule = variant.shape, variant.a, variant.b, _type(problem.schedule.name, "Config")
+    shape, a, b, schedule = variant.shape, variant.a, variant.b, _type(problem.schedule, "Config")
     sizes = {"M": shape.rows, "N": variant.tile_columns, "K": variant.tile_depth, "K_BLOCKS": shape.k_blocks}
     policies = {
         "Tile": _type("TileShape", **sizes, PARTS=problem.parts, SMALL_M=shape.small_m),

@@ -2,20 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from warploom.gemm import shapes
 from warploom.gemm.policies.operand_a import for_norm
-from warploom.gemm.policies.schedule import CLUSTERS
 from warploom.gemm.problem import Problem, most_row_tiles
-from warploom.gemm.shapes import (
-    GROUPED,
-    SEVENTHS,
-    SMALL_M,
-    SMALL_M_GATED,
-    TALLER_ROWS,
-    TILED,
-    TUNABLE,
-    WIDE_PING_PONG,
-    Shape,
-)
+from warploom.gemm.shapes import SEVENTHS, SMALL_M, TUNABLE, Shape
 from warploom.gemm.tiles import SPLITS, Tiling, Variant, pipeline_of
 from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB
 from warploom.runtime.integers import ceil_div
@@ -39,12 +29,12 @@ def columns_suit(variant: Variant) -> bool:
     return columns % grain == 0 and columns % variant.box_columns == 0 and variant.b.suits(columns)
 
 
-def _variants(problem: Problem, shapes: Sequence[Shape]) -> list[Variant]:
+def _variants(problem: Problem, tiles: Sequence[Shape]) -> list[Variant]:
     """Of the shapes whose columns suit the problem. Those with a fused norm come first."""
     x, norm = problem.x, problem.norm
-    fused = [(shape, a) for shape in shapes if norm and (a := for_norm(problem.b, shape)) and a.fuses(x, norm)]
+    fused = [(shape, a) for shape in tiles if norm and (a := for_norm(problem.b, shape)) and a.fuses(x, norm)]
     result = problem.out.dtype.itemsize, len(problem.operands) > 1, bool(problem.channels), bool(problem.residual)
-    every = [*fused, *((shape, problem.a) for shape in shapes)]
+    every = [*fused, *((shape, problem.a) for shape in tiles)]
     return list(filter(columns_suit, (Variant(shape, a, problem.b, problem.parts, *result) for shape, a in every)))
 
 
@@ -56,22 +46,22 @@ def _suits_sevenths(problem: Problem) -> bool:
 
 def variants(problem: Problem) -> list[Variant]:
     """What the cost model chooses from. The same for any number of rows."""
-    small = SMALL_M if problem.parts == 1 else SMALL_M_GATED
-    taller = small._replace(rows=TALLER_ROWS)
+    small = SMALL_M if problem.parts == 1 else shapes.SMALL_M_GATED
+    taller = small._replace(rows=shapes.TALLER_ROWS)
     if problem.channels:
         return _variants(problem, problem.a.convolution_shapes)
-    if shapes := problem.b.shapes(small):
+    if tiles := problem.b.shapes(small):
         crowded = not problem.tma_stores if problem.grouped else problem.parts == 2 and problem.has_inputs
         if crowded and problem.b.activations:
-            shapes = tuple(shape for shape in shapes if shape.accumulators <= BESIDE_SCALES)
-        return _variants(problem, shapes)[: MAX_KERNELS - problem.copies_x]
+            tiles = tuple(shape for shape in tiles if shape.accumulators <= BESIDE_SCALES)
+        return _variants(problem, tiles)[: MAX_KERNELS - problem.copies_x]
     if problem.grouped:
-        return _variants(problem, (small, taller, *GROUPED))
+        return _variants(problem, (small, taller, *shapes.GROUPED))
     bare = not problem.has_inputs and problem.program.effort() == (0, 0) and problem.out.dtype == problem.x.dtype
-    wide = {Shape(128, 160, groups=2): WIDE_PING_PONG} if bare and problem.tma_stores else {}
+    wide = {Shape(128, 160, groups=2): shapes.WIDE_PING_PONG} if bare and problem.tma_stores else {}
     if _suits_sevenths(problem):
         wide[Shape(128, 192, groups=2)] = SEVENTHS
-    listed = _variants(problem, (small, *(wide.get(shape, shape) for shape in TILED)))
+    listed = _variants(problem, (small, *(wide.get(shape, shape) for shape in shapes.TILED)))
     streamed = _variants(problem, (taller,))[0]
     if streamed.a.fused_norm:  # in place of the small-M kernel that follows a norm's own
         listed = [streamed if v.shape.small_m and not v.a.fused_norm else v for v in listed]
@@ -127,7 +117,7 @@ def _tilings(problem: Problem, variant: Variant, target: Target) -> Iterator[Til
     density = variant.b.density(problem.segments, problem.depth)
     k_tiles = max(1, round(ceil_div(problem.depth, variant.tile_depth) * density))
     prefetch = _prefetch_bytes(problem, shape) / (variant.b_lines * LINE_BYTES)
-    for high, wide in problem.schedule.clusters if variant.multicasts else CLUSTERS[:1]:
+    for high, wide in shapes.CLUSTERS[problem.schedule] if variant.multicasts else [(1, 1)]:
         if high > tile_rows or wide > tile_columns:
             continue
         unit_rows, unit_columns = ceil_div(tile_rows, high), ceil_div(tile_columns, wide)

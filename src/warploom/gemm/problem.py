@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from warploom.gemm.im2col import Neighbours, Window
 from warploom.gemm.norm import NormLayout
-from warploom.gemm.policies import operand_a, schedule
+from warploom.gemm.policies import operand_a
 from warploom.gemm.policies.operand_b import DENSE, OperandB, Segment
 from warploom.gemm.program import Program
 from warploom.runtime.arguments import TensorMap
@@ -16,7 +16,7 @@ from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 
 EPS, RESIDUAL_SCALE, OUT_SCALE = range(3)  # the numbers of a problem with Channels
-ROUTER_SPREAD = 0.1
+ROUTER_SPREAD = 0.1  # the deviation that a router adds to an expert's rows, as a share of them
 
 
 class Channels(NamedTuple):
@@ -59,8 +59,8 @@ class Problem:
         return self.policy.specialise(self.weights, self.depth)
 
     @property
-    def schedule(self) -> schedule.Schedule:
-        return schedule.GROUPED if self.grouped else self.b.schedule
+    def schedule(self) -> str:
+        return "Grouped" if self.grouped else self.b.schedule
 
     @property
     def rows(self) -> int:
@@ -120,7 +120,7 @@ class Problem:
         return bool(self.norm) or bool(self.b.activations and not self.x_scales) or not TensorMap.can_address(self.x)
 
     def likely_row_tiles(self, tile_rows: int) -> int:
-        """Experts' rows are taken to spread by chance, and by a tenth more that the router adds."""
+        """Experts' rows are taken to spread by chance, and by ROUTER_SPREAD more."""
         rows, busy = self.rows, self.busy_experts
         if self.experts == 1:
             return ceil_div(rows, tile_rows)

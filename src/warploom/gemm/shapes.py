@@ -1,4 +1,4 @@
-"""Tile shapes, and those that each kind of GEMM may use."""
+"""Tile and cluster shapes, and those that each kind of GEMM may use."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,11 @@ from warploom.pipeline.registers import GROUP_WARPS, LANES
 
 MAX_STAGES = 16
 MOST_SPLIT_ACCUMULATORS = 128 * 160  # larger tiles seldom gain from split-K, whose code is a third of their compile
+CLUSTERS = {  # by schedule, in tiles high and wide
+    "Persistent": ((1, 1), (2, 1), (1, 2)),
+    "Grouped": ((1, 1), (1, 2)),  # tiles one above the other may be different experts'
+    "BlockSparse": ((1, 1), (2, 1)),  # tiles side by side may skip different blocks
+}
 
 
 class Shape(NamedTuple):

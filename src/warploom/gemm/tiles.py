@@ -14,7 +14,7 @@ from warploom.pipeline.declare import Use
 from warploom.pipeline.registers import GROUP_WARPS, LANES
 from warploom.runtime.integers import round_up
 
-TERM_BYTES = 8  # a channel's factor and shift
+ACCUMULATOR_BYTES, TERM_BYTES = 4, 8  # a term is a channel's factor and shift
 ENOUGH_STAGES, ENOUGH_STAGING = 4, 2
 TWO_GROUP_REGISTERS, THREE_GROUP_REGISTERS = 232, 152  # the most that each consumer can have beside a producer
 EPILOGUE_REGISTERS = 104  # beside the accumulators
@@ -144,7 +144,7 @@ def _declare(variant: Variant, epilogue_stages: int) -> Pipeline:
     if shape.can_split:
         most_warps = max(round_up(consumer.warps, splits) for splits in SPLITS)  # whose values one block receives
         values = shape.accumulators // shape.mma_blocks * (shape.mma_blocks + len(row_sums))
-        partials = Buffer("Partials", most_warps * LANES * values * 4)
+        partials = Buffer("Partials", most_warps * LANES * values * ACCUMULATOR_BYTES)
         phases += consumer.sends(partials, among=Peers("splits", SPLITS)), consumer.reads(partials)
         phases += map(consumer.keeps, staging)
     return Pipeline(str(variant), *phases, max_stages=shape.stages, blocks_per_sm=shape.blocks_per_sm)

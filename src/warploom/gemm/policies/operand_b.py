@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from warploom.gemm import shapes
-from warploom.gemm.policies import schedule
 from warploom.gemm.shapes import Shape
 from warploom.gemm.wgmma import SLAB, mma_source
 from warploom.pipeline import Buffer
@@ -43,7 +42,7 @@ class OperandB:
     name: ClassVar = "DenseB"  # in C++
     activations: ClassVar[torch.dtype | None] = None  # what A is quantised to
     compression: ClassVar = 1  # K blocks of A that one line of B spans
-    schedule: ClassVar = schedule.PERSISTENT
+    schedule: ClassVar = "Persistent"  # in C++, and a key of shapes.CLUSTERS
     by_tma: ClassVar = True
     transposed: ClassVar = False
     dequantises: ClassVar = False  # in the consumers' registers, which leaves them no time for other work
@@ -229,7 +228,7 @@ class TwoFour(Packed):
 
 
 class BlockSparse(Packed):
-    name, schedule, fuses_norm, spare_registers = "BlockSparseB", schedule.BLOCK_SPARSE, False, True
+    name, schedule, fuses_norm, spare_registers = "BlockSparseB", "BlockSparse", False, True
 
     def shapes(self, small: Shape) -> tuple[Shape, ...]:
         small = shapes.SMALL_M_GATED  # as wide as a stored tile
