@@ -1,4 +1,4 @@
-// Where a thread is, and how warps and kernels wait for one another without an mbarrier.
+// Where a thread is, and how warps wait for one another without an mbarrier.
 #pragma once
 #include "include/sync/pdl.cuh"
 

@@ -14,12 +14,8 @@ INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
 }
 
 // Keeps the compiler from moving work on these registers to before a wait.
-template <int N> INLINE void pin(float (&values)[N]) {
-  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
-}
-template <int N> INLINE void pin(u32 (&words)[N]) {
-  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(words[i])::"memory");
-}
-template <int N> INLINE void pin(int (&values)[N]) {
-  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(values[i])::"memory");
+template <int N, class T> INLINE void pin(T (&values)[N]) {
+  UNROLL for (int i = 0; i < N; i++)
+    if constexpr (SAME<T, float>) asm volatile("" : "+f"(values[i])::"memory");
+    else asm volatile("" : "+r"(values[i])::"memory");
 }

@@ -100,16 +100,12 @@ INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
   }
 }
 
-template <class A> INLINE void process_block(const A& a) {
+extern "C" __global__ __launch_bounds__(BLOCK_ROWS * ROW_THREADS)
+void normalise_rows(const __grid_constant__ Arguments a) {
   const int row = blockIdx.x * BLOCK_ROWS + warp_index() / ROW_WARPS, thread = threadIdx.x % ROW_THREADS;
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (row >= a.rows) return;
   if constexpr (NORMALISE) process_row(a, a.norm, row, thread);
   else process_row(a, NoNorm{}, row, thread);
-}
-
-extern "C" __global__ __launch_bounds__(BLOCK_ROWS * ROW_THREADS)
-void normalise_rows(const __grid_constant__ Arguments a) {
-  process_block(a);
 }
