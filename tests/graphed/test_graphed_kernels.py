@@ -1,5 +1,7 @@
 """warploom's kernels write memory without passing through PyTorch's dispatcher."""
 
+import copy
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +11,7 @@ from traps import fenced
 import warploom as wl
 from warploom.cudagraphs.trial_modes import Probe
 from warploom.ops import dispatch, fallback
+from warploom.patching.quantized import convert
 from warploom.runtime import alarm, launch
 from warploom.runtime.target import H100
 
@@ -58,3 +61,26 @@ def test_a_steady_probe_runs_references_and_leaves_the_kernels_in_place(device, 
         assert (wl.linear(x, x) == 64).all() and len(launched) == 1
     wl.linear(x, x)
     assert len(launched) == 2
+
+
+@pytest.fixture
+def quantised(device):
+    layer = torch.nn.Linear(64, 64, device=device, dtype=torch.half)
+    convert(layer, "w8a16")
+    return layer
+
+
+def test_a_write_to_a_quantised_weight_is_refused_and_undone(device, captures, quantised):
+    before, other = quantised.weight.clone(), copy.deepcopy(quantised)
+    other.load_state_dict({"weight": torch.ones_like(before)}, strict=False)
+    run = wl.graphed(lambda x: x @ quantised.weight.copy_(other.weight), watch=[])
+    with pytest.raises(RuntimeError, match="writes to a tensor that it did not make"):
+        run(before[:1])
+    assert torch.equal(quantised.weight, before)
+
+
+def test_a_graph_keeps_an_unwatched_quantised_weight_that_it_reads(device, captures, quantised):
+    x, run = torch.randn(1, 64, device=device).half(), wl.graphed(lambda x: x @ quantised.weight, watch=[])
+    wanted, values = run(x), weakref.ref(quantised.weight.packed_data)
+    quantised.weight = None
+    assert values() is not None and torch.equal(run(x), wanted)

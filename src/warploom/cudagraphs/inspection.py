@@ -20,6 +20,7 @@ from warploom.runtime.compiler import PACKAGE
 from warploom.torch_private.aten import TO_COPY
 from warploom.torch_private.dispatcher import OpOverload, TorchDispatchMode, by_name, without_modes, written_parameters
 from warploom.torch_private.pytree import tensors_in
+from warploom.torch_private.subclasses import inner_tensors
 
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, f"{PACKAGE}{os.sep}"
 _UNKNOWN = "an unknown line"
@@ -27,7 +28,8 @@ _COPIES = TO_COPY, torch.ops.aten.copy_.default
 
 
 def dense_in(values: Any) -> list[Tensor]:
-    return list(filter(has_memory, tensors_in(values)))
+    """A mode does not see what a subclass, such as a quantised weight, does with its parts, so they stand for it."""
+    return [part for tensor in tensors_in(values) for part in inner_tensors(tensor) if has_memory(part)]
 
 
 def has_memory(tensor: Tensor) -> bool:
