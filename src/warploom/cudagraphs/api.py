@@ -3,17 +3,16 @@
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import warploom.ops.library  # noqa: F401  (defines the operator that raises in backward)
-from warploom.cudagraphs.arguments import Buckets, Given, Template, corner, describe, measure
+from warploom.cudagraphs.arguments import Given, Template, identify
 from warploom.cudagraphs.inspection import warn
 from warploom.cudagraphs.pool import OrderedPool, open_pool
-from warploom.cudagraphs.signature import Captured, Signature
+from warploom.cudagraphs.signature import Call, Signature
 from warploom.cudagraphs.state import Modules, Unwatchable
 from warploom.ops.gradients import GradientGuard
 from warploom.runtime import capture
@@ -29,28 +28,6 @@ MAX_RECAPTURES = 8  # calls in a row that found their graph stale
 _preparing: set[int] = set()  # the thread that captures, in which a graphed function inside another runs eagerly
 
 
-class _Call(NamedTuple):
-    """A graph's tensors, cut to one call's sizes."""
-
-    pool: OrderedPool
-    inputs: list[Tensor]
-    replay: Callable[[], None]
-    outputs: list[Tensor]
-    captured: Captured
-
-
-def _identify(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor], list[Any]]:
-    key: list[Any] = [torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")]
-    tensors: list[Tensor] = []
-    opaque: list[Any] = []
-    describe((args, kwargs) if kwargs else args, key, tensors, opaque)
-    if kwargs:
-        key.append(...)
-    if group_streams and tensors:
-        key.append(current_group(tensors[0].get_device()))
-    return tuple(key), tensors, opaque
-
-
 class Graphed:
     """Call it as the function."""
 
@@ -60,8 +37,8 @@ class Graphed:
         self.__wrapped__, self._batches, self._lengths, self._watch = function, batches, lengths, watch
         self._lock = threading.Lock()
         self._pools: dict[Hashable, OrderedPool | None] = {}
-        self._signatures: dict[Hashable, list[Signature]] = {}
-        self._calls: dict[Hashable, _Call] = {}
+        self._signatures: list[Signature] = []
+        self._calls: dict[Hashable, Call] = {}
         self._changes = 0  # of the state, since a call last found it unchanged
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,7 +47,7 @@ class Graphed:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if compiling_here() or is_jit_tracing() or (_preparing and threading.get_ident() in _preparing):
             return self.__wrapped__(*args, **kwargs)
-        key, tensors, opaque = _identify(args, kwargs)
+        key, tensors, opaque = identify(args, kwargs)
         with self._lock:
             call = None if opaque else self._calls.get(key)
             if call and not call.pool.capturing():
@@ -80,7 +57,7 @@ class Graphed:
                     self._changes = 0
                     return self._deliver(call, outputs, tensors)
                 call = None  # so that its pool can be freed
-            if call := self._prepare(self._take_apart(args, kwargs)):
+            if call := self._prepare(Given(args, kwargs, self._batches, self._lengths)):
                 return self._deliver(call, self._replay(call, tensors), tensors)
         return self.__wrapped__(*args, **kwargs)
 
@@ -88,14 +65,14 @@ class Graphed:
         """Capture every bucket for calls like this one, which may have any batch and length but 0."""
         if threading.get_ident() in _preparing:
             return
-        given = self._take_apart(args, kwargs)
+        given = Given(args, kwargs, self._batches, self._lengths)
         if not (given.tensors or given.opaque) or 0 in given.sizes:
             warn("warmup captures nothing: give it a call's tensors, with a batch and length above 0")
         with self._lock:
             if self._is_graphable(given) and self._pool(given):
                 self._build(given, Signature.warm_up)
 
-    def _replay(self, call: _Call, tensors: list[Tensor]) -> list[Tensor]:
+    def _replay(self, call: Call, tensors: list[Tensor]) -> list[Tensor]:
         pool, inputs, replay, outputs, _ = call
         if pool.current_stream() != pool.stream:
             pool.follow()
@@ -108,7 +85,7 @@ class Graphed:
             raise
         return [output.clone() for output in outputs]
 
-    def _deliver(self, call: _Call, outputs: list[Tensor], tensors: list[Tensor]) -> Any:
+    def _deliver(self, call: Call, outputs: list[Tensor], tensors: list[Tensor]) -> Any:
         read, results = call.captured.read, call.captured.graph.result
         if torch.is_grad_enabled() and (wanting := [t for t in (*tensors, *read) if t.requires_grad]):
             outputs = [GradientGuard.apply(output, *wanting) for output in outputs]
@@ -121,13 +98,7 @@ class Graphed:
     def _forget(self) -> None:
         for pool in filter(None, self._pools.values()):
             pool.synchronize()
-        self._pools, self._signatures, self._calls = {}, {}, {}
-
-    def _take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Given:
-        key, tensors, opaque = _identify(args, kwargs)
-        axes = max((tensor.dim() for tensor in tensors), default=0)
-        buckets = Buckets(self._batches if axes else [1], self._lengths if self._lengths and axes > 1 else [1])
-        return Given(args, kwargs, key, tensors, opaque, measure(tensors, bool(self._lengths)), buckets)
+        self._pools, self._signatures, self._calls = {}, [], {}
 
     def _is_graphable(self, given: Given) -> bool:
         """Whether a graph could serve the call, if it had the right size."""
@@ -137,9 +108,9 @@ class Graphed:
         subclassed = any(isinstance(item, Tensor) for item in given.opaque)
         return not subclassed and all(tensor.layout is torch.strided for tensor in tensors)
 
-    def _prepare(self, given: Given) -> _Call | None:
+    def _prepare(self, given: Given) -> Call | None:
         """None if the call is to run eagerly."""
-        if not (self._is_graphable(given) and (bucket := given.buckets.holding(given.sizes)) and self._pool(given)):
+        if not (self._is_graphable(given) and (bucket := given.bucket()) and self._pool(given)):
             return None
         changes, known = self._changes, self._signature(given)
         # Asked without the process's lock, which another thread may hold for long.
@@ -148,21 +119,11 @@ class Graphed:
             return None
         if self._changes == changes:
             self._changes = 0
-        signature = self._signature(given)
-        sizes = signature.route(given.sizes, bucket) if signature else None
-        if not signature or signature.eager or not sizes or not (captured := signature.graphs.get(sizes)):
+        if not (signature := self._signature(given)) or not (call := signature.call(given.sizes, bucket)):
             return None
-        results, padding = captured.graph.result, None if sizes == given.sizes else signature.paddings[bucket]
-
-        def cut(tensors: list[Tensor], patterns: list[Any]) -> list[Tensor]:
-            with torch.inference_mode(False):
-                return [corner(t, given.sizes.fill(pattern)) for t, pattern in zip(tensors, patterns, strict=True)]
-
         if len(self._calls) == MAX_CACHED_CALLS:
             del self._calls[next(iter(self._calls))]
-        inputs = cut(captured.inputs, signature.template.patterns)
-        outputs = cut(results.tensors, padding.patterns) if padding else results.tensors
-        call = self._calls[given.key] = _Call(signature.pool, inputs, captured.graph.replay, outputs, captured)
+        self._calls[given.key] = call
         return call
 
     def _pool(self, given: Given) -> OrderedPool | None:
@@ -184,16 +145,13 @@ class Graphed:
             pool.follow()
         return pool
 
-    def _all_signatures(self) -> list[Signature]:
-        return [*chain(*self._signatures.values())]
-
     def _signature(self, given: Given) -> Signature | None:
         """An axis that was once seen to differ from the batch is not the batch when it happens to match."""
-        fitting = [each for each in self._signatures.get(given.shapeless_key, ()) if each.template.fits(given)]
+        fitting = [each for each in self._signatures if each.template.fits(given)]
         return min(fitting, key=lambda each: len(each.template.axes), default=None)
 
     def _has_room(self) -> bool:
-        if not (room := len(self._all_signatures()) < MAX_SIGNATURES):
+        if not (room := len(self._signatures) < MAX_SIGNATURES):
             warn(
                 f"has seen {MAX_SIGNATURES} call signatures, which is the limit, and runs new ones eagerly. "
                 "Pass a number that keeps changing as a tensor."
@@ -201,7 +159,7 @@ class Graphed:
         return room
 
     def _drop_stale(self) -> None:
-        states = {captured.state for signature in self._all_signatures() for captured in signature.graphs.values()}
+        states = {captured.state for signature in self._signatures for captured in signature.graphs.values()}
         if all(state.holds() for state in states):
             return
         self._forget()
@@ -229,18 +187,18 @@ class Graphed:
                 self._forget()
                 raise
             finally:
-                for watched in filter(None, (each.watched for each in self._all_signatures())):
+                for watched in filter(None, (each.watched for each in self._signatures)):
                     watched.refresh()  # what the function itself has changed is no news
         return not signature.eager
 
     def _new_signature(self, given: Given) -> Signature | None:
         if not self._has_room() or not (pool := self._pool(given)):
             return None
-        template = Template(given, bool(self._lengths))
+        template = Template(given)
         watched = None if self._watch is None else Modules(self._watch, template.device)
         signature = Signature(self.__wrapped__, template, pool, watched)
         signature.inspect(given.tensors, given.sizes)
-        self._signatures.setdefault(given.shapeless_key, []).append(signature)
+        self._signatures.append(signature)
         return signature
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from enum import Enum
+from itertools import product, starmap
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from warploom.runtime.target import current_group, group_streams
 from warploom.torch_private.pytree import tree_flatten, tree_unflatten
 
 BATCH, LENGTH = "batch", "length"
@@ -18,58 +20,37 @@ Pattern = tuple[int | str, ...]  # a shape in which BATCH and LENGTH stand for t
 
 
 class Sizes(NamedTuple):
-    batch: int
-    length: int  # 1 if nothing is padded in length
+    batch: int = 1
+    length: int = 1  # also where nothing is padded in length
 
     def fill(self, pattern: Pattern) -> tuple[int, ...]:
         return tuple(getattr(self, size) if isinstance(size, str) else size for size in pattern)
 
 
-class Buckets(NamedTuple):
-    """The sizes up to which calls are padded, in rising order."""
-
-    batches: list[int]
-    lengths: list[int]
-
-    def holding(self, sizes: Sizes) -> Sizes | None:
-        """None above the limits."""
-        if sizes.batch > self.batches[-1] or sizes.length > self.lengths[-1]:
-            return None
-        return Sizes(*(tops[bisect_left(tops, size)] for tops, size in zip(self, sizes, strict=True)))
-
-    def least(self, bucket: Sizes) -> Sizes:
-        """The smallest sizes that a bucket holds."""
-        return Sizes(*([0, *tops][tops.index(top)] + 1 for tops, top in zip(self, bucket, strict=True)))
+def identify(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor], list[Any]]:
+    """A key of all that a graph assumes of a call, its tensors, and the values that no graph can stand for."""
+    key: list[Any] = [torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")]
+    tensors: list[Tensor] = []
+    opaque: list[Any] = []
+    _describe((args, kwargs) if kwargs else args, key, tensors, opaque)
+    if kwargs:
+        key.append(...)
+    if group_streams and tensors:
+        key.append(current_group(tensors[0].get_device()))
+    return tuple(key), tensors, opaque
 
 
-class Given(NamedTuple):
-    """A call's arguments, taken apart."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    key: tuple[Any, ...]
-    tensors: list[Tensor]
-    opaque: list[Any]
-    sizes: Sizes
-    buckets: Buckets
-
-    @property
-    def shapeless_key(self) -> tuple[Any, ...]:
-        return tuple(item for item in self.key if not isinstance(item, torch.Size))
-
-
-def describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], opaque: list[Any]) -> None:
-    """Add to `key` all that a graph assumes of the values. opaque: those that no graph can stand for."""
+def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], opaque: list[Any]) -> None:
     for value in values:
         if ((cls := type(value)) is Tensor or cls is Parameter) and not value.is_nested:
             key += value.shape, value.dtype, value.device, value.layout
             tensors.append(value)
         elif cls is tuple or cls is list:
             key += cls, len(value)
-            describe(value, key, tensors, opaque)
+            _describe(value, key, tensors, opaque)
         elif cls is dict:
             key += cls, tuple(value)
-            describe(value.values(), key, tensors, opaque)
+            _describe(value.values(), key, tensors, opaque)
         elif isinstance(value, CONSTANTS):
             key += cls, repr(value)  # 0.0 is not -0.0, and NaN is NaN
         else:
@@ -78,13 +59,36 @@ def describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], opaqu
             if structure.is_leaf():
                 opaque.append(value)
             else:
-                describe(leaves, key, tensors, opaque)
+                _describe(leaves, key, tensors, opaque)
 
 
-def measure(tensors: Sequence[Tensor], lengths: bool) -> Sizes:
-    """The first tensor that has an axis decides its size."""
-    batch = next((tensor.shape[0] for tensor in tensors if tensor.dim()), 1)
-    return Sizes(batch, next((tensor.shape[1] for tensor in tensors if lengths and tensor.dim() > 1), 1))
+class Given:
+    """A call's arguments, taken apart. batches, lengths: the sizes up to which calls are padded, in rising order."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], batches: list[int], lengths: list[int]) -> None:
+        self.arguments = args, kwargs
+        self.key, self.tensors, self.opaque = identify(args, kwargs)
+        self.shapeless_key = [item for item in self.key if not isinstance(item, torch.Size)]
+        self.axes: dict[str, int] = {}  # those that are padded. The first tensor that has one decides its size.
+        for tensor in reversed(self.tensors):
+            self.axes.update(zip((BATCH, LENGTH) if lengths else (BATCH,), tensor.shape, strict=False))
+        self.sizes = Sizes(**self.axes)
+        self._tops = batches if BATCH in self.axes else [1], lengths if LENGTH in self.axes else [1]
+
+    def bucket(self) -> Sizes | None:
+        """The one that holds the call, or None above the limits."""
+        axes = list(zip(self._tops, self.sizes, strict=True))
+        if any(size > tops[-1] for tops, size in axes):
+            return None
+        return Sizes(*(tops[bisect_left(tops, size)] for tops, size in axes))
+
+    def buckets(self) -> Iterable[Sizes]:
+        """All, from the largest down."""
+        return starmap(Sizes, product(*map(reversed, self._tops)))
+
+    def least(self, bucket: Sizes) -> Sizes:
+        """The smallest sizes that a bucket holds."""
+        return Sizes(*([0, *tops][tops.index(top)] + 1 for tops, top in zip(self._tops, bucket, strict=True)))
 
 
 def corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -94,11 +98,10 @@ def corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 class Template:
     """A call's arguments with patterns in place of its tensors."""
 
-    def __init__(self, given: Given, lengths: bool) -> None:
-        leaves, self.structure = tree_flatten((given.args, given.kwargs))
-        tensors, sizes = [leaf for leaf in leaves if isinstance(leaf, Tensor)], given.sizes
+    def __init__(self, given: Given) -> None:
+        leaves, self.structure = tree_flatten(given.arguments)
         self.leaves = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        axes = [(BATCH, sizes.batch), (LENGTH, sizes.length)][: 1 + lengths]
+        self.shapeless_key, tensors, axes = given.shapeless_key, given.tensors, given.axes.items()
         self.patterns: list[Pattern] = []
         for tensor in tensors:
             leading = [name if size == full else size for size, (name, full) in zip(tensor.shape, axes, strict=False)]
@@ -108,7 +111,8 @@ class Template:
         self.axes = [size for pattern in self.patterns for size in pattern if isinstance(size, str)]
 
     def fits(self, given: Given) -> bool:
-        return [tensor.shape for tensor in given.tensors] == [*map(given.sizes.fill, self.patterns)]
+        shapes = [tensor.shape for tensor in given.tensors]
+        return given.shapeless_key == self.shapeless_key and shapes == [*map(given.sizes.fill, self.patterns)]
 
     def padded(self, sizes: Sizes, tensors: Sequence[Tensor] = ()) -> list[Tensor]:
         """New tensors of these sizes, which are zero but for any that are given."""

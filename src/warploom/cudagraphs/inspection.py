@@ -8,7 +8,7 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -23,7 +23,6 @@ from warploom.torch_private.pytree import tensors_in
 from warploom.torch_private.subclasses import inner_tensors
 
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, f"{PACKAGE}{os.sep}"
-_UNKNOWN = "an unknown line"
 _COPIES = TO_COPY, torch.ops.aten.copy_.default
 
 
@@ -36,24 +35,21 @@ def has_memory(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def users_line(places: Iterable[tuple[str, int | None]]) -> str:
-    """The first that is neither PyTorch's nor ours."""
-    return next(_users_lines(places), _UNKNOWN)
+def users_lines(stack: Sequence[traceback.FrameSummary]) -> list[str]:
+    """Those that are neither PyTorch's nor ours, from the innermost out."""
+    lines = [f"{frame.filename}:{frame.lineno}" for frame in stack if not frame.filename.startswith(_LIBRARIES)]
+    return lines[::-1] or ["an unknown line"]
+
+
+def _current_line() -> str:
+    return users_lines(traceback.extract_stack())[0]
 
 
 def warn(message: str) -> None:
     """From the line that called the graphed function."""
-    files = (file for file, _ in _places(traceback.walk_stack(inspect.currentframe())))
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     ours = sum(1 for _ in takewhile(lambda file: os.path.dirname(file) == os.path.dirname(__file__), files))
     warnings.warn(f"graphed {message}", RuntimeWarning, stacklevel=ours + 1)
-
-
-def _users_lines(places: Iterable[tuple[str, int | None]]) -> Iterator[str]:
-    return (f"{file}:{line}" for file, line in places if not file.startswith(_LIBRARIES))
-
-
-def _places(frames: Iterator[tuple[Any, int]]) -> Iterator[tuple[str, int]]:
-    return ((frame.f_code.co_filename, line) for frame, line in frames)
 
 
 class Inspection(TorchDispatchMode):
@@ -86,9 +82,9 @@ class Inspection(TorchDispatchMode):
         fresh = func is torch.ops.aten.lift_fresh.default
         self.made.update(s for tensor in outputs if (s := tensor.untyped_storage()) not in old or fresh)
         if cause := _why_synchronises(func, inputs, outputs):
-            self.syncs[self._line()] = cause
+            self.syncs[_current_line()] = cause
             if named.get("non_blocking"):  # a capture would accept it, and keep the address of freed host memory
-                self.transfer = f"{cause}, at {self._line()}"
+                self.transfer = f"{cause}, at {_current_line()}"
         return result
 
     @contextlib.contextmanager
@@ -108,10 +104,7 @@ class Inspection(TorchDispatchMode):
     def _save(self, targets: Any, writer: str) -> None:
         for storage in (tensor.untyped_storage() for tensor in dense_in(targets)):
             if storage not in self.made and storage not in self.written:
-                self.written[storage] = storage.clone(), f"{writer} at {self._line()}"
-
-    def _line(self) -> str:
-        return users_line(_places(traceback.walk_stack(inspect.currentframe())))
+                self.written[storage] = storage.clone(), f"{writer} at {_current_line()}"
 
     def undo(self) -> str | None:
         """Restore the tensors from outside that the run wrote to, and name one of the writes."""
@@ -129,7 +122,7 @@ class Inspection(TorchDispatchMode):
 
     def explain(self, error: BaseException) -> str:
         """Why a capture of the same function raised `error`."""
-        lines = list(_users_lines(_places(traceback.walk_tb(error.__traceback__))))[::-1] or [_UNKNOWN]
+        lines = users_lines(traceback.extract_tb(error.__traceback__))
         line = next((line for line in lines if line in self.syncs), lines[0])
         return f"{self.syncs.get(line) or str(error).partition(os.linesep)[0]}, at {line}"
 

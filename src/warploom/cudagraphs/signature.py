@@ -2,13 +2,12 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from itertools import product, starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from warploom.cudagraphs.arguments import Given, Results, Sizes, Template
+from warploom.cudagraphs.arguments import Given, Results, Sizes, Template, corner
 from warploom.cudagraphs.inspection import Inspection, warn
 from warploom.cudagraphs.padding import Padding, Trials
 from warploom.cudagraphs.pool import OrderedPool
@@ -28,6 +27,16 @@ class Captured(NamedTuple):
     read: list[Tensor]  # from outside
 
 
+class Call(NamedTuple):
+    """A graph's tensors, cut to one call's sizes."""
+
+    pool: OrderedPool
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    outputs: list[Tensor]
+    captured: Captured
+
+
 def _refusal(cause: str) -> RuntimeError:
     return RuntimeError(f"graphed cannot capture the function: {cause}")
 
@@ -44,34 +53,46 @@ class Signature:
         self._exact = 0  # how many of the graphs are no bucket's
         self.eager = False  # whether its calls run eagerly
 
-    def route(self, sizes: Sizes, bucket: Sizes) -> Sizes | None:
-        """The sizes of the graph that serves a call, or None until its bucket's padding has been tried."""
-        if sizes != bucket and bucket not in self.paddings:
-            return None
+    def _route(self, sizes: Sizes, bucket: Sizes) -> Sizes:
+        """The sizes of the graph that serves a call."""
         padding = self.paddings.get(bucket)
         return bucket if padding and sizes.length >= padding.shortest else sizes
 
     def lacks_graph(self, sizes: Sizes, bucket: Sizes) -> bool:
-        if self.eager or not (serving := self.route(sizes, bucket)):
+        if self.eager or (sizes != bucket and bucket not in self.paddings):
             return not self.eager
-        if serving in self.graphs:
+        if (serving := self._route(sizes, bucket)) in self.graphs:
             return not self.graphs[serving].state.holds()
         return serving == bucket or self._has_room_for_exact()
 
+    def call(self, sizes: Sizes, bucket: Sizes) -> Call | None:
+        """None if no graph serves these sizes."""
+        serving = self._route(sizes, bucket)
+        if self.eager or not (captured := self.graphs.get(serving)):
+            return None
+
+        def cut(tensors: list[Tensor], patterns: list[Any]) -> list[Tensor]:
+            with torch.inference_mode(False):
+                return [corner(t, sizes.fill(pattern)) for t, pattern in zip(tensors, patterns, strict=True)]
+
+        outputs, padding = captured.graph.result.tensors, None if serving == sizes else self.paddings[bucket]
+        outputs = cut(outputs, padding.patterns) if padding else outputs
+        return Call(self.pool, cut(captured.inputs, self.template.patterns), captured.graph.replay, outputs, captured)
+
     def serve(self, given: Given) -> None:
         """Capture the graph that serves a call, if it is within the limits."""
-        if not (bucket := given.buckets.holding(given.sizes)):
+        if not (bucket := given.bucket()):
             return
         if given.sizes != bucket:
             self._try_padding(given, bucket)
-        sizes = self.route(given.sizes, bucket) or bucket
+        sizes = self._route(given.sizes, bucket)
         if sizes not in self.graphs and (sizes == bucket or self._has_room_for_exact()):
             self._add_graph(sizes, given.tensors)
             self._exact += sizes != bucket
 
     def warm_up(self, given: Given) -> None:
         """Capture every bucket. The largest is first, so that the others fit in its memory."""
-        for bucket in starmap(Sizes, product(*map(reversed, given.buckets))):
+        for bucket in given.buckets():
             if self._try_padding(given, bucket) and bucket not in self.graphs:
                 self._add_graph(bucket, ())
         self.serve(given)
@@ -87,7 +108,7 @@ class Signature:
     def _try_padding(self, given: Given, bucket: Sizes) -> Padding | None:
         if bucket not in self.paddings:
             trials = Trials(self._run_uncompiled, self.template, bucket)
-            self.paddings[bucket] = trials.verdict(given.buckets.least(bucket), given.tensors, given.sizes)
+            self.paddings[bucket] = trials.verdict(given.least(bucket), given.tensors, given.sizes)
         return self.paddings[bucket]
 
     def _run(self, tensors: Sequence[Tensor]) -> Results:

@@ -1,7 +1,6 @@
 """What a function uses besides its arguments. A graph has fixed all of it, and is stale once any of it changes."""
 
 import ctypes
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress
 from operator import is_
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from warploom.cudagraphs.arguments import CONSTANTS
-from warploom.cudagraphs.inspection import has_memory, users_line
+from warploom.cudagraphs.inspection import has_memory, users_lines
 from warploom.formats.tensor import PackedTensor
 from warploom.runtime.settings import settings
 from warploom.torch_private import modules
@@ -83,7 +82,9 @@ class Guards:
         try:
             self._trace = Trace(function, args, kwargs)
         except Exception as error:
-            raise Unwatchable(f"Dynamo cannot trace the function: {_explain(error)}") from error
+            cause = str(error).strip().partition("\n")[0]
+            line = users_lines(getattr(error, "real_stack", None) or ())[0]
+            raise Unwatchable(f"Dynamo cannot trace the function: {cause}, at {line}") from error
         if self._trace.traced_inputs is None:
             raise Unwatchable("Dynamo is switched off")
         self.memory = Memory(self._trace.traced_inputs, device)
@@ -91,12 +92,6 @@ class Guards:
     def holds(self) -> bool:
         inputs = self._trace.inputs()
         return inputs is not None and self.memory.holds(inputs)
-
-
-def _explain(error: Exception) -> str:
-    stack: traceback.StackSummary = getattr(error, "real_stack", None) or traceback.StackSummary()
-    cause = str(error).strip().partition("\n")[0]
-    return f"{cause}, at {users_line((frame.filename, frame.lineno) for frame in stack[::-1])}"
 
 
 class Modules:
