@@ -10,8 +10,6 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
-__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "without_modes"]
-
 
 def aten_name(target: Any) -> str | None:
     """The name of an ATen operator, without its overload."""

@@ -10,8 +10,6 @@ import torch
 from torch._dynamo import OptimizedModule, config, eval_frame, maybe_mark_dynamic
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
 
-__all__ = ["BackendCompilerFailed", "OptimizedModule", "TorchRuntimeError", "config", "maybe_mark_dynamic"]
-
 TRACING_ERRORS = TorchDynamoException, FailOnRecompileLimitHit  # raised before any of the function has run
 
 

@@ -8,20 +8,18 @@ from torch import nn
 from torch.nn.modules import module as _module
 
 Table = dict[Any, Any]
+_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 
 children: Callable[[nn.Module], Table] = attrgetter("_modules")
 parameters: Callable[[nn.Module], Table] = attrgetter("_parameters")
 buffers: Callable[[nn.Module], Table] = attrgetter("_buffers")
-hook_tables: Callable[[nn.Module], tuple[Table, Table]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
+hook_tables: Callable[[nn.Module], tuple[Table, Table]] = attrgetter(*_HOOKS)
+tables: Callable[[nn.Module], tuple[Table, ...]] = attrgetter("_modules", "_parameters", "_buffers", *_HOOKS)
 GLOBAL_HOOK_TABLES: tuple[Table, Table] = _module._global_forward_pre_hooks, _module._global_forward_hooks
 
 lstm_weight_names: Callable[[nn.LSTM], list[str]] = attrgetter("_flat_weights_names")
 # The methods through which a call of nn.LSTM comes by its arguments, weights and results.
 LSTM_METHODS = "forward", "__call__", "_call_impl", "permute_hidden", "_update_flat_weights", "_init_flat_weights"
-
-
-def tables(module: nn.Module) -> tuple[Table, ...]:
-    return children(module), parameters(module), buffers(module), *hook_tables(module)
 
 
 def hooks(module: nn.Module) -> list[Callable[..., Any]]:

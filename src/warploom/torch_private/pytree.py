@@ -13,17 +13,6 @@ from torch.utils._pytree import (
     tree_unflatten,
 )
 
-__all__ = [
-    "GetAttrKey",
-    "register_pytree_node",
-    "tensors_in",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-    "tree_unflatten",
-]
-
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
-__all__ = ["FakeTensor", "is_fake"]
 _C: Any = torch._C  # whose stubs lack these functions
 
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes that autograd sees
