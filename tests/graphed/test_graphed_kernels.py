@@ -9,7 +9,7 @@ import torch
 from traps import fenced
 
 import warploom as wl
-from warploom.cudagraphs.trial_modes import Probe
+from warploom.cudagraphs.padding import Probe
 from warploom.ops import dispatch, fallback
 from warploom.patching.quantized import convert
 from warploom.runtime import alarm, launch
