@@ -10,8 +10,7 @@ from torch import nn
 
 import warploom as wl
 from warploom.attributes import temporarily
-from warploom.patching.accuracy import float_tensors, largest_error, run_apart
-from warploom.patching.padding import padded_positions, without_padding
+from warploom.patching.accuracy import float_tensors, largest_error, padded_positions, run_apart, without_padding
 
 pytestmark = pytest.mark.usefixtures("graphs")
 

@@ -10,8 +10,7 @@ from torch.overrides import BaseTorchFunctionMode
 from warploom.attributes import temporarily
 from warploom.formats.registry import check_scheme
 from warploom.patching import quantized
-from warploom.patching.accuracy import Comparison, largest_error, run_apart
-from warploom.patching.padding import padded_positions, without_padding
+from warploom.patching.accuracy import Comparison, largest_error, padded_positions, run_apart, without_padding
 from warploom.patching.patches import Decoding, Forward, Session
 from warploom.patching.report import Report
 from warploom.runtime.versions import require

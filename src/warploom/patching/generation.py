@@ -147,8 +147,7 @@ class _Run:
         """Run a step through Dynamo, whose guards notice any change to the model, and record what it called."""
         forward, compiled = self.generation.forward, self.generation.compiler(fullgraph=True)
         model, options = forward.module, {key: kwargs[key] for key in sorted(_OPTIONS & kwargs.keys())}
-        calls: list[Any] = []
-        compiled.watchers.append(lambda *call: calls.append(call))
+        calls = compiled.calls = []
         try:
             logits = compiled(replay.step, False, model, forward.original(), decoder, name, options)
         except TRACING_ERRORS as error:
@@ -156,7 +155,7 @@ class _Run:
             forward.session.report._note(f"generate uses no CUDA graph, since its step is not one graph: {cause}")
             return None
         finally:
-            compiled.watchers.clear()
+            compiled.calls = None
         for graph, args, outputs in calls:  # one, unless Dynamo is switched off
             tensors = [part.detach() for item in args if isinstance(item, Tensor) for part in inner_tensors(item)]
             if not compiled.synchronises and all(item.device == logits.device for item in tensors):
@@ -201,7 +200,7 @@ class Generate(Patch):
         run, generate = _Run(self), self.original()
         if self.session.selection:
             self.session.selection.follow()
-        with replay.generating.here():
+        with replay.generating():
             given = inspect.signature(generate).bind(*args, **kwargs).arguments
             own_loop, run.calls_back = given.get("custom_generate"), any(given.get(n) is not None for n in _CALLBACKS)
             if own_loop or self.covered or not self.session.active or self.runs.setdefault("owner", run) is not run:

@@ -68,10 +68,7 @@ class Session:
             self._users.remove((thread, alone))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_report": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _users=[])
+        return {**vars(self), "_report": None, "_users": []}
 
 
 def _enter(function: Callable[..., Any], unmasked: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,28 +81,6 @@ def _is_weight(item: Any) -> bool:
     return isinstance(item, nn.Parameter | PackedTensor) or has_static_address(item)  # as its parts have
 
 
-def _reporting(
-    report: Report, watchers: list[Callable[..., None]], inputs: Sequence[Any], compiled: Any, outcomes: list[Outcome]
-) -> Callable[..., Any]:
-    """After a graph break, one graph serves every layer of a kind, so a call with new weights is reported too."""
-    report._graphs += 1
-    sources = [item.source for item in outcomes if item.source is not None]
-    telling = next((source for source in sources if _is_weight(inputs[source])), None)
-    seen: set[int | None] = set()
-
-    def run(*args: Any) -> Any:
-        key = None if telling is None else id(args[telling])
-        if key not in seen:
-            seen.add(key)
-            report._record(args, outcomes)
-        outputs = compiled(*args)
-        for watcher in watchers:
-            watcher(compiled, args, outputs)
-        return outputs
-
-    return run
-
-
 class _Compiled:
     """torch.compile with a cache of its own, since Dynamo counts graphs and learns shapes by code object."""
 
@@ -113,18 +88,37 @@ class _Compiled:
         # Not at the top: importing torch 2.11's Inductor starts CUDA, which a child that is forked later cannot use.
         from warploom.compiler.backend import backend, compile_and_report
 
-        watchers: list[Callable[..., None]] = []  # each is told of every graph that runs, its arguments and outputs
+        self.report, self.graphs_seen = report, 0
+        self.calls: list[Any] | None = None  # while it is a list: each graph that runs, its arguments and outputs
         self.synchronises = False  # whether the host reads a tensor's values in some graph
 
         def warploom(graph: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
             self.synchronises |= any(node.meta.get("unbacked_bindings") for node in graph.graph.nodes)
-            return _reporting(report, watchers, inputs, *compile_and_report(graph, inputs, **settings))
+            return self._reporting(inputs, *compile_and_report(graph, inputs, **settings))
 
         vars(warploom).update(vars(backend))
         name = f"warploom_{next(_serials)}"
         self.code = _enter.__code__.replace(co_name=name, co_qualname=name)
         self.entry = torch.compile(types.FunctionType(self.code, globals()), backend=warploom, **settings)
-        self.report, self.graphs_seen, self.watchers = report, 0, watchers
+
+    def _reporting(self, inputs: Sequence[Any], compiled: Any, outcomes: list[Outcome]) -> Callable[..., Any]:
+        """After a graph break, one graph serves every layer of a kind, so a call with new weights is reported too."""
+        self.report._graphs += 1
+        sources = [item.source for item in outcomes if item.source is not None]
+        telling = next((source for source in sources if _is_weight(inputs[source])), None)
+        seen: set[int | None] = set()
+
+        def run(*args: Any) -> Any:
+            key = None if telling is None else id(args[telling])
+            if key not in seen:
+                seen.add(key)
+                self.report._record(args, outcomes)
+            outputs = compiled(*args)
+            if self.calls is not None:
+                self.calls.append((compiled, args, outputs))
+            return outputs
+
+        return run
 
     def __call__(self, function: Callable[..., Any], unmasked: bool, /, *args: Any, **kwargs: Any) -> Any:
         limit = max(dynamo.config.recompile_limit, GRAPH_LIMIT)

@@ -17,6 +17,8 @@ from warploom.torch_private.aten import zero_all
 from warploom.torch_private.dynamo import maybe_mark_dynamic
 from warploom.torch_private.subclasses import inner_tensors
 
+_generating: list[int] = []  # the thread of each call of `generate` that is under way
+
 
 class _Layer(StaticLayer):
     """All layers share one length, which the host sets, so a step that is run twice does no harm."""
@@ -56,14 +58,11 @@ class StaticDecoder:
         self.length = torch.zeros((), dtype=torch.long, device=device)
         self.padding = torch.zeros(batch, dtype=torch.long, device=device)  # how many tokens, all on the left
         self.layers = [_Layer(layer, capacity, self.length) for layer in like.layers]
+        self.nbytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers)
         self.cache = Cache(layers=list(self.layers))
         self.start = self.end = 0  # the tokens that the dynamic cache lacks
         self.replay: Callable[[], Tensor] | None = None
         self.recorded: Any = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers)
 
     def load(self, cache: Any, mask: Tensor | None) -> None:
         """A sliding layer holds only its last keys, and the mask hides those before them."""
@@ -87,8 +86,8 @@ class StaticDecoder:
         places = [(a.data_ptr(), a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else a for a in inputs]
         if self.recorded != (wanted := (compiled, places, settings.disable)):
             self.replay = self.recorded = None
-            with generating.alone() as alone:
-                if alone:
+            with lock:  # so that no other thread starts to generate
+                if set(_generating) <= {threading.get_ident()}:
                     self.replay, self.recorded = capture(lambda: compiled(*args)[index], self.tokens.device), wanted
 
 
@@ -123,26 +122,12 @@ def capture(call: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     return replay
 
 
-class _Generating:
+@contextlib.contextmanager
+def generating() -> Iterator[None]:
     """While one thread captures, PyTorch fails any other that draws random numbers, as a sampling `generate` does."""
-
-    def __init__(self) -> None:
-        self.threads: list[int] = []
-
-    @contextlib.contextmanager
-    def here(self) -> Iterator[None]:
-        with lock:
-            self.threads.append(threading.get_ident())
-        try:
-            yield
-        finally:
-            self.threads.remove(threading.get_ident())
-
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[bool]:
-        """Whether no other thread is generating. None starts before the block ends."""
-        with lock:
-            yield set(self.threads) <= {threading.get_ident()}
-
-
-generating = _Generating()
+    with lock:
+        _generating.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _generating.remove(threading.get_ident())

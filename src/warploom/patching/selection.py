@@ -80,7 +80,7 @@ class Selection:
             if self._takes_experts(first):
                 before = vars(first.config).get(_EXPERTS) or "eager"
                 stock = "eager" if before == NAME else before.removeprefix(f"{NAME}+")
-                self._switch(first.config, _EXPERTS, NAME if before == NAME else experts._IN_PLACE_OF[stock], stock)
+                self._switch(first.config, _EXPERTS, NAME if before == NAME else experts.IN_PLACE_OF[stock], stock)
         for first, *_ in owners.values() if self.switched else ():  # an outer config must point at its parts' copies
             self._copy_of(first.config)
         self._exchange({id(each.original): each.twin for each in self.copies})
@@ -95,7 +95,7 @@ class Selection:
         if not found:
             return False
         current = vars(model.config).get(_EXPERTS)
-        known = None, NAME, *experts._IN_PLACE_OF, *experts._IN_PLACE_OF.values()
+        known = None, NAME, *experts.IN_PLACE_OF, *experts.IN_PLACE_OF.values()
         reason = None if current in known else f"it uses {current}"
         if reason := reason or next(filter(None, map(experts.module_fallback_reason, found)), None):
             self.notes.append(f"{type(model).__name__} keeps its experts_implementation: {reason}.")
@@ -142,10 +142,9 @@ class Selection:
         """What was set on `model.config` meanwhile goes to the original, as it would have."""
         for original, twin, fields, _ in self.copies:
             changed = _changes(twin, fields)
-            if changed.get(_ATTENTION) in IN_PLACE_OF.values():
-                del changed[_ATTENTION]
-            if changed.get(_EXPERTS) in experts._IN_PLACE_OF.values():
-                del changed[_EXPERTS]
+            for field in _ATTENTION, _EXPERTS:
+                if str(changed.get(field)).startswith(f"{NAME}+"):
+                    del changed[field]
             vars(original).update(changed)
         self._exchange({id(each.twin): each.original for each in self.copies})
         self.copies, self.switched = [], []

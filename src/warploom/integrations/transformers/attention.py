@@ -13,18 +13,10 @@ from warploom.compiler.fusion.attention import attend_top_left, attention_fallba
 from warploom.ops.attention.dense import attention
 from warploom.ops.gradients import wanting_gradients
 
-_APPLIED = {
-    "scaling",
-    "softcap",
-    "s_aux",
-    "is_causal",
-    "sliding_window",
-    "dropout",
-    "position_bias",
-    "output_attentions",
-}
-# Models pass their own arguments down to every layer. These mean nothing there, or are in the mask already.
-_IGNORED = {
+Options = dict[str, Any]
+_KNOWN = {
+    *("scaling", "softcap", "s_aux", "is_causal", "sliding_window", "dropout", "position_bias", "output_attentions"),
+    # Models pass their own arguments down to every layer. These mean nothing there, or are in the mask already.
     *("cache_position", "deterministic", "encoder_hidden_states", "interpolate_pos_encoding", "labels"),
     *("logits_to_keep", "num_items_in_batch", "output_hidden_states", "output_router_logits", "position_ids"),
     *("return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache"),
@@ -64,11 +56,11 @@ def make_mask(stock: str | None, /, **options: Any) -> Tensor | None:
     return mask
 
 
-def _unknown(options: dict[str, Any]) -> list[str]:
-    return [name for name, value in options.items() if value is not None and name not in _APPLIED | _IGNORED]
+def _unknown(options: Options) -> list[str]:
+    return [name for name, value in options.items() if value is not None and name not in _KNOWN]
 
 
-def _fallback_reason(options: dict[str, Any]) -> str | None:
+def _fallback_reason(options: Options) -> str | None:
     if options.get("position_bias") is not None:
         return "the model adds a position bias to the scores"
     if options.get("dropout"):
@@ -96,7 +88,7 @@ def _fitted(mask: Any, q: Tensor, k: Tensor) -> Tensor:
     return mask if mask.shape[2:] == full[2:] else mask.expand(-1, -1, *full[2:])
 
 
-def _pattern(module: nn.Module, like_sdpa: bool, q: Tensor, k: Tensor, options: dict[str, Any]) -> tuple[bool, Any]:
+def _pattern(module: nn.Module, like_sdpa: bool, q: Tensor, k: Tensor, options: Options) -> tuple[bool, Any]:
     """What no mask means: whether attention is causal, and its window if that hides anything."""
     causal, window = options.get("is_causal"), options.get("sliding_window")
     causal = like_sdpa and bool(getattr(module, "is_causal", True) if causal is None else causal)
@@ -104,14 +96,7 @@ def _pattern(module: nn.Module, like_sdpa: bool, q: Tensor, k: Tensor, options: 
 
 
 def _on_kernel(
-    module: nn.Module,
-    like_sdpa: bool,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any,
-    options: dict[str, Any],
-    counted: bool,
+    module: nn.Module, like_sdpa: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Options, counted: bool
 ) -> tuple[Tensor, None]:
     scale, softcap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
     sinks = sinks if sinks is None or sinks.dtype is q.dtype else sinks.float()

@@ -20,15 +20,8 @@ from warploom.ops.moe.api import moe
 from warploom.runtime.precision import autocast
 from warploom.torch_private.modules import hook_tables
 
-_ACTIVATIONS: dict[Any, str] = {nn.SiLU: "silu", nn.ReLU: "relu"} | {
-    ACT2CLS[theirs]: ours
-    for theirs, ours in {
-        "silu": "silu",
-        "gelu": "gelu",
-        "gelu_new": "gelu_tanh",
-        "gelu_pytorch_tanh": "gelu_tanh",
-    }.items()
-}
+_OUR_NAMES = {"silu": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+_ACTIVATIONS = {nn.SiLU: "silu", nn.ReLU: "relu"} | {ACT2CLS[theirs]: ours for theirs, ours in _OUR_NAMES.items()}
 # Each of a module's flags, with its value in the layers that the kernels take, and what any other means.
 _FLAGS = (
     ("has_gate", True, "have no gate"),
@@ -38,7 +31,7 @@ _FLAGS = (
     ("has_post_expert_norm", False, "each end in a norm"),
 )
 # The names under which wl.optimize selects these experts, by the implementation that they then stand in for.
-_IN_PLACE_OF = {name: f"warploom+{name}" for name in ("auto", "eager", "grouped_mm", "batched_mm")}
+IN_PLACE_OF = {name: f"warploom+{name}" for name in ("auto", "eager", "grouped_mm", "batched_mm")}
 _QUANTIZED = "warploom+quantized"
 CHOICE = "_experts_implementation_internal"  # the config's field that holds one of these names
 _FP8_GATE_OPTIONS = "swiglu_alpha", "limit", "gate_softcap"
@@ -140,7 +133,7 @@ def _fp8_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
 def register(name: str) -> None:
     stock.ExpertsInterface.register(name, _experts)
     stock.ExpertsInterface.register(_QUANTIZED, _quantized_experts)
-    for former, ours in _IN_PLACE_OF.items():
+    for former, ours in IN_PLACE_OF.items():
         stock.ExpertsInterface.register(ours, functools.partial(_experts_if_able, former))
     # Transformers 5.0 has no such registry, and its FP8 module cannot be imported without Triton.
     if registry := getattr(modeling_utils, "ALL_FP8_EXPERTS_FUNCTIONS", None):
