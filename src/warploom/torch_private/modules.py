@@ -23,7 +23,7 @@ LSTM_METHODS = "forward", "__call__", "_call_impl", "permute_hidden", "_update_f
 
 
 def hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """Those that run before and after its forward."""
+    """Those that run before and after its forward. Dynamo can trace this, unlike the getters above."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 

@@ -18,7 +18,7 @@ from warploom.formats.packed import PackedWeight, Weight
 from warploom.ops.gradients import wanting_gradients
 from warploom.ops.moe.api import moe
 from warploom.runtime.precision import autocast
-from warploom.torch_private.modules import hook_tables
+from warploom.torch_private.modules import hooks
 
 _OUR_NAMES = {"silu": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 _ACTIVATIONS = {nn.SiLU: "silu", nn.ReLU: "relu"} | {ACT2CLS[theirs]: ours for theirs, ours in _OUR_NAMES.items()}
@@ -42,7 +42,7 @@ def _activation(module: Any) -> str | None:
     if function is nn.functional.silu:
         return "silu"
     name = _ACTIVATIONS.get(type(function))
-    return None if function is None or not name or any(hook_tables(function)) else name
+    return None if function is None or not name or hooks(function) else name
 
 
 def _fallback_reason(module: Any, plain_gate: bool, x: Tensor, weights: Tensor) -> str | None:
