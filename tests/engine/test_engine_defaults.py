@@ -111,7 +111,7 @@ def test_the_file_as_people_leave_it(tmp_path, quantize):
 
     def defaults():
         with wl.Engine(tmp_path, quantize=quantize, max_batch=1, max_step_tokens=16) as engine:
-            return engine._inputs.defaults.eos, engine._inputs.defaults.keys.get("top_k")
+            return engine._inputs.eos, engine._inputs.defaults.keys.get("top_k")
 
     for damaged in '{"eos_token_id": [7],}', "", "null", "[7]":
         path.write_text(damaged)

@@ -22,7 +22,7 @@ from warploom.engine.runner import Runner, Sizes
 from warploom.engine.warmup import kernels_for
 from warploom.formats.blockwise import FP8_BLOCKWISE
 from warploom.formats.packed import format_of
-from warploom.models.checkpoint import Checkpoint, Named
+from warploom.models.checkpoint import Checkpoint
 from warploom.models.decoder import Decoder, ShardedDecoder
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
@@ -81,7 +81,7 @@ def assert_near(logits, tokens, exact, dtype, scheme):
 def by_name(folder):
     def run(model, **options):
         sizes = {"max_batch": 4, "max_step_tokens": 64, "kv_cache_bytes": 64 * page_bytes(model)}
-        with wl.Engine(Named(str(folder), model.dtype), **sizes | options) as engine:
+        with wl.Engine(Checkpoint(str(folder), dtype=model.dtype), **sizes | options) as engine:
             return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), engine._model
 
     return run
@@ -171,7 +171,7 @@ def test_a_name_is_quantised_one_weight_at_a_time(name, fused, tmp_path, monkeyp
     monkeypatch.setattr(Checkpoint, "read", watched)
     with wl.Engine(tmp_path, quantize="fp8", max_batch=1) as named, engine_for(model, quantize="fp8") as live:
         ours, theirs = (engine._model.weights for engine in (named, live))
-        assert named._inputs.defaults.eos == {511} and len(alive) == len(list(model.parameters()))
+        assert named._inputs.eos == {511} and len(alive) == len(list(model.parameters()))
         assert ids(named.generate(PROMPTS[2:3], 4)) == ids(live.generate(PROMPTS[2:3], 4))
     assert ours.keys() == theirs.keys()
     for path, weight in ours.items():

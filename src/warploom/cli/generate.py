@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -16,7 +16,6 @@ from warploom.cli.output import Outcome
 from warploom.cli.prompts import OPTIONS, Prompt, read_prompts
 
 if TYPE_CHECKING:
-    from warploom.engine.inputs import InputProcessor
     from warploom.engine.request import Request
     from warploom.engine.text import Codec
 
@@ -83,15 +82,6 @@ def _encode(codec: "Codec", prompt: Prompt, context: int, arguments: argparse.Na
     return codec.encode("the prompt", prompt.text, context)
 
 
-def _check(given: Mapping[str, Any], tokens: list[int], inputs: "InputProcessor") -> None:
-    """What the engine would refuse, but only after the wait for the weights."""
-    from warploom.engine.options import Options
-
-    own = {name: value for name, value in given.items() if name in OPTIONS and name != "seed"}
-    turned_off = dict.fromkeys(name for name in given if name not in OPTIONS)
-    inputs.requests({"the prompt": tokens}, given.get("seed"), Options(**own, turned_off=turned_off))
-
-
 def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float | None:
     """Tokens a second, if decoding took only the time to read the weights each step and each token's keys."""
     from warploom.engine.cache import page_bytes
@@ -153,29 +143,26 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     from warploom.engine.api import Engine
     from warploom.engine.inputs import InputProcessor
     from warploom.engine.text import Codec, load_tokenizer
-    from warploom.models.checkpoint import Named
-    from warploom.models.families import describe
-    from warploom.models.importers import find_importer
+    from warploom.models.checkpoint import Checkpoint
 
     # All that can be refused without the weights, before the wait for them.
-    checkpoint = models.find(arguments.model, arguments.dtype, quantized=True)
-    context, importer = describe(checkpoint.config).context, find_importer(checkpoint.config)
-    settings = generation_config.read(checkpoint.name)
+    name = models.find(arguments.model, arguments.dtype, quantized=True).name
+    checkpoint = Checkpoint(name, dtype=arguments.dtype and getattr(torch, arguments.dtype))
+    context, generation = checkpoint.spec.context, generation_config.read(name)
+    codec, encoded = Codec(tokenizer := load_tokenizer(name)), []
     try:
-        defaults = generation_config.Defaults(checkpoint.config, settings)
-    except TypeError as error:  # of a value in the file
+        inputs = InputProcessor(checkpoint.config, generation, codec, context, context)
+    except TypeError as error:  # of a value in the generation_config
         raise Refusal(one_line(error)) from error
-    codec, encoded = Codec(tokenizer := load_tokenizer(checkpoint.name)), []
     for prompt in prompts:
         with _refusing(prompt):
             encoded.append(_encode(codec, prompt, context, arguments))
-            _check(prompt.options, encoded[-1], InputProcessor(defaults, codec, context, context))
+            inputs.requests({"the prompt": encoded[-1]}, **prompt.options)
 
-    progress(f"Loading {checkpoint.name}, and starting the engine ...")
-    name = Named(checkpoint.name, arguments.dtype and getattr(torch, arguments.dtype))
+    progress(f"Loading {name}, and starting the engine ...")
     batch = min(arguments.max_batch, len(prompts))
     sizes = {"max_batch": batch, "kv_cache_bytes": arguments.kv_cache_bytes}
-    with Engine(name, quantize=arguments.quantize, tokenizer=tokenizer, **sizes) as engine:
+    with Engine(checkpoint, quantize=arguments.quantize, tokenizer=tokenizer, **sizes) as engine:
         model, requests, start = engine._model, [], time.perf_counter()
         for prompt, tokens in zip(prompts, encoded, strict=True):
             with _refusing(prompt):
@@ -193,9 +180,9 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     answered = [result for result in results if "error" not in result]
     total = sum(len(result["token_ids"]) for result in answered)
     return {
-        "model": checkpoint.name,
+        "model": name,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "quantize": importer.SCHEME if importer else arguments.quantize,
+        "quantize": checkpoint.importer.SCHEME if checkpoint.importer else arguments.quantize,
         "machine": machine.describe_machine(),
         "results": results,
         "tokens": total,

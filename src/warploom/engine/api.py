@@ -11,8 +11,7 @@ import torch
 from warploom.comm.api import Communicator
 from warploom.engine import generation_config
 from warploom.engine.client import ThreadClient
-from warploom.engine.inputs import InputProcessor
-from warploom.engine.options import Options, listed
+from warploom.engine.inputs import InputProcessor, listed
 from warploom.engine.request import Request, Result
 from warploom.engine.sizing import Limits, prepare
 from warploom.engine.text import find_codec
@@ -62,8 +61,8 @@ class Engine:
             source = open_source(model_or_name, tp.comm.device if tp and tp.comm else None)
             generation = source.module.generation_config if source.module else generation_config.read(source.name)
             model, sizes = prepare(source, quantize, limits, tp)
-            defaults, codec = generation_config.Defaults(source.config, generation), find_codec(tokenizer, source.name)
-            self._inputs = InputProcessor(defaults, codec, model.spec.context, sizes.context)
+            codec = find_codec(tokenizer, source.name)
+            self._inputs = InputProcessor(source.config, generation, codec, model.spec.context, sizes.context)
             watch = ModelWatch(source.module) if source.module and not quantize else None
             core = make_core(model, sizes, watch, tp)
         self._model: Any = model
@@ -98,11 +97,11 @@ class Engine:
         stop, stop_token_ids: strings and tokens that end a request. A string may be a special token, but not hold one.
         turned_off: options of the generation_config that the engine lacks, and otherwise refuses.
         """
-        options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, stop, stop_token_ids
+        options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, seed, stop, stop_token_ids
         with self._client.checking_call():
             given = listed("prompts", prompts, "strings or of token-id lists")
             named = {f"prompts[{at}]": prompt for at, prompt in enumerate(given)}
-            requests = self._inputs.requests(named, seed, Options(*options, turned_off))
+            requests = self._inputs.requests(named, *options, **turned_off)
         try:
             self._client.add(requests)
             return [Request(request, self._client).result() for request in requests]
@@ -126,9 +125,9 @@ class Engine:
         **turned_off: None,
     ) -> Request:
         """Start one request, with the options of `generate`, and return at once."""
-        options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, stop, stop_token_ids
+        options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, seed, stop, stop_token_ids
         with self._client.checking_call():
-            requests = self._inputs.requests({"prompt": prompt}, seed, Options(*options, turned_off))
+            requests = self._inputs.requests({"prompt": prompt}, *options, **turned_off)
         self._client.add(requests)
         return Request(requests[0], self._client)
 

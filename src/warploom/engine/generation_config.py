@@ -4,15 +4,12 @@ import json
 from collections.abc import Mapping
 from operator import itemgetter
 from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import transformers
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_file
 
-from warploom.engine.messages import SamplingParams
-from warploom.engine.options import Options, listed, sampling_params
 from warploom.runtime.checks import check_flag, whole
 
 # Options that would change the tokens and that the engine lacks, each with the value at which it does nothing.
@@ -52,22 +49,17 @@ def _is_off(name: str, value: Any) -> bool:
 class Defaults:
     """Only keys that are set count, and never Transformers' own fallbacks, such as a top_k of 50."""
 
-    def __init__(self, config: Any, generation_config: Any) -> None:
+    def __init__(self, generation_config: Any) -> None:
         self.keys = {key: value for key, value in vars(generation_config).items() if value is not None}
-        self.vocabulary = config.vocab_size
         self.lacking = {key: value for key, value in self.keys.items() if key in _LACKING and not _is_off(key, value)}
         check_flag("generation_config's do_sample", self.keys.setdefault("do_sample", False))
         if self.keys.get("top_k") in (0, -1):  # how Transformers and vLLM turn it off
             del self.keys["top_k"]
-        name, eos = "the model's eos_token_id", self.keys.get("eos_token_id", config.eos_token_id)
-        eos = eos.tolist() if hasattr(eos, "tolist") else eos
-        eos = [eos] if isinstance(eos, int) else [] if eos is None else listed(name, eos, "token ids")
-        self.eos = frozenset(whole(name, token, -1) for token in eos)
 
     def choose(self, name: str, given: Any) -> tuple[str, Any]:
         """An option's name, for errors, and its value, which is None if it is off."""
         key = _KEYS.get(name, name)
-        return (f"generation_config's {key}", self.keys.get(key)) if isinstance(given, EllipsisType) else (name, given)
+        return (f"generation_config's {key}", self.keys.get(key)) if given is ... else (name, given)
 
     def new_tokens(self, given: Any, name: str, prompt: int, limits: Mapping[str, int]) -> int:
         """The most for a prompt of so many tokens. limits: on the whole length, by what an error should call them."""
@@ -86,17 +78,7 @@ class Defaults:
             raise ValueError(f"{name} has {prompt} tokens and max_new_tokens is {most}, but {limit} {longest} tokens")
         return min(most or room, room)
 
-    def sampling(self, options: Options) -> SamplingParams:
-        heat = self.choose("temperature", options.temperature)
-        if heat[1] is None or (options.temperature is ... and not self.keys["do_sample"]):
-            heat = "temperature", float(self.keys["do_sample"])
-        top_k, top_p = self.choose("top_k", options.top_k), self.choose("top_p", options.top_p)
-        penalty = self.choose("repetition_penalty", options.repetition_penalty)
-        sampling = sampling_params(heat, top_k, top_p, penalty, self.vocabulary)
-        self._check_lacking(options.turned_off, sampling)
-        return sampling
-
-    def _check_lacking(self, given: Mapping[str, Any], sampling: SamplingParams) -> None:
+    def check_lacking(self, given: Mapping[str, Any], *, samples: bool) -> None:
         """given: the call's other keyword arguments, which may only turn such options off."""
         for name, value in given.items():
             if name not in _LACKING:
@@ -104,7 +86,7 @@ class Defaults:
             if not _is_off(name, value):
                 raise ValueError(f"wl.Engine does not implement {name}, which can only be None")
         for name, value in self.lacking.items():
-            if name not in given and (sampling.temperature or name not in _LACKING_WHEN_SAMPLING):
+            if name not in given and (samples or name not in _LACKING_WHEN_SAMPLING):
                 raise ValueError(
                     f"the model's generation_config sets {name} to {value!r:.40}, which wl.Engine does not implement: "
                     f"pass {name}=None to generate without it"

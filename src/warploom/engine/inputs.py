@@ -1,37 +1,118 @@
 """From a call's prompts and options to requests that the core can run. Each error names the argument."""
 
-from collections.abc import Mapping
+import math
+import secrets
+from array import array
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 from warploom.engine.generation_config import Defaults
-from warploom.engine.messages import Add
-from warploom.engine.options import Options, listed, seeds, stop_strings, token_ids
+from warploom.engine.messages import Add, Drawn, SamplingParams
 from warploom.engine.request import RequestState
 from warploom.engine.text import Codec
-from warploom.runtime.checks import check_flag
+from warploom.runtime.checks import check_flag, whole
 
+SEEDS = 2**64
+_HUGE = 1e30  # as good as any larger factor, and still finite in fp32
 _UNNUMBERED = -1, -1  # until a client takes the request
 
 
-class InputProcessor:
-    def __init__(self, defaults: Defaults, codec: Codec | str, context: int, cache_tokens: int) -> None:
-        """codec: or why there is none."""
-        self.defaults, self.context, self.why_no_codec = defaults, context, codec
-        self.codec = codec if isinstance(codec, Codec) else None
-        self.limits = {"the model's context is": context, "kv_cache_bytes holds": cache_tokens}
+def _number(name: str, value: Any, allows: Callable[[Any], bool], allowed: str) -> float:
+    """None turns it off, as 1 does."""
+    if value is None:
+        return 1.0
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not allows(value):
+        raise ValueError(f"{name} is {value}, but must be {allowed}")
+    return float(value) if value < _HUGE else _HUGE  # a whole number may be too large for a float
 
-    def requests(self, prompts: Mapping[str, Any], seed: Any, options: Options) -> list[RequestState]:
-        """prompts: by what an error should call them."""
-        sampling = self.defaults.sampling(options)
-        stop_tokens, stops = self._stops(options)
+
+def listed(name: str, value: Any, of: str) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | bytes | bytearray | Mapping) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list of {of}, not {type(value).__name__}")
+    return list(value)
+
+
+def _token_ids(name: str, values: list[Any], vocabulary: int) -> "array[int]":
+    if set(map(type, values)) != {int} or min(values) < 0 or max(values) >= vocabulary:
+        values = [whole(f"the token id {name}[{at}]", value, 0, vocabulary) for at, value in enumerate(values)]
+    return array("i", values)
+
+
+def _seeds(seed: Any, count: int) -> list[int]:
+    if seed is None or isinstance(seed, Real | str):
+        given = [("seed", seed)] * count
+    else:
+        given = [(f"seed[{index}]", each) for index, each in enumerate(listed("seed", seed, "whole numbers"))]
+    if len(given) != count:
+        raise ValueError(f"seed lists {len(given)} seeds, but there must be one for each of {count} prompts")
+    return [Drawn(secrets.randbelow(SEEDS)) if each is None else whole(name, each, 0, SEEDS) for name, each in given]
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else (stop,) if isinstance(stop, str) else tuple(listed("stop", stop, "strings"))
+    for each in stops:
+        if not isinstance(each, str):
+            raise TypeError(f"stop must hold strings, not {type(each).__name__}; token ids go in stop_token_ids")
+        if not each:
+            raise ValueError("stop holds an empty string, which would stop every request at once")
+    return stops
+
+
+class InputProcessor:
+    def __init__(self, config: Any, generation: Any, codec: Codec | str, context: int, cache_tokens: int) -> None:
+        """generation: the model's generation_config. codec: or why there is none."""
+        self.defaults, self.vocabulary, self.context = Defaults(generation), config.vocab_size, context
+        self.codec, self.why_no_codec = codec if isinstance(codec, Codec) else None, codec
+        self.limits = {"the model's context is": context, "kv_cache_bytes holds": cache_tokens}
+        name, eos = "the model's eos_token_id", self.defaults.keys.get("eos_token_id", config.eos_token_id)
+        eos = eos.tolist() if hasattr(eos, "tolist") else eos
+        eos = [eos] if isinstance(eos, int) else [] if eos is None else listed(name, eos, "token ids")
+        self.eos = frozenset(whole(name, token, -1) for token in eos)
+
+    def requests(
+        self,
+        prompts: Mapping[str, Any],
+        max_new_tokens: Any = ...,
+        temperature: Any = ...,
+        ignore_eos: Any = False,
+        top_k: Any = ...,
+        top_p: Any = ...,
+        repetition_penalty: Any = ...,
+        seed: Any = None,
+        stop: Any = ...,
+        stop_token_ids: Any = None,
+        **turned_off: Any,
+    ) -> list[RequestState]:
+        """prompts: by what an error should call them. The options are those of `Engine.generate`."""
+        sampling = self._sampling(temperature, top_k, top_p, repetition_penalty)
+        self.defaults.check_lacking(turned_off, samples=bool(sampling.temperature))
+        stop_tokens, stops = self._stops(stop, stop_token_ids, ignore_eos)
         requests = []
-        for (name, prompt), own_seed in zip(prompts.items(), seeds(seed, len(prompts)), strict=True):
+        for (name, prompt), own_seed in zip(prompts.items(), _seeds(seed, len(prompts)), strict=True):
             tokens = self._tokens(name, prompt)
-            most = self.defaults.new_tokens(options.max_new_tokens, name, len(tokens), self.limits)
-            checked = token_ids(name, tokens, self.defaults.vocabulary)
+            most = self.defaults.new_tokens(max_new_tokens, name, len(tokens), self.limits)
+            checked = _token_ids(name, tokens, self.vocabulary)
             add = Add(_UNNUMBERED, checked, most, sampling, own_seed, stop_tokens, name)
             requests.append(RequestState(add, self.codec, stops))
         return requests
+
+    def _sampling(self, temperature: Any, top_k: Any, top_p: Any, penalty: Any) -> SamplingParams:
+        choose, do_sample = self.defaults.choose, self.defaults.keys["do_sample"]
+        name, heat = choose("temperature", temperature)
+        if heat is None or (temperature is ... and not do_sample):
+            heat = float(do_sample)
+        heat = _number(name, heat, lambda value: 0 <= value < math.inf, "finite and not negative")
+        mass = _number(*choose("top_p", top_p), lambda value: 0 < value <= 1, "above 0 and at most 1")
+        name, factor = choose("repetition_penalty", penalty)
+        factor = _number(name, factor, lambda value: 0 < value < math.inf, "finite and above 0")
+        name, kept = choose("top_k", top_k)
+        kept = 0 if kept is None else min(whole(name, kept, 1), self.vocabulary)
+        # A top-k of 1 is greedy, since sampling would keep every logit that ties for the best.
+        return SamplingParams(0.0 if kept == 1 else heat, mass, kept, 0.0 if factor == 1 else max(factor, 1 / _HUGE))
 
     def _need_codec(self, name: str) -> Codec:
         if self.codec is None:
@@ -45,13 +126,13 @@ class InputProcessor:
             raise ValueError(f"{name} is empty")
         return tokens
 
-    def _stops(self, options: Options) -> tuple[frozenset[int], tuple[str, ...]]:
-        check_flag("ignore_eos", options.ignore_eos)
-        given = [] if options.stop_token_ids is None else listed("stop_token_ids", options.stop_token_ids, "token ids")
-        tokens = frozenset(token_ids("stop_token_ids", given, self.defaults.vocabulary))
-        name, stop = self.defaults.choose("stop", options.stop)
-        if strings := stop_strings(stop):
+    def _stops(self, stop: Any, stop_token_ids: Any, ignore_eos: Any) -> tuple[frozenset[int], tuple[str, ...]]:
+        check_flag("ignore_eos", ignore_eos)
+        given = [] if stop_token_ids is None else listed("stop_token_ids", stop_token_ids, "token ids")
+        tokens = frozenset(_token_ids("stop_token_ids", given, self.vocabulary))
+        name, stop = self.defaults.choose("stop", stop)
+        if strings := _stop_strings(stop):
             tokens |= self._need_codec(name).special_stops(strings, self.context)
-        if not options.ignore_eos:
-            tokens |= self.defaults.eos | (self.codec.end_tokens if self.codec else frozenset())
+        if not ignore_eos:
+            tokens |= self.eos | (self.codec.end_tokens if self.codec else frozenset())
         return tokens, strings

@@ -9,8 +9,7 @@ from collections import deque
 from itertools import chain
 from typing import Any, NamedTuple
 
-from warploom.engine.messages import Abort, Add, Message, RequestId, Signal
-from warploom.engine.options import Drawn
+from warploom.engine.messages import Abort, Add, Drawn, Message, RequestId, Signal
 from warploom.engine.tp_group import Facts, TPGroup, difference
 
 

@@ -16,6 +16,10 @@ class SamplingParams(NamedTuple):
     repetition_penalty: float = 0.0  # likewise
 
 
+class Drawn(int):
+    """A seed that the caller left to chance."""
+
+
 class Add(NamedTuple):
     """Start a request. It must fit the model's context and the cache."""
 

@@ -21,16 +21,6 @@ from warploom.models.spec import Param, unsupported
 from warploom.models.weights import dequantized, stacked
 
 
-class Named(NamedTuple):
-    """A name, with a dtype in place of the engine's choice."""
-
-    name: str
-    dtype: torch.dtype | None
-
-    def __fspath__(self) -> str:
-        return self.name
-
-
 class _Stored(NamedTuple):
     file: str
     key: str
@@ -42,21 +32,24 @@ class Checkpoint:
 
     module = None
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, name: str, device: torch.device | None = None, dtype: torch.dtype | None = None) -> None:
+        """device: where the weights go, by default the current GPU. dtype: in place of the engine's choice."""
         if (Path(name).exists() or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
             raise FileNotFoundError(f"model is {name!r}, which is not a folder with a config.json")
-        self.name, self.device = name, device
+        if device is None and torch.cuda.is_available():
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.name, self.device, self._dtype = name, device or torch.device("cpu"), dtype
         self.config = config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         self.spec, self.importer = describe(config), find_importer(config)
         if config.architectures and FAMILIES[config.model_type].architecture not in config.architectures:
             raise unsupported(config.architectures[0], architectures())
         self._embedding, self._head = self.spec.embedding.name, self.spec.head.weight
-        self.dtype = dtype or self._default_dtype()
 
-    def _default_dtype(self) -> torch.dtype:
+    @cached_property
+    def dtype(self) -> torch.dtype:
         """On the CPU fp32, in which the references compute. On a GPU fp16 only if the model is known to fit it."""
-        if self.device.type != "cuda":
-            return torch.float32
+        if self._dtype or self.device.type != "cuda":
+            return self._dtype or torch.float32
         if self.config.dtype is not None:
             return torch.float16 if self.config.dtype == torch.float16 else torch.bfloat16
         dtypes = {stored.dtype for stored in self._stored.values()}

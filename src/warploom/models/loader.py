@@ -48,11 +48,10 @@ class Model(NamedTuple):
 
 
 def open_source(model_or_name: Any, device: torch.device | None = None) -> Source:
-    """device: where a checkpoint's weights go, by default the current GPU. A module's stay where they are."""
-    if not isinstance(model_or_name, str | os.PathLike):
-        return LiveModule(model_or_name)
-    default = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    return Checkpoint(os.path.expanduser(model_or_name), device or default, getattr(model_or_name, "dtype", None))
+    """device: for the weights of a name or folder. A module's stay where they are."""
+    if isinstance(model_or_name, str | os.PathLike):
+        return Checkpoint(os.path.expanduser(model_or_name), device)
+    return model_or_name if isinstance(model_or_name, Checkpoint) else LiveModule(model_or_name)
 
 
 def _quantized(weight: Any, param: Param, scheme: str) -> Weight:
