@@ -18,8 +18,8 @@ from warploom.engine.text import find_codec
 from warploom.engine.tp_group import join
 from warploom.engine.warmup import make_core
 from warploom.formats.registry import check_scheme
+from warploom.models.live import ModelWatch
 from warploom.models.loader import open_source
-from warploom.models.watch import ModelWatch
 
 Prompt = str | Sequence[int]
 Unset = EllipsisType

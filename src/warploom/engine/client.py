@@ -16,7 +16,7 @@ from warploom.engine.messages import CANCELLED, Abort, Finished, Message, Output
 from warploom.engine.metrics import Monitor
 from warploom.engine.request import RequestState
 from warploom.engine.tp_group import TPGroup
-from warploom.models.watch import ModelWatch
+from warploom.models.live import ModelWatch
 
 CALL, CANCEL, PAUSE, RESUME, ABANDON, CLOSE = range(6)  # what callers ask of the thread
 _CLOSED = "the engine is closed"

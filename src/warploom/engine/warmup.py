@@ -12,8 +12,8 @@ from warploom.engine.queues import CudaQueue, LocalQueue, Queue
 from warploom.engine.runner import DECODE, Runner, Sizes
 from warploom.engine.tp_group import TPGroup
 from warploom.models.decoder import Decoder, ShardedDecoder
+from warploom.models.live import ModelWatch
 from warploom.models.loader import Model
-from warploom.models.watch import ModelWatch
 from warploom.ops.fallback import KERNEL_DTYPES
 from warploom.runtime.cache import fetch
 from warploom.runtime.compiler import Kernel

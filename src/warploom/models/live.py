@@ -1,7 +1,8 @@
-"""A caller's Transformers model as a source of weights. What the spec would not run as it does is refused by name."""
+"""A caller's Transformers model: refusing what the spec would not run as it does, and noticing later changes."""
 
 import copy
 from dataclasses import replace
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -12,8 +13,10 @@ from torch import Tensor, nn
 from warploom.formats.tensor import PackedTensor
 from warploom.models.families import FAMILIES, architectures, describe
 from warploom.models.spec import ModelSpec, Node, Param, RopeSpec, unsupported
-from warploom.models.watch import is_hooked
+from warploom.ops.checksum.api import checksum
 from warploom.runtime.checks import FLOATS
+from warploom.torch_private.modules import children, hook_tables, hooks, parameters
+from warploom.torch_private.tensors import version
 
 # Fields of a spec, and the attributes in which Transformers' modules keep them.
 _ATTRIBUTES = {"eps": "variance_epsilon", "scale": "scaling", "top_k": "top_k", "renormalize": "norm_topk_prob"}
@@ -94,7 +97,7 @@ def _check_modules(model: nn.Module, stock: nn.Module) -> None:
         ours, theirs = type(found.get(name)), type(wanted.get(name))
         if ours is not theirs:
             raise unsupported(f"{_full_name(ours)} at {name}, where the configuration has {_full_name(theirs)}")
-        if is_hooked(found[name]):
+        if _is_hooked(found[name]):
             raise unsupported(f"the hook or replaced forward on {name or 'the model'}")
 
 
@@ -107,3 +110,66 @@ def _check_rotary(own: Any, rope: RopeSpec) -> None:
     alike = found.shape == wanted.shape and torch.allclose(found, wanted, rtol=2**-7, atol=2**-23)
     if not alike or own.attention_scaling != rope.scale:
         raise unsupported("a model.rotary_emb that differs from config.rope_parameters: give those to from_pretrained")
+
+
+def _is_foreign(function: Any) -> bool:
+    """Transformers' hooks only record outputs, and `wl.optimize` keeps a model's meaning."""
+    if function is None:
+        return False
+    home = getattr(function, "__module__", None) or ""
+    return not home.startswith(("transformers.utils.", "warploom.")) or _is_foreign(getattr(function, "covered", None))
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return any(map(_is_foreign, (*hooks(module), vars(module).get("forward"))))
+
+
+def _changed(what: str) -> RuntimeError:
+    return RuntimeError(f"{what} since the engine was made; undo that, or make a new engine")
+
+
+class ModelWatch:
+    """The engine keeps the weights' addresses and calls no module, and cached pages depend on the weights' values."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules = [(path or "the model", module, dict(children(module))) for path, module in model.named_modules()]
+        modules = [module for _, module, _ in self.modules]
+        self.tables = [table for m in modules for table in (children(m), *hook_tables(m))]
+        self.attributes: list[Any] = list(map(vars, modules))
+        self._check_modules()
+        self.places = [
+            (f"{path}.{name}", parameters(module), name, None if weight is None else weight.data_ptr())
+            for path, module, _ in self.modules
+            for name, weight in parameters(module).items()
+        ]
+        self.weights = [weight.detach() for weight in model.parameters()]
+        self.nbytes = sum(weight.nbytes for weight in self.weights)
+
+    def _forwards(self) -> list[Any]:
+        return list(map(dict.get, self.attributes, repeat("forward")))
+
+    def _check_modules(self) -> None:
+        """Too slow for every submission, which holds up the engine's thread, so it notes what it has passed."""
+        seen = list(map(dict, self.tables)), self._forwards()
+        for path, module, before in self.modules:
+            if children(module) != before:
+                raise _changed(f"a part of {path} has been replaced")
+            if _is_hooked(module):
+                raise _changed(f"{path} has got a hook or another forward")
+        self.passed = seen
+
+    def checksum(self) -> int:
+        """Of every value. It waits for the device."""
+        return int(checksum(self.weights))
+
+    def version(self) -> int:
+        """Differs after a write that autograd counts, which one through `.data` is not. Raises after other changes."""
+        if (self.tables, self._forwards()) != self.passed:
+            self._check_modules()
+        total = 0
+        for path, table, name, address in self.places:
+            weight = table.get(name)
+            if (None if weight is None else weight.data_ptr()) != address:
+                raise _changed(f"{path} has been moved or replaced")
+            total += 0 if weight is None or weight.is_inference() else version(weight)
+        return total

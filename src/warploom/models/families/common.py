@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from warploom.models.layers.attention import Attention
-from warploom.models.layers.mlp import Mlp
-from warploom.models.layers.moe import Moe, Router
+from warploom.models.layers import Attention, Mlp, Moe, Router
 from warploom.models.shard import Columns, Experts, KvHeads, QueryHeads, Vocabulary
 from warploom.models.spec import Ffn, LayerSpec, Linear, Mixer, ModelSpec, Param, RmsNorm, RopeSpec, unsupported
 from warploom.ops.sample.choice import MAX_VOCABULARY
