@@ -12,8 +12,8 @@ import transformers
 
 import warploom as wl
 from warploom.engine import cache as kv_cache
-from warploom.engine.pages import pages_for
 from warploom.engine.queues import Queue
+from warploom.engine.sequence import pages_for
 from warploom.models.families import describe
 from warploom.models.loader import load, open_source
 from warploom.models.shard import Shard
@@ -155,8 +155,6 @@ class Gate:
 
 class LateQueue(Queue):
     """Does everything as late as a GPU may: only when the host waits for it."""
-
-    at_once = False
 
     def __init__(self):
         self.work, self.most_marks = deque(), 0

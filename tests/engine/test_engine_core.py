@@ -17,9 +17,9 @@ from warploom.engine.cache import KVCache
 from warploom.engine.core import EngineCore
 from warploom.engine.guard import WeightGuard
 from warploom.engine.messages import Abort, Add, Signal
-from warploom.engine.pages import PAGE_TOKENS
 from warploom.engine.queues import Queue
 from warploom.engine.runner import SAMPLE, Runner, Sizes
+from warploom.engine.sequence import PAGE_TOKENS
 from warploom.models.decoder import Decoder
 
 
@@ -154,5 +154,5 @@ def test_the_core_imports_no_text_thread_or_clock():
                 names = {node.module} if isinstance(node, ast.ImportFrom) else {alias.name for alias in node.names}
                 unread += [name for name in names - imported if name.startswith("warploom.engine.")]
                 imported |= names
-    assert "warploom.engine.pages" in imported
+    assert "warploom.engine.sequence" in imported
     assert imported.isdisjoint({"threading", "queue", "time", "transformers", "opentelemetry", "warploom.engine.text"})

@@ -2,7 +2,6 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,11 +13,11 @@ from traps import sms_of
 
 import warploom as wl
 from warploom.comm.local import LocalBootstrap
-from warploom.engine import sizing
+from warploom.engine import startup
 from warploom.engine.links import ProcessLink
 from warploom.engine.queues import Queue
 from warploom.engine.runner import Runner, Sizes
-from warploom.engine.warmup import kernels_for
+from warploom.engine.startup import kernels_for
 from warploom.models.decoder import ShardedDecoder
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
@@ -81,7 +80,7 @@ def test_local_ranks_agree_or_fail(device, monkeypatch):
     model, ranks = model_of("llama").to(device, torch.bfloat16), local_ranks(device, 2)
     rooms = iter([2 << 20, 1 << 10, 1 << 10])  # the first engine has taken some of it
     with monkeypatch.context() as patch:
-        patch.setattr(sizing, "_room", lambda _: next(rooms))
+        patch.setattr(startup, "_room", lambda _: next(rooms))
         first = engine_for(model, group=ranks[0])
         with pytest.raises(ValueError, match="ranks 0 and 1 differ in max_batch"):
             engine_for(model, group=ranks[1], max_batch=2)
@@ -179,11 +178,10 @@ def test_no_token_is_handed_out_from_a_step_whose_collective_failed():
 
 def test_a_shards_kernels_are_all_found_ahead():
     part, sizes = loaded(model_of("qwen2").bfloat16(), 1, 3), Sizes(8, 128, 2, 32)
-    tp = SimpleNamespace(rank=1, size=3)
     with dry_run(H100, every_size=False) as launched:
         for program in Runner(ShardedDecoder(part, 128), sizes, Queue()).programs().values():
             program()
-    assert launched and kernels_for(part, sizes, H100, tp) == launched
+    assert launched and kernels_for(part, sizes, H100) == launched
 
 
 @pytest.mark.gpu

@@ -33,7 +33,7 @@ from engine_logits import (
 
 import warploom as wl
 from warploom.engine import runner
-from warploom.engine.warmup import kernels_for
+from warploom.engine.startup import kernels_for
 from warploom.models.checkpoint import Checkpoint
 from warploom.models.families import describe
 from warploom.runtime.compiler import compile_kernel

@@ -6,7 +6,6 @@ import gc
 import json
 import weakref
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from test_engine_local_ranks import local_ranks, results_of
 import warploom as wl
 from warploom.engine.queues import Queue
 from warploom.engine.runner import Runner, Sizes
-from warploom.engine.warmup import kernels_for
+from warploom.engine.startup import kernels_for
 from warploom.formats.blockwise import FP8_BLOCKWISE
 from warploom.formats.packed import format_of
 from warploom.models.checkpoint import Checkpoint
@@ -267,12 +266,11 @@ def test_bad_checkpoints_are_refused_by_name(tmp_path):
 def test_the_kernels_are_all_found_ahead(scheme, ranks):
     model = tiny("qwen3_moe", **QWEN | {"mlp_only_layers": [1]}, num_hidden_layers=3).bfloat16()
     part, sizes = loaded(model, ranks - 1, ranks, scheme), Sizes(8, 128, 2, 32)
-    tp = SimpleNamespace(rank=ranks - 1, size=ranks) if ranks > 1 else None
-    decoder = (ShardedDecoder if tp else Decoder)(part, 128)
+    decoder = (ShardedDecoder if ranks > 1 else Decoder)(part, 128)
     with dry_run(H100, every_size=False) as launched:
         for program in Runner(decoder, sizes, Queue()).programs().values():
             program()
-    assert launched and kernels_for(part, sizes, H100, tp) == launched
+    assert launched and kernels_for(part, sizes, H100) == launched
 
 
 def test_every_rank_needs_an_expert():

@@ -9,10 +9,9 @@ import pytest
 
 from warploom.engine.cache import KVCache
 from warploom.engine.messages import Add
-from warploom.engine.pages import PAGE_TOKENS, pages_for
 from warploom.engine.runner import buckets
 from warploom.engine.scheduler import Scheduler
-from warploom.engine.sequence import Sequence
+from warploom.engine.sequence import PAGE_TOKENS, Sequence, pages_for
 
 
 def scheduler_for(pages, max_batch, max_step_tokens, prefix_cache=True):

@@ -33,7 +33,7 @@ from engine_logits import (
 from ranks import Ranks, nccl_on_one_gpu, run_ranks
 
 import warploom as wl
-from warploom.engine import sizing
+from warploom.engine import startup
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 UNEVEN = {"num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 203, "vocab_size": 515}
@@ -182,7 +182,7 @@ def _unlike_engines():
     with pytest.raises(ValueError if is_last() else RuntimeError, match="max_batch is 0"):
         sharded(max_batch=0 if is_last() else 4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sizing, "_room", lambda _: 1 << (20 if is_last() else 30))
+        patch.setattr(startup, "_room", lambda _: 1 << (20 if is_last() else 30))
         with pytest.raises(ValueError, match="room for at most 1048576"):
             sharded()
 

@@ -85,7 +85,7 @@ def _encode(codec: "Codec", prompt: Prompt, context: int, arguments: argparse.Na
 def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float | None:
     """Tokens a second, if decoding took only the time to read the weights each step and each token's keys."""
     from warploom.engine.cache import page_bytes
-    from warploom.engine.pages import PAGE_TOKENS
+    from warploom.engine.sequence import PAGE_TOKENS
     from warploom.runtime.target import describe
 
     counts = [len(result["token_ids"]) - 1 for result in results]

@@ -13,10 +13,9 @@ from warploom.engine import generation_config
 from warploom.engine.client import ThreadClient
 from warploom.engine.inputs import InputProcessor, listed
 from warploom.engine.request import Request, Result
-from warploom.engine.sizing import Limits, prepare
+from warploom.engine.startup import Limits, make_core, prepare
 from warploom.engine.text import find_codec
 from warploom.engine.tp_group import join
-from warploom.engine.warmup import make_core
 from warploom.formats.registry import check_scheme
 from warploom.models.live import ModelWatch
 from warploom.models.loader import open_source

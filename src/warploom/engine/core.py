@@ -107,7 +107,7 @@ class EngineCore:
         if self.guard:
             self.guard.answered |= bool(step.sampled)
             if all(chunk.sequence.finished for chunk in step.chunks):
-                self.cache.withdraw(launched.published)
+                self.cache.pool.withdraw(launched.published)
         for (sequence, _, end, _), (token, failed) in zip(step.chunks[: step.sampled], sampled, strict=False):
             if sequence.finished or end != len(sequence.tokens):
                 continue  # it stopped, was aborted or was rejected after this step had been launched

@@ -1,21 +1,18 @@
-"""Where a step's work goes. All of the engine's CUDA calls are here."""
+"""Where a step's work goes. On a GPU that is a stream, with events and pinned memory."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from warploom.runtime.capture import GraphPool, private_stream
+from warploom.runtime.capture import private_stream
 
-Programs = dict[Hashable, Callable[[], None]]
 SLOTS = 2  # steps in flight
 
 
 class Queue:
     """Copies and programs run in order. On the CPU they also run at once, so there is nothing to wait for."""
-
-    at_once = True
 
     def adopt_thread(self) -> None:
         """Make it where the calling thread's work goes."""
@@ -47,8 +44,6 @@ class CudaQueue(Queue):
 
     Nothing here waits for the whole device, which would spoil a capture on any other thread.
     """
-
-    at_once = False
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
         self.device, self.stream = device, stream or private_stream(device, self)
@@ -89,14 +84,6 @@ class CudaQueue(Queue):
 
     def wait(self, slot: int) -> None:
         self.events[slot].synchronize()
-
-    def capture(self, programs: Programs, *, run: bool = True) -> Programs:
-        """No program keeps what it allocates, so all share one pool. The largest should come first.
-
-        run: False for programs that would wait for other ranks.
-        """
-        pool = GraphPool(self.device, self.stream)
-        return {key: pool.capture(program, warm_up=run).replay for key, program in programs.items()}
 
 
 class LocalQueue(CudaQueue):

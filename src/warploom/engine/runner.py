@@ -2,6 +2,7 @@
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,14 +11,15 @@ import numpy as np
 import torch
 
 from warploom.engine.cache import KVCache
-from warploom.engine.pages import pages_for
-from warploom.engine.queues import SLOTS, Programs, Queue
-from warploom.engine.repeats import SeenTokens
+from warploom.engine.queues import SLOTS, Queue
 from warploom.engine.scheduler import Step
+from warploom.engine.sequence import Chunk, Sequence, pages_for
 from warploom.models.decoder import Decoder
 from warploom.ops.sample.api import sample
-from warploom.ops.sample.choice import CHOICE, WORDS
+from warploom.ops.sample.choice import BYTE_BITS, CHOICE, WORDS
+from warploom.runtime.integers import ceil_div
 
+Programs = dict[tuple[str, int], Callable[[], None]]  # by kind and padded size
 DECODE, MIXED, SAMPLE = "decode", "mixed", "sample"
 ROW_GRAIN, TOKEN_GRAIN, FEWEST_TOKENS = 8, 128, 16
 _OUTCOME_WORDS = 2  # a row's token, and whether it failed
@@ -55,6 +57,38 @@ class Fields(NamedTuple):
     lengths: Any
     choices: Any
     table_columns: Any  # the block tables transposed, so that an upload ends with the longest sequence's pages
+
+
+class SeenTokens:
+    """The tokens that a repetition penalty applies to. They stay on the device, where the newest is known first.
+
+    A sequence keeps its bitmap while it samples in one step after another, and the sampler adds each token.
+    """
+
+    def __init__(self, rows: int, vocabulary: int, device: torch.device, queue: Queue) -> None:
+        self.vocabulary, self.queue = vocabulary, queue
+        self.bitmaps = torch.zeros(rows, ceil_div(vocabulary, BYTE_BITS), dtype=torch.uint8, device=device)
+        size = self.bitmaps.numel()
+        buffers = (queue.staging(ceil_div(size, torch.int32.itemsize)) for _ in range(SLOTS))
+        self.staging = [buffer.view(torch.uint8)[:size].view(rows, -1) for buffer in buffers]
+        self.rows: dict[Sequence, int] = {}
+
+    def place(self, chunks: list[Chunk], slot: int) -> dict[Sequence, int]:
+        """The bitmap of each chunk's sequence. Where the host has all its tokens, this uploads a new one."""
+        self.rows = {chunk.sequence: self.rows[chunk.sequence] for chunk in chunks if chunk.source is not None}
+        if len(self.rows) < len(chunks):
+            free = set(range(len(self.bitmaps))).difference(self.rows.values())
+            for chunk in chunks:
+                if chunk.source is None:
+                    self._upload(chunk.sequence, free.pop(), slot)
+        return self.rows
+
+    def _upload(self, sequence: Sequence, row: int, slot: int) -> None:
+        seen = np.zeros(self.vocabulary, bool)
+        seen[np.array(sequence.tokens)] = True
+        self.staging[slot][row].numpy()[:] = np.packbits(seen, bitorder="little")
+        self.queue.copy(self.bitmaps[row], self.staging[slot][row])
+        self.rows[sequence] = row
 
 
 class Runner:

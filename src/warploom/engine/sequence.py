@@ -5,7 +5,12 @@ from array import array
 from typing import NamedTuple
 
 from warploom.engine.messages import Add, Finished
-from warploom.engine.pages import PAGE_TOKENS, pages_for
+
+PAGE_TOKENS = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
 class Sequence:

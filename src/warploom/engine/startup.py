@@ -1,0 +1,157 @@
+"""Making a core: loading this rank's shard, sizing the cache and steps, and compiling all that a step can need."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from warploom.engine.cache import page_bytes
+from warploom.engine.core import EngineCore
+from warploom.engine.guard import WeightGuard
+from warploom.engine.queues import CudaQueue, LocalQueue, Queue
+from warploom.engine.runner import DECODE, Runner, Sizes
+from warploom.engine.sequence import PAGE_TOKENS, pages_for
+from warploom.engine.tp_group import TPGroup
+from warploom.formats.packed import Weight, parts_of
+from warploom.models.decoder import Decoder, ShardedDecoder
+from warploom.models.live import ModelWatch
+from warploom.models.loader import Model, Source, load
+from warploom.models.shard import Shard
+from warploom.ops.checksum.api import checksum
+from warploom.ops.fallback import KERNEL_DTYPES
+from warploom.runtime.cache import fetch
+from warploom.runtime.capture import GraphPool
+from warploom.runtime.checks import MAX_EXTENT, check_flag, whole
+from warploom.runtime.compiler import Kernel
+from warploom.runtime.counters import counters
+from warploom.runtime.plan import dry_run
+from warploom.runtime.settings import settings
+from warploom.runtime.target import Target, describe, free_bytes, unsupported
+
+MOST_BATCH, MOST_STEP_TOKENS = 1024, 65536
+_CPU_CACHE_BYTES = 1 << 30
+_INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")  # in a configuration
+
+
+class Limits(NamedTuple):
+    max_batch: int
+    kv_cache_bytes: int | None
+    max_step_tokens: int
+    prefix_cache: bool
+
+    @classmethod
+    def checked(cls, max_batch: Any, kv_cache_bytes: Any, max_step_tokens: Any, prefix_cache: Any) -> "Limits":
+        max_batch = whole("max_batch", max_batch, 1, MOST_BATCH + 1)
+        max_step_tokens = whole("max_step_tokens", max_step_tokens, 1, MOST_STEP_TOKENS + 1)
+        if max_step_tokens < max_batch:
+            raise ValueError(f"max_step_tokens is {max_step_tokens}, but must be at least max_batch, {max_batch}")
+        kv_cache_bytes = None if kv_cache_bytes is None else whole("kv_cache_bytes", kv_cache_bytes, 1)
+        check_flag("prefix_cache", prefix_cache)
+        return cls(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache)
+
+
+def _room(device: torch.device) -> int:
+    return free_bytes(device) if device.type == "cuda" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
+    """The same on every rank, since pages are taken to be as large as those of rank 0, which has the most KV heads."""
+    (max_batch, kv_cache_bytes, max_step_tokens, prefix_cache), context = limits, model.spec.context
+    each = page_bytes(model.spec.state_specs(Shard(0, model.shard.ranks)), model.dtype)
+    if kv_cache_bytes is None:
+        most = room // 2 if model.device.type == "cuda" else _CPU_CACHE_BYTES
+        kv_cache_bytes = min(most, max_batch * pages_for(context) * each)
+    elif kv_cache_bytes > room:
+        raise ValueError(f"kv_cache_bytes is {kv_cache_bytes}, but {model.device} has room for at most {room}")
+    if not 1 <= (pages := kv_cache_bytes // each) <= MAX_EXTENT // PAGE_TOKENS:
+        raise ValueError(
+            f"kv_cache_bytes is {kv_cache_bytes}, but must hold 1 to {MAX_EXTENT // PAGE_TOKENS} pages, "
+            f"which take {each} bytes each in this model"
+        )
+    context = min(context, pages * PAGE_TOKENS)
+    return Sizes(pages, context, max_batch, min(max_step_tokens, max_batch * context), prefix_cache)
+
+
+def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | None) -> tuple[Model, Sizes]:
+    """Raises unless every rank has the same settings and model. The cache fits the rank with the least room."""
+    if not tp:
+        model = load(source, Shard(), scheme)
+        return model, _sizes(model, limits, _room(model.device))
+    if tp.comm and tp.comm.device != source.device:
+        raise ValueError(f"the model is on {source.device}, but group is a communicator on {tp.comm.device}")
+    digest = hashlib.sha256(repr(source.spec).encode())
+
+    def note(weight: Weight) -> None:
+        digest.update(b"%d," % int(checksum([tensor.to(source.device) for tensor in parts_of(weight)])))
+
+    model = load(source, Shard(tp.rank, tp.size), scheme, note)
+    facts = {**limits._asdict(), "the kind of device": model.device.type}
+    facts["quantize"] = None if source.importer else scheme
+    facts |= {f"config.{name}": value for name, value in source.config.to_dict().items() if name not in _INCIDENTAL}
+    facts |= {"the weights' dtype": model.dtype, "the weights": digest.digest()}
+    return model, _sizes(model, limits, tp.settle(facts, model.device, _room(model.device)))
+
+
+def _decoder(model: Model, sizes: Sizes) -> Decoder:
+    return (ShardedDecoder if model.shard.ranks > 1 else Decoder)(model, sizes.context)
+
+
+def kernels_for(model: Model, sizes: Sizes, target: Target) -> set[Kernel]:
+    """All that the engine's steps launch, but for collectives. Needs no GPU."""
+    decoder = _decoder(model.outline(), sizes)
+    with dry_run(target, every_size=False) as kernels:
+        for program in Runner(decoder, sizes, Queue()).programs().values():
+            program()
+    return kernels
+
+
+def _runs_on_kernels(runner: Runner, model: Model) -> bool:
+    """In a graph, a reference would pay for the whole width of the block table at every step."""
+    if settings.cache and not unsupported(model.device) and model.dtype in KERNEL_DTYPES:
+        target = describe(model.device.index)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # running them would compile one at a time
+            list(pool.map(lambda kernel: fetch(kernel, target.arch), kernels_for(model, runner.sizes, target)))
+    fallbacks = counters.fallbacks
+    runner.programs()[DECODE, 1]()
+    return counters.fallbacks == fallbacks and not settings.disable
+
+
+def _queue(device: torch.device, tp: TPGroup | None) -> Queue:
+    if device.type == "cpu":
+        return Queue()
+    if tp and tp.local:
+        return LocalQueue(device, tp.connect(device).stream, partial(tp.link.exchange, None))
+    return CudaQueue(device)
+
+
+@torch.inference_mode()
+def make_core(model: Model, sizes: Sizes, watch: ModelWatch | None, tp: TPGroup | None) -> EngineCore:
+    """Runs no collective, so it never waits for a peer, and leaves nothing to load while a peer waits for it."""
+    comm = tp.connect(model.device) if tp else None
+    decoder, queue = _decoder(model, sizes), _queue(model.device, tp)
+    core = EngineCore(runner := Runner(decoder, sizes, queue))
+    if watch:
+        gather = tp.link.exchange if tp else lambda checksum: [checksum]
+        core.guard = WeightGuard(core.scheduler, lambda: gather(watch.checksum()), watch.nbytes, sharded=bool(tp))
+    with queue.warming_up():
+        graphed = isinstance(queue, CudaQueue) and _runs_on_kernels(runner, model)
+        if isinstance(queue, LocalQueue) and not graphed:
+            raise ValueError(
+                "local ranks need a model that runs wholly on warploom's kernels, with no fallback and none disabled: "
+                "loading one of PyTorch's while another rank waits would stall them both"
+            )
+        if isinstance(decoder, ShardedDecoder):
+            for program in runner.programs().values() if graphed else ():
+                program()
+            decoder.comm = comm
+        if isinstance(queue, CudaQueue):
+            if graphed and not (comm and comm.fallback):
+                pool = GraphPool(queue.device, queue.stream)  # one, since no program keeps what it allocates
+                for key, program in runner.programs().items():  # a shard's would now wait for other ranks if it ran
+                    runner.graphs[key] = pool.capture(program, warm_up=not tp).replay
+            if watch:
+                watch.checksum()  # loads its kernel
+    return core
