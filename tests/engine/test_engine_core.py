@@ -9,6 +9,7 @@ from collections import Counter, defaultdict, deque
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 from engine_helpers import VOCABULARY, loaded, prompts_of, stock_tokens, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -127,6 +128,15 @@ def test_a_model_runs_on_the_calling_thread():
             tokens[at].append(token)
     assert tokens == {at: stock_tokens(model, prompt, 9) for at, prompt in enumerate(prompts)}
     assert set(threading.enumerate()) <= set(threads)
+
+
+@pytest.mark.parametrize("new, launched", [(1, [1]), (5, [2, 4, 5, 5, 5])])
+def test_a_first_token_waits_for_no_launch_and_later_ones_find_the_next_step_launched(new, launched):
+    core, inbox, seen = EngineCore(device := LateDevice(Sizes(2, 32, 1, 32))), [Add((0, 0), array("i", [1]), new)], []
+    while inbox or core.busy:
+        outputs, inbox = core.step(inbox), []
+        seen += [len(device.results) + len(device.queued) - 1 for _ in outputs.tokens]
+    assert seen == launched
 
 
 def test_an_ordinary_kernel_begins_every_forward_pass_whatever_the_model_does():

@@ -179,7 +179,7 @@ class ThreadClient:
         return inbox, aborted
 
     def _deliver(self, outputs: Outputs) -> None:
-        """The next step is already launched. So a stop string is two tokens late to the core, and those are dropped."""
+        """Up to two more steps are in flight when a stop string is found, and the request drops their tokens."""
         stopped = []
         for request, token in zip(map(self.requests.__getitem__, outputs.ids), outputs.tokens, strict=True):
             if not request.tokens:

@@ -64,7 +64,7 @@ class EngineCore:
         return (self.older and self.older.sampled) or []
 
     def step(self, inbox: Iterable[Message]) -> Outputs:
-        """Obey the inbox, take the older step's tokens, and launch another. If it raises, call `reset`."""
+        """Obey the inbox, take the older step's tokens, and usually launch another. If it raises, call `reset`."""
         outputs, guard, paused = Outputs(), self.guard, False
         for message in inbox:
             if isinstance(message, Add):
@@ -78,13 +78,18 @@ class EngineCore:
                     guard.note_gap()
         if guard and guard.unconfirmed and (error := guard.confirm()):
             self._abort(Abort(list(self.sequences), error), outputs)
+        if guard and guard.gap and not paused and not self.in_flight:
+            guard.end_gap()
         if guard and self.sequences and guard.check_is_due():
             guard.check(self.sequences.values())
             return outputs
-        if self.older:
-            self._accept(self.older, outputs)
+        if older := self.older:
+            self._accept(older, outputs)
+            if older.step.ends_prefill:  # a first token does not wait for a launch, which on the CPU is a whole step
+                self.older = None
+                return outputs
         self.older, self.newer = self.newer, None
-        if not paused and (not guard or guard.may_launch(self.in_flight)):
+        if not paused and not (guard and (guard.gap or guard.check_is_due())):
             self._launch(outputs)
         return outputs
 

@@ -20,21 +20,19 @@ class WeightGuard:
         self.checks, self.at_once = sharded or self.cache.prefix_cache, sharded or nbytes <= _QUICK_BYTES
         self.checksum: int | None = None
         self.unconfirmed: tuple[list[int], list[Sequence]] | None = None
-        self.gap = False  # which the scheduler has yet to hear of
+        self.gap = False  # nothing may be launched until it has ended
         self.answered = False  # since the last gap
 
     def note_gap(self) -> None:
         self.gap, self.unconfirmed = True, None
 
-    def may_launch(self, in_flight: bool) -> bool:
-        """After a gap, running sequences start again as preempted ones do, once all their tokens are known."""
-        if self.gap and not in_flight:
-            self.gap = self.answered = False
-            while self.scheduler.running:
-                self.scheduler.requeue(self.scheduler.running[-1])
-            if self.checks:
-                self.cache.pool.note_gap()
-        return not (self.gap or self.check_is_due())
+    def end_gap(self) -> None:
+        """With no step in flight. Running sequences start again, as preempted ones do."""
+        self.gap = self.answered = False
+        while self.scheduler.running:
+            self.scheduler.requeue(self.scheduler.running[-1])
+        if self.checks:
+            self.cache.pool.note_gap()
 
     def check_is_due(self) -> bool:
         """Behind the first token, unless that needs a page from before the gap."""

@@ -16,6 +16,10 @@ class Step(NamedTuple):
     sampled: int  # so many of the first chunks reach their sequence's end, and give it a token
     preempted: int
 
+    @property
+    def ends_prefill(self) -> bool:
+        return self.sampled > 0 and self.chunks[self.sampled - 1].source is None  # the newest sequence is last
+
 
 class Scheduler:
     """First come, first served, and the newest gives way. The oldest can always run, so nothing starves."""
