@@ -12,7 +12,7 @@ import torch
 
 from warploom.engine.core import EngineCore
 from warploom.engine.lockstep import Call, Lockstep
-from warploom.engine.messages import CANCELLED, Abort, Finished, Message, Outputs, RequestId, Signal
+from warploom.engine.messages import Abort, Finished, Message, Outputs, RequestId, Signal
 from warploom.engine.metrics import Monitor
 from warploom.engine.request import RequestState
 from warploom.engine.tp_group import TPGroup
@@ -217,7 +217,7 @@ class ThreadClient:
             self._read_mail(0)
             self.closed = self.closed or closed
             self.over = bool(self.closed)
-            ends = {id: Finished(id, CANCELLED) for id in self.requests}
+            ends = {id: Finished(id, "cancelled") for id in self.requests}
         for finished in (ends | {each.id: each for each in self.core.reset()}).values():
             with contextlib.suppress(BaseException):  # the first error may have come from a span's processor
                 self._end(finished, cause)

@@ -9,19 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from warploom.engine.guard import WeightGuard
-from warploom.engine.messages import (
-    CANCELLED,
-    FAILED,
-    LENGTH,
-    STOP,
-    Abort,
-    Add,
-    Finished,
-    Message,
-    Outputs,
-    RequestId,
-    Signal,
-)
+from warploom.engine.messages import Abort, Add, Finished, FinishReason, Message, Outputs, RequestId, Signal
 from warploom.engine.runner import Runner
 from warploom.engine.scheduler import Scheduler, Step
 from warploom.engine.sequence import Sequence
@@ -99,7 +87,7 @@ class EngineCore:
         sequences, self.sequences, self.older, self.newer = self.sequences, {}, None, None
         if self.guard:
             self.guard.note_gap()
-        return [sequence.finish(CANCELLED) for sequence in sequences.values()]
+        return [sequence.finish("cancelled") for sequence in sequences.values()]
 
     def _launch(self, outputs: Outputs) -> None:
         step = self.scheduler.plan()
@@ -118,7 +106,7 @@ class EngineCore:
                 continue  # it stopped, was aborted or was rejected after this step had been launched
             if failed:
                 if not self.scheduler.reject(sequence):
-                    self._finish(sequence, outputs, FAILED, self._not_finite(sequence))
+                    self._finish(sequence, outputs, "error", self._not_finite(sequence))
                 continue
             if sequence.borrowed or sequence.suspected:
                 self.cache.confirm(sequence)
@@ -126,9 +114,9 @@ class EngineCore:
             outputs.ids.append(sequence.id)
             outputs.tokens.append(token)
             if token in sequence.stop_tokens:
-                self._finish(sequence, outputs, STOP)
+                self._finish(sequence, outputs, "stop")
             elif end + 1 == sequence.final_length:
-                self._finish(sequence, outputs, LENGTH)
+                self._finish(sequence, outputs, "length")
 
     def _not_finite(self, sequence: Sequence) -> str:
         cause = "a weight is not finite, or an activation has overflowed"
@@ -138,9 +126,9 @@ class EngineCore:
 
     def _abort(self, abort: Abort, outputs: Outputs) -> None:
         for sequence in filter(None, map(self.sequences.get, abort.ids)):
-            self._finish(sequence, outputs, FAILED if abort.error else CANCELLED, abort.error)
+            self._finish(sequence, outputs, "error" if abort.error else "cancelled", abort.error)
 
-    def _finish(self, sequence: Sequence, outputs: Outputs, reason: str, error: str | None = None) -> None:
+    def _finish(self, sequence: Sequence, outputs: Outputs, reason: FinishReason, error: str | None = None) -> None:
         self.scheduler.remove(sequence)
         del self.sequences[sequence.id]
         outputs.finished.append(sequence.finish(reason, error))

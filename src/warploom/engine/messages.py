@@ -3,10 +3,10 @@
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 RequestId = tuple[int, int]  # the number of its call, and its place in that
-STOP, LENGTH, CANCELLED, FAILED = "stop", "length", "cancelled", "error"
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class SamplingParams(NamedTuple):
@@ -49,7 +49,7 @@ Message = Add | Abort | Signal
 
 class Finished(NamedTuple):
     id: RequestId
-    reason: str
+    reason: FinishReason
     error: str | None = None
     reused_tokens: int = 0
     preemptions: int = 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from warploom.engine.messages import FAILED, STOP, Add, Finished
+from warploom.engine.messages import Add, Finished
 from warploom.engine.text import Codec, StopWatcher, StreamedText, before_stop
 
 
@@ -48,9 +48,9 @@ class RequestState:
     def outcome(self, finished: Finished, cause: BaseException | None) -> Finished:
         """Nothing that happened after a stop string counts."""
         if self.stopped:
-            return finished._replace(reason=STOP, error=None)
+            return finished._replace(reason="stop", error=None)
         if cause:
-            return finished._replace(reason=FAILED, error=f"the engine failed while it held this request: {cause}")
+            return finished._replace(reason="error", error=f"the engine failed while it held this request: {cause}")
         return finished
 
     def end(self, finished: Finished, cause: BaseException | None) -> None:

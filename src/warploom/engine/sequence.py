@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from typing import NamedTuple
 
-from warploom.engine.messages import Add, Finished
+from warploom.engine.messages import Add, Finished, FinishReason
 
 PAGE_TOKENS = 16
 
@@ -33,7 +33,7 @@ class Sequence:
         self.suspected = 0  # as many, once they have given it logits that are not finite; it then shares nothing
         self._digests: list[bytes] = []
 
-    def finish(self, reason: str, error: str | None = None) -> Finished:
+    def finish(self, reason: FinishReason, error: str | None = None) -> Finished:
         self.finished = True
         return Finished(self.id, reason, error, self.reused_tokens, self.preemptions)
 

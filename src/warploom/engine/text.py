@@ -28,14 +28,6 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def copy_tokenizer(tokenizer: Any) -> Any:
-    """Even a call changes a tokenizer: its truncation and padding are state, which other threads' calls then meet."""
-    try:
-        return copy.deepcopy(tokenizer)
-    except Exception as error:  # the Rust library raises no narrower class
-        raise TypeError(f"tokenizer cannot be copied, and the engine needs one of its own: {error}") from error
-
-
 def _after(before: str, text: str) -> str:
     """The text from where it departs from the earlier one, which is before the end if that was inside a character."""
     while not text.startswith(before):
@@ -152,7 +144,11 @@ class Codec:
 def find_codec(tokenizer: Any, name: str) -> Codec | str:
     """Of the caller's tokenizer, or else of the model's name or folder; or why there is none."""
     try:
-        return Codec(load_tokenizer(name) if tokenizer is None else copy_tokenizer(tokenizer))
+        own = copy.deepcopy(tokenizer)  # its truncation and padding are state, which any thread's call changes
+    except Exception as error:  # the Rust library raises no narrower class
+        raise TypeError(f"tokenizer cannot be copied, and the engine needs one of its own: {error}") from error
+    try:
+        return Codec(load_tokenizer(name) if own is None else own)
     except ValueError as error:
         return str(error)
 
