@@ -16,6 +16,7 @@ from torch import nn
 import warploom as wl
 from warploom.formats.tensor import PackedTensor, packed_of
 from warploom.patching.quantized import convert
+from warploom.torch_private import inductor
 
 pytestmark = pytest.mark.usefixtures("graphs")
 
@@ -203,6 +204,33 @@ def test_a_replaced_weight_is_the_one_that_runs():
     model[0].weight, model[2].weight = other[0].weight, other[2].weight
     model.load_state_dict(other.state_dict())
     check_model(model, other, {"input": x})
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_takes_the_parts_and_follows_each_new_weight(dynamic, monkeypatch):
+    class Twice(nn.Sequential):
+        def forward(self, x, given):
+            return super().forward(x) + self[2](wl.linear(x, self[0].weight) + nn.functional.linear(x, given))
+
+    def counting(graph, inputs, *args, **kwargs):
+        wrapped.append(sum(isinstance(each, PackedTensor) for each in inputs))
+        return stock(graph, inputs, *args, **kwargs)
+
+    model, other, x = Twice(*block()), block(), torch.randn(3, WIDTH).bfloat16()
+    for layer in *model[::2], *other[::2]:
+        convert(layer, "w8a16")
+    wrapped, stock, given = [], inductor.compile_rewritten, copy.deepcopy(other[0].weight)
+    monkeypatch.setattr(inductor, "compile_rewritten", counting)
+    compiled = torch.compile(model, backend="warploom", dynamic=dynamic, fullgraph=True)
+    for change in (
+        lambda: None,
+        lambda: setattr(model[0], "weight", other[0].weight),
+        lambda: model.load_state_dict(block().state_dict()),
+        lambda: model.half().bfloat16(),
+    ):
+        change()
+        torch.testing.assert_close(compiled(x, given), model(x, given), atol=0.02, rtol=0.02)
+    assert wrapped == [dynamic]  # an argument of symbolic shape is left to AOTAutograd
 
 
 def test_a_layer_keeps_its_fusions_beside_an_unquantised_reader_of_its_input(graphs):

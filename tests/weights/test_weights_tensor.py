@@ -42,6 +42,7 @@ WRITES = [
     lambda w: w.__imul__(2),
     lambda w: w.unbind()[1].zero_(),
     lambda w: w.fill_diagonal_(0),
+    lambda w: w.apply_(abs),
     lambda w: nn.init.normal_(w),
     lambda w: nn.functional.relu(w, inplace=True),
     lambda w: torch.neg(w, out=w),
@@ -91,6 +92,7 @@ def test_reads_dequantise(device, mode):
         weight = layer.weight
         assert torch.equal(weight, wanted) and torch.equal(wanted @ weight.T, wanted @ wanted.T)
         assert weight[2].tolist() == weight.tolist()[2] == wanted[2].tolist()
+        assert f"{weight[2, 1]:.2f}" == f"{wanted[2, 1]:.2f}"
         assert torch.equal(weight.to(torch.int8), wanted.to(torch.int8)) and weight.float().dtype is torch.float32
         assert type(weight.clone().zero_()) is torch.Tensor and type(weight.to("cpu", copy=True)) is PackedTensor
         assert torch.equal(wl.linear(wanted, weight, layer.bias), layer(wanted))
@@ -99,12 +101,13 @@ def test_reads_dequantise(device, mode):
     assert torch.equal(given, wanted)
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="other builds of PyTorch cannot forbid it")
-def test_no_kernel_is_given_its_null_pointer(layer, device):
+@MODES
+def test_no_kernel_is_given_its_null_pointer(layer, device, mode):
     given = stock(device).weight
-    with pytest.raises(RuntimeError, match="has no dense memory"):
+    before = given.clone()
+    with mode(), pytest.raises(RuntimeError, match="incompatible tensor type"):
         given.data = layer.weight
-        given + 1
+    assert torch.equal(given, before)
 
 
 def reloaded(item):
@@ -132,6 +135,12 @@ def test_loading_quantises_a_weight_whole_or_not_at_all(layer, device, assign):
     with pytest.raises(RuntimeError, match=r"cannot quantise weight: weight\[39, 7\] is nan"):
         layer.load_state_dict(state, assign=assign)
     assert type(layer.weight) is PackedTensor and torch.equal(layer.weight, wanted)
+
+
+def test_a_meta_layer_is_assigned_its_weight(layer):
+    state = layer.state_dict()
+    layer.to("meta").load_state_dict(state, assign=True)
+    assert type(layer.weight) is PackedTensor and torch.equal(layer.weight, state["weight"])
 
 
 def test_copies_of_the_weight_stay_packed_and_apart(layer):

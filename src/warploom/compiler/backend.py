@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="warploom")`: linear layers, convolutions and attention on warploom."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from warploom.compiler.fusion.layouts import CONV
 from warploom.compiler.fusion.norms import fix_epsilons
 from warploom.compiler.fusion.outcome import Outcome
 from warploom.compiler.fusion.rewrite import rewrite
+from warploom.formats.tensor import PackedTensor
 from warploom.torch_private import inductor
+from warploom.torch_private.subclasses import compile_unwrapped
 
 # Inductor would turn some small-M GEMMs into reductions, and pad others by copying their weights.
 _KEPT_WHOLE = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -35,7 +38,8 @@ def compile_and_report(
     def fuse(module: GraphModule) -> None:
         outcomes.extend(rewrite(module))
 
-    return inductor.compile_rewritten(graph, inputs, settings, fuse, _KEPT_WHOLE), outcomes
+    compiler = partial(inductor.compile_rewritten, settings=settings, rewrite=fuse, undecomposed=_KEPT_WHOLE)
+    return compile_unwrapped(compiler, graph, inputs, PackedTensor), outcomes
 
 
 vars(backend)["reset"] = inductor.free_cuda_graphs  # torch.compiler.reset calls it

@@ -17,7 +17,6 @@ from warploom.torch_private.pytree import tree_leaves, tree_map_only
 from warploom.torch_private.tensors import mark_static_address, shares_storage, without_subclass_overrides
 
 aten = torch.ops.aten
-_ATTRIBUTES = {name: [f"packed_{part.name}" for part in format.parts] for name, format in FORMATS.items()}
 # PyTorch functions that have a kernel for a PackedTensor. Each returns NotImplemented for a call that it cannot take.
 OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -51,7 +50,7 @@ class _Protected(Tensor):
 
     # The ways to a tensor's memory that go round the dispatcher.
     data = property(subclasses.never_compiled(lambda self: read_only(dense_of(self))), _refuse_write)
-    __dlpack__ = _refuse_write
+    __dlpack__ = apply_ = _refuse_write
 
     def numpy(self, *, force: bool = False) -> Any:
         array = dense_of(self).numpy(force=force)
@@ -60,6 +59,9 @@ class _Protected(Tensor):
 
     def tolist(self) -> Any:
         return dense_of(self).tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(dense_of(self), spec) if self.dim() == 0 else super().__format__(spec)
 
 
 class ReadOnly(_Protected, subclasses.PlainAsParameter):
@@ -115,19 +117,20 @@ class PackedTensor(_Protected):
     def __init__(self, weight: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> None:
         self.format_name, self.transposed = weight.format.name, transposed
         self.context = self.format_name, dtype, transposed  # guards ask at every call, and `.dtype` is slow here
-        vars(self).update(zip(_ATTRIBUTES[self.format_name], weight.parts, strict=True))
+        self.part_names = [f"part{index}" for index in range(len(weight.parts))]
+        vars(self).update(zip(self.part_names, weight.parts, strict=True))
         if type(weight.parts[0]) is Tensor:  # and not a tracer's
             subclasses.forbid_data_access(self, "a quantised weight has no dense memory; .clone() gives its values")
             for part in weight.parts:
                 mark_static_address(part)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return _ATTRIBUTES[self.format_name], self.context
+        return self.part_names, self.context
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "PackedTensor":
         name, dtype, transposed = context
-        parts = tuple(inner[attribute] for attribute in _ATTRIBUTES[name])
+        parts = tuple(inner[attribute] for attribute in sorted(inner))
         return PackedTensor(PackedWeight(FORMATS[name], parts, shape[::-1] if transposed else shape), dtype, transposed)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -189,7 +192,7 @@ def _outside_inference_mode() -> Any:
 
 # Functions, because Dynamo takes a subclass's methods for Tensor's.
 def packed_of(tensor: PackedTensor) -> PackedWeight:
-    parts, shape = [getattr(tensor, name) for name in _ATTRIBUTES[tensor.format_name]], tuple(tensor.shape)
+    parts, shape = [getattr(tensor, name) for name in tensor.part_names], tuple(tensor.shape)
     return PackedWeight(FORMATS[tensor.format_name], tuple(parts), shape[::-1] if tensor.transposed else shape)
 
 

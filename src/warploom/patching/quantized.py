@@ -139,7 +139,7 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> 
         if not isinstance(values := state.get(prefix + name), Tensor) or values.shape != old.shape:
             continue  # PyTorch says what is wrong
         try:
-            values = dense_of(values).to(old.device)
+            values = dense_of(values).to(values.device if old.is_meta else old.device)
             packed = _pack(values.T if old.transposed else values, _scheme(old))
             state[prefix + name] = PackedTensor(packed, old.dtype, old.transposed)
         except (TypeError, ValueError) as error:
