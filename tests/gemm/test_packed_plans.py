@@ -13,7 +13,7 @@ from launch_twin import Block, arguments, config
 import warploom as wl
 from warploom import catalog
 from warploom.formats.api import unwrap
-from warploom.formats.layout import WeightLayout
+from warploom.formats.packed import PackedWeight, policy_of
 from warploom.formats.registry import FORMATS
 from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
@@ -107,7 +107,7 @@ def test_every_tile_of_every_group_is_taken_once_however_the_rows_fall(seed):
     experts, rows, n = rng.choice((1, 4, 60)), round(6000 ** rng.random()), 8 * rng.randint(1, 200)
     x, out = Layout.dense(0, (rows, 512), torch.bfloat16), Layout.dense(2, (rows, n), torch.bfloat16)
     weight = Layout.dense(1, (experts, n, 512), x.dtype)
-    problem = grouped_problem(x, None, WeightLayout(None, (weight,), weight.shape), out, None)
+    problem = grouped_problem(x, None, weight, out, None)
     counts = Counter(rng.choices(range(experts), [rng.random() ** 8 for _ in range(experts)], k=rows))
     offered = candidates.tilings_of(problem, candidates.variants(problem), target)
     for tiling in some_tilings(offered, rng):
@@ -157,8 +157,8 @@ def test_any_two_kinds_of_experts_share_a_height_in_clusters_that_fit(target):
         data = data._replace(strides=(512 * 256, 1, 512)) if "transposed" in kind else data
         data = data._replace(misalignment=2 * ("gathered" in kind))
         scales = [Layout.dense(2, format.shapes(shape, None)[1], torch.float32)] if format else []
-        experts = WeightLayout(format, (data, *scales), shape)
-        dtype = experts.policy().activations
+        experts = PackedWeight(format, (data, *scales), shape) if format else data
+        dtype = policy_of(experts).activations
         x, row_scales = Layout.dense(0, (rows, 256), dtype or torch.bfloat16), Layout.dense(3, (rows,), torch.float32)
         out = Layout.dense(4, (rows, 512 // (1 + gated)), torch.bfloat16)
         return grouped_problem(x, dtype and row_scales, experts, out, "silu" if gated else None)

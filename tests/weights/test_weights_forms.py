@@ -285,7 +285,7 @@ def with_value(tensor, index, value):
         (lambda: wl.QuantizedWeight(FLOATS8, torch.ones(2, 2), "fp8"), "for block scales pass block=(128, 128)"),
         (lambda: wl.QuantizedWeight(FLOATS8, ONES, "fp8", block=(128, 128)), "must be [2, 2] (one for each 128 x 128"),
         (lambda: wl.QuantizedWeight(FLOATS8, ONES, "fp8", block=(1, 128)), "block is (1, 128)"),
-        (lambda: wl.QuantizedWeight(BYTES, ONES, "w8a8", block=(128, 128)), "block scales need the scheme fp8"),
+        (lambda: wl.QuantizedWeight(BYTES, ONES, "w8a8", block=(128, 128)), "but must be None for w8a8"),
     ],
     ids=lambda item: item if isinstance(item, str) else "",
 )

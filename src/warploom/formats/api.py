@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from warploom.formats.block_sparse import BLOCK_SPARSE
-from warploom.formats.bsr import check_bsr
 from warploom.formats.chunks import check_finite, refuse
 from warploom.formats.format import WeightFormat
 from warploom.formats.packed import PackedWeight
@@ -186,6 +185,18 @@ def _sparse_format(pattern: Any, is_bsr: bool) -> WeightFormat:
     raise ValueError(f"pattern is {pattern!r}, but must be '2:4' or a block shape such as (128, 128)")
 
 
+def _check_bsr(weight: Tensor) -> None:
+    """PyTorch does not, unless it is asked to."""
+    starts, columns, values = weight.crow_indices().cpu(), weight.col_indices().cpu(), weight.values()
+    if values.dim() != 3:
+        raise ValueError(f"weight's blocks have shape {list(values.shape[1:])}, but must be matrices")
+    down, across = (size // max(1, block) for size, block in zip(weight.shape, values.shape[1:], strict=True))
+    whole = (down * values.shape[1], across * values.shape[2]) == weight.shape and len(starts) == down + 1
+    if not whole or starts[0] != 0 or (starts.diff() < 0).any() or not starts[-1] == len(columns) == len(values):
+        raise ValueError(f"weight.crow_indices() does not share out its {len(values)} blocks among its rows")
+    refuse("weight.col_indices()", columns, lambda i: (i < 0) | (i >= across), f"but must be from 0 to {across - 1}")
+
+
 def sparsify(weight: Tensor, pattern: str | Sequence[int] | None = None) -> SparseWeight:
     """A snapshot of a weight without the zeros that are in it. Nothing is pruned.
 
@@ -199,5 +210,5 @@ def sparsify(weight: Tensor, pattern: str | Sequence[int] | None = None) -> Spar
     check_matrix_extents("weight", weight)
     format = _sparse_format(pattern, is_bsr)
     if is_bsr and not weight.is_meta:
-        check_bsr(weight.detach())
+        _check_bsr(weight.detach())
     return _pack(weight, format)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warploom.runtime.checks import first_true
+from warploom.runtime.integers import ceil_div
 
 CHUNK = 2**23  # elements
 
@@ -30,3 +32,21 @@ def refuse(name: str, tensor: Tensor, wrong: Callable[[Tensor], Tensor], why: st
 
 def check_finite(name: str, tensor: Tensor, first_row: int = 0) -> None:
     refuse(name, tensor, lambda chunk: ~chunk.float().isfinite(), "but must be finite in fp32", first_row)
+
+
+def _bsr_rows(weight: Tensor, rows: slice) -> Tensor:
+    height, width = weight.values().shape[1:]
+    first, skipped = divmod(rows.start, height)
+    starts = weight.crow_indices()[first : ceil_div(rows.stop, height) + 1].long()
+    span = slice(int(starts[0]), int(starts[-1]))
+    grid = weight.values().new_zeros(len(starts) - 1, weight.shape[1] // width, height, width)
+    indices = torch.repeat_interleave(starts.diff()), weight.col_indices()[span].long()
+    grid.index_put_(indices, weight.values()[span], accumulate=True)
+    return grid.transpose(1, 2).flatten(2).flatten(0, 1)[skipped : skipped + rows.stop - rows.start]
+
+
+def dense_rows(weight: Tensor, rows: slice) -> Tensor:
+    """Of a dense or BSR weight. Raises unless they are finite."""
+    dense = weight[rows] if weight.layout is torch.strided else _bsr_rows(weight, rows)
+    check_finite("weight", dense, rows.start)
+    return dense

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from warploom.formats.format import ROWS, Parts, Shape, WeightFormat
 from warploom.formats.registry import FORMATS
+from warploom.gemm.policies import operand_b
 from warploom.runtime.checks import FLOATS, check_shape, check_tensor
+from warploom.runtime.layout import Layout
 from warploom.runtime.precision import exact_dtype
 from warploom.torch_private.pytree import GetAttrKey, register_pytree_node
 from warploom.torch_private.tracing import being_traced, readable
@@ -98,6 +100,7 @@ class PackedWeight:
 
 
 Weight = Tensor | PackedWeight
+WeightLayout = Layout | PackedWeight  # as a plan sees it, with Layouts for parts
 
 
 def _unpickle(name: str, parts: list[Tensor], dtypes: list[torch.dtype], shape: Shape) -> PackedWeight:
@@ -121,6 +124,20 @@ def format_of(weight: Weight) -> WeightFormat | None:
 
 def parts_of(weight: Weight) -> Parts:
     return weight.parts if isinstance(weight, PackedWeight) else (weight,)
+
+
+def policy_of(weight: WeightLayout, fast_accumulation: bool = False) -> operand_b.OperandB:
+    if not isinstance(weight, PackedWeight):
+        return operand_b.DENSE
+    return (fast_accumulation and weight.format.fast_policy) or weight.format.policy
+
+
+def rows_of(weight: WeightLayout, first: int, count: int) -> tuple[Layout, ...]:
+    """The parts that hold these rows."""
+    if not isinstance(weight, PackedWeight):
+        return (weight if count == weight.shape[ROWS] else weight.narrow(ROWS, first, count),)
+    parts: Any = weight.parts
+    return parts if count == weight.shape[ROWS] else weight.format.narrow(parts, ROWS, first, count)
 
 
 def part_names(name: str, weight: Weight) -> list[str]:

@@ -22,10 +22,8 @@ def quantized_format(scheme: Any, block: Any = None) -> QuantizedFormat:
     """The one that a caller's arguments name."""
     check_scheme(scheme)
     given = tuple(block) if isinstance(block, list) else block
-    blocks = list(dict.fromkeys(each.block for each in QUANTIZED))
-    if not (given is None or isinstance(given, tuple)) or given not in blocks:
-        raise ValueError(f"block is {block!r}, but must be {' or '.join(map(str, blocks))}")
-    by_scheme = {each.scheme: each for each in QUANTIZED if each.block == given}
-    if scheme not in by_scheme:
-        raise ValueError(f"block scales need the scheme {' or '.join(by_scheme)}, not {scheme}")
-    return by_scheme[scheme]
+    formats = [each for each in QUANTIZED if each.scheme == scheme]
+    for each in formats:
+        if (given is None or isinstance(given, tuple)) and given == each.block:
+            return each
+    raise ValueError(f"block is {block!r}, but must be {' or '.join(str(each.block) for each in formats)} for {scheme}")

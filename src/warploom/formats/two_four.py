@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from warploom.formats.bsr import dense_rows
-from warploom.formats.chunks import check_finite, chunks, refuse
+from warploom.formats.chunks import check_finite, chunks, dense_rows, refuse
 from warploom.formats.format import Part, Parts, Shape, View, WeightFormat
 from warploom.gemm.policies import operand_b
 from warploom.runtime.checks import first_true

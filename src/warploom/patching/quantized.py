@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-import warploom.ops.linear.overrides  # noqa: F401  (F.linear then takes a PackedTensor)
 from warploom.attributes import temporarily
 from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.formats.api import quantize, unwrap, wrap
 from warploom.formats.chunks import check_finite
 from warploom.formats.packed import PackedWeight
 from warploom.formats.tensor import OVERRIDES, PackedTensor, ReadOnly, dense_of, packed_of
+from warploom.ops.linear.api import linear
+from warploom.runtime.precision import autocast
 from warploom.torch_private import modules
 from warploom.torch_private.pytree import tree_map_only
 
@@ -145,6 +146,27 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> 
         except (TypeError, ValueError) as error:
             errors.append(f"cannot quantise {prefix}{name}: {error}")
             state[prefix + name] = old
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> Any:
+    """F.linear, on wl.linear."""
+    if not isinstance(weight, PackedTensor) or weight.transposed != transposed:
+        return NotImplemented
+    if bias is not None and bias.dim() != 1:
+        return NotImplemented
+    x, packed, bias = autocast(input), packed_of(weight), None if bias is None else autocast(bias)
+    if type(x) is Tensor and x.is_contiguous():  # an eager call, to which the two views would add half as much again
+        return linear(x, packed, bias)
+    rows = linear(x.reshape(-1, x.shape[-1]), packed, bias)  # the backend can fuse only a matrix
+    return rows.view(*x.shape[:-1], rows.shape[-1])
+
+
+def _addmm(*args: Any, **options: Any) -> Any:
+    """As GPT-2's Conv1D calls it."""
+    return NotImplemented if options or len(args) != 3 else _linear(args[1], args[2], args[0], transposed=True)
+
+
+OVERRIDES.update({nn.functional.linear: _linear, torch.addmm: _addmm})
 
 
 class _Dequantising(TorchFunctionMode):

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from warploom.formats.format import ROWS
-from warploom.formats.layout import WeightLayout
-from warploom.formats.packed import format_of
+from warploom.formats.packed import WeightLayout, format_of, policy_of, rows_of
 from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
 from warploom.gemm.policies.operand_b import DENSE, Segment
@@ -55,7 +54,7 @@ def _segments(blocks: list[WeightLayout], biases: list[Layout | None], parts: in
         biases = [whole and whole.narrow(0, start, rows) for start, rows in zip(starts, heights, strict=False)]
     for column, width, places in _cuts(heights, parts):
         shifts = tuple((bias := biases[at]) and bias.narrow(0, first, width) for at, first in places)
-        yield Segment(column, width, tuple(blocks[at].rows(first, width) for at, first in places), shifts)
+        yield Segment(column, width, tuple(rows_of(blocks[at], first, width) for at, first in places), shifts)
 
 
 def _parts_pair_up(call: Any) -> bool:
@@ -97,15 +96,15 @@ def _program(call: Any) -> tuple[Program, list[Layout]]:
     return trace.finish(h)._replace(numbers=numbers), operands
 
 
-def _no_weight(rows: int, x: Layout) -> WeightLayout:
-    return WeightLayout(None, (Layout(x.slot, (rows, 0), (0, 1), x.dtype),), (rows, 0))
+def _no_weight(rows: int, x: Layout) -> Layout:
+    return Layout(x.slot, (rows, 0), (0, 1), x.dtype)
 
 
 def describe_problem(linear: Call) -> Problem:
     call, out = linear.layouts(), linear.result_layout()
     (program, operands), x, depth = _program(call), call.x, call.x.shape[-1]
-    blocks = [WeightLayout.of(weight) for weight in call.weights]
-    if blocks[0].format and not depth:
+    blocks = list(call.weights)
+    if format_of(blocks[0]) and not depth:
         blocks = [_no_weight(rows, x) for rows in call.heights]
     return Problem(
         x=x,
@@ -116,7 +115,7 @@ def describe_problem(linear: Call) -> Problem:
         operands=tuple(layout.expand(out.shape) for layout in operands),
         out=(call.out or out)._replace(slot=out.slot),
         constant_weight=bool(call.constant_weight),
-        policy=blocks[0].policy(call.fast_accumulation),
+        policy=policy_of(blocks[0], call.fast_accumulation),
     )
 
 
@@ -142,7 +141,7 @@ def _passes(problem: Problem, scratch: Scratch) -> list[Problem]:
     second = replace(problem, segments=gate, program=program, operands=problem.operands + stored)
     if not gate:
         x = scratch.take((problem.x.rows, VECTOR), problem.x.dtype)  # any values serve
-        nothing = Segment(0, width, (_no_weight(width, x).parts,), (None,))
+        nothing = Segment(0, width, ((_no_weight(width, x),),), (None,))
         second = replace(second, x=x, norm=None, segments=(nothing,), depth=0, policy=DENSE)
     return [first, second]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from warploom.formats.layout import WeightLayout
+from warploom.formats.packed import WeightLayout, policy_of, rows_of
 from warploom.gemm import candidates
 from warploom.gemm.build import build
 from warploom.gemm.cost import choose_together
@@ -28,9 +28,11 @@ TILE_WORDS = 4
 def grouped_problem(x: Layout, scales: Layout | None, experts: WeightLayout, out: Layout, gate: str | None) -> Problem:
     """TMA must be able to address x, which is already quantised if the experts' policy asks for that."""
     width, halves = out.shape[-1], range(2 if gate else 1)
-    segment = Segment(0, width, tuple(experts.rows(half * width, width) for half in halves), (None,) * len(halves))
+    segment = Segment(0, width, tuple(rows_of(experts, half * width, width) for half in halves), (None,) * len(halves))
     steps = ((PRODUCT, 0), (gate, 0), (PRODUCT, 1), ("mul", 1, 2)) if gate else ((PRODUCT, 0),)
-    return Problem(x, (segment,), experts.shape[-1], Program(steps, ()), out, policy=experts.policy(), x_scales=scales)
+    return Problem(
+        x, (segment,), experts.shape[-1], Program(steps, ()), out, policy=policy_of(experts), x_scales=scales
+    )
 
 
 class Stages:
@@ -53,7 +55,7 @@ class Stages:
         gate: str | None = None,
     ) -> None:
         """Add a GEMM, after the kernel that sorts, quantises or pads its rows if they need one, into `room`."""
-        scales, policy = None, experts.policy()
+        scales, policy = None, policy_of(experts)
         if places or policy.activations or not TensorMap.can_address(x):
             dtype = policy.activations or x.dtype
             shape = self.rows, row_pitch(x.shape[-1], dtype)
@@ -96,7 +98,7 @@ def _within(room: Layout, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
 
 def grouped_stages(call: Any, target: Target) -> Stages:
     layouts, out = call.layouts(), call.result_layout()
-    x, experts, ends = layouts.x, WeightLayout.of(layouts.weight), layouts.ends
+    x, experts, ends = layouts.x, layouts.weight, layouts.ends
     if 0 in experts.shape:
         ends = ends.narrow(0, 0, 0)  # which leaves every row to be zeroed
     stages = Stages(x.rows, ends.shape[0], out, target)
@@ -109,7 +111,7 @@ def grouped_stages(call: Any, target: Target) -> Stages:
 def moe_stages(call: Any, target: Target) -> Stages:
     layouts, out = call.layouts(), call.result_layout()
     x, ids, weights = layouts.x, layouts.ids, layouts.weights
-    gate_up, down = WeightLayout.of(layouts.gate_up), WeightLayout.of(layouts.down)
+    gate_up, down = layouts.gate_up, layouts.down
     (experts, hidden, inner), pairs = down.shape, ids.rows * ids.shape[-1]
     stages = Stages(pairs, experts, out, target)
     places = stages.scratch.take((pairs,), torch.int32)
