@@ -81,6 +81,6 @@ def test_a_write_to_a_quantised_weight_is_refused_and_undone(device, captures, q
 
 def test_a_graph_keeps_an_unwatched_quantised_weight_that_it_reads(device, captures, quantised):
     x, run = torch.randn(1, 64, device=device).half(), wl.graphed(lambda x: x @ quantised.weight, watch=[])
-    wanted, values = run(x), weakref.ref(quantised.weight.packed_data)
+    wanted, values = run(x), weakref.ref(quantised.weight.part0)
     quantised.weight = None
     assert values() is not None and torch.equal(run(x), wanted)
