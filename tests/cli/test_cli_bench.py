@@ -118,7 +118,7 @@ def test_a_run_saved_on_windows_reads_the_same(encoding, write, capsys):
         (b"", "not JSON"),
         (json.dumps(SAVED).encode()[:-9], "not JSON"),
         (json.dumps(SAVED, ensure_ascii=False).encode("cp1252"), "UTF-8"),
-        ([1], "did not write it"),
+        ([1], "another kind of file"),
         (SAVED | {"version": 2}, "version is 2"),
         (SAVED | {"results": []}, "results must be"),
         (SAVED | {"results": [{}]}, "results[0].suite is missing"),
@@ -126,7 +126,7 @@ def test_a_run_saved_on_windows_reads_the_same(encoding, write, capsys):
         (changed(microseconds={"warploom": 0, "cublas": 1}), "positive"),
         (changed(microseconds={"warploom": 5}), "of a peer"),
         (changed(extra_bytes=float("nan")), "extra_bytes"),
-        (changed(method="GRAPH"), "results[0].method must be"),
+        (changed(method="GRAPH"), 'results[0].method is "GRAPH"'),
     ],
     ids=range(12),
 )

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from warploom.cli import doctor as command
-from warploom.cli import main
+from warploom.cli import doctor as command, main
 from warploom.runtime.cache import entry_path, fetch
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.settings import settings

@@ -2,34 +2,34 @@
 
 import json
 import statistics
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, get_type_hints
 
 from warploom.bench import Refusal
+from warploom.runtime.documents import LARGEST, checked_fields, read_document
 from warploom.runtime.files import write_file
 
 FORMAT, VERSION = "warploom-bench", 1
 OURS = "warploom"
-_LARGEST = 1e30  # of a figure that is read, so that every rate and ratio of them is finite
 MEMORY_SLACK = 2**20  # the allocator rounds large blocks by up to this much
 METHODS = {"graph": "GPU time under CUDA graph replay", "host": "host time of a warm call"}
+Count = Annotated[int, range(LARGEST)]
 
 
 @dataclass
 class Result:
     suite: str
     variant: str
-    shape: list[int]
+    shape: list[Count]
     dtype: str
-    method: str
+    method: Literal["graph", "host"]
     microseconds: dict[str, float] = field(default_factory=dict)  # ours and each peer's; empty after a fault
-    flops: int = 0
-    nbytes: int = 0
+    flops: Count = 0
+    nbytes: Count = 0
     error: float = 0.0
     allowed_error: float = 0.0
-    extra_bytes: int = 0
+    extra_bytes: Count = 0
     compile_seconds: list[float] = field(default_factory=list)
     fault: str | None = None
 
@@ -83,76 +83,23 @@ def score(results: list[Result]) -> float:
     return statistics.geometric_mean(speedups) if all(speedups) else 0.0
 
 
-Rule = tuple[Callable[[Any], bool], str]
-
-
-def _is_amount(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < _LARGEST
-
-
-def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and all(map(test, value))
-
-
-def _map_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
-
-
-_TEXT: Rule = (lambda value: isinstance(value, str), "text")
-_AMOUNT: Rule = (_is_amount, f"a number from 0 to {_LARGEST:g}")
-_RUN_RULES: dict[str, Rule] = {
-    "machine": (_map_of(_TEXT[0]), "an object whose values are text"),
-    "results": (lambda value: bool(value) and _list_of(lambda item: isinstance(item, dict))(value), "a list of cases"),
-}
-_RESULT_RULES: dict[str, Rule] = {
-    **dict.fromkeys(("suite", "variant", "dtype"), _TEXT),
-    "method": (lambda value: value in tuple(METHODS), " or ".join(map(repr, METHODS))),
-    **dict.fromkeys(("flops", "nbytes", "error", "allowed_error", "extra_bytes"), _AMOUNT),
-    "shape": (_list_of(lambda size: type(size) is int), "a list of whole numbers"),
-    "microseconds": (
-        _map_of(lambda value: _is_amount(value) and value > 1 / _LARGEST),
-        "an object of positive numbers",
-    ),
-    "compile_seconds": (_list_of(_is_amount), "a list of numbers"),
-    "fault": (lambda value: value is None or isinstance(value, str), "text or null"),
-}
-
-
-def _fields(data: dict[str, Any], rules: dict[str, Rule], prefix: str) -> dict[str, Any]:
-    """Other keys are ignored, so that a later release can add some without a new version."""
-    for key, (test, expected) in rules.items():
-        if key not in data:
-            raise ValueError(f"{prefix}{key} is missing")
-        if not test(data[key]):
-            raise ValueError(f"{prefix}{key} must be {expected}, not {data[key]!r:.60}")
-    return {key: data[key] for key in rules}
-
-
-def _parse(data: Any) -> Run:
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise ValueError(f'it lacks "format": "{FORMAT}", so `warploom bench --save` did not write it')
-    if data.get("version") != VERSION:
-        raise ValueError(
-            f"its format version is {data.get('version')!r}, and must be the number {VERSION} for this release"
-        )
-    run = Run(_fields(data, _RUN_RULES, "")["machine"], [])
-    for index, item in enumerate(data["results"]):
-        result = Result(**_fields(item, _RESULT_RULES, f"results[{index}]."))
-        if not result.fault and (OURS not in result.microseconds or len(result.microseconds) < 2):
-            raise ValueError(f"results[{index}].microseconds must hold the time of {OURS} and of a peer")
-        run.results.append(result)
-    return run
+def _result(item: dict[str, Any], where: str) -> Result:
+    result = Result(**checked_fields(item, get_type_hints(Result, include_extras=True), where))
+    times = result.microseconds
+    if not result.fault and (OURS not in times or len(times) < 2 or min(times.values()) < 1 / LARGEST):
+        raise ValueError(f"{where}microseconds must hold a positive time of {OURS} and of a peer")
+    return result
 
 
 def load(path: Path) -> Run:
     try:
-        return _parse(json.loads(path.read_bytes()))
-    except OSError as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}") from error
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Refusal(f"cannot read {path}: it is not JSON in UTF-8 or UTF-16 ({error})") from error
-    except ValueError as error:
-        raise Refusal(f"cannot read {path}: {error}") from error
+        document = read_document(path, FORMAT, VERSION)
+        machine, results = checked_fields(document, {"machine": dict[str, str], "results": list[dict]}).values()
+        if not results:
+            raise ValueError("results must be a list of one or more cases")
+        return Run(machine, [_result(item, f"results[{index}].") for index, item in enumerate(results)])
+    except (OSError, ValueError) as error:
+        raise Refusal(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
 def save(run: Run, path: Path) -> None:
