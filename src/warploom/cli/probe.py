@@ -4,12 +4,13 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+import jinja2
+
 from warploom.bench import progress
 from warploom.cli import options
 from warploom.cli.output import Outcome, Part, facts, table
 from warploom.probe import NAMES
 from warploom.probe.finding import RULE, Finding, Survey, figure
-from warploom.probe.page import render
 from warploom.runtime.files import write_file
 
 
@@ -42,6 +43,13 @@ def report(found: Survey) -> Outcome:
     return Outcome(found.as_dict(), parts, failed=any(finding.not_run for finding in found.findings))
 
 
+def page(found: Survey) -> str:
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("warploom", "probe"), autoescape=True)
+    return templates.get_template("page.html").render(
+        survey=found, machine=facts(found.machine), rule=RULE, figure=figure
+    )
+
+
 def run(arguments: argparse.Namespace) -> Outcome:
     options.check_outputs(arguments.html)
 
@@ -51,7 +59,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     outcome = report(found)
     if arguments.html:
         try:
-            write_file(arguments.html, render(found))
+            write_file(arguments.html, page(found))
         except OSError as error:  # the measurements are still worth showing
             progress(f"warploom probe: {error.strerror}")
             outcome.failed = True

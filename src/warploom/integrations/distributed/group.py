@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import Work
-from torch.distributed import distributed_c10d as options
+from torch.distributed import Work, distributed_c10d as options
 
 from warploom.comm.api import Communicator
 from warploom.comm.call import REDUCIBLE
