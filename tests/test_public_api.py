@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import warploom as wl
-from warploom.calibration.model import Calibrated
-from warploom.calibration.model import Report as CalibrationReport
+from warploom.calibration.model import Calibrated, Report as CalibrationReport
 from warploom.comm.call import Reduction
 from warploom.cudagraphs.api import Graphed
 from warploom.engine.request import Request, Result

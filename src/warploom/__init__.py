@@ -33,38 +33,29 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:  # `as` marks a name as public
     from warploom.calibration.api import calibrate as calibrate
-    from warploom.comm.api import Communicator as Communicator
-    from warploom.comm.api import local_ranks as local_ranks
+    from warploom.comm.api import Communicator as Communicator, local_ranks as local_ranks
     from warploom.comm.faults import CommunicatorError as CommunicatorError
     from warploom.cudagraphs.api import graphed as graphed
     from warploom.engine.api import Engine as Engine
-    from warploom.formats.api import QuantizedWeight as QuantizedWeight
-    from warploom.formats.api import quantize as quantize
-    from warploom.formats.api import sparsify as sparsify
-    from warploom.formats.files import load_weights as load_weights
-    from warploom.formats.files import save_weights as save_weights
+    from warploom.formats.api import QuantizedWeight as QuantizedWeight, quantize as quantize, sparsify as sparsify
+    from warploom.formats.files import load_weights as load_weights, save_weights as save_weights
     from warploom.ops.attention.dense import attention as attention
-    from warploom.ops.attention.paged import append_kv as append_kv
-    from warploom.ops.attention.paged import paged_attention as paged_attention
+    from warploom.ops.attention.paged import append_kv as append_kv, paged_attention as paged_attention
     from warploom.ops.attention.rope import Rope as Rope
     from warploom.ops.conv.api import conv2d as conv2d
     from warploom.ops.linear.api import linear as linear
     from warploom.ops.lstm.module import LSTM as LSTM
-    from warploom.ops.moe.api import grouped_linear as grouped_linear
-    from warploom.ops.moe.api import moe as moe
-    from warploom.ops.moe.api import route as route
+    from warploom.ops.moe.api import grouped_linear as grouped_linear, moe as moe, route as route
     from warploom.ops.norm.api import Norm as Norm
     from warploom.ops.voxels.api import sparse_conv3d as sparse_conv3d
-    from warploom.ops.voxels.map import VoxelMap as VoxelMap
-    from warploom.ops.voxels.map import voxel_map as voxel_map
-    from warploom.patching.api import compare as compare
-    from warploom.patching.api import optimize as optimize
-    from warploom.patching.api import restore as restore
-    from warploom.runtime.counters import FallbackError as FallbackError
-    from warploom.runtime.counters import FallbackWarning as FallbackWarning
-    from warploom.runtime.counters import stats as stats
-    from warploom.runtime.groups import ComputeGroup as ComputeGroup
-    from warploom.runtime.groups import compute_groups as compute_groups
+    from warploom.ops.voxels.map import VoxelMap as VoxelMap, voxel_map as voxel_map
+    from warploom.patching.api import compare as compare, optimize as optimize, restore as restore
+    from warploom.runtime.counters import (
+        FallbackError as FallbackError,
+        FallbackWarning as FallbackWarning,
+        stats as stats,
+    )
+    from warploom.runtime.groups import ComputeGroup as ComputeGroup, compute_groups as compute_groups
     from warploom.runtime.settings import configure as configure
 else:
     __all__ = sorted(_HOMES)

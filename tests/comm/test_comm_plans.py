@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import warploom as wl
-from warploom.comm import call as facts
-from warploom.comm import faults, tuning
+from warploom.comm import call as facts, faults, tuning
 from warploom.comm.call import Call
 from warploom.comm.kernels import plan, workspace
 from warploom.comm.kernels.plan import CONTIGUOUS, CommContext, Layouts, Strides

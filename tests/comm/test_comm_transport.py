@@ -14,8 +14,7 @@ import pytest
 import torch
 
 import warploom as wl
-from warploom.comm import faults
-from warploom.comm import transport as transports
+from warploom.comm import faults, transport as transports
 from warploom.comm.call import Call, Operands
 from warploom.comm.kernels import plan
 from warploom.comm.kernels.workspace import Workspace

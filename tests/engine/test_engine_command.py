@@ -12,8 +12,7 @@ import transformers
 from engine_helpers import loaded, page_bytes, stock_tokens, tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from warploom.cli import REFUSED, main
-from warploom.cli import generate as command
+from warploom.cli import REFUSED, generate as command, main
 from warploom.cli.generate import _limit
 from warploom.cli.prompts import read_prompts
 from warploom.engine import metrics

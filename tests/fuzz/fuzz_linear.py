@@ -5,8 +5,7 @@ from fuzz_bounds import Ball, normalised, product
 from fuzz_case import ACTIVATIONS, BF, FLOAT, HALF, SPECIALS
 from fuzz_memory import LAYOUTS
 from torch.utils._pytree import tree_leaves
-from weights_oracle import ACTIVATIONS as EIGHT_BITS
-from weights_oracle import make
+from weights_oracle import ACTIVATIONS as EIGHT_BITS, make
 
 import warploom as wl
 

@@ -1,7 +1,6 @@
 """`warploom verify` checks each shipped pipeline at its fewest and most stages. A tuning file may name any between."""
 
-from warploom import catalog
-from warploom import pipeline as pl
+from warploom import catalog, pipeline as pl
 from warploom.gemm import candidates
 from warploom.gemm.tiles import pipeline_of
 

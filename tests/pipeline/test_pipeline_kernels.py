@@ -52,11 +52,9 @@ def test_examples_run(name, on_gpu):
         assert example(name)["kernel"].compile() == []
 
 
-def test_a_kernel_may_include_every_header_that_has_been_released():
-    headers = "barrier groups internal mma norm pipeline shared threads tma types view watch"
-    includes = "".join(f'#include "include/{header}.cuh"\n' for header in headers.split())
+def test_a_kernel_sees_the_tma_and_wgmma_helpers_with_no_include():
     body = "void run(const Arguments& a) { mma_wait<0>(); Bytes{a.x, 16}.prefetch(); a.x[0] = slab_descriptor(SLAB); }"
-    assert pl.Kernel("includes", includes + body, {"x": torch.int64}, threads=32).compile() == []
+    assert pl.Kernel("includes", body, {"x": torch.int64}, threads=32).compile() == []
 
 
 def test_a_kernel_may_have_helpers_named_like_the_internal_ones():

@@ -5,8 +5,18 @@ import math
 import pytest
 
 from warploom.probe import NAMES
-from warploom.probe.claims import banks, barriers, coherence, fusion, graphs, launches, peak, stages, warp_sync
-from warploom.probe.claims import wmma_tiles as tiles
+from warploom.probe.claims import (
+    banks,
+    barriers,
+    coherence,
+    fusion,
+    graphs,
+    launches,
+    peak,
+    stages,
+    warp_sync,
+    wmma_tiles as tiles,
+)
 from warploom.probe.finding import Check, Finding, Reading
 from warploom.probe.runner import load
 

@@ -21,8 +21,7 @@ from warploom.gemm.tuning import active, file
 from warploom.gemm.tuning.entry import Choice, Key
 from warploom.ops import fallback
 from warploom.ops.linear.plan import describe_problem, record_calls
-from warploom.runtime import driver, groups, launch
-from warploom.runtime import target as device
+from warploom.runtime import driver, groups, launch, target as device
 from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
 from warploom.runtime.target import H100

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from warploom.bench import Refusal, one_line, progress
+from warploom.bench import Refusal, one_line, progress, refusing
 from warploom.cli import options
 from warploom.cli.output import Outcome
 from warploom.cli.prompts import OPTIONS, Prompt, read_prompts
@@ -150,10 +150,8 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     checkpoint = Checkpoint(name, dtype=arguments.dtype and getattr(torch, arguments.dtype))
     context, generation = checkpoint.spec.context, generation_config.read(name)
     codec, encoded = Codec(tokenizer := load_tokenizer(name)), []
-    try:
+    with refusing(TypeError):  # of a value in the generation_config
         inputs = InputProcessor(checkpoint.config, generation, codec, context, context)
-    except TypeError as error:  # of a value in the generation_config
-        raise Refusal(one_line(error)) from error
     for prompt in prompts:
         with _refusing(prompt):
             encoded.append(_encode(codec, prompt, context, arguments))
@@ -193,10 +191,8 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     }
 
 
+@refusing(ValueError)  # how the engine refuses
 def run(arguments: argparse.Namespace) -> Outcome:
-    try:
-        data = _generate(arguments, _prompts(arguments))
-    except ValueError as error:  # how the engine refuses
-        raise Refusal(one_line(error)) from error
+    data = _generate(arguments, _prompts(arguments))
     progress(_summary(data))  # stdout holds only the text
     return Outcome(data, [], failed=any("error" in result for result in data["results"]))

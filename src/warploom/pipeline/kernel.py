@@ -24,8 +24,6 @@ from warploom.runtime.target import unsupported
 from warploom.torch_private.tracing import refuse_tracers
 
 _HEADERS = ("copy/cp_async", "groups", "mma/wgmma", "pipeline")
-# Headers that users' kernels could include before they were divided. What they held is all in _HEADERS.
-_FORMER_HEADER = re.compile(r'^#include "include/(barrier|mma|tma)\.cuh"', re.MULTILINE)
 _GRID_SCRATCH = 2 * LANES * 4  # bytes for each block: see GridLaunch
 
 
@@ -77,7 +75,6 @@ class Kernel:
             raise TypeError("give either pipeline, a Pipeline, or threads")
         if not isinstance(cooperative, bool):
             raise TypeError(f"cooperative must be True or False, not {cooperative!r}")
-        source = _FORMER_HEADER.sub("", source)
         for header in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
             if not (compiler.PACKAGE / header).is_file():
                 raise ValueError(f"source includes {header}, which is not one of warploom's headers; put its text in")

@@ -30,18 +30,12 @@ def _checked_operators(names: str | Iterable[str], source: str) -> frozenset[str
     return frozenset(chosen)
 
 
-def _checked_folder(path: object) -> Path | None:
+def _checked_path(path: object, name: str) -> Path | None:
     if path is None:
         return None
     if not isinstance(path, str | os.PathLike) or path == "":
-        raise TypeError(f"cache must be a folder's path, or None to keep kernels in memory only, not {path!r}")
+        raise TypeError(f"{name} must be a path, or None to use no {name} on disk, not {path!r}")
     return Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def _checked_tuning(path: object) -> Path | None:
-    if path is not None and (not isinstance(path, str | os.PathLike) or path == ""):
-        raise TypeError(f"tuning must be a tuning file's path, or None to use no such file, not {path!r}")
-    return _checked_folder(path)
 
 
 def _default_folder() -> Path:
@@ -63,9 +57,11 @@ class Settings:
         on_miss = os.environ.get("WARPLOOM_ON_MISS", "").strip().lower() or "compile"
         self.on_miss = _checked_on_miss(on_miss, "WARPLOOM_ON_MISS")
         self.disable = _checked_operators(os.environ.get("WARPLOOM_DISABLE", "").lower(), "WARPLOOM_DISABLE")
-        self.cache = _checked_folder(os.environ.get("WARPLOOM_CACHE") or _default_folder())
+        self.cache = _checked_path(os.environ.get("WARPLOOM_CACHE") or _default_folder(), "cache")
         tuning = os.environ.get("WARPLOOM_TUNING", "")
-        self.tuning = ... if not tuning else None if tuning.strip().lower() == "off" else _checked_tuning(tuning)
+        self.tuning = (
+            ... if not tuning else None if tuning.strip().lower() == "off" else _checked_path(tuning, "tuning")
+        )
 
     @property
     def strict(self) -> bool:
@@ -94,10 +90,10 @@ def configure(
     if reset := cache is ... and on_miss is ... and disable is ... and tuning is ...:
         settings.read_environment()
     settings.cache, settings.on_miss, settings.disable, settings.tuning = (
-        settings.cache if cache is ... else _checked_folder(cache),
+        settings.cache if cache is ... else _checked_path(cache, "cache"),
         settings.on_miss if on_miss is ... else _checked_on_miss(on_miss, "on_miss"),
         settings.disable if disable is ... else _checked_operators(disable, "disable"),
-        settings.tuning if tuning is ... else _checked_tuning(tuning),
+        settings.tuning if tuning is ... else _checked_path(tuning, "tuning"),
     )
     if reset or cache is not ... or tuning is not ...:
         for forget in settings.on_retune:
