@@ -21,7 +21,7 @@ SCORING = [
     ({"softcap": "50"}, TypeError, "softcap must be a number, not str"),
     ({"window": 0}, ValueError, "window counts the token itself"),
     ({"window": -1}, ValueError, "at least 1 or None, but is -1"),
-    ({"window": 4.0}, TypeError, "window must be a whole number of keys, not float"),
+    ({"window": 4.0}, TypeError, "window must be a whole number, not float"),
     ({"window": True}, TypeError, "not bool"),
     ({"window": (4, 0)}, TypeError, "not tuple"),
     ({"sinks": [0.0] * 4}, TypeError, "sinks must be a tensor, not list"),

@@ -45,10 +45,10 @@ TYPE_ERRORS = {
     "n must be a whole number": lambda c, t: wl.local_ranks(2.0),
 }
 VALUE_ERRORS = {
-    "op is 'mean', but must be one of 'sum', 'avg', 'max', 'min'": lambda c, t: c.all_reduce(t, "mean"),
+    "op is 'mean', but must be one of sum, avg, max, min": lambda c, t: c.all_reduce(t, "mean"),
     "op is <RedOpType.PRODUCT": lambda c, t: c.reduce_scatter(ones(2), t, dist.ReduceOp.PRODUCT),
-    "algorithm is 'tree', but must be one of 'auto', 'one_shot'": lambda c, t: c.all_reduce(t, algorithm="tree"),
-    "overflow is None, but must be one of 'inf'": lambda c, t: c.all_reduce(t, overflow=None),
+    "algorithm is 'tree', but must be one of auto, one_shot": lambda c, t: c.all_reduce(t, algorithm="tree"),
+    "overflow is None, but must be one of inf": lambda c, t: c.all_reduce(t, overflow=None),
     "overflow is 'scale', but op='max' cannot overflow": lambda c, t: c.all_reduce(t, "max", overflow="scale"),
     "tensor is on meta, but the communicator is on cpu": lambda c, t: c.all_reduce(t.to("meta")),
     "input is on meta, but output is on cpu": lambda c, t: c.all_gather(t, ones(2, device="meta")),

@@ -58,7 +58,7 @@ WRONG_VALUES = {
     r"bias\[1\] has shape \[16\], but must be \[3\]": lambda t: {"weight": (t(N, K), t(3, K)), "bias": (None, t(N))},
     r"norm's weight has shape \[16\], but must be \[8\]": lambda t: {"norm": wl.Norm.rms(t(N), 1e-5)},
     r"norm's bias has shape \[1, 8\]": lambda t: {"norm": wl.Norm.layer(None, t(1, K), 1e-5)},
-    "activation is 'swish', but must be None or one of relu": lambda t: {"activation": "swish"},
+    "activation is 'swish', but must be one of None, relu": lambda t: {"activation": "swish"},
     "activation is <function relu": lambda t: {"activation": F.relu},
     r"activation is \['relu'\]": lambda t: {"activation": ["relu"]},
     r"scale has shape \[4, 1\], but must be \[16\]": lambda t: {"scale": t(M, 1)},

@@ -102,8 +102,8 @@ def test_groups_are_disjoint_and_made_once(card, split, sizes):
         ([16, 12], ValueError, "group of 12 SMs.*multiples of 8"),
         ([128, 8], ValueError, "136 SMs in all, but this GPU has 132"),
         ([120, 8], ValueError, "in sets of 8 this GPU gives only 120"),
-        *((split, ValueError, "at least one group") for split in (0, [], [16, -8])),
-        *((split, TypeError, "split must be a number") for split in (2.0, True, "2", None, [16.0])),
+        *((split, ValueError, "split .*at least (1|one group)") for split in (0, [], [16, -8])),
+        *((split, TypeError, "split must be a whole number") for split in (2.0, True, "2", None, [16.0])),
     ],
 )
 def test_impossible_splits(card, split, kind, message):

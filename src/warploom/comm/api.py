@@ -21,7 +21,7 @@ from warploom.ops import gradients
 from warploom.ops.aliasing import check_distinct_elements
 from warploom.ops.moe.api import MoeCall
 from warploom.ops.norm.api import Norm
-from warploom.runtime.checks import check_shape, whole
+from warploom.runtime.checks import check_shape, choice, timeout_seconds, whole
 from warploom.runtime.counters import counters, fall_back
 from warploom.runtime.target import hopper_gpu
 from warploom.torch_private.c10d import unwrapped
@@ -79,7 +79,7 @@ class Communicator:
         workspace_bytes: int = DEFAULT_BYTES,
         device: Device = None,
     ) -> None:
-        self._seconds, workspace_bytes = checks.seconds(timeout), _workspace_bytes(workspace_bytes)
+        self._seconds, workspace_bytes = timeout_seconds(timeout), _workspace_bytes(workspace_bytes)
         if group is None and not dist.is_initialized():
             raise ValueError(
                 "group is None, but torch.distributed has no default group: start the ranks with torchrun and call "
@@ -155,7 +155,7 @@ class Communicator:
             the ranks "scale" the whole result, by a power of two that makes it fit.
         """
         self._check_result("tensor", tensor, REDUCIBLE)
-        op, overflow, width = checks.reduce_op(op), checks.choice("overflow", overflow, OVERFLOWS), 0
+        op, overflow, width = checks.reduce_op(op), choice("overflow", overflow, OVERFLOWS), 0
         if overflow != "inf" and op in ("max", "min"):
             raise ValueError(f"overflow is {overflow!r}, but op={op!r} cannot overflow")
         if residual is not None:
@@ -273,7 +273,7 @@ class Communicator:
 
     def _algorithm(self, name: Any, tensor: torch.Tensor, nvls_serves: bool) -> str | None:
         """None where the group does the work, in its own way."""
-        checks.choice("algorithm", name, ("auto", *ALGORITHMS))
+        choice("algorithm", name, ("auto", *ALGORITHMS))
         if self._transport is None or not tensor.is_cuda:
             return None
         if name == "auto":
@@ -333,7 +333,7 @@ def local_ranks(
     timeout, workspace_bytes, device: as for `Communicator`.
     """
     workspace = Workspace(_workspace_bytes(workspace_bytes), whole("n", n, 2, MAX_RANKS + 1))
-    seconds, sms = checks.seconds(timeout), None if sms is None else whole("sms", sms, 1)
+    seconds, sms = timeout_seconds(timeout), None if sms is None else whole("sms", sms, 1)
     gpu, peers = hopper_gpu(device, "local ranks"), local.LocalBootstrap()
     with torch.cuda.device(gpu):
         return [Communicator._local(*rank, peers) for rank in local.connect(workspace, sms, seconds, gpu)]

@@ -1,9 +1,6 @@
 """Checks on a collective's arguments. Each error names the argument, and comes before any launch."""
 
 import math
-from collections.abc import Sequence
-from datetime import timedelta
-from numbers import Real
 from typing import Any
 
 import torch
@@ -13,18 +10,11 @@ from warploom.comm.call import DTYPES, OPS
 from warploom.comm.kernels.plan import MAX_AXES, Strides
 from warploom.ops.aliasing import overlap
 from warploom.ops.norm.api import Norm
-from warploom.runtime.checks import check_extent, check_shape, check_tensor, whole
+from warploom.runtime.checks import check_extent, check_shape, check_tensor, choice, whole
 from warploom.runtime.launch import PLAIN_TYPES
 
-MAX_TIMEOUT = 1e9  # seconds, which still count in nanoseconds
 REDUCE_OPS = dict(zip((ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MAX, ReduceOp.MIN), OPS, strict=True))
 ANY_DTYPE = frozenset(DTYPES)
-
-
-def choice(name: str, value: Any, choices: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
-    return value
 
 
 def reduce_op(op: Any) -> str:
@@ -32,15 +22,6 @@ def reduce_op(op: Any) -> str:
         return choice("op", op, OPS)
     kind: Any = getattr(op, "op", op)  # a ReduceOp may wrap its kind
     return choice("op", REDUCE_OPS.get(kind, kind) if isinstance(kind, ReduceOp.RedOpType) else op, OPS)
-
-
-def seconds(timeout: Any) -> float:
-    timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if isinstance(timeout, bool) or not isinstance(timeout, Real):
-        raise TypeError(f"timeout must be a number of seconds or a timedelta, not {type(timeout).__name__}")
-    if not 0 < float(timeout) <= MAX_TIMEOUT:
-        raise ValueError(f"timeout is {timeout}, but must be above 0 and at most {MAX_TIMEOUT:g} seconds")
-    return float(timeout)
 
 
 def operand(name: str, tensor: Any, dtypes: Any, device: torch.device | None = None, beside: str = "") -> None:

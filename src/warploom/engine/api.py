@@ -16,9 +16,10 @@ from warploom.engine.request import Request, Result
 from warploom.engine.startup import Limits, make_core, prepare
 from warploom.engine.text import find_codec
 from warploom.engine.tp_group import join
-from warploom.formats.registry import check_scheme
+from warploom.formats.registry import SCHEMES
 from warploom.models.live import ModelWatch
 from warploom.models.loader import open_source
+from warploom.runtime.checks import choice
 
 Prompt = str | Sequence[int]
 Unset = EllipsisType
@@ -53,7 +54,7 @@ class Engine:
         tp = join(group)
         with tp.setting_up() if tp else contextlib.nullcontext():
             if quantize is not None:
-                check_scheme(quantize, "quantize")
+                choice("quantize", quantize, SCHEMES)
             if tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
                 raise TypeError(f"tokenizer must be a Transformers tokenizer, not {type(tokenizer).__name__}")
             limits = Limits.checked(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache)

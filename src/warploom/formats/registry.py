@@ -7,20 +7,16 @@ from warploom.formats.blockwise import FP8_BLOCKWISE
 from warploom.formats.quantized import QuantizedFormat
 from warploom.formats.rowwise import FP8, W8A8, W8A16
 from warploom.formats.two_four import TWO_FOUR
+from warploom.runtime.checks import choice
 
 FORMATS = {each.name: each for each in (W8A16, W8A8, FP8, FP8_BLOCKWISE, TWO_FOUR, BLOCK_SPARSE)}
 QUANTIZED = [each for each in FORMATS.values() if isinstance(each, QuantizedFormat)]
 SCHEMES = tuple(dict.fromkeys(each.scheme for each in QUANTIZED))  # what quantize= takes
 
 
-def check_scheme(scheme: Any, name: str = "scheme") -> None:
-    if not isinstance(scheme, str) or scheme not in SCHEMES:
-        raise ValueError(f"{name} is {scheme!r}, but must be one of {', '.join(SCHEMES)}")
-
-
 def quantized_format(scheme: Any, block: Any = None) -> QuantizedFormat:
     """The one that a caller's arguments name."""
-    check_scheme(scheme)
+    choice("scheme", scheme, SCHEMES)
     given = tuple(block) if isinstance(block, list) else block
     formats = [each for each in QUANTIZED if each.scheme == scheme]
     for each in formats:

@@ -8,11 +8,12 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
 from warploom.attributes import temporarily
-from warploom.formats.registry import check_scheme
+from warploom.formats.registry import SCHEMES
 from warploom.patching import quantized
 from warploom.patching.accuracy import Comparison, largest_error, padded_positions, run_apart, without_padding
 from warploom.patching.patches import Decoding, Forward, Session
 from warploom.patching.report import Report
+from warploom.runtime.checks import choice
 from warploom.runtime.versions import require
 from warploom.torch_private.dynamo import OptimizedModule
 
@@ -29,7 +30,7 @@ def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
     """
     _check_model(model)
     if quantize is not None:
-        check_scheme(quantize, "quantize")
+        choice("quantize", quantize, SCHEMES)
     session, earlier = _session(model), quantized.scheme_of(model)
     if quantize and earlier not in (None, quantize):
         raise ValueError(f"quantize is {quantize!r}, but the model is already quantised to {earlier}: load it again")

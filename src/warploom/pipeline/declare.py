@@ -29,11 +29,13 @@ def check_name(what: str, name: object) -> None:
         raise ValueError(f"{what} cannot be {name!r}, which is a C++ keyword")
 
 
-def check_count(what: str, value: object, least: int = 1, most: int | None = None) -> None:
+def check_count(what: str, value: object, least: int = 1, most: int | None = None) -> int:
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{what} must be a whole number, not {value!r}")
     if value < least or (most is not None and value > most):
-        raise ValueError(f"{what} must be {f'at least {least}' if most is None else f'{least} to {most}'}, not {value}")
+        span = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{what} must be {span}, not {value}")
+    return value
 
 
 @dataclass(frozen=True)

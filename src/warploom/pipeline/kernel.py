@@ -12,11 +12,12 @@ import torch
 from warploom.pipeline.api import Pipeline
 from warploom.pipeline.declare import check_count, check_name
 from warploom.pipeline.registers import LANES, MAX_WARPS
-from warploom.pipeline.watch import StuckError, check_timeout
+from warploom.pipeline.watch import MAX_TIMEOUT, StuckError
 from warploom.runtime import arguments, compiler
 from warploom.runtime.alarm import WORD, Alarm
 from warploom.runtime.arch import SM90
 from warploom.runtime.arguments import C_TYPES, Address, Integer, Long, Number, Packed, Record, declare
+from warploom.runtime.checks import timeout_seconds
 from warploom.runtime.launch import PLAIN_TYPES, Runner, RunnerCache, signature
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
@@ -79,7 +80,8 @@ class Kernel:
             if not (compiler.PACKAGE / header).is_file():
                 raise ValueError(f"source includes {header}, which is not one of warploom's headers; put its text in")
         self.name, self._cluster, self._cooperative = name, cluster, cooperative
-        self._parameters, self._timeout = _checked_parameters(parameters, cooperative), check_timeout(timeout)
+        self._parameters = _checked_parameters(parameters, cooperative)
+        self._timeout = timeout_seconds(timeout, MAX_TIMEOUT)
         self._plan = pipeline.plan() if pipeline else None
         if name == "run" or (self._plan and name in self._plan._flow.names):
             raise ValueError(f"name cannot be {name}, which the kernel's source uses for something else")

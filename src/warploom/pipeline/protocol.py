@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from warploom.pipeline.declare import check_count
+
 MAX_ARRIVALS = MAX_BYTES = 2**20 - 1  # an mbarrier's counts have 20 bits, and ptxas does not check them
 MAX_BLOCKS = 16
 
@@ -43,14 +45,7 @@ class Action:
 
 
 def _whole(name: str, value: int, least: int, most: int | None = None) -> int:
-    try:
-        value = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
-    if value < least or (most is not None and value > most):
-        span = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {span}, not {value}")
-    return value
+    return check_count(name, operator.index(value) if hasattr(value, "__index__") else value, least, most)
 
 
 def _text(name: str, value: str) -> str:

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from numbers import Real
 from typing import NamedTuple
 
 import torch
@@ -18,11 +17,13 @@ from warploom.pipeline.declare import check_count
 from warploom.pipeline.lower import warp_name
 from warploom.pipeline.memory import BARRIER_BYTES
 from warploom.pipeline.registers import LANES
+from warploom.runtime.checks import timeout_seconds
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.files import write_file
 from warploom.runtime.launch import detours
 from warploom.runtime.plan import Launch
 
+MAX_TIMEOUT = 3600  # seconds
 _RECORD = struct.Struct("QQIIII")
 _WATCH = struct.Struct("QQQQQQQ")
 _KINDS = {1: "wait", 2: "arrive", 3: "expect", 4: "stuck", 5: "stuck at sync", 6: "released again"}
@@ -157,12 +158,6 @@ class _Watcher:
                 raise StuckError(_describe(launch.kernel.name, list(_events(plan, warps, stuck)), self.seconds))
 
 
-def check_timeout(timeout: float) -> float:
-    if not isinstance(timeout, Real) or not 0 < timeout <= 3600:
-        raise ValueError(f"timeout must be a number of seconds above 0 and up to 3600, not {timeout!r}")
-    return float(timeout)
-
-
 @contextlib.contextmanager
 def _watching(watcher: _Watcher) -> Iterator[None]:
     detours.append(watcher)
@@ -174,7 +169,7 @@ def _watching(watcher: _Watcher) -> Iterator[None]:
 
 def debug(timeout: float = 2.0) -> contextlib.AbstractContextManager[None]:
     """In this block, a wait of over `timeout` seconds raises StuckError, naming the kernel, role, barrier and step."""
-    return _watching(_Watcher(check_timeout(timeout)))
+    return _watching(_Watcher(timeout_seconds(timeout, MAX_TIMEOUT)))
 
 
 @contextlib.contextmanager
@@ -186,5 +181,5 @@ def trace(*, blocks: int = 8, events: int = 4096, timeout: float = 2.0) -> Itera
     check_count("blocks", blocks)
     check_count("events", events)
     recorded = Trace()
-    with _watching(_Watcher(check_timeout(timeout), recorded, blocks, events)):
+    with _watching(_Watcher(timeout_seconds(timeout, MAX_TIMEOUT), recorded, blocks, events)):
         yield recorded

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any, Protocol
 
@@ -59,10 +60,20 @@ def check_flag(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
 
 
-def check_activation(activation: Any, optional: bool = True) -> None:
-    if (activation is not None or not optional) and (not isinstance(activation, str) or activation not in ACTIVATIONS):
-        allowed = f"{'None or ' if optional else ''}one of {', '.join(ACTIVATIONS)}"
-        raise ValueError(f"activation is {activation!r}, but must be {allowed}")
+def choice(name: str, value: Any, choices: Sequence[str | None]) -> Any:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(str, choices))}")
+    return value
+
+
+def timeout_seconds(timeout: Any, most: float = 1e9) -> float:
+    """The default limit still counts in nanoseconds."""
+    timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds or a timedelta, not {type(timeout).__name__}")
+    if not 0 < float(timeout) <= most:
+        raise ValueError(f"timeout is {timeout}, but must be above 0 and at most {most:g} seconds")
+    return float(timeout)
 
 
 def check_shape(name: str, tensor: Shaped, shape: Sequence[int], meaning: str) -> None:

@@ -5,11 +5,11 @@ import threading
 import weakref
 from collections.abc import Sequence
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 import torch
 
+from warploom.runtime.checks import whole
 from warploom.runtime.target import Target, describe_card, group_streams, hopper_gpu
 
 # Contexts and streams are never destroyed: a captured graph or PyTorch's allocator may use one at any later time.
@@ -45,7 +45,12 @@ def compute_groups(split: int | Sequence[int], *, device: torch.device | str | i
         The same split gives the same groups again. Groups of different splits may share SMs.
     device: the GPU, by default the current one.
     """
-    wanted = _checked_split(split)
+    if isinstance(split, list | tuple):
+        wanted: int | tuple[int, ...] = tuple(whole("each of split", sms, 1) for sms in split)
+    else:
+        wanted = whole("split", split, 1)
+    if not wanted:
+        raise ValueError("split must ask for at least one group")
     gpu = hopper_gpu(device, "compute groups")
     with _lock, torch.cuda.device(gpu):
         torch.cuda.init()
@@ -63,16 +68,6 @@ def borrow_stream(stream: torch.cuda.Stream, owner: object) -> torch.cuda.Stream
         another = group._spare.pop() if group._spare else group._new_stream()
     weakref.finalize(owner, group._spare.append, another)
     return another
-
-
-def _checked_split(split: Any) -> int | tuple[int, ...]:
-    listed = isinstance(split, (list, tuple))
-    for count in split if listed else [split]:
-        if not isinstance(count, Integral) or isinstance(count, bool):
-            raise TypeError(f"split must be a number of groups, or a list of their numbers of SMs, not {split!r}")
-    if min(split if listed else [split], default=0) < 1:
-        raise ValueError(f"split must ask for at least one group, and for SMs in each, but is {split!r}")
-    return tuple(map(int, split)) if listed else int(split)
 
 
 def _sets(index: int, count: int, sms: int) -> list[Any]:

@@ -1,7 +1,6 @@
 """The arguments that dense and paged attention share: heads, scale, window, softcap and sinks."""
 
 import math
-from numbers import Integral
 from typing import Annotated, Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from warploom.ops.attention.kernels.build import is_positive
 from warploom.ops.attention.kernels.shapes import HEAD_STEP, LARGEST_HEAD, SMALLEST_HEAD
 from warploom.ops.fields import Kind
-from warploom.runtime.checks import MAX_EXTENT, check_number, check_shape, check_tensor
+from warploom.runtime.checks import MAX_EXTENT, check_number, check_shape, check_tensor, whole
 
 # Of fp32's exponent. An int, because torch.compile would take a global float for a variable and trace twice.
 _RANGE = 126
@@ -24,9 +23,7 @@ def checked(scale: Any, softcap: Any, window: Any) -> tuple[Any, Any, Any]:
         softcap = _checked_factor("softcap", softcap, 2.0**-_RANGE, "positive and finite, or None for no cap")
     if window is not None:
         if type(window) is not int and not isinstance(window, torch.SymInt):
-            if isinstance(window, bool) or not isinstance(window, Integral):
-                raise TypeError(f"window must be a whole number of keys, not {type(window).__name__}")
-            window = int(window)
+            window = whole("window", window)
         if window < 1:
             raise ValueError(f"window counts the token itself, so it must be at least 1 or None, but is {window}")
         if window > MAX_EXTENT:

@@ -201,7 +201,7 @@ class ConvCall(Call):
             if vector is not None:
                 check_tensor(name, vector, FLOATS, self.x.device)
                 checks.check_shape(name, vector, self.weight.shape[:1], "one value for each filter")
-        checks.check_activation(self.activation)
+        checks.choice("activation", self.activation, (None, *checks.ACTIVATIONS))
         if self.residual is not None:
             check_tensor("residual", self.residual, FLOATS + BYTES, self.x.device)
             checks.check_broadcasts("residual", self.residual, self.result()[0])

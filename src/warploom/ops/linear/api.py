@@ -194,7 +194,7 @@ class LinearCall(Call):
         checks.check_flag("fast_accumulation", self.fast_accumulation)
         self._check_weights()
         self._check_biases()
-        checks.check_activation(self.activation)
+        checks.choice("activation", self.activation, (None, *checks.ACTIVATIONS))
         shape = self.shape
         if self.factor is not None:
             checks.check_number("scale", self.factor)

@@ -16,7 +16,7 @@ from warploom.ops.moe import kernels, reference
 from warploom.ops.moe.plan import grouped_stages, moe_stages
 from warploom.ops.op import op
 from warploom.runtime import checks
-from warploom.runtime.checks import FLOATS, INDICES, check_activation, check_shape, check_tensor
+from warploom.runtime.checks import FLOATS, INDICES, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.launch import Runner
 from warploom.runtime.layout import Layout
@@ -173,7 +173,7 @@ class MoeCall(Call):
 
     def check(self) -> None:
         x, ids = self.x, self.ids
-        check_activation(self.activation, optional=False)
+        checks.choice("activation", self.activation, checks.ACTIVATIONS)
         check_tensor("x", x, FLOATS)
         checks.check_axes("x", x, "...", "H")
         check_weight("gate_up", self.gate_up, x)
