@@ -44,7 +44,7 @@ def test_a_cooperative_kernel_is_given_its_alarm_and_its_scratch(no_gpu, monkeyp
         return made[-1]
 
     made, launched = [], []
-    monkeypatch.setattr(kernels, "_hopper", lambda device: device)
+    monkeypatch.setattr(kernels, "hopper_gpu", lambda device, _: device)
     monkeypatch.setattr(pl.Kernel, "resident_blocks", lambda *_: 8)
     monkeypatch.setattr(launch, "allocate", allocate)
     monkeypatch.setattr(launch, "detours", [lambda launch, _, addresses, *__: launched.append(addresses)])

@@ -23,7 +23,7 @@ from warploom.ops.moe.api import MoeCall
 from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_shape, choice, timeout_seconds, whole
 from warploom.runtime.counters import counters, fall_back
-from warploom.runtime.target import hopper_gpu
+from warploom.runtime.target import checked_device, hopper_gpu
 from warploom.torch_private.c10d import unwrapped
 from warploom.torch_private.tracing import refuse_tracers
 
@@ -36,14 +36,6 @@ _untraced = torch.compiler.disable(reason="a communicator's calls cannot be trac
 
 def _workspace_bytes(value: Any) -> int:
     return whole("workspace_bytes", value, MIN_BYTES, MAX_BYTES + 1) // _ALIGNMENT * _ALIGNMENT
-
-
-def _device(device: Device) -> torch.device:
-    chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    gpus = torch.cuda.device_count()
-    if chosen.type != "cpu" and (chosen.type != "cuda" or (chosen.index or 0) >= gpus):
-        raise ValueError(f"device must be the CPU or one of this machine's {gpus} GPUs, not {chosen}")
-    return torch.empty(0, device=chosen).device
 
 
 class Communicator:
@@ -88,7 +80,7 @@ class Communicator:
         group = dist.group.WORLD if group is None else group
         if not isinstance(group := unwrapped(group), dist.ProcessGroup):
             raise TypeError(f"group must be a process group that this rank is in, not {group!r}")
-        self.rank, self.size, self.device = group.rank(), group.size(), _device(device)
+        self.rank, self.size, self.device = group.rank(), group.size(), checked_device(device)
         self._bootstrap = bootstrap.Bootstrap(group, self.device)
         self._group = GroupFallback(group, self._seconds, workspace_bytes)
         infos = self._bootstrap.exchange(bootstrap.peer_info(self.device, workspace_bytes))

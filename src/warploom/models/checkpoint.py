@@ -19,6 +19,7 @@ from warploom.models.families import FAMILIES, architectures, describe
 from warploom.models.importers import find_importer
 from warploom.models.spec import Param, unsupported
 from warploom.models.weights import dequantized, stacked
+from warploom.runtime.target import checked_device
 
 
 class _Stored(NamedTuple):
@@ -36,9 +37,7 @@ class Checkpoint:
         """device: where the weights go, by default the current GPU. dtype: in place of the engine's choice."""
         if (Path(name).exists() or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
             raise FileNotFoundError(f"model is {name!r}, which is not a folder with a config.json")
-        if device is None and torch.cuda.is_available():
-            device = torch.device("cuda", torch.cuda.current_device())
-        self.name, self.device, self._dtype = name, device or torch.device("cpu"), dtype
+        self.name, self.device, self._dtype = name, device or checked_device(), dtype
         self.config = config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         self.spec, self.importer = describe(config), find_importer(config)
         if config.architectures and FAMILIES[config.model_type].architecture not in config.architectures:

@@ -21,7 +21,7 @@ from warploom.runtime.checks import timeout_seconds
 from warploom.runtime.launch import PLAIN_TYPES, Runner, RunnerCache, signature
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
-from warploom.runtime.target import unsupported
+from warploom.runtime.target import hopper_gpu
 from warploom.torch_private.tracing import refuse_tracers
 
 _HEADERS = ("copy/cp_async", "groups", "mma/wgmma", "pipeline")
@@ -148,7 +148,7 @@ class Kernel:
 
         That is the size of a persistent grid, and the limit of a cooperative one.
         """
-        with torch.cuda.device(_hopper(torch.device(device))):
+        with torch.cuda.device(hopper_gpu(device, "Kernels")):
             from warploom.runtime import driver
 
             launch = self._launch(self._cluster, {})
@@ -186,7 +186,7 @@ class Kernel:
                 raise ValueError(f"{name} must be a matrix, not empty, with contiguous rows at multiples of 16 bytes")
         if blocks % self._cluster:
             raise ValueError(f"blocks is {blocks}, but must be a multiple of the cluster's {self._cluster}")
-        device = _hopper(like.device)
+        device = hopper_gpu(like.device, "Kernels")
         if self._cooperative and blocks > (most := self.resident_blocks(device)):
             raise ValueError(f"blocks is {blocks}, but a cooperative launch of {self.name} can have at most {most}")
         plan = Plan((self._launch(blocks, layouts),) if blocks else (), blocks * _GRID_SCRATCH * self._cooperative)
@@ -197,12 +197,6 @@ class Kernel:
         if self._cooperative and torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self._timed_out.check()
-
-
-def _hopper(device: torch.device) -> torch.device:
-    if reason := unsupported(device) if torch.cuda.is_available() else "this machine has no GPU":
-        raise RuntimeError(f"a Kernel runs only on a Hopper GPU, but {reason}")
-    return device
 
 
 def _checked_parameters(parameters: Any, cooperative: bool) -> dict[str, Any]:

@@ -77,16 +77,22 @@ def unsupported(device: torch.device) -> str | None:
     return None
 
 
+def checked_device(device: torch.device | str | int | None = None) -> torch.device:
+    """A caller's `device` argument, with a GPU's index. By default the current GPU, or else the CPU."""
+    chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if (chosen.index or 0) >= (gpus := torch.cuda.device_count()) or chosen.type != "cuda":
+        raise ValueError(f"device must be the CPU or one of this machine's {gpus} GPUs, not {chosen}")
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
 def hopper_gpu(device: torch.device | str | int | None, users: str) -> torch.device:
-    """A caller's `device` argument, with its index, for `users` that have no fallback."""
+    """The same, for `users` that have no fallback."""
     if not torch.cuda.is_available():
-        raise RuntimeError(f"{users} need a Hopper GPU, but this machine has no GPU")
-    gpu = torch.device("cuda" if device is None else device)
-    if gpu.type != "cuda" or (gpu.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device must be one of this machine's {torch.cuda.device_count()} GPUs, not {gpu}")
-    gpu = torch.device("cuda", torch.cuda.current_device() if gpu.index is None else gpu.index)
-    if reason := unsupported(gpu):
-        raise RuntimeError(f"{users} need a Hopper GPU, but {reason}")
+        raise RuntimeError(f"{users} run only on a Hopper GPU, but this machine has no GPU")
+    if reason := unsupported(gpu := checked_device(device)):
+        raise RuntimeError(f"{users} run only on a Hopper GPU, but {reason}")
     return gpu
 
 
