@@ -16,4 +16,5 @@ def without_autocast(x: torch.Tensor) -> torch.autocast:
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """What autocast would give PyTorch's own GEMM."""
     kind = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+    spared = kind == "meta" or tensor.dtype is torch.float64 or not torch.is_autocast_enabled(kind)
+    return tensor if spared else tensor.to(torch.get_autocast_dtype(kind))

@@ -12,6 +12,7 @@ from warploom.compiler import masks
 from warploom.compiler.fusion.attention import attend_top_left, attention_fallback_reason
 from warploom.ops.attention.dense import attention
 from warploom.ops.gradients import wanting_gradients
+from warploom.runtime.precision import autocast
 
 Options = dict[str, Any]
 _KNOWN = {
@@ -68,13 +69,6 @@ def _fallback_reason(options: Options) -> str | None:
     return "output_attentions asks for the weights" if options.get("output_attentions") else None
 
 
-def _autocast(*tensors: Tensor) -> list[Tensor]:
-    device = tensors[0].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return list(tensors)
-    return [item if item.dtype is torch.float64 else item.to(torch.get_autocast_dtype(device)) for item in tensors]
-
-
 def _fitted(mask: Any, q: Tensor, k: Tensor) -> Tensor:
     """With four dimensions, and a value for each query and key."""
     if not isinstance(mask, Tensor) or not (mask.dtype is torch.bool or mask.is_floating_point()):
@@ -117,7 +111,7 @@ def attend(
             f'attn_implementation="warploom" does not know the option {", ".join(unknown)}, which '
             f'{type(module).__name__} was given; leave it out, or use attn_implementation="eager"'
         )
-    (q, k, v), mask = _autocast(query, key, value), attention_mask
+    q, k, v, mask = autocast(query), autocast(key), autocast(value), attention_mask
     like_sdpa = not hasattr(module, "config") or _written_for_sdpa(type(module.config).__module__)
     reason = _fallback_reason(options)
     if not reason and module.training and wanting_gradients((q, k, v, options.get("s_aux"))):
@@ -153,7 +147,7 @@ def _eager_home(cls: type) -> str:
 def attend_if_able(
     stock: str, module: nn.Module, /, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
-    q, k, v = _autocast(query, key, value)
+    q, k, v = autocast(query), autocast(key), autocast(value)
     unusual = attention_mask is not None and not (
         attention_mask.dtype is torch.bool or attention_mask.is_floating_point()
     )
