@@ -2,14 +2,11 @@
 
 import contextlib
 import gc
-import inspect
 import os
 import threading
 import traceback
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -17,6 +14,7 @@ from torch import Tensor
 
 from warploom.ops import gradients
 from warploom.runtime.compiler import PACKAGE
+from warploom.runtime.counters import warn_caller
 from warploom.torch_private.aten import TO_COPY
 from warploom.torch_private.dispatcher import OpOverload, TorchDispatchMode, by_name, without_modes, written_parameters
 from warploom.torch_private.pytree import tensors_in
@@ -46,10 +44,7 @@ def _current_line() -> str:
 
 
 def warn(message: str) -> None:
-    """From the line that called the graphed function."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    ours = sum(1 for _ in takewhile(lambda file: os.path.dirname(file) == os.path.dirname(__file__), files))
-    warnings.warn(f"graphed {message}", RuntimeWarning, stacklevel=ours + 1)
+    warn_caller(f"graphed {message}", RuntimeWarning)
 
 
 class Inspection(TorchDispatchMode):

@@ -40,12 +40,12 @@ def fall_back(operator: str, reason: str) -> None:
     counters.fallbacks += 1
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"{message}; running the PyTorch reference", FallbackWarning, stacklevel=_depth_of_caller())
+        warn_caller(f"{message}; running the PyTorch reference", FallbackWarning)
 
 
-def _depth_of_caller() -> int:
-    """The stack level, for `fall_back`, of the nearest frame that is not the library's."""
-    depth, frame = 1, sys._getframe(1)
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """From the nearest line that is not the library's."""
+    depth, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("warploom."):
         depth, frame = depth + 1, frame.f_back
-    return depth
+    warnings.warn(message, category, stacklevel=depth)
