@@ -6,7 +6,7 @@ from torch import Tensor
 import warploom as wl
 from warploom.bench import Refusal
 from warploom.bench.suite import Case, Random, Suite, Variant, inductor
-from warploom.torch_private import baselines
+from warploom.torch_private import aten
 
 EPS = 1e-5
 
@@ -17,7 +17,7 @@ def relu_scale(random: Random, m: int, n: int, k: int) -> Case:
 
     def cublaslt(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         # In the peer's favour, it is timed as if the bias had been scaled ahead of time: its epilogue has no scale.
-        return baselines.addmm_activation(bias, x, weight.T, alpha=0.5)
+        return aten.addmm_activation(bias, x, weight.T, alpha=0.5)
 
     return Case(
         inputs=lambda: (random(m, k), random(n, k, std=k**-0.5), random(n)),

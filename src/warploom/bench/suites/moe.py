@@ -7,7 +7,7 @@ from torch import Tensor
 import warploom as wl
 from warploom.bench import Refusal
 from warploom.bench.suite import Case, Random, Suite, Variant, inductor
-from warploom.torch_private import baselines
+from warploom.torch_private import aten
 
 
 def one_by_one(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -22,8 +22,8 @@ def one_by_one(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: T
 def grouped(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     sorted_ids, pairs = ids.flatten().sort()
     ends = torch.searchsorted(sorted_ids, torch.arange(len(down), device=x.device), right=True, out_int32=True)
-    gate, up = baselines.grouped_mm(x[pairs // ids.shape[1]], gate_up.mT, ends).chunk(2, -1)
-    rows = baselines.grouped_mm(F.silu(gate) * up, down.mT, ends)
+    gate, up = aten.grouped_mm(x[pairs // ids.shape[1]], gate_up.mT, ends).chunk(2, -1)
+    rows = aten.grouped_mm(F.silu(gate) * up, down.mT, ends)
     inverse = torch.empty_like(pairs).index_put_((pairs,), torch.arange(ids.numel(), device=x.device))
     return (rows[inverse.view_as(ids)] * weights[..., None]).sum(1).to(x.dtype)
 

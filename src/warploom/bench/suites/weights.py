@@ -18,7 +18,7 @@ from warploom.formats.packed import PackedWeight
 from warploom.formats.quantized import quantize_rows
 from warploom.formats.registry import FORMATS
 from warploom.runtime.integers import ceil_div
-from warploom.torch_private import baselines
+from warploom.torch_private import aten
 
 BLOCK, ONE_IN = 128, 4
 
@@ -33,13 +33,13 @@ def _cublas(x: Tensor, dense: Tensor, *_: Tensor) -> Tensor:
 
 def _int_mm(x: Tensor, _: Tensor, data: Tensor, scales: Tensor) -> Tensor:
     steps = x.abs().amax(1, keepdim=True).float() / 127
-    return (baselines.int_mm((x / steps).round().to(torch.int8), data.T) * steps * scales).to(x.dtype)
+    return (aten.int_mm((x / steps).round().to(torch.int8), data.T) * steps * scales).to(x.dtype)
 
 
 def _scaled_mm(x: Tensor, _: Tensor, data: Tensor, scales: Tensor) -> Tensor:
     """Like ours, it promotes its partial sums to fp32."""
     steps = x.abs().amax(1, keepdim=True).float() / 448
-    return baselines.scaled_mm((x / steps).to(data.dtype), data.T, steps, scales[None], out_dtype=x.dtype)
+    return aten.scaled_mm((x / steps).to(data.dtype), data.T, steps, scales[None], out_dtype=x.dtype)
 
 
 def quantised(scheme: str, random: Random, m: int, n: int, k: int) -> Case:
@@ -75,13 +75,13 @@ def two_of_four(random: Random, m: int, n: int, k: int) -> Case:
     """The last input is cuSPARSELt's form of the weight. FLOP/s count the zeros too, as NVIDIA's do."""
     peers: dict[str, Function] = {"cublas": _cublas}
     if random.device == "cuda" and torch.backends.cusparselt.is_available() and m % 8 == n % 32 == k % 64 == 0:
-        peers["cusparselt"] = lambda x, *weights: baselines.cslt_sparse_mm(weights[-1], x.T)  # its result is transposed
+        peers["cusparselt"] = lambda x, *weights: aten.cslt_sparse_mm(weights[-1], x.T)  # its result is transposed
 
     def inputs() -> tuple[Tensor, ...]:
         fours = random(n, ceil_div(k, 4), 4, std=k**-0.5)
         smallest = fours.abs().topk(2, largest=False).indices
         dense = fours.scatter_(-1, smallest, 0).flatten(1)[:, :k].contiguous()
-        compressed = baselines.cslt_compress(dense) if "cusparselt" in peers else dense[:0]
+        compressed = aten.cslt_compress(dense) if "cusparselt" in peers else dense[:0]
         return random(m, k), dense, *unwrap(wl.sparsify(dense, "2:4")).parts, compressed
 
     return Case(

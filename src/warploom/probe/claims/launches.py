@@ -15,7 +15,7 @@ from warploom.probe.finding import Check, Found, Measurement, Probe
 from warploom.probe.measuring import sample
 from warploom.runtime import driver
 from warploom.runtime.compiler import Kernel
-from warploom.torch_private.baselines import spin
+from warploom.torch_private.aten import spin
 
 CLAIMED_RATIO = 2.2
 THREADS, CLUSTER_BLOCKS = 128, 2
