@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from warploom.attributes import temporarily
+
 __all__ = ["AsyncCollectiveTensor"]
 
 _BEFORE_2_13 = {  # the names that a group's methods had
@@ -145,11 +147,8 @@ def _splitting_as_outer(setting: Any) -> Iterator[None]:
     if world is None or getattr(setting, "split_from", world) is not None:
         yield
         return
-    bound, world.bound_device_id = world.bound_device_id, None
-    try:
+    with temporarily(world, "bound_device_id", None):
         yield
-    finally:
-        world.bound_device_id = bound
 
 
 def batch_p2p_on_inner_groups() -> None:
