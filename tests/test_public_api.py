@@ -1,6 +1,5 @@
 """What is public stays as it is for good, so nothing may join or leave public_api.txt by accident."""
 
-import ast
 import inspect
 from pathlib import Path
 
@@ -64,12 +63,6 @@ def listing():
 
 def test_names_and_signatures():
     assert sorted(listing()) == sorted(Path(__file__).with_name("public_api.txt").read_text().splitlines())
-
-
-def test_type_checkers_see_the_same_names():
-    imports = [node for node in ast.walk(ast.parse(inspect.getsource(wl))) if isinstance(node, ast.ImportFrom)]
-    seen = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
-    assert seen == {name: f"warploom.{module}" for name, module in wl._HOMES.items()}
 
 
 @pytest.mark.parametrize(

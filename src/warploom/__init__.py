@@ -1,36 +1,13 @@
 """Fused tensor-core operators for PyTorch inference on NVIDIA Hopper."""
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that importing the package needs no torch, makes no CUDA call and writes no file.
-_EXPORTS = {
-    "calibration.api": ("calibrate",),
-    "comm.api": ("Communicator", "local_ranks"),
-    "comm.faults": ("CommunicatorError",),
-    "cudagraphs.api": ("graphed",),
-    "engine.api": ("Engine",),
-    "formats.api": ("QuantizedWeight", "quantize", "sparsify"),
-    "formats.files": ("load_weights", "save_weights"),
-    "ops.attention.dense": ("attention",),
-    "ops.attention.paged": ("append_kv", "paged_attention"),
-    "ops.attention.rope": ("Rope",),
-    "ops.conv.api": ("conv2d",),
-    "ops.linear.api": ("linear",),
-    "ops.lstm.module": ("LSTM",),
-    "ops.moe.api": ("grouped_linear", "moe", "route"),
-    "ops.norm.api": ("Norm",),
-    "ops.voxels.api": ("sparse_conv3d",),
-    "ops.voxels.map": ("VoxelMap", "voxel_map"),
-    "patching.api": ("compare", "optimize", "restore"),
-    "runtime.counters": ("FallbackError", "FallbackWarning", "stats"),
-    "runtime.groups": ("ComputeGroup", "compute_groups"),
-    "runtime.settings": ("configure",),
-}
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-
 if TYPE_CHECKING:  # `as` marks a name as public
     from warploom.calibration.api import calibrate as calibrate
     from warploom.comm.api import Communicator as Communicator, local_ranks as local_ranks
@@ -57,7 +34,11 @@ if TYPE_CHECKING:  # `as` marks a name as public
     )
     from warploom.runtime.groups import ComputeGroup as ComputeGroup, compute_groups as compute_groups
     from warploom.runtime.settings import configure as configure
-else:
+
+# Read from the imports above, as in Scientific Python's SPEC 1, so that there is one list.
+_IMPORTS = [node for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
+_HOMES = {alias.name: str(node.module) for node in _IMPORTS for alias in node.names if alias.asname}
+if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
 
 
@@ -66,7 +47,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"warploom.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'warploom' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"warploom.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
     return value
 
 

@@ -12,25 +12,10 @@ if TYPE_CHECKING:
     from warploom.pipeline.kernel import Kernel, TensorMap
     from warploom.pipeline.watch import StuckError, debug, trace
 
-__all__ = [
-    "Buffer",
-    "Kernel",
-    "Peers",
-    "Pipeline",
-    "Plan",
-    "Protocol",
-    "Role",
-    "Steps",
-    "StuckError",
-    "TensorMap",
-    "Tiles",
-    "Verdict",
-    "check",
-    "debug",
-    "trace",
-]
+__all__ = ["Buffer", "Peers", "Pipeline", "Plan", "Protocol", "Role", "Steps", "Tiles", "Verdict", "check"]
 
 # These need torch, which declaring and checking do not.
+__all__ += ["Kernel", "StuckError", "TensorMap", "debug", "trace"]
 _HOMES = {"Kernel": "kernel", "TensorMap": "kernel", "StuckError": "watch", "debug": "watch", "trace": "watch"}
 
 
