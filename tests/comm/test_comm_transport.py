@@ -67,7 +67,7 @@ def gpu(monkeypatch):
         (torch.cuda, "stream", on),
         (driver, "adopt_thread", gpu.adopt_thread),
         (driver, "load", lambda kernel, *_: (None, kernel)),
-        (driver, "_configure", Mock()),
+        (driver, "launch_config", Mock()),
         (driver, "_launch_kernel", launch),
         (transports, "allocate", lambda shape, _, dtype: torch.empty(shape, dtype=dtype)),
         (transports, "_captured", set()),

@@ -70,7 +70,8 @@ def test_attention_has_them_too_and_is_sound_at_each(shape):
         assert all(pl.check(protocol).ok for protocol in plan.protocols())
 
 
-def test_each_kind_of_launch_has_only_its_own_attribute():
+def test_each_kind_of_launch_has_only_its_own_attribute(monkeypatch):
+    monkeypatch.setattr(launches.driver, "_version", lambda: (13, 0))
     configs = launches.configurations(113, 0)
     kinds = {label: [each.id.name.split("_")[3] for each in config.attrs] for label, config in configs.items()}
     assert kinds == {"plain": [], "cluster": ["CLUSTER"], "cooperative": ["COOPERATIVE"], "dependent": ["PROGRAMMATIC"]}

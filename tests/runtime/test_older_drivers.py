@@ -23,7 +23,7 @@ def test_compute_groups_name_the_driver_that_they_need(monkeypatch):
 def test_launches_are_dependent_only_where_a_graph_can_hold_that(version, allowed, monkeypatch):
     pretend(monkeypatch, version)
     launch = SimpleNamespace(cluster_blocks=1, threads=128, shared_bytes=0, cooperative=False)
-    config = driver._configure(launch, 1, 0)
+    config = driver.launch_config(launch, 1, 0)
     assert [each.value.programmaticStreamSerializationAllowed for each in config.attrs] == [allowed]
 
 

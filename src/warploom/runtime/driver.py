@@ -98,7 +98,7 @@ def _encode(spec: TensorMap, address: int) -> bytes:
     return ctypes.string_at(checked("describe a tensor to TMA", encoded).getPtr(), MAP_BYTES)
 
 
-def _configure(launch: Launch, clusters: int, stream: int) -> Any:
+def launch_config(launch: Launch, clusters: int, stream: int, pdl: bool = True) -> Any:
     config, kinds = cu.CUlaunchConfig(), cu.CUlaunchAttributeID
     config.gridDimX, config.blockDimX = clusters * launch.cluster_blocks, launch.threads
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
@@ -113,7 +113,7 @@ def _configure(launch: Launch, clusters: int, stream: int) -> Any:
     cluster.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cluster.value.clusterDim.x = launch.cluster_blocks
     cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
-    attributes = [start, cluster] if launch.cluster_blocks > 1 else [start]
+    attributes = [start] * (launch.cooperative or pdl) + [cluster] * (launch.cluster_blocks > 1)
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
@@ -124,7 +124,7 @@ def resident_clusters(launch: Launch, device: int) -> int:
     _, function = load(launch.kernel, launch.shared_bytes, device)
     where = describe(device)
     if launch.cluster_blocks > 1 and not where.grain:
-        config = _configure(launch._replace(cooperative=False), launch.clusters, 0)
+        config = launch_config(launch._replace(cooperative=False), launch.clusters, 0)
         return checked("size the grid", cu.cuOccupancyMaxActiveClusters(function, config))
     each = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, launch.threads, launch.shared_bytes)
     each = checked("size the grid", each)
@@ -244,7 +244,7 @@ class Launcher:
         if config is None:
             if len(self.configs) == _MAX_STREAMS:
                 self.configs.clear()
-            config = self.configs[stream] = _configure(self.launch, self.clusters, stream)
+            config = self.configs[stream] = launch_config(self.launch, self.clusters, stream)
         if (result := _launch_kernel(config, self.function, self.table, 0))[0]:
             checked(f"launch {self.launch.kernel.name}", result)
         counters.launches += 1

@@ -14,7 +14,9 @@ from warploom.bench.timing import capture, event
 from warploom.probe.finding import Check, Found, Measurement, Probe
 from warploom.probe.measuring import sample
 from warploom.runtime import driver
+from warploom.runtime.arguments import Packed, Record
 from warploom.runtime.compiler import Kernel
+from warploom.runtime.plan import Launch
 from warploom.torch_private.aten import spin
 
 CLAIMED_RATIO = 2.2
@@ -22,7 +24,7 @@ THREADS, CLUSTER_BLOCKS = 128, 2
 LAUNCHES = 100  # too few to fill the queue
 HOLD_CYCLES = (5_000_000, 50_000_000)  # the second for a host that was too slow for the first
 HOST, DEVICE = "Host time of a launch", "Device time of a launch"
-PLAIN, COOPERATIVE = "plain", "cooperative"
+PLAIN, COOPERATIVE, DEPENDENT = "plain", "cooperative", "dependent"
 _SIDES = {"host": HOST, "device": DEVICE}
 _NOTHING = Kernel("probe_nothing", '#include "probe/kernels/launches.cuh"')
 
@@ -30,22 +32,10 @@ Queue = Callable[[], object]  # puts LAUNCHES kernels on the stream
 
 
 def configurations(sms: int, stream: int) -> dict[str, Any]:
-    kinds, (cluster, cooperative, dependent) = cu.CUlaunchAttributeID, (cu.CUlaunchAttribute() for _ in range(3))
-    cluster.id, sizes = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
-    sizes.x, sizes.y, sizes.z = CLUSTER_BLOCKS, 1, 1
-    cooperative.id, cooperative.value.cooperative = kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
-    dependent.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    dependent.value.programmaticStreamSerializationAllowed = 1
-
-    def configure(attributes: list[Any]) -> Any:
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.hStream = sms - sms % CLUSTER_BLOCKS, THREADS, stream
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.attrs, config.numAttrs = attributes, len(attributes)
-        return config
-
-    options = {PLAIN: [], "cluster": [cluster], COOPERATIVE: [cooperative], "dependent": [dependent]}
-    return {label: configure(attributes) for label, attributes in options.items()}
+    plain = Launch(_NOTHING, Packed(Record("Arguments", unused=0)), sms - sms % CLUSTER_BLOCKS, THREADS)
+    cluster = plain._replace(clusters=plain.clusters // CLUSTER_BLOCKS, cluster_blocks=CLUSTER_BLOCKS)
+    kinds = {PLAIN: plain, "cluster": cluster, COOPERATIVE: plain._replace(cooperative=True), DEPENDENT: plain}
+    return {kind: driver.launch_config(each, each.clusters, stream, kind == DEPENDENT) for kind, each in kinds.items()}
 
 
 def _call(times: int, function: Callable[..., Any], *arguments: Any) -> None:
