@@ -7,15 +7,13 @@ import torch
 import warploom
 from warploom.bench import Refusal, refusing
 from warploom.runtime.compiler import CompilerError, nvrtc_version
-from warploom.runtime.target import CARDS, H100, Target, describe, unsupported
+from warploom.runtime.target import CARDS, H100, Target, checked_device, describe, unsupported
 from warploom.runtime.versions import dotted
 
 
 def why_no_kernels() -> str | None:
     """Why warploom's kernels cannot run on the current GPU, or None if they can."""
-    if not torch.cuda.is_available():
-        return "torch sees no CUDA GPU"
-    return unsupported(torch.device("cuda", torch.cuda.current_device()))
+    return unsupported(checked_device()) if torch.cuda.is_available() else "torch sees no CUDA GPU"
 
 
 def current_target(work: str = "this") -> Target:

@@ -10,14 +10,7 @@ from typing import NamedTuple
 
 from warploom.bench import one_line, progress
 from warploom.cli.output import Outcome, table
-from warploom.runtime.versions import (
-    GREEN_CONTEXT_DRIVER,
-    OLDEST,
-    PDL_DRIVER,
-    cuda_version,
-    dotted,
-    require,
-)
+from warploom.runtime.versions import GREEN_CONTEXT_DRIVER, OLDEST, PDL_DRIVER, cuda_version, dotted, require
 
 OK, WARNING, FAULT, SKIPPED = "ok", "warning", "fault", "skipped"
 # Needs the `a` of sm_90a, so it compiles only where the real kernels can.

@@ -33,10 +33,7 @@ def _figures(data: dict[str, Any]) -> list[Part]:
         ]
         for name, error in data["errors"].items()
     ]
-    parts: list[Part] = [
-        table(["", *(f"{label}, ms" for label in times), "largest error against fp32"], rows),
-        "",
-    ]
+    parts: list[Part] = [table(["", *(f"{label}, ms" for label in times), "largest error against fp32"], rows), ""]
     for label, each in times.items():
         eager, inductor = (each[name] / each["warploom"] for name in ("eager", "inductor"))
         parts.append(f"By {label}, warploom runs at {inductor:.2f}x Inductor's speed and {eager:.2f}x eager's.")
