@@ -85,7 +85,7 @@ def test_a_role_cannot_use_a_buffer_against_the_declaration():
         ("must include a tensor", {"parameters": {"n": int}}),
         ("either pipeline", {"threads": None}),
         ("multiple of 32", {"threads": 48}),
-        ("cluster must be 1 to 8", {"cluster": 9}),
+        ("cluster must be from 1 to 8", {"cluster": 9}),
         ("timeout is 0, but must be above 0", {"timeout": 0}),
         ("no parameter may be named grid", {"parameters": {"grid": torch.float32}, "cooperative": True}),
     ],

@@ -200,7 +200,7 @@ REFUSED = {
     "name must be a letter followed by": lambda: pl.Buffer("a; b", 16),
     "nbytes of A must be at least 1": lambda: pl.Buffer("A", 0),
     "do not divide into 3 teams": lambda: pl.Role("R", 4, teams=3),
-    "sizes of many must be 1 to 8": lambda: pl.Peers("many", 9),
+    "sizes of many must be from 1 to 8": lambda: pl.Peers("many", 9),
     "takes one or more Buffers": lambda: P.loads("A"),
     "Steps holds only what roles do": lambda: pl.Steps(pl.Steps(P.loads(A))),
 }

@@ -118,6 +118,18 @@ def test_without_a_gpu(monkeypatch):
         wl.compute_groups(2)
 
 
+def test_a_device_argument_gets_its_index_or_is_refused(monkeypatch):
+    for name, answer in ("is_available", True), ("device_count", 2), ("current_device", 1):
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    found = [str(device.checked_device(given)) for given in (None, "cuda", "cuda:0", "cpu:0")]
+    assert found == ["cuda:1", "cuda:1", "cuda:0", "cpu"]
+    for given in "cuda:2", "meta":
+        with pytest.raises(ValueError, match=f"2 GPUs, not {given}"):
+            device.hopper_gpu(given, "compute groups")
+    with pytest.raises(RuntimeError, match="only on a Hopper GPU, but the tensors are on cpu"):
+        device.hopper_gpu("cpu", "compute groups")
+
+
 def test_a_borrowed_stream_is_lent_again_once_its_owner_has_gone(card):
     (group,), first, second = wl.compute_groups([16]), torch.nn.ReLU(), torch.nn.ReLU()
     lent = [groups.borrow_stream(group.stream, owner).cuda_stream for owner in (first, second)]
