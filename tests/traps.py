@@ -138,7 +138,7 @@ def late_writer(target):
     record = Record("Arguments", to=Address(torch.uint8, 1), source=Address(torch.uint8, 0), count=target.nbytes)
     kernel = Kernel("late_writer", '#include "include/threads.cuh"\n' + declare(record) + LATE_WRITER)
     runner = launch.Runner(Plan((Launch(kernel, Packed(record), 1, 1024),)), target.device, (), target.dtype)
-    return lambda: runner([source.data_ptr()], (), spoil(target))
+    return lambda: runner.run([source.data_ptr()], (), spoil(target))
 
 
 def each(ranks, step):

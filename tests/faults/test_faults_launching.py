@@ -1,6 +1,7 @@
 """What every launch has in common, with stand-ins for a second GPU and for an old driver."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,12 +21,13 @@ def test_a_launch_goes_to_its_tensors_device_and_leaves_the_current_one(monkeypa
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device", switch)
+    monkeypatch.setattr(cuda, "device_count", lambda: 2)
     monkeypatch.setattr(cuda, "current_device", lambda: current[-1])
     monkeypatch.setattr(cuda, "current_raw_stream", "stream of {}".format)
     monkeypatch.setattr(launch, "allocate", lambda *_: seen.append(current[-1]) or torch.empty(1))
     runner = launch.Runner(Plan((), 16), torch.device("cuda", 1), (1,), torch.float16)
-    runner.launchers = [lambda addresses, numbers, stream: seen.append((current[-1], stream))]
-    runner([], (), None)
+    runner.launchers = [SimpleNamespace(run=lambda addresses, numbers, stream: seen.append((current[-1], stream)))]
+    runner.run([], (), None)
     assert seen == [1, 1, (1, "stream of 1")] and current == [0]
 
 

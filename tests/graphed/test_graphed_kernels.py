@@ -38,7 +38,7 @@ def test_a_write_to_outside_state_is_refused_and_undone(device, monkeypatch, ope
         def run(runner, addresses, numbers, out):
             return torch.zeros(runner.result[0]) if out is None else unseen.fill(0)
 
-        monkeypatch.setattr(launch.Runner, "__call__", run)
+        monkeypatch.setattr(launch.Runner, "run", run)
         monkeypatch.setattr(alarm.Alarm, "address", lambda *_: 0)
 
     def function(k, slots):
@@ -55,7 +55,7 @@ def test_a_write_to_outside_state_is_refused_and_undone(device, monkeypatch, ope
 
 def test_a_steady_probe_runs_references_and_leaves_the_kernels_in_place(device, monkeypatch):
     x, launched = torch.ones(4, 64, dtype=torch.bfloat16, device=device), []
-    monkeypatch.setattr(launch.Runner, "__call__", lambda *_: launched.append(1))
+    monkeypatch.setattr(launch.Runner, "run", lambda *_: launched.append(1))
     wl.linear(x, x)
     with Probe(steady=True):
         assert (wl.linear(x, x) == 64).all() and len(launched) == 1

@@ -68,7 +68,7 @@ def reads(monkeypatch):
 
     monkeypatch.setattr(dispatch, "describe", lambda _: H100)
     monkeypatch.setattr(dispatch, "_cache", launch.RunnerCache())
-    monkeypatch.setattr(launch, "cuda", SimpleNamespace(current_device=lambda: None, current_raw_stream=lambda _: 0))
+    monkeypatch.setattr(launch, "cuda", SimpleNamespace(device_count=lambda: 1, current_raw_stream=lambda _: 0))
     monkeypatch.setattr(launch, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
     monkeypatch.setattr(launch, "detours", [record])
     monkeypatch.setattr(Alarm, "address", lambda *_: 0)

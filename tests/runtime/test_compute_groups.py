@@ -176,7 +176,7 @@ def test_a_call_is_planned_for_its_streams_group_and_remembered_apart(monkeypatc
     """From 8 SMs to 128, and then again, with the whole card's stream between."""
     current, calls = [0], layers("cpu")
     monkeypatch.setattr(fallback, "has_kernel", lambda *_, **__: True)
-    monkeypatch.setattr(launch.Runner, "__call__", lambda runner, *_: runner)
+    monkeypatch.setattr(launch.Runner, "run", lambda runner, *_: runner)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
     monkeypatch.setattr(cuda, "current_raw_stream", lambda _: current[0])
     monkeypatch.setattr(device, "describe_card", lambda _: H100)
@@ -248,7 +248,7 @@ def test_kernels_stay_on_their_groups_sms_and_a_cooperative_grid_fills_them(spli
 @pytest.mark.gpu
 @pytest.mark.parametrize("split", [[16] * 8, [64, 8]], ids=str)
 def test_operators_side_by_side_and_captured(split, monkeypatch):
-    calls, made, launched, call = layers("cuda"), wl.compute_groups(split), [], driver.Launcher.__call__
+    calls, made, launched, call = layers("cuda"), wl.compute_groups(split), [], driver.Launcher.run
 
     def spy(launcher, *arguments):
         launched.append((launcher.launch._replace(clusters=launcher.clusters), sms_of(arguments[-1])))
@@ -262,7 +262,7 @@ def test_operators_side_by_side_and_captured(split, monkeypatch):
         patch.setattr(settings, "disable", frozenset({"linear", "attention", "paged_attention"}))
         wanted = run_all()
     torch.cuda.synchronize()
-    monkeypatch.setattr(driver.Launcher, "__call__", spy)
+    monkeypatch.setattr(driver.Launcher, "run", spy)
     eager, replayed, graphs = [], [], [torch.cuda.CUDAGraph() for _ in made]
     for group, graph in zip(made, graphs, strict=True):
         with torch.cuda.graph(graph, stream=group.stream):

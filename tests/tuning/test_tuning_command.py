@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ class PretendedCard:
             else:
                 self.spoil(choice, out.copy_(reference(call)))
 
-        return run
+        return SimpleNamespace(run=run)
 
 
 @pytest.fixture

@@ -88,7 +88,7 @@ def test_the_setting_and_its_variable(path, monkeypatch):
 def test_a_change_reaches_the_warm_calls_of_another_thread(path, monkeypatch):
     monkeypatch.setattr(dispatch.fallback, "has_kernel", lambda *_, **__: True)
     monkeypatch.setattr(dispatch, "describe", lambda _: CARD)
-    monkeypatch.setattr(dispatch.Runner, "__call__", lambda runner, *_: runner)
+    monkeypatch.setattr(dispatch.Runner, "run", lambda runner, *_: runner)
     x, weight = torch.empty(300, 768, dtype=torch.bfloat16), torch.empty(512, 768, dtype=torch.bfloat16)
     with ThreadPoolExecutor(1) as thread:
         tuned = thread.submit(wl.linear, x, weight).result()

@@ -72,7 +72,7 @@ class Harness:
         """Returns why the tiling cannot be timed, or None."""
         runner = Runner(plan_tiling(self.problem, tiling), self.out.device, tuple(self.out.shape), self.out.dtype)
         try:
-            runner(list(self.addresses[0]), self.numbers, self.out.fill_(math.nan))
+            runner.run(list(self.addresses[0]), self.numbers, self.out.fill_(math.nan))
         except RuntimeError as error:  # it could not be compiled, loaded or launched
             return one_line(error)
         if not self._is_right():
@@ -82,7 +82,7 @@ class Harness:
         graph.capture_begin(pool=self.pool)
         try:
             for addresses in self.addresses:
-                runner(list(addresses), self.numbers, None)
+                runner.run(list(addresses), self.numbers, None)
         finally:
             graph.capture_end()
         return None

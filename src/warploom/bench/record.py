@@ -13,6 +13,7 @@ from warploom.runtime.files import write_file
 FORMAT, VERSION = "warploom-bench", 1
 OURS = "warploom"
 MEMORY_SLACK = 2**20  # the allocator rounds large blocks by up to this much
+Method = Literal["graph", "host"]
 METHODS = {"graph": "GPU time under CUDA graph replay", "host": "host time of a warm call"}
 Count = Annotated[int, range(LARGEST)]
 
@@ -23,7 +24,7 @@ class Result:
     variant: str
     shape: list[Count]
     dtype: str
-    method: Literal["graph", "host"]
+    method: Method
     microseconds: dict[str, float] = field(default_factory=dict)  # ours and each peer's; empty after a fault
     flops: Count = 0
     nbytes: Count = 0

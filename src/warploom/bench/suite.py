@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from warploom.bench import SUITES, Refusal
+from warploom.bench.record import Method
 from warploom.bench.timing import Function
 
 Shape = tuple[int, ...]
@@ -42,7 +43,7 @@ class Variant(NamedTuple):
 class Suite:
     axes: str  # such as "MxNxK"
     variants: Mapping[str, Variant]
-    method: str = "graph"  # GPU time under graph replay, or "host"
+    method: Method = "graph"
 
     def fits(self, shape: Shape) -> bool:
         return len(shape) == len(self.axes.split("x"))
@@ -54,7 +55,7 @@ class Entry(NamedTuple):
     suite: str
     variant: str
     shape: Shape
-    method: str
+    method: Method
     build: Callable[..., Case]
 
 

@@ -131,7 +131,7 @@ class Transport:
                 self._change_caller(capturing)
                 self._caller = caller
             for launcher in self._launchers.get(key) or self._bind(key, words):
-                launcher(words, numbers, stream)
+                launcher.run(words, numbers, stream)
         return result
 
     def _bind(self, key: Any, words: list[int]) -> list[Any]:

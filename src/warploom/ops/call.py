@@ -86,7 +86,7 @@ class Call:
 
     def launch(self, runner: Runner, addresses: list[int]) -> Any:
         """All that a warm call does for itself. The runner allocates the result unless it is given one."""
-        return runner(addresses, self.numbers(), None)
+        return runner.run(addresses, self.numbers(), None)
 
     def trace(self) -> Any:
         """Records the call in the graph that is being traced."""

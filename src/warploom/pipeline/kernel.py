@@ -170,7 +170,7 @@ class Kernel:
         slots = [value % 2**64 if isinstance(value, int) else at for value, at in zip(ordered, addresses, strict=True)]
         if self._cooperative:
             slots.append(self._timed_out.address(runner.index))
-        runner(slots, tuple(ordered), None)
+        runner.run(slots, tuple(ordered), None)
 
     def _bind(self, blocks: int, tensors: list[torch.Tensor | None]) -> Runner:
         named = {name: t for name, t in zip(self._parameters, tensors, strict=True) if t is not None}

@@ -134,7 +134,7 @@ class _Watcher:
             raise RuntimeError("trace and debug modes wait for each kernel, so no graph can be captured in them")
         driver.adopt_thread(device)
         if not plan and _HEADER not in launch.kernel.source:
-            return driver.Launcher(launch, device, addresses)(addresses, numbers, stream)
+            return driver.Launcher(launch, device, addresses).run(addresses, numbers, stream)
         launcher = driver.Launcher(launch._replace(kernel=watched(launch.kernel)), device, addresses)
         blocks, warps = launcher.clusters * launch.cluster_blocks, launch.threads // LANES
         traced = min(blocks, self.blocks) * warps
@@ -147,7 +147,7 @@ class _Watcher:
         try:
             with _one_at_a_time:
                 launcher.set_global("warploom_watch", watch)
-                launcher(addresses, numbers, stream)
+                launcher.run(addresses, numbers, stream)
                 torch.cuda.current_stream(device).synchronize()
             if self.trace is not None and plan:
                 dropped = int((counts - self.capacity).clamp(min=0).sum())

@@ -232,7 +232,7 @@ class Launcher:
         checked(f"set {name}", cu.cuMemcpyHtoD(address, value, len(value)))
         checked(f"set {name}", cu.cuCtxSynchronize())  # the copy is ordered with no other stream
 
-    def __call__(self, addresses: list[int], numbers: tuple[float, ...], stream: int) -> None:
+    def run(self, addresses: list[int], numbers: tuple[float, ...], stream: int) -> None:
         for index, slot, offset in self.pointers:
             self.words[index] = addresses[slot] + offset
         for index, slot in self.numbers:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from warploom.runtime.arguments import Number
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Launch, Plan
 from warploom.runtime.target import current_group, group_streams
@@ -24,17 +25,18 @@ on_references: set[int] = set()  # the threads whose calls run their references 
 
 
 class Runner:
-    """A plan bound to a device and a thread. It keeps no tensor alive."""
+    """A plan bound to a device and a thread. It keeps no tensor alive. A plain method is faster than __call__."""
 
     def __init__(self, plan: Plan, device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.plan, self.index = plan, device.index
+        self.plan, self.index, self.among_gpus = plan, device.index, cuda.device_count() != 1
         self.result = shape, Layout.dense(0, shape, dtype).strides, dtype
+        self.takes_numbers = any(pair for launch in plan.launches for pair in launch.arguments.of_kind(Number))
         self.launchers: list[Any] | None = None
 
-    def __call__(self, addresses: list[int], numbers: tuple[float, ...], out: torch.Tensor | None) -> torch.Tensor:
-        if cuda.current_device() != self.index:
+    def run(self, addresses: list[int], numbers: tuple[float, ...], out: torch.Tensor | None) -> torch.Tensor:
+        if self.among_gpus and cuda.current_device() != self.index:
             with torch.cuda.device(self.index):
-                return self(addresses, numbers, out)
+                return self.run(addresses, numbers, out)
         if out is None:
             out = allocate(*self.result)
         addresses.append(out.data_ptr())
@@ -51,7 +53,7 @@ class Runner:
         if self.launchers is None:
             self.launchers = self._bind(addresses)
         for launcher in self.launchers:
-            launcher(addresses, numbers, stream)
+            launcher.run(addresses, numbers, stream)
         return out
 
     def _bind(self, addresses: list[int]) -> list[Any]:

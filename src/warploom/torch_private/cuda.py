@@ -8,6 +8,7 @@ import torch
 _C: Any = vars(torch._C)
 
 current_device: Callable[[], int] = _C.get("_cuda_getDevice")
+device_count: Callable[[], int] = _C.get("_cuda_getDeviceCount", int)  # the runtime's own, and not NVML's
 current_raw_stream: Callable[[int], int] = _C.get("_cuda_getCurrentRawStream")  # of the device with this index
 is_capturing: Callable[[], bool] = _C.get("_cuda_isCurrentStreamCapturing")
 # (shape, strides, dtype), on the current device. Inductor's own code allocates so, in a third of torch.empty's time.

@@ -132,4 +132,4 @@ class _WithLseCall(AttentionCall):
 
     def launch(self, runner: Runner, addresses: list[int]) -> tuple[Tensor, Tensor]:
         lse = self._empty_lse()
-        return runner([*addresses, lse.data_ptr()], self.numbers(), None), lse
+        return runner.run([*addresses, lse.data_ptr()], self.numbers(), None), lse

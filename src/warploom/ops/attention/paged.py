@@ -248,4 +248,4 @@ class AppendCall(Call):
         return plan_append(self.layouts())
 
     def launch(self, runner: Runner, addresses: list[int]) -> None:
-        runner([*addresses, _SLOT_PAST_CACHE.address(runner.index)], (), self.k_pages)
+        runner.run([*addresses, _SLOT_PAST_CACHE.address(runner.index)], (), self.k_pages)

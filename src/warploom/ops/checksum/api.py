@@ -79,5 +79,5 @@ class ChecksumCall(Call):
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
         total = self.empty().zero_()
         for tensor, count, first in self._words():
-            runner([tensor.data_ptr(), count, first], (), total)
+            runner.run([tensor.data_ptr(), count, first], (), total)
         return total

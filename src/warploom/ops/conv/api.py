@@ -278,4 +278,4 @@ class ConvCall(Call):
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
         if not runner.plan.launches:  # nothing to sum, though there may be a bias to write
             return self.reference()
-        return runner(addresses, self.numbers(), None)
+        return runner.run(addresses, self.numbers(), None)

@@ -81,15 +81,13 @@ def linear(
     constant_weight: a promise that no kernel still in flight writes the weight, so that it may load early.
     fast_accumulation: leave the partial sums of an "fp8" weight with row scales in the tensor cores' shorter format.
     """
-    weights: Any = tuple(weight) if isinstance(weight, _SEQUENCES) else (weight,)
-    biases: Any = () if bias is None else tuple(bias) if isinstance(bias, _SEQUENCES) else (bias,)
+    weights: Any = (weight,) if type(weight) in PLAIN_TYPES else _unwrapped(weight)
+    biases: Any = () if bias is None else (bias,) if type(bias) in PLAIN_TYPES else _blocks(bias)
     factor: Any = None
     if scale is not None and not isinstance(scale, Tensor):
         factor, scale = scale, None
     if norm is not None and not isinstance(norm, Norm):
         raise TypeError(f"norm must come from wl.Norm.rms or wl.Norm.layer, not be a {type(norm).__name__}")
-    if weights and type(weights[0]) not in PLAIN_TYPES:
-        weights = _unwrapped(weights)
     call = LinearCall(x, out, None, factor, scale, residual, norm, weights, biases, (), activation, gated, out_dtype,
                       constant_weight, fast_accumulation)  # fmt: skip
     if epilogue is not None or type(operands) is not tuple or operands:
@@ -102,7 +100,13 @@ def linear(
     return dispatch(call)
 
 
-def _unwrapped(blocks: Sequence[Any]) -> tuple[Any, ...]:
+def _blocks(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, _SEQUENCES) else (given,)
+
+
+def _unwrapped(weight: Any) -> tuple[Any, ...]:
+    if not (blocks := _blocks(weight)) or type(blocks[0]) in PLAIN_TYPES:
+        return blocks
     weights: tuple[Any, ...] = (first := unwrap(blocks[0]),)
     for block in blocks[1:]:
         weights += (block := unwrap(block),)
@@ -271,7 +275,7 @@ class LinearCall(Call):
         return super().empty() if self.out is None else self.out
 
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
-        return runner(addresses, self.numbers(), self.out)
+        return runner.run(addresses, self.numbers() if runner.takes_numbers else (), self.out)
 
     def trace(self) -> Tensor:
         self.operands = tuple(_beside(self.x, operand) for operand in self.operands)

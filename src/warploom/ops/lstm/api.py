@@ -151,7 +151,7 @@ class LstmCall(Call):
         if not runner.plan.launches[-1].cooperative:
             return self._step_by_step(runner, addresses)
         out, h, c = self.empty()
-        runner([*addresses, h.data_ptr(), c.data_ptr(), _GAVE_UP.address(runner.index), *starts], (), out)
+        runner.run([*addresses, h.data_ptr(), c.data_ptr(), _GAVE_UP.address(runner.index), *starts], (), out)
         return out, h, c
 
     @torch.no_grad()
@@ -164,5 +164,5 @@ class LstmCall(Call):
             views = {count: (h[direction, :count], sums[:count]) for count in set(counts)}
             for first, count in _steps_of(counts, direction):
                 linear(views[count][0], weight, bias, out=views[count][1], constant_weight=True)
-                runner([*addresses, direction, first, count], (), out)
+                runner.run([*addresses, direction, first, count], (), out)
         return out, h, c.to(h.dtype)

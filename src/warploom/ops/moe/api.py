@@ -120,7 +120,7 @@ class RouteCall(Call):
 
     def launch(self, runner: Runner, addresses: list[int]) -> tuple[Tensor, Tensor]:
         ids = self._ids()
-        return ids, runner([*addresses, ids.data_ptr()], (), None)
+        return ids, runner.run([*addresses, ids.data_ptr()], (), None)
 
 
 @op("grouped_linear")

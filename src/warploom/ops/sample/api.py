@@ -52,4 +52,4 @@ class SampleCall(Call):
         return Plan((Launch(kernel, packed, clusters=logits.rows, threads=THREADS, cluster_blocks=ROW_BLOCKS),))
 
     def launch(self, runner: Runner, addresses: list[int]) -> None:
-        runner(addresses, (), self.out)
+        runner.run(addresses, (), self.out)

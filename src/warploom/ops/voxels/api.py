@@ -101,5 +101,5 @@ class SparseConvCall(Call):
     def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
         if runner.plan.launches:
             key = id(runner.plan), runner.index
-            return (_bound.runners.get(key) or _bound.add(key, runner))(addresses, _NUMBERS, None)
+            return (_bound.runners.get(key) or _bound.add(key, runner)).run(addresses, _NUMBERS, None)
         return self.empty().zero_() if self.bias is None else self.empty().copy_(self.bias)  # a sum of nothing

@@ -66,7 +66,7 @@ def _run(stage: int, operands: Operands, window: Window, out: Tensor) -> None:
     key = stage, dtype, window, target, out.device
     if not (runner := _cache.runners.get(key)):
         runner = _cache.add(key, Runner(plan_map(dtype, window, target)[stage], out.device, (), out.dtype))
-    runner([item.data_ptr() if isinstance(item, Tensor) else item for item in operands], (), out)
+    runner.run([item.data_ptr() if isinstance(item, Tensor) else item for item in operands], (), out)
 
 
 def most_outputs(inputs: int, window: Window) -> int:

@@ -97,7 +97,7 @@ def attention_call(make: Random, batch: int, queries: int, keys: int, dim: int) 
 
 
 def _attend(runner: Runner, out: Tensor, call: AttentionCall) -> None:
-    runner([0 if tensor is None else tensor.data_ptr() for tensor in call.tensors()], call.numbers(), out)
+    runner.run([0 if tensor is None else tensor.data_ptr() for tensor in call.tensors()], call.numbers(), out)
 
 
 def _attention_times(*shape: int) -> Readings:
