@@ -99,7 +99,7 @@ def test_a_misspelt_setting_is_named():
     ("words", "content", "cause"),
     [
         ("bench --load bad", "[" * 100_000, "bad: it is not JSON"),
-        ("bench --load bad", json.dumps(RUN.as_dict()).replace('"flops": 0', f'"flops": {10**400}'), "flops must be"),
+        ("bench --load bad", json.dumps(RUN.as_dict()).replace('"flops": 0', f'"flops": {10**400}'), "flops is 1000"),
         ("bench --load bad", json.dumps(RUN.as_dict()).replace('"warploom": 1', '"warploom": 5e-324'), "microseconds"),
         ("plan --system bad", "a=" + "[" * 5000, "bad: this is not TOML"),
         ("plan --tuner loop", "", "cannot write loop: Too many levels"),

@@ -165,7 +165,7 @@ def launched(monkeypatch):
     monkeypatch.setattr(fallback, "has_kernel", lambda *_, **__: True)
     monkeypatch.setattr(dispatch, "describe", lambda _: H100)
     monkeypatch.setattr(dispatch, "_cache", RunnerCache())
-    monkeypatch.setattr(Runner, "__call__", run)
+    monkeypatch.setattr(Runner, "run", run)
     return seen
 
 

@@ -42,9 +42,10 @@ def listed(monkeypatch):
     """As if it had been in FORMATS when the registry was imported."""
     monkeypatch.setitem(registry.FORMATS, "signs", SIGNS)
     monkeypatch.setattr(registry, "QUANTIZED", [*registry.QUANTIZED, SIGNS])
-    monkeypatch.setattr(registry, "SCHEMES", (*registry.SCHEMES, "signs"))
+    registry.SCHEMES.append("signs")
     with torch.no_grad():
         yield
+    registry.SCHEMES.remove("signs")
 
 
 def rounded(weight):

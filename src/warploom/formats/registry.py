@@ -11,7 +11,7 @@ from warploom.runtime.checks import choice
 
 FORMATS = {each.name: each for each in (W8A16, W8A8, FP8, FP8_BLOCKWISE, TWO_FOUR, BLOCK_SPARSE)}
 QUANTIZED = [each for each in FORMATS.values() if isinstance(each, QuantizedFormat)]
-SCHEMES = tuple(dict.fromkeys(each.scheme for each in QUANTIZED))  # what quantize= takes
+SCHEMES = list(dict.fromkeys(each.scheme for each in QUANTIZED))  # what quantize= takes
 
 
 def quantized_format(scheme: Any, block: Any = None) -> QuantizedFormat:
