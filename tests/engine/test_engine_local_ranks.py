@@ -80,7 +80,7 @@ def test_local_ranks_agree_or_fail(device, monkeypatch):
     model, ranks = model_of("llama").to(device, torch.bfloat16), local_ranks(device, 2)
     rooms = iter([2 << 20, 1 << 10, 1 << 10])  # the first engine has taken some of it
     with monkeypatch.context() as patch:
-        patch.setattr(startup, "_room", lambda _: next(rooms))
+        patch.setattr(startup, "free_bytes", lambda _: next(rooms))
         first = engine_for(model, group=ranks[0])
         with pytest.raises(ValueError, match="ranks 0 and 1 differ in max_batch"):
             engine_for(model, group=ranks[1], max_batch=2)

@@ -182,7 +182,7 @@ def _unlike_engines():
     with pytest.raises(ValueError if is_last() else RuntimeError, match="max_batch is 0"):
         sharded(max_batch=0 if is_last() else 4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(startup, "_room", lambda _: 1 << (20 if is_last() else 30))
+        patch.setattr(startup, "free_bytes", lambda _: 1 << (20 if is_last() else 30))
         with pytest.raises(ValueError, match="room for at most 1048576"):
             sharded()
 

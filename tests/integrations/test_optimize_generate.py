@@ -170,7 +170,7 @@ def test_other_ways_to_generate_keep_their_cache(monkeypatch, captures):
         assert own.get_seq_length() == 11
         for options in {"num_beams": 2}, {"assistant_model": stock}, {"prompt_lookup_num_tokens": 2}:
             assert model.generate(prompt, max_new_tokens=4, **options).shape == (1, 11)
-        monkeypatch.setattr(generation, "_free_bytes", lambda device: 0)
+        monkeypatch.setattr(generation, "free_bytes", lambda device: 0)
         check_generate(model, stock)
 
 

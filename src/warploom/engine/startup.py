@@ -53,10 +53,6 @@ class Limits(NamedTuple):
         return cls(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache)
 
 
-def _room(device: torch.device) -> int:
-    return free_bytes(device) if device.type == "cuda" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
     """The same on every rank, since pages are taken to be as large as those of rank 0, which has the most KV heads."""
     (max_batch, kv_cache_bytes, max_step_tokens, prefix_cache), context = limits, model.spec.context
@@ -79,7 +75,7 @@ def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | No
     """Raises unless every rank has the same settings and model. The cache fits the rank with the least room."""
     if not tp:
         model = load(source, Shard(), scheme)
-        return model, _sizes(model, limits, _room(model.device))
+        return model, _sizes(model, limits, free_bytes(model.device))
     if tp.comm and tp.comm.device != source.device:
         raise ValueError(f"the model is on {source.device}, but group is a communicator on {tp.comm.device}")
     digest = hashlib.sha256(repr(source.spec).encode())
@@ -92,7 +88,7 @@ def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | No
     facts["quantize"] = None if source.importer else scheme
     facts |= {f"config.{name}": value for name, value in source.config.to_dict().items() if name not in _INCIDENTAL}
     facts |= {"the weights' dtype": model.dtype, "the weights": digest.digest()}
-    return model, _sizes(model, limits, tp.settle(facts, model.device, _room(model.device)))
+    return model, _sizes(model, limits, tp.settle(facts, model.device, free_bytes(model.device)))
 
 
 def _decoder(model: Model, sizes: Sizes) -> Decoder:

@@ -65,10 +65,6 @@ def _runs_own_python(module: nn.Module, model: nn.Module) -> bool:
     return patched or module.training or not all(home.startswith(_REPEATABLE) for home in homes)
 
 
-def _free_bytes(device: torch.device) -> float:
-    return free_bytes(device) if device.type == "cuda" else torch.inf
-
-
 class _Run:
     """One call of `generate`."""
 
@@ -136,7 +132,7 @@ class _Run:
             capacity = round_up(wanted, BUCKET)
             token_bytes = sum(t[:, :, :1].nbytes for layer in cache.layers for t in (layer.keys, layer.values))
             device = cache.layers[0].keys.device
-            if 2 * capacity * token_bytes > _free_bytes(device):  # the dynamic cache may grow as large
+            if 2 * capacity * token_bytes > free_bytes(device):  # the dynamic cache may grow as large
                 return None
             decoder = generation.decoder = StaticDecoder(cache, capacity)
         decoder.load(cache, mask)

@@ -144,16 +144,13 @@ def _gpus(log: Log, rows: list[Row], collective: str, given: int | None) -> int:
     whole_nodes = [possible, *(possible[-possible.start % step :: step] for step in (4, 8))]
     agreed = [count for count in stated if count in possible or not possible]
     if given and not agreed:
-        raise ValueError(f"--gpus is {given}, but its busbw is that of {_span(possible)} GPUs")
+        span = possible[0] if len(possible) == 1 else f"{possible[0]} to {possible[-1]}"
+        raise ValueError(f"--gpus is {given}, but its busbw is that of {span} GPUs")
     if not (agreed := agreed or [counts[0] for counts in whole_nodes if len(counts) == 1]):
         raise ValueError("it does not say how many GPUs ran: pass --gpus")
     if not 2 <= agreed[0] <= MOST_GPUS:
         raise ValueError(f"a fit needs a run on 2 to {MOST_GPUS:,} GPUs, and this was on {agreed[0]}")
     return agreed[0]
-
-
-def _span(counts: range) -> str:
-    return str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
 
 
 def _choices(

@@ -28,15 +28,6 @@ def load(name: str) -> Probe:
     return import_module(f"warploom.probe.claims.{name}").PROBE
 
 
-def _compile(probes: Mapping[str, Probe]) -> None:
-    """Errors are passed over here: a probe meets its own again, and reports it."""
-    kernels: list[Kernel] = []
-    for probe in probes.values():
-        with contextlib.suppress(Exception):
-            kernels += probe.kernels(current_target())
-    precompile(kernels, current_target(), Exception)
-
-
 def _end_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
@@ -84,5 +75,9 @@ def survey(names: Sequence[str]) -> Survey:
     if reason := why_no_kernels():
         raise Refusal(f"the probes need a Hopper GPU, such as an H100 or H200, but {reason}")
     machine, probes = describe_machine(), {name: load(name) for name in names}
-    _compile(probes)
+    kernels: list[Kernel] = []
+    for probe in probes.values():
+        with contextlib.suppress(Exception):  # a probe meets its own error again, and reports it
+            kernels += probe.kernels(current_target())
+    precompile(kernels, current_target(), Exception)
     return Survey(machine, list(examine(probes)))

@@ -1,5 +1,6 @@
 """What a plan needs to know about a GPU, as plain data, so that planning works without one."""
 
+import os
 from functools import cache
 from typing import NamedTuple
 
@@ -97,5 +98,7 @@ def hopper_gpu(device: torch.device | str | int | None, users: str) -> torch.dev
 
 
 def free_bytes(device: torch.device) -> int:
-    """Of a GPU's memory, counting what PyTorch's allocator holds idle."""
+    """Of a GPU's memory, counting what PyTorch's allocator holds idle. For the CPU it is all of the host's."""
+    if device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
