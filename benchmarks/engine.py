@@ -42,11 +42,10 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     print(f"Llama-{arguments.size} on {torch.cuda.get_device_name()}")
     for scheme in arguments.schemes:
-        before, quantize = torch.cuda.memory_allocated(), None if scheme == "bf16" else scheme
+        quantize = None if scheme == "bf16" else scheme
         with wl.Engine(model, quantize=quantize, max_batch=max(BATCHES), kv_cache_bytes=CACHE_BYTES) as engine:
             rates = ", ".join(f"{tokens_a_second(engine, batch):,.0f} at batch {batch}" for batch in BATCHES)
-            extra = torch.cuda.memory_allocated() - before - CACHE_BYTES
-        print(f"{scheme}: tokens/s {rates}; {extra / 2**20:,.0f} MiB beyond the model and the cache", flush=True)
+        print(f"{scheme}: tokens/s {rates}", flush=True)
 
 
 if __name__ == "__main__":

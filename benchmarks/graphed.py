@@ -46,11 +46,11 @@ def latencies(functions: dict[str, Callable[[torch.Tensor], object]]) -> dict[st
 
 if __name__ == "__main__":
     model = chain()
-    run = wl.graphed(model, MAX_BATCH)
+    runs = {"graphed": wl.graphed(model, MAX_BATCH), "with watch=": wl.graphed(model, MAX_BATCH, watch=[model])}
     with torch.inference_mode():
-        run.warmup(torch.randn(8, WIDTH, device="cuda", dtype=torch.float16))
-        measured = latencies({"eager": model, "graphed": run})
+        for run in runs.values():
+            run.warmup(torch.randn(8, WIDTH, device="cuda", dtype=torch.float16))
+        measured = latencies({"eager": model, **runs})
     print(torch.cuda.get_device_name())
-    for statistic, reduce in ("mean", np.mean), ("99th percentile", lambda times: np.percentile(times, 99)):
-        eager, graphed = map(reduce, measured.values())
-        print(f"{statistic}: eager {eager:.1f} us, graphed {graphed:.1f} us, {graphed / eager:.2f} of eager")
+    for name, times in measured.items():
+        print(f"{name}: mean {times.mean():.1f} us, 99th percentile {np.percentile(times, 99):.1f} us")
