@@ -255,7 +255,7 @@ def test_fallback_reasons(infos, reason):
 def test_nccl_s_opt_outs_are_honoured(monkeypatch, name, value, fallback_reason, no_nvls):
     monkeypatch.setattr(bootstrap, "os", Mock(environ={name: value}))
     monkeypatch.setattr(bootstrap, "unsupported", lambda device: None)
-    monkeypatch.setattr(bootstrap, "describe_card", Mock())
+    monkeypatch.setattr(bootstrap, "describe_gpu", Mock())
     monkeypatch.setattr(torch.cuda, "get_device_properties", Mock())
     info = bootstrap.peer_info(torch.device("cuda", 0), WORKSPACE)
     assert (info.fallback_reason, info.no_nvls) == (fallback_reason, no_nvls)

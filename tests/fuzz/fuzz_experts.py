@@ -29,7 +29,7 @@ def route(case):
     case.expect("weights", weights, ball.unless(scores.isneginf().all(-1, keepdim=True)), FLOAT)
 
 
-class Bank:
+class Experts:
     def __init__(self, case, name, scheme, count, n, k):
         self.dtype, self.scheme = case.dtype, scheme.split()[0]
         if scheme == "dense":
@@ -61,7 +61,7 @@ def _counts(case, most_rows):
 def grouped_linear(case):
     (count, rows), scheme = _counts(case, 400), case.option("scheme", "dense", *SCHEMES)
     n, k = case.size("n", *(1000, 1500) if case.large else (8, 300), 8), case.size("k", 8, 600, 8)
-    x, bank = case.fresh("x", rows, k, specials=SPECIALS), Bank(case, "weight", scheme, count, n, k)
+    x, bank = case.fresh("x", rows, k, specials=SPECIALS), Experts(case, "weight", scheme, count, n, k)
     ends = torch.randint(-1 - rows // 8, rows + 2 + rows // 4, (case.calls, count), device=case.device)
     ends = ends.clamp(0, rows).sort().values
     ends = case.place("ends", ends.to(case.index_dtype("ends")))
@@ -77,8 +77,8 @@ def moe(case):
     inner = case.note("inner", inner + -inner % 128 if scheme == "fp8 blocks" else inner)  # any other falls back
     x = case.fresh("x", tokens, hidden, huge=16 if case.dtype is HALF else None, specials=SPECIALS)
     gate_up, down = (
-        Bank(case, "gate_up", scheme, count, 2 * inner, hidden),
-        Bank(case, "down", scheme, count, hidden, inner),
+        Experts(case, "gate_up", scheme, count, 2 * inner, hidden),
+        Experts(case, "down", scheme, count, hidden, inner),
     )
     ids = torch.rand(case.calls, tokens, top_k, device=case.device) ** case.vary("skew", 1, 1, 4)
     ids = (ids * (count + 0.4)).long().masked_fill(torch.rand_like(ids) < 0.05, -1)

@@ -7,7 +7,7 @@ from kernel_compare import ROOT, machine_code, main, renumbered
 
 from warploom.runtime.compiler import Kernel, compile_kernel
 
-HEADER, PLAN = "ops/checksum/kernel.cuh", "ops/checksum/plan.py"
+HEADER, PLAN = "ops/checksum/kernel.cuh", "ops/checksum/api.py"
 
 
 @pytest.fixture

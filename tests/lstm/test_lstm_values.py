@@ -16,7 +16,7 @@ from warploom.runtime.launch import RunnerCache
 
 @pytest.fixture
 def force(monkeypatch):
-    """So many sequences to a team, or with None a cell kernel at each step."""
+    """So many sequences to a gang, or with None a cell kernel at each step."""
 
     def force(columns):
         monkeypatch.setattr(dispatch, "_cache", RunnerCache())

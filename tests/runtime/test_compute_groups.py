@@ -71,7 +71,7 @@ def card(monkeypatch):
         (driver, "green_context", lambda _, sets: contexts.append({sm for each in sets for sm in each.ids})),
         (driver, "green_stream", lambda _: next(streams)),
         (groups, "hopper_gpu", lambda *_: torch.device("cuda", 0)),
-        (groups, "describe_card", lambda _: H100),
+        (groups, "describe_gpu", lambda _: H100),
         *((groups, table, {}) for table in ("_splits", "_by_stream", "group_streams")),
         (torch.cuda, "init", lambda: None),
         (torch.cuda, "device", lambda _: torch.no_grad()),
@@ -179,7 +179,7 @@ def test_a_call_is_planned_for_its_streams_group_and_remembered_apart(monkeypatc
     monkeypatch.setattr(launch.Runner, "run", lambda runner, *_: runner)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
     monkeypatch.setattr(cuda, "current_raw_stream", lambda _: current[0])
-    monkeypatch.setattr(device, "describe_card", lambda _: H100)
+    monkeypatch.setattr(device, "describe_gpu", lambda _: H100)
     for sms in range(8, 129, 8):
         monkeypatch.setitem(device.group_streams, sms, part(sms))
 
@@ -231,7 +231,7 @@ def test_kernels_stay_on_their_groups_sms_and_a_cooperative_grid_fills_them(spli
     for group in wl.compute_groups(split):
         with torch.cuda.stream(group.stream):
             blocks = WHERE.resident_blocks()
-            assert blocks * device.describe_card(0).sms == whole * group.sms
+            assert blocks * device.describe_gpu(0).sms == whole * group.sms
             eager, replayed = torch.full((2, blocks), -1, dtype=torch.int32, device="cuda")
             with pytest.raises(ValueError, match=f"at most {blocks}"):
                 WHERE(blocks + 1, sms=eager)

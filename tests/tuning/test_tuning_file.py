@@ -109,7 +109,7 @@ def test_a_change_reaches_the_warm_calls_of_another_thread(path, monkeypatch):
         (changed(format="warploom-bench"), "another kind of file"),
         (changed(version=2), "version is 2"),
         (changed(version=True), "version is true"),
-        (changed(card="h200"), "another card, h200"),
+        (changed(card="h200"), "another GPU, h200"),
         (changed(sms=114), "114 SMs"),
         (changed(linear={}), "linear is {}"),
         (changed(linear=[{}]), "linear[0].problem is missing"),

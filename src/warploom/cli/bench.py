@@ -67,7 +67,7 @@ def _rate(result: Result) -> str:
     if result.method != "graph":
         return ""
     seconds = result.microseconds[OURS] / 1e6
-    if result.flops > 200 * result.nbytes:  # about where a Hopper card stops waiting for memory
+    if result.flops > 200 * result.nbytes:  # about where a Hopper GPU stops waiting for memory
         return f"{result.flops / seconds / 1e12:.0f} TFLOP/s"
     return f"{result.nbytes / seconds / 1e12:.2f} TB/s"
 

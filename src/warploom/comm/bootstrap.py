@@ -17,7 +17,7 @@ from warploom.comm.kernels.plan import CommContext
 from warploom.comm.kernels.workspace import Workspace
 from warploom.comm.transport import Transport, load
 from warploom.runtime.cache import CacheMiss
-from warploom.runtime.target import describe_card, unsupported
+from warploom.runtime.target import describe_gpu, unsupported
 from warploom.torch_private.symmetric_memory import allocate, rendezvous
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def peer_info(device: torch.device, workspace_bytes: int) -> PeerInfo:
     elif _setting("NCCL_P2P_LEVEL") in ("LOC", "0"):
         fallback_reason = "NCCL_P2P_LEVEL forbids peer access"
     gpu, no_nvls = str(torch.cuda.get_device_properties(device).uuid), _setting("NCCL_NVLS_ENABLE") == "0"
-    return PeerInfo(node, workspace_bytes, fallback_reason, gpu, describe_card(device.index).sms, no_nvls)
+    return PeerInfo(node, workspace_bytes, fallback_reason, gpu, describe_gpu(device.index).sms, no_nvls)
 
 
 def fallback_reason(infos: list[PeerInfo]) -> str | None:

@@ -8,7 +8,7 @@ from warploom.comm.kernels.plan import CommContext
 from warploom.comm.kernels.workspace import Workspace
 from warploom.comm.transport import Transport, load
 from warploom.runtime.groups import borrow_stream, compute_groups
-from warploom.runtime.target import describe_card
+from warploom.runtime.target import describe_gpu
 
 ALGORITHMS = WITHOUT_NVLS
 
@@ -40,7 +40,7 @@ def connect(
     memory = torch.empty(count, workspace.nbytes, dtype=torch.uint8, device=device)
     streams = _streams(count, sms, device, memory)
     addresses = tuple(row.data_ptr() for row in memory)
-    context = CommContext(workspace, sms or describe_card(device.index).sms, sms is None, 0, seconds, addresses)
+    context = CommContext(workspace, sms or describe_gpu(device.index).sms, sms is None, 0, seconds, addresses)
     load(plan.every_launch(context, ALGORITHMS), device)
     for row in memory:
         workspace.prepare(row)

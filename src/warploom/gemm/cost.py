@@ -35,7 +35,7 @@ READ_ONCE = 0.885  # times the memory's time, for an evict-first weight
 UNHIDDEN = 0.096  # of the mainloops' time, which adds to the slowest limit
 # For one tile:
 EPILOGUE_START = 0.29
-RESTART = 1.0  # of the tensor cores, after an epilogue that no other team covered
+RESTART = 1.0  # of the tensor cores, after an epilogue that no other consumer covered
 # For 128 x 128 results, with two warpgroups at work:
 RESULTS = 128 * 128
 STORE, UNALIGNED_STORE, MATRIX_OPERAND, SPLIT_SUM = 0.36, 2.0, 1.08, 2.13
@@ -127,7 +127,7 @@ def predict(problem: Problem, tiling: Tiling, target: Target) -> float:
     if not shape.small_m:  # blocks that share an SM share its tensor cores
         loop *= ceil_div(tiling.clusters * tiling.cluster_blocks, target.sms)
     later_tiles = ceil_div(tiling.unit_rows * tiling.unit_columns, tiling.clusters) - 1
-    if problem.channels:  # the loop may be so short that the teams' epilogues overlap one another
+    if problem.channels:  # the loop may be so short that the consumers' epilogues overlap one another
         whole = CHANNELS_START + loop + epilogue
         each = _slowest(loop, whole / shape.teams) if shape.teams > 1 else whole
         loops, pauses = loop + later_tiles * each * (LONE_BLOCK if tiling.cluster_blocks == 1 else 1), 0.0

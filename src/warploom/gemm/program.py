@@ -70,12 +70,12 @@ _CHEAP = {"add", "sub", "mul", "maximum", "minimum", "neg", "abs", "relu", "half
 
 # A step is (name, *arguments). A primitive's arguments are earlier steps; a leaf's is an index into its own kind.
 Step = tuple[Any, ...]
-PRODUCT, OPERAND, NUMBER = LEAVES = "product", "operand", "number"
+ACCUMULATOR, OPERAND, NUMBER = LEAVES = "accumulator", "operand", "number"
 
 
 def _expression(step: Step) -> str:
     name, *arguments = step
-    leaves = {PRODUCT: "sums[{0}]", OPERAND: "values{0}[i]", NUMBER: "a.numbers[{0}]"}
+    leaves = {ACCUMULATOR: "sums[{0}]", OPERAND: "values{0}[i]", NUMBER: "a.numbers[{0}]"}
     if name in leaves:
         return leaves[name].format(*arguments)
     return PRIMITIVES[name].cuda.format(*(f"v{argument}" for argument in arguments))
@@ -100,7 +100,7 @@ class Program(NamedTuple):
         """The program's meaning, in the dtype of the sums."""
         like = sums[0]
         leaves: dict[str, Sequence[Any]] = {
-            PRODUCT: sums,
+            ACCUMULATOR: sums,
             OPERAND: [operand.to(like.dtype) for operand in operands],
             NUMBER: [like.new_ones(()) * number for number in self.numbers],
         }

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from warploom.gemm.program import NUMBER, OPERAND, PRIMITIVES, PRODUCT, Program, Step
+from warploom.gemm.program import ACCUMULATOR, NUMBER, OPERAND, PRIMITIVES, Program, Step
 from warploom.torch_private.tracing import compiling_here, recording
 
 MAX_STEPS = 256
@@ -359,6 +359,6 @@ def trace_function(function: Callable[..., Any], operands: Sequence[Any]) -> tup
     """
     trace = Trace([item for item in operands if not isinstance(item, Real)])
     indices = iter(range(len(operands)))
-    h = trace.emit((PRODUCT, 0))
+    h = trace.emit((ACCUMULATOR, 0))
     result = function(h, *[item if isinstance(item, Real) else trace.operand(next(indices)) for item in operands])
     return trace.finish(result), tuple(trace.operands)

@@ -49,7 +49,7 @@ def _curves(sweep: Sweep, system: System) -> tuple[list[tuple[str, str | None]],
     times = np.stack(np.broadcast_arrays(*curves.values()))
     if (unserved := np.isinf(times).all(axis=0)).any():
         ran = sweep.choices[np.nonzero(unserved)[-1][0]]
-        why = next((each.obstacle for each in modelled if each.obstacle and set(each[:2]) & set(ran)), "not modelled")
+        why = next((each.why_not for each in modelled if each.why_not and set(each[:2]) & set(ran)), "not modelled")
         raise ValueError(f"{sweep.name}: it ran {' '.join(ran).strip()}, which does not fit its system: {why}")
     return list(curves), times
 
@@ -67,7 +67,7 @@ def predicted(sweep: Sweep, system: System, sharpness: float = np.inf) -> np.nda
 
 
 def nearest_preset(sweeps: Sequence[Sweep]) -> System:
-    """The preset of the card that the logs name, or else the one that is closest on their largest sizes."""
+    """The preset of the GPU that the logs name, or else the one that is closest on their largest sizes."""
     named = {preset_for(sweep.card): sweep for sweep in sweeps if preset_for(sweep.card)}
     if len(named) > 1:
         cards = " and ".join(f"{sweep.name} ({preset})" for preset, sweep in named.items())

@@ -246,7 +246,7 @@ ALGORITHMS = {
 }
 
 
-def obstacle(job: Job, algorithm: str, protocol: str | None) -> str | None:
+def why_not(job: Job, algorithm: str, protocol: str | None) -> str | None:
     """Why this cannot run on these ranks, if it cannot."""
     domain, ranks = job.system.domain, job.ranks
     if protocol == "ll128" and domain.fabric == "pcie":
@@ -267,14 +267,14 @@ class Option(NamedTuple):
     algorithm: str
     protocol: str | None
     cost: Cost | None
-    obstacle: str | None
+    why_not: str | None
 
 
 def options(job: Job, library: str) -> list[Option]:
-    """Every algorithm and protocol that is modelled for the job's collective, with its cost or its obstacle."""
+    """Every algorithm and protocol that is modelled for the job's collective, with its cost or why it cannot run."""
     found = []
     for name, algorithm in ALGORITHMS[library].items():
         for protocol in algorithm.protocols if job.collective in algorithm.collectives else ():
-            why = obstacle(job, name, protocol)
+            why = why_not(job, name, protocol)
             found.append(Option(name, protocol, None if why else algorithm.cost(job, protocol), why))
     return found

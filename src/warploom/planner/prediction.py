@@ -100,7 +100,7 @@ def predict(
 
 def _judge(option: Option, library: str, nbytes: int, best_latency: float, best_transfer: float) -> Alternative:
     if option.cost is None:
-        return Alternative(option.algorithm, option.protocol, None, f"cannot run: {option.obstacle}")
+        return Alternative(option.algorithm, option.protocol, None, f"cannot run: {option.why_not}")
     latency, transfer = map(float, option.cost.terms(nbytes))
     waiting, moving = latency - best_latency, transfer - best_transfer
     if not ALGORITHMS[library][option.algorithm].implemented:

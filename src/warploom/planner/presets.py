@@ -102,7 +102,7 @@ ALIASES = {name.split("-")[0]: name for name in SYSTEMS}
 
 
 def preset_for(gpu_name: str) -> str | None:
-    """The preset for a card, named as the driver names it."""
+    """The preset for a GPU, named as the driver names it."""
     words = re.split(r"[\s-]+", gpu_name.lower())
     card = next((ALIASES[word] for word in words if word in ALIASES), None)
     return "pcie" if card and ("pcie" in words or "nvl" in words) else card

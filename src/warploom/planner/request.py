@@ -63,5 +63,5 @@ def candidates(
         wanted = [option for option in wanted if option.protocol == protocol]
     costs = {(option.algorithm, option.protocol): option.cost for option in wanted if option.cost}
     if not costs:
-        raise ValueError(f"{wanted[0].algorithm} cannot run: {wanted[0].obstacle}")
+        raise ValueError(f"{wanted[0].algorithm} cannot run: {wanted[0].why_not}")
     return costs

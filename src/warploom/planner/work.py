@@ -13,7 +13,7 @@ PHASES = ("decode", "prefill", "train")
 VALUE, GRADIENT, OPTIMIZER = 2, 4, 12  # bytes of an activation or trained weight; in fp32; Adam's three fp32 values
 # Assumed shares of the data sheet's figures, and what a kernel takes beyond its work.
 GEMM_RATE, ATTENTION_RATE, MEMORY_RATE, KERNEL_GAP = 0.72, 0.55, 0.9, 3.0
-GIB = 2**30  # a card of "80 GB" has about 80 GiB
+GIB = 2**30  # a GPU of "80 GB" has about 80 GiB
 _MICRO_BATCH_TOKENS = 4096  # enough for GEMMs to reach their full rate
 
 Layers = tuple[tuple[Layer, int], ...]  # each kind, with its count

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from warploom.runtime.checks import whole
-from warploom.runtime.target import Target, describe_card, group_streams, hopper_gpu
+from warploom.runtime.target import Target, describe_gpu, group_streams, hopper_gpu
 
 # Contexts and streams are never destroyed: a captured graph or PyTorch's allocator may use one at any later time.
 _splits: dict[tuple[int, tuple[int, ...]], list["ComputeGroup"]] = {}
@@ -83,7 +83,7 @@ def _grain(index: int) -> int:
 
 def _equal_sizes(index: int, count: int) -> tuple[int, ...]:
     """The GPU's GPCs are uneven, so the driver may make fewer sets than there are SMs for."""
-    total, grain = describe_card(index).sms, _grain(index)
+    total, grain = describe_gpu(index).sms, _grain(index)
     for sms in range(total // count // grain * grain, 0, -grain):
         if len(_sets(index, count, sms)) == count:
             return (sms,) * count
@@ -95,7 +95,7 @@ def _make(gpu: torch.device, sizes: tuple[int, ...]) -> list[ComputeGroup]:
     """The driver makes only equal sets, so unequal groups are each joined from several."""
     from warploom.runtime import driver
 
-    whole, grain = describe_card(gpu.index), _grain(gpu.index)
+    whole, grain = describe_gpu(gpu.index), _grain(gpu.index)
     if odd := [sms for sms in sizes if sms % grain]:
         raise ValueError(f"split asks for a group of {odd[0]} SMs, but this GPU's groups hold multiples of {grain}")
     if sum(sizes) > whole.sms:

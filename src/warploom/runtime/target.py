@@ -57,11 +57,11 @@ def current_group(index: int) -> Target | None:
 
 def describe(index: int) -> Target:
     """What a launch on the device's current stream has to run on: a green context, or else the whole GPU."""
-    return current_group(index) or describe_card(index)
+    return current_group(index) or describe_gpu(index)
 
 
 @cache
-def describe_card(index: int) -> Target:
+def describe_gpu(index: int) -> Target:
     gpu = torch.cuda.get_device_properties(index)
     nominal = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
     arch = ARCHS.get((gpu.major, gpu.minor), SM90)  # any serves for a GPU that is `unsupported`

@@ -72,7 +72,7 @@ def quantised(scheme: str, random: Random, m: int, n: int, k: int) -> Case:
 
 
 def two_of_four(random: Random, m: int, n: int, k: int) -> Case:
-    """The last input is cuSPARSELt's form of the weight. FLOP/s count the zeros too, as NVIDIA's do."""
+    """The last input is the weight in cuSPARSELt's format. FLOP/s count the zeros too, as NVIDIA's do."""
     peers: dict[str, Function] = {"cublas": _cublas}
     if random.device == "cuda" and torch.backends.cusparselt.is_available() and m % 8 == n % 32 == k % 64 == 0:
         peers["cusparselt"] = lambda x, *weights: aten.cslt_sparse_mm(weights[-1], x.T)  # its result is transposed

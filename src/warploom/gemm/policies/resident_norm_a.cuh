@@ -1,4 +1,4 @@
-// A: the norm of a few rows. Once B is streaming, every trip to memory queues behind it, so all of x and the norm's
+// A: the norm at small M. Once B is streaming, every trip to memory queues behind it, so all of x and the norm's
 // parameters come to shared memory in one trip, and x is normalised there and stays for every tile.
 #pragma once
 #include "gemm/epilogue.cuh"

@@ -8,7 +8,7 @@ from warploom.gemm import candidates
 from warploom.gemm.norm import NormLayout
 from warploom.gemm.policies.operand_b import Segment
 from warploom.gemm.problem import Problem
-from warploom.gemm.program import LEAVES, PRODUCT, Program
+from warploom.gemm.program import ACCUMULATOR, LEAVES, Program
 from warploom.gemm.shapes import Shape
 from warploom.gemm.tiles import Tiling, Variant
 from warploom.runtime.arguments import TensorMap
@@ -88,7 +88,7 @@ class Key(NamedTuple):
             norm=NormLayout(self.norm == "layer", None, None, 0) if self.norm else None,
             segments=tuple(map(segment, self.n)),
             depth=self.k,
-            program=Program(((PRODUCT, 0),), ()),
+            program=Program(((ACCUMULATOR, 0),), ()),
             operands=(out,) * len(self.operands),
             out=out,
         )

@@ -45,7 +45,7 @@ def _key(problem: dict[str, Any], where: str = "") -> Key:
 def _parse(document: dict[str, Any], target: Target | None) -> Table:
     card, sms, entries = checked_fields(document, _HEADER).values()
     if target and (card, sms) != (card_name(target), target.sms):
-        raise ValueError(f"it is for another card, {card} with {sms} SMs, not {card_name(target)} with {target.sms}")
+        raise ValueError(f"it is for another GPU, {card} with {sms} SMs, not {card_name(target)} with {target.sms}")
     target = target or Target(card, sms, read_bandwidth=0)  # which tilings are valid does not depend on bandwidth
     table: Table = {}
     for index, entry in enumerate(entries):

@@ -11,7 +11,7 @@ from warploom.gemm.build import build
 from warploom.gemm.im2col import Neighbours, Pair, Window, tap_pitch
 from warploom.gemm.policies.operand_b import DENSE, Segment, UnscaledInt8
 from warploom.gemm.problem import OUT_SCALE, RESIDUAL_SCALE, Channels, Problem
-from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
+from warploom.gemm.program import ACCUMULATOR, NUMBER, OPERAND, Program
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace
 from warploom.gemm.wgmma import LINE_BYTES
@@ -34,7 +34,7 @@ def _channels_last(layout: Layout) -> Layout:
 
 def _program(activation: str | None, residual: Layout | None, out: Layout) -> Program:
     trace = Trace()
-    h = trace.emit((PRODUCT, 0))
+    h = trace.emit((ACCUMULATOR, 0))
     if residual:
         added = trace.emit((OPERAND, 0))
         if not residual.dtype.is_floating_point:

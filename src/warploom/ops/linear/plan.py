@@ -15,7 +15,7 @@ from warploom.gemm import candidates, cost
 from warploom.gemm.build import build
 from warploom.gemm.policies.operand_b import DENSE, Segment
 from warploom.gemm.problem import Problem
-from warploom.gemm.program import NUMBER, OPERAND, PRODUCT, Program
+from warploom.gemm.program import ACCUMULATOR, NUMBER, OPERAND, Program
 from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace, Value
 from warploom.gemm.tuning.active import tuned_tiling, tuned_variants
@@ -74,11 +74,11 @@ def _program(call: Any) -> tuple[Program, list[Layout]]:
         operands.append(layout)
         return trace.emit((OPERAND, len(operands) - 1))
 
-    h = trace.emit((PRODUCT, 0))
+    h = trace.emit((ACCUMULATOR, 0))
     if call.activation is not None:
         h = trace.apply(call.activation, h)
     if call.gated:
-        h = trace.apply("mul", h, trace.emit((PRODUCT, 1)))
+        h = trace.apply("mul", h, trace.emit((ACCUMULATOR, 1)))
     if call.factor is not None:
         h = trace.apply("mul", h, trace.emit((NUMBER, call.factor.slot)))
     if call.scale is not None:
@@ -87,7 +87,7 @@ def _program(call: Any) -> tuple[Program, list[Layout]]:
         h = trace.apply("add", h, operand(call.residual))
     if call.program is not None:
         leaves: dict[str, Sequence[Value]] = {
-            PRODUCT: [h],
+            ACCUMULATOR: [h],
             OPERAND: [trace.emit((OPERAND, index)) for index in range(len(call.operands))],
             NUMBER: [trace.emit((NUMBER, index)) for index in range(len(own_numbers))],
         }
@@ -126,17 +126,17 @@ def _passes(problem: Problem, scratch: Scratch) -> list[Problem]:
     blocks of its own, and otherwise all of them, with no GEMM of its own.
     """
     shape, steps = problem.out.shape, problem.program.steps
-    width, products = shape[-1], sum(segment.width for segment in problem.segments)
-    if products == width:
+    width, columns = shape[-1], sum(segment.width for segment in problem.segments)
+    if columns == width:
         return [problem]
     gate = tuple(segment for segment in problem.segments if segment.column < width)
     gate = gate if sum(segment.width for segment in gate) == width else ()
     skipped = width * bool(gate)
     ahead = tuple(segment._replace(column=segment.column - skipped) for segment in problem.segments[len(gate) :])
-    sums = scratch.take((*shape[:-1], products - skipped), torch.float32)
-    first = replace(problem, segments=ahead, program=Program(((PRODUCT, 0),), ()), operands=(), out=sums)
-    stored = tuple(sums.narrow(-1, column, width) for column in range(0, products - skipped, width))
-    operands = {(PRODUCT, part + bool(gate)): (OPERAND, len(problem.operands) + part) for part in range(len(stored))}
+    sums = scratch.take((*shape[:-1], columns - skipped), torch.float32)
+    first = replace(problem, segments=ahead, program=Program(((ACCUMULATOR, 0),), ()), operands=(), out=sums)
+    stored = tuple(sums.narrow(-1, column, width) for column in range(0, columns - skipped, width))
+    operands = {(ACCUMULATOR, i + bool(gate)): (OPERAND, len(problem.operands) + i) for i in range(len(stored))}
     program = problem.program._replace(steps=tuple(operands.get(step, step) for step in steps))
     second = replace(problem, segments=gate, program=program, operands=problem.operands + stored)
     if not gate:

@@ -12,7 +12,7 @@ from warploom.gemm.build import build
 from warploom.gemm.cost import choose_together
 from warploom.gemm.policies.operand_b import Segment
 from warploom.gemm.problem import Problem, most_row_tiles
-from warploom.gemm.program import PRODUCT, Program
+from warploom.gemm.program import ACCUMULATOR, Program
 from warploom.gemm.tiles import Tiling
 from warploom.ops.moe import kernels
 from warploom.ops.norm.plan import plan_norm
@@ -29,7 +29,7 @@ def grouped_problem(x: Layout, scales: Layout | None, experts: WeightLayout, out
     """TMA must be able to address x, which is already quantised if the experts' policy asks for that."""
     width, halves = out.shape[-1], range(2 if gate else 1)
     segment = Segment(0, width, tuple(rows_of(experts, half * width, width) for half in halves), (None,) * len(halves))
-    steps = ((PRODUCT, 0), (gate, 0), (PRODUCT, 1), ("mul", 1, 2)) if gate else ((PRODUCT, 0),)
+    steps = ((ACCUMULATOR, 0), (gate, 0), (ACCUMULATOR, 1), ("mul", 1, 2)) if gate else ((ACCUMULATOR, 0),)
     return Problem(
         x, (segment,), experts.shape[-1], Program(steps, ()), out, policy=policy_of(experts), x_scales=scales
     )
