@@ -46,7 +46,7 @@ TYPE_ERRORS = {
 }
 VALUE_ERRORS = {
     "op is 'mean', but must be one of sum, avg, max, min": lambda c, t: c.all_reduce(t, "mean"),
-    "op is <RedOpType.ACCUMULATOR": lambda c, t: c.reduce_scatter(ones(2), t, dist.ReduceOp.ACCUMULATOR),
+    "op is <RedOpType.PRODUCT": lambda c, t: c.reduce_scatter(ones(2), t, dist.ReduceOp.PRODUCT),
     "algorithm is 'tree', but must be one of auto, one_shot": lambda c, t: c.all_reduce(t, algorithm="tree"),
     "overflow is None, but must be one of inf": lambda c, t: c.all_reduce(t, overflow=None),
     "overflow is 'scale', but op='max' cannot overflow": lambda c, t: c.all_reduce(t, "max", overflow="scale"),

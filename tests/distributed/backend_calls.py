@@ -101,7 +101,7 @@ def a_backward_pass_refuses_what_a_call_overwrote(device):
         ("all_to_all", mine, spare, lambda: dist.all_to_all_single(mine, spare[:4])),
         ("broadcast", mine, spare, lambda: dist.broadcast(mine, 0)),
         ("all_reduce", mine, spare, lambda: dist.all_reduce(mine)),
-        (None, mine, spare, lambda: dist.all_reduce(mine, Op.ACCUMULATOR)),
+        (None, mine, spare, lambda: dist.all_reduce(mine, Op.PRODUCT)),
     ]:
         spoiled, sound = ((weight * tensor[:4]).sum() for tensor in (written, read))
         with expecting(*filter(None, [name])):
@@ -134,7 +134,7 @@ def coalesced(device):
 def all_else_goes_to_the_inner_group(device):
     rank = dist.get_rank()
     with expecting():
-        for dtype, op, reduce in [(torch.int32, Op.SUM, torch.sum), (torch.float32, Op.ACCUMULATOR, torch.prod)]:
+        for dtype, op, reduce in [(torch.int32, Op.SUM, torch.sum), (torch.float32, Op.PRODUCT, torch.prod)]:
             both, mine = numbers(device, 5, dtype=dtype)
             dist.all_reduce(mine, op)
             same(mine, reduce(both, 0).to(dtype))

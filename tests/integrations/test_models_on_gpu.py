@@ -73,7 +73,7 @@ def test_generate(cache):
     check_tokens(stock, model.generate(prompt, max_new_tokens=16, do_sample=False, cache_implementation=cache), prompt)
     assert report.as_dict()["graphs"] <= 4
     assert "8 of 8 linear layers run" in str(report)
-    assert cache or model.generate.stage.replay, report
+    assert cache or model.generate.decoder.replay, report
 
 
 def test_compare():
