@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 README, CHART = ROOT / "README.md", ROOT / "docs/speed.svg"
 TIMES = "\N{MULTIPLICATION SIGN}"
 # The background is the page's own, so these have a contrast of about 4 against both white and black.
-INK, BAR = "#757d87", "#2f81c4"
+INK, WIN, LOSS = "#757d87", "#2f81c4", "#c4641f"
 STYLE = {
     **dict.fromkeys(["text.color", "xtick.color", "ytick.color", "axes.labelcolor", "axes.edgecolor"], INK),
     "font.size": 9,
@@ -42,12 +42,14 @@ def draw(rows: list[Row], path: Path) -> None:
     speedups, places = [float(row.speedup.removesuffix(TIMES)) for row in rows], range(len(rows))
     figure = Figure(figsize=(8.6, 0.5 + 0.18 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(places, [speedup - 1 for speedup in speedups], left=1, height=0.68, color=BAR)
-    axes.bar_label(bars, [row.speedup for row in rows], padding=3, color=BAR, weight="bold")
+    for place, row, speedup in zip(places, rows, speedups, strict=True):
+        colour = WIN if speedup >= 1 else LOSS
+        bar = axes.barh(place, abs(speedup - 1), left=min(speedup, 1), height=0.68, color=colour)
+        axes.bar_label(bar, [row.speedup], padding=3, color=colour, weight="bold")
     axes.set_xscale("log")
     ticks = [tick for tick in (1, 2, 4, 8, 16) if tick <= max(speedups)]
     axes.set_xticks(ticks, [f"{tick}{TIMES}" for tick in ticks])
-    axes.set(xlim=(min(1, *speedups), 1.7 * max(speedups)), ylim=(len(rows) - 0.4, -0.6))
+    axes.set(xlim=(min(1, *speedups), 2.2 * max(speedups)), ylim=(len(rows) - 0.4, -0.6))
     axes.set_xlabel("Speed-up on an H100 over the peer at right (log scale)")
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
