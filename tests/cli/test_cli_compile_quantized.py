@@ -78,6 +78,7 @@ def test_it_finds_every_kernel_of_the_really_quantised_model(name, scheme, tmp_p
     with dry_run(H100, every_size=False) as needed, interpreted():
         serve(folder, scheme, "cpu")
     (tmp_path / "model/model.safetensors").unlink()
+    monkeypatch.setattr("warploom.cli.model_kernels.base_class", lambda _: None)  # `serve` has no headless model
     monkeypatch.delattr(rowwise, "quantize_rows")  # on a large model, either would take its memory and many minutes
     monkeypatch.delattr(rowwise.Rowwise, "dequantize")
     assert main(["compile", folder, "--card", "h100-sxm", "--quantize", scheme.upper(), "--json"]) == 0
