@@ -3,12 +3,12 @@
 import torch
 
 from warploom.gemm.im2col import Window, piece_of
-from warploom.gemm.policies.operand_b import Segment
+from warploom.gemm.policies.operand_b import Segment, box_heights
 from warploom.gemm.problem import EPS, OUT_SCALE, RESIDUAL_SCALE, Channels, Problem
 from warploom.gemm.program import NUMBER
 from warploom.gemm.shapes import Shape
 from warploom.gemm.tiles import Tiling
-from warploom.gemm.wgmma import LINE_BYTES, SLAB, WARP_ROWS
+from warploom.gemm.wgmma import LINE_BYTES, WARP_ROWS
 from warploom.runtime.arguments import Address, Number, Record, TensorMap, divisor, view
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR, Layout
@@ -32,28 +32,12 @@ def _grid(tiling: Tiling, grouped: bool) -> Record:
     )
 
 
-def _map(matrix: Layout, rows: int, stacked: bool = False) -> TensorMap:
-    return TensorMap(matrix, rows, LINE_BYTES // matrix.dtype.itemsize, (1,) * stacked)
-
-
-def _box_heights(height: int, rows: int) -> tuple[int, int]:
-    """Of whole boxes of so many rows, and of a last one that is lower. See Edge in gemm/common.cuh."""
-    return rows * (height >= rows), height % rows
-
-
-def _weight_maps(weight: Layout, tiling: Tiling, grouped: bool) -> list[TensorMap]:
-    if tiling.variant.b.transposed:
-        return [_map(weight.transposed(), SLAB // tiling.cluster_rows, grouped)]
-    rows, box_rows = weight.shape[-2] if grouped else weight.rows, tiling.variant.tile_columns // tiling.cluster_rows
-    return [_map(weight, height, grouped) for height in _box_heights(rows, box_rows)]
-
-
 def _x_maps(problem: Problem, tiling: Tiling) -> list[TensorMap]:
     x, rows = problem.x, tiling.variant.shape.rows // tiling.cluster_columns
-    heights = (rows,) if problem.grouped else _box_heights(problem.rows, rows)
+    heights = (rows,) if problem.grouped else box_heights(problem.rows, rows)
     if isinstance(problem.taps, Window):
         return [TensorMap(x, height, piece_of(x), traversal=problem.taps.traversal(x)) for height in heights]
-    return [_map(x, height) for height in heights]
+    return [TensorMap(x, height, LINE_BYTES // x.dtype.itemsize) for height in heights]
 
 
 def _channels(problem: Problem, channels: Channels) -> Record:
@@ -71,7 +55,7 @@ def _channels(problem: Problem, channels: Channels) -> Record:
 
 def _in_pairs(problem: Problem, shape: Shape) -> bool:
     """Whether a thread's results are pairs of neighbours in a row, none of which a segment's edge divides."""
-    return not shape.swap_ab and all(segment.width % 2 == 0 for segment in problem.segments)
+    return (problem.b.dequantises or not shape.swap_ab) and all(segment.width % 2 == 0 for segment in problem.segments)
 
 
 def _segment(problem: Problem, segment: Segment, first_tile: int, shape: Shape) -> Record:
@@ -109,7 +93,9 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
         segments.append(_segment(problem, segment, tiles, shape))
         tiles += ceil_div(segment.width, variant.tile_columns)
     tma_stores = problem.tma_stores and not shape.swap_ab
-    weight_maps = [[_weight_maps(w, tiling, grouped) for w in segment.weights] for segment in problem.segments]
+    boxes = shape, variant.tile_columns, tiling.cluster_rows
+    weight_maps = [[b.maps(part, *boxes) for part in segment.parts] for segment in problem.segments]
+    out = view("OutView", problem.out, vector=2 if shape.swap_ab and _in_pairs(problem, shape) else 1, general=True)
     fields = {  # A's policy fills in those that are only None here, which keeps the struct's order
         "x_maps": _x_maps(problem, tiling) if a.by_tma else None,
         "gain_map": None,
@@ -120,7 +106,7 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
         "taps": problem.taps and problem.taps.record(x),
         "channels": problem.channels and _channels(problem, problem.channels),
         "residual": problem.residual and view("ResidualView", problem.residual, general=True),
-        "out": None if tma_stores and not grouped else view("OutView", problem.out, general=True),
+        "out": None if tma_stores and not grouped else out,
         "segments": segments,
         **{f"operand{index}": record for index, record in enumerate(operand_views(problem, shape))},
         "numbers": [Number(slot) for slot in range(len(problem.program.numbers))],

@@ -90,6 +90,7 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
     pipeline, mma_columns = pipeline_of(variant)[0], shape.rows if shape.swap_ab else shape.columns
     generated = (
         pipeline.source(),
+        f"#define XBATCH {shape.xbatch}\n#define XFLIGHT {shape.xflight}",
         *variant.b.mma_sources(problem.x.dtype, mma_columns, shape.swap_ab, variant.a.in_registers),
         problem.program.source(len(problem.operands)),
         _config(problem, variant),

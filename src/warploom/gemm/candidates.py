@@ -7,7 +7,7 @@ from warploom.gemm.policies.operand_a import for_norm
 from warploom.gemm.problem import Problem, most_row_tiles
 from warploom.gemm.shapes import SEVENTHS, SMALL_M, TUNABLE, Shape
 from warploom.gemm.tiles import SPLITS, Tiling, Variant, pipeline_of
-from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB
+from warploom.gemm.wgmma import MMA_ROWS, SLAB
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.target import Target
 
@@ -116,9 +116,9 @@ def _tilings(problem: Problem, variant: Variant, target: Target) -> Iterator[Til
     tile_columns = sum(ceil_div(segment.width, variant.tile_columns) for segment in problem.segments)
     density = variant.b.density(problem.segments, problem.depth)
     k_tiles = max(1, round(ceil_div(problem.depth, variant.tile_depth) * density))
-    prefetch = _prefetch_bytes(problem, shape) / (variant.b_lines * LINE_BYTES)
+    prefetch = _prefetch_bytes(problem, shape) / variant.b_bytes
     for high, wide in shapes.CLUSTERS[problem.schedule] if variant.multicasts else [(1, 1)]:
-        if high > tile_rows or wide > tile_columns:
+        if high > (tile_rows if variant.b.multicasts else 1) or wide > tile_columns:
             continue
         unit_rows, unit_columns = ceil_div(tile_rows, high), ceil_div(tile_columns, wide)
         most_rows = most_row_tiles(problem.x.rows, problem.experts, shape.rows) if problem.grouped else unit_rows

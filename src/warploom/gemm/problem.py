@@ -56,7 +56,7 @@ class Problem:
 
     @cached_property
     def b(self) -> OperandB:
-        return self.policy.specialise(self.weights, self.depth)
+        return self.policy.specialise(self.segments, self.depth)
 
     @property
     def schedule(self) -> str:

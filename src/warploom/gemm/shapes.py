@@ -26,6 +26,8 @@ class Shape(NamedTuple):
     small_m: bool = False
     stages: int = MAX_STAGES  # at most
     b_first: bool = False  # large M, but with B on wgmma's 64-row side as for small M
+    xflight: int = 1
+    xbatch: int = 4
 
     @property
     def swap_ab(self) -> bool:
@@ -75,6 +77,10 @@ PROMOTED = (
 COMPRESSED = tuple(
     Shape(rows, columns, groups, k_blocks=2, b_first=True)
     for rows, columns, groups in ((128, 256, 2), (128, 128, 2), (64, 256, 2), (64, 128, 2), (64, 128, 1), (64, 64, 1))
+)
+DEQUANTISED = tuple(
+    Shape(rows, columns, groups, b_first=True)
+    for rows, columns, groups in ((256, 128, 2), (128, 256, 2), (128, 128, 2), (64, 256, 2), (64, 128, 2), (64, 128, 1))
 )
 # Few blocks read each tile of an expert's weight, so L2's bandwidth binds, and large tiles gain more than usual.
 GROUPED = (

@@ -36,6 +36,8 @@ class Variant(NamedTuple):
     @property
     def in_flight(self) -> int:
         """wgmma groups that stay unfinished from one iteration of the mainloop to the next."""
+        if self.b.dequantises:
+            return self.shape.xflight
         return 0 if self.shape.swap_ab or self.b.promote or self.a.in_registers else 1
 
     @property
@@ -51,9 +53,9 @@ class Variant(NamedTuple):
         return self.shape.k_blocks * (LINE_BYTES // self.b.activations.itemsize if self.b.activations else SLAB)
 
     @property
-    def b_lines(self) -> int:
+    def b_bytes(self) -> int:
         """In a stage."""
-        return self.shape.columns * self.shape.k_blocks // self.b.compression
+        return self.b.buffers(self.shape)[0].nbytes
 
     @property
     def tile_columns(self) -> int:
@@ -125,8 +127,7 @@ class Tiling(NamedTuple):
 def _declare(variant: Variant, epilogue_stages: int) -> Pipeline:
     shape, a, b, consumer = variant.shape, variant.a, variant.b, variant.consumer
     producer = Role("Producer", GROUP_WARPS if variant.gathers else 1)
-    a_buffers, row_sums, b_buffers = a.buffers(shape), a.row_sums(shape), b.buffers(variant.b_lines)
-    b_tile = Buffer("BTile", variant.b_lines * LINE_BYTES)
+    a_buffers, row_sums, (b_tile, *b_buffers) = a.buffers(shape), a.row_sums(shape), b.buffers(shape)
     boxes = epilogue_stages * WARP_ROWS * variant.box_columns * variant.out_bytes
     staging = [Buffer("Staging", consumer.warps * (boxes + variant.channels * shape.columns * TERM_BYTES))]
     staging = [] if shape.swap_ab else staging

@@ -69,13 +69,14 @@ class Traversal(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """A TMA descriptor of a matrix, whose address each call supplies. Boxes are swizzled by their width in bytes."""
+    """A TMA descriptor of a matrix, whose address each call supplies."""
 
     matrix: Layout
     box_rows: int  # 0 for a map that this launch never uses, which then costs a call nothing
     box_columns: int
     box_outer: tuple[int, ...] = ()  # the box's further sizes, outermost first, for a tensor of more than two axes
     traversal: Traversal | None = None  # for [images, height, width, channels], whose boxes' rows it picks
+    swizzled: bool = True  # by the boxes' width in bytes
 
     @property
     def axes(self) -> list[tuple[int, int]]:

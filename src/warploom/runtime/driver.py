@@ -17,6 +17,7 @@ from warploom.runtime.target import describe
 from warploom.runtime.versions import GREEN_CONTEXT_DRIVER, PDL_DRIVER, cuda_version, dotted
 
 _SWIZZLES = {
+    0: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
     64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -25,6 +26,7 @@ _MAP_TYPES = {  # TMA only moves bits
     1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    8: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64,
 }
 _MAX_STREAMS = 256
 _replace_address, _launch_kernel = cu.cuTensorMapReplaceAddress, cu.cuLaunchKernelEx
@@ -91,7 +93,7 @@ def _encode(spec: TensorMap, address: int) -> bytes:
         *extents,
         [cu.cuuint32_t(step) for step in steps],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        _SWIZZLES[spec.box_columns * size],
+        _SWIZZLES[spec.box_columns * size * spec.swizzled],
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

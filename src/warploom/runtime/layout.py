@@ -49,6 +49,12 @@ class Layout(NamedTuple):
         shape[axis] = length
         return self._replace(shape=tuple(shape), offset=self.offset + start * self.strides[axis] * self.dtype.itemsize)
 
+    def view(self, dtype: torch.dtype) -> "Layout":
+        """As Tensor.view, in a wider dtype."""
+        ratio, (*outer, width) = dtype.itemsize // self.dtype.itemsize, self.shape
+        strides = (*(stride // ratio for stride in self.strides[:-1]), 1)
+        return self._replace(shape=(*outer, width // ratio), strides=strides, dtype=dtype)
+
     def transposed(self) -> "Layout":
         """With its last two axes swapped."""
         shape, strides = ((*each[:-2], *each[:-3:-1]) for each in (self.shape, self.strides))

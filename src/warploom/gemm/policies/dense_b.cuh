@@ -12,15 +12,16 @@ struct NoScales {
   INLINE float apply(float sum, int block, int i) const { return sum; }  // to that accumulator, after the mainloop
 };
 
-// A stage has K_BLOCKS lines of each row, and each of those holds LINE of its stored elements. A gated B has its parts
-// in turn within each. TRANSPOSED, it is stored [K, N], and comes in squares.
-template <class C, bool TRANSPOSED = false, int K_BLOCKS = C::Tile::K_BLOCKS, int LINE = C::Tile::K_BLOCK>
+// A stage has K_BLOCKS lines of each row, and each of those holds LINE of its stored elements in BYTES. A gated B has
+// its parts in turn within each. TRANSPOSED, it is stored [K, N], and comes in squares.
+template <class C, bool TRANSPOSED = false, int K_BLOCKS = C::Tile::K_BLOCKS, int LINE = C::Tile::K_BLOCK,
+          int BYTES = LINE_BYTES>
 struct DenseB : C::Mma::template Operand<BTile, C::Tile::PARTS * C::Tile::N * LINE_BYTES, TRANSPOSED> {
   using Scales = NoScales;
   static constexpr bool BY_TMA = true, WHOLE_BOXES = TRANSPOSED;
   static constexpr int N = C::Tile::N, PARTS = C::Tile::PARTS, BOX_ROWS = TRANSPOSED ? LINE : N;
-  static constexpr int PART_BYTES = N * LINE_BYTES, K_BLOCK_BYTES = PARTS * PART_BYTES;
-  static constexpr int ROW_BYTES = PARTS * K_BLOCKS * LINE_BYTES;  // that a stage loads for a column of the result
+  static constexpr int PITCH = BYTES, PART_BYTES = N * PITCH, K_BLOCK_BYTES = PARTS * PART_BYTES;
+  static constexpr int ROW_BYTES = PARTS * K_BLOCKS * PITCH;  // that a stage loads for a column of the result
 
   INLINE explicit DenseB(WarpPlace place) : DenseB::Operand{place.group.column} {}
 
@@ -32,7 +33,7 @@ struct DenseB : C::Mma::template Operand<BTile, C::Tile::PARTS * C::Tile::N * LI
     UNROLL for (int k_block = 0; k_block < K_BLOCKS; k_block++) UNROLL for (int part = 0; part < PARTS; part++) {
       const TensorMap& map = load.a.weight_maps[tile.segment][part][static_cast<int>(load.b_edge)];
       const int k = ((tile.first_k_tile + i) * K_BLOCKS + k_block) * LINE;
-      const u32 to = k_block * K_BLOCK_BYTES + part * PART_BYTES + load.b_row * LINE_BYTES;
+      const u32 to = k_block * K_BLOCK_BYTES + part * PART_BYTES + load.b_row * PITCH;
       if constexpr (TRANSPOSED) {
         UNROLL for (int square = 0; square < N / LINE; square++)
           if (const int column = tile.column + square * LINE; column < load.width)

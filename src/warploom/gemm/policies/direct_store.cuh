@@ -1,26 +1,38 @@
 // Epilogue: from registers to the result, for swapped operands. A thread's accumulators are then the transpose of its
-// results, and a pair is two neighbouring rows of one column.
+// results, and come in pieces of two rows by WIDTH neighbouring columns.
 #pragma once
 #include "gemm/epilogue.cuh"
 
 template <class C, class Output, bool READ_AHEAD> struct DirectStore {
   using Mma = C::Mma;
   using Prefetch = EpiloguePrefetch<C>;
-  static constexpr int PAIRS = Mma::VALUES / 2, PAIRS_AT_ONCE = C::Tile::SMALL_M ? PAIRS : 4;
-  using Inputs = EpilogueInputs<C, 1>[Mma::PART_BLOCKS][PAIRS_AT_ONCE];
+  static constexpr int WIDTH = C::B::DEQUANTISES ? 2 : 1, PIECES = Mma::VALUES / (2 * WIDTH);
+  static constexpr int PIECES_AT_ONCE = C::Tile::SMALL_M ? PIECES : 4;
+  using Inputs = EpilogueInputs<C, WIDTH>[Mma::PART_BLOCKS][PIECES_AT_ONCE];
 
   INLINE explicit DirectStore(const Pipe&) {}
 
-  static INLINE void each_pair(Coord origin, int first, auto use) {
-    UNROLL for (int b = 0; b < Mma::PART_BLOCKS; b++) UNROLL for (int pair = 0; pair < PAIRS_AT_ONCE; pair++) {
-      const AccumulatorCoord coord = Mma::coord_of(b, 2 * (first + pair));
-      use(b, pair, origin.row + coord.row, origin.column + coord.column);
+  static INLINE void each_piece(Coord origin, int first, auto use) {
+    UNROLL for (int b = 0; b < Mma::PART_BLOCKS; b++) UNROLL for (int piece = 0; piece < PIECES_AT_ONCE; piece++) {
+      const AccumulatorCoord coord = Mma::coord_of(b, 2 * WIDTH * (first + piece));
+      use(b, piece, origin.row + coord.row, origin.column + coord.column);
     }
   }
   static INLINE void read(const Arguments& a, const Segment& segment, Coord origin, int first, Inputs& inputs) {
-    each_pair(origin, first, [&](int b, int pair, int row, int column) {
-      inputs[b][pair].read(a, segment, {row, row + 1}, column);
+    each_piece(origin, first, [&](int b, int piece, int row, int column) {
+      inputs[b][piece].read(a, segment, {row, row + 1}, column);
     });
+  }
+  static INLINE void write(const Arguments& a, const Segment& segment, int row, int column, const auto& results) {
+    Output* const start = row_start(a.out, row);
+    if constexpr (!OutView::VECTORS) {
+      UNROLL for (int i = 0; i < WIDTH; i++)
+        if (column + i < segment.width) *element(a.out, start, segment.column + column + i) = narrow<Output>(results[i]);
+    } else if (column < segment.width) {
+      void* const to = start + segment.column + column;
+      if constexpr (SAME<Output, float>) *static_cast<float2*>(to) = {results[0], results[1]};
+      else *static_cast<u32*>(to) = narrow_pair<Output>(results[0], results[1]);
+    }
   }
 
   static INLINE void prepare(const Arguments& a, const WorkTile& tile, Coord origin, Inputs& inputs) {
@@ -37,14 +49,17 @@ template <class C, class Output, bool READ_AHEAD> struct DirectStore {
 
   static INLINE void store(const Arguments& a, const auto& acc, const WorkTile& tile, Coord origin, Inputs& inputs) {
     const Segment& segment = a.segments[tile.segment];
-    UNROLL for (int first = 0; first < PAIRS; first += PAIRS_AT_ONCE) {
+    UNROLL for (int first = 0; first < PIECES; first += PIECES_AT_ONCE) {
       if (!READ_AHEAD) read(a, segment, origin, first, inputs);
-      each_pair(origin, first, [&](int b, int pair, int row, int column) {
+      each_piece(origin, first, [&](int b, int piece, int row, int column) {
         UNROLL for (int i = 0; i < 2; i++) {
-          const auto sum = [&](int part) { return acc[part * Mma::PART_BLOCKS + b][2 * (first + pair) + i]; };
-          const float result = inputs[b][pair].result(a, i, 0, sum);
-          if (row + i < tile.end && column < segment.width)
-            *element(a.out, row_start(a.out, row + i), segment.column + column) = narrow<Output>(result);
+          float results[WIDTH];
+          UNROLL for (int j = 0; j < WIDTH; j++) {
+            const int value = 2 * (WIDTH * (first + piece) + j) + i;
+            const auto sum = [&](int part) { return acc[part * Mma::PART_BLOCKS + b][value]; };
+            results[j] = inputs[b][piece].result(a, i, j, sum);
+          }
+          if (row + i < tile.end) write(a, segment, row + i, column, results);
         }
       });
     }

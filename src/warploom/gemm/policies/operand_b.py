@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from warploom.gemm import shapes
 from warploom.gemm.shapes import Shape
-from warploom.gemm.wgmma import SLAB, mma_source
+from warploom.gemm.wgmma import LINE_BYTES, SLAB, WARP_ROWS, mma_source
 from warploom.pipeline import Buffer
 from warploom.runtime.arguments import Address, Long, TensorMap, view
 from warploom.runtime.integers import ceil_div
@@ -35,6 +35,11 @@ class Segment(NamedTuple):
         return [part[0] for part in self.parts]
 
 
+def box_heights(height: int, rows: int) -> tuple[int, int]:
+    """Of whole boxes of so many rows, and of a last one that is lower."""
+    return rows * (height >= rows), height % rows
+
+
 @dataclass(frozen=True)
 class OperandB:
     """B as the tensor cores take it, in rows that TMA can address. Subclasses say how they differ."""
@@ -44,6 +49,7 @@ class OperandB:
     compression: ClassVar = 1  # K blocks of A that one line of B spans
     schedule: ClassVar = "Persistent"  # in C++, and a key of shapes.CLUSTERS
     by_tma: ClassVar = True
+    multicasts: ClassVar = True  # whether blocks can share its tiles
     transposed: ClassVar = False
     dequantises: ClassVar = False  # in the consumers' registers, which leaves them no time for other work
     fuses_norm: ClassVar = True
@@ -54,8 +60,8 @@ class OperandB:
 
     promote: bool = False  # each K block's sums are added up in fp32
 
-    def specialise(self, weights: Sequence[Layout], depth: int) -> "OperandB":
-        """The policy for values that lie so."""
+    def specialise(self, segments: Sequence[Segment], depth: int) -> "OperandB":
+        """The policy for parts that lie so."""
         return self
 
     def shapes(self, small: Shape) -> tuple[Shape, ...]:
@@ -70,9 +76,16 @@ class OperandB:
         """The share of its K tiles that a tile takes, on average."""
         return 1
 
-    def buffers(self, lines: int) -> list[Buffer]:
-        """What a stage holds beside so many lines of values."""
-        return []
+    def buffers(self, shape: Shape) -> list[Buffer]:
+        """What a stage holds of it."""
+        return [Buffer("BTile", shape.columns * shape.k_blocks * LINE_BYTES // self.compression)]
+
+    def maps(self, part: tuple[Layout, ...], shape: Shape, columns: int, sharers: int) -> list[TensorMap]:
+        """For tiles of so many columns, of which each sharer loads its share. See Edge in gemm/common.cuh."""
+        weight, stacked = part[0], len(part[0].shape) == 3
+        line = min(LINE_BYTES, shape.k_blocks * LINE_BYTES // self.compression) // weight.dtype.itemsize
+        heights = box_heights(weight.shape[-2] if stacked else weight.rows, columns // sharers)
+        return [TensorMap(weight, height, line, (1,) * stacked) for height in heights]
 
     def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
         """The C++ type's arguments, after the Config."""
@@ -100,7 +113,8 @@ class Dense(OperandB):
 
     tunable = True
 
-    def specialise(self, weights: Sequence[Layout], depth: int) -> OperandB:
+    def specialise(self, segments: Sequence[Segment], depth: int) -> OperandB:
+        weights = [weight for segment in segments for weight in segment.weights]
         if all(weight.strides[-1] != 1 and _addressable(weight.transposed()) for weight in weights):
             return Transposed()
         return self if all(map(_addressable, weights)) else Gathered()
@@ -119,6 +133,9 @@ class Transposed(Dense):
 
     def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
         return {"TRANSPOSED": True}
+
+    def maps(self, part: tuple[Layout, ...], shape: Shape, columns: int, sharers: int) -> list[TensorMap]:
+        return [TensorMap(part[0].transposed(), SLAB // sharers, SLAB, (1,) * (len(part[0].shape) == 3))]
 
 
 class Gathered(Dense):
@@ -144,6 +161,9 @@ class Packed(OperandB):
 
     def shapes(self, small: Shape) -> tuple[Shape, ...]:
         """A small-M stage holds 16 KiB of it, as of a dense one. Only wgmma's 64-row side can be compressed."""
+        if self.dequantises:
+            small = small._replace(columns=128, groups=128 // small.columns, k_blocks=self.compression, xflight=0)
+            return small, small._replace(rows=shapes.TALLER_ROWS), *shapes.DEQUANTISED
         small = small._replace(k_blocks=small.k_blocks * self.compression)
         large = shapes.COMPRESSED if self.compression > 1 else shapes.PROMOTED if self.promote else shapes.TILED
         return small, small._replace(rows=shapes.TALLER_ROWS), *large
@@ -160,10 +180,55 @@ class Scaled(Packed):
 
 
 class Dequantised(Scaled):
-    """INT8 with a scale for each row, by a 16-bit A."""
+    """INT8 or FP8 with a scale for each row, by a 16-bit A."""
 
-    name, compression, dequantises = "DequantisedB", 2, True
-    mma_time, small_m_time = 1.25, 0.3
+    name, compression, dequantises = "EightBitB", 2, True
+    mma_time, small_m_time = 1.05, 0.3
+
+    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
+        return {"Value": segments[0].weights[0].dtype}
+
+
+@dataclass(frozen=True)
+class FourBit(Packed):
+    """In strips of a warp's rows, with a scale for each group of a row's columns. See four_bit_b.cuh."""
+
+    compression, dequantises, multicasts = 4, True, False
+    mma_time, small_m_time = 1.05, 0.3
+    UNIT_WORDS, BOX_UNITS = 64, 4  # a strip's K block in TMA's widest elements, and how many a box can span
+
+    group: int = 32
+    zeros: bool = False
+    scales: torch.dtype = torch.uint8
+
+    def specialise(self, segments: Sequence[Segment], depth: int) -> OperandB:
+        return replace(self, scales=segments[0].parts[0][1].dtype)
+
+    def _groups(self, shape: Shape) -> int:
+        """In a stage. Fewer than two would leave a box of zero points unaligned."""
+        return max(2, shape.k_blocks * SLAB // self.group)
+
+    def buffers(self, shape: Shape) -> list[Buffer]:
+        groups = shape.columns * self._groups(shape) * (self.scales.itemsize + self.zeros)
+        return [Buffer("BTile", super().buffers(shape)[0].nbytes + groups)]
+
+    def maps(self, part: tuple[Layout, ...], shape: Shape, columns: int, sharers: int) -> list[TensorMap]:
+        data, *others = part
+        boxes = [(data.view(torch.int64), min(shape.k_blocks, self.BOX_UNITS) * self.UNIT_WORDS)]
+        boxes += [(other, self._groups(shape) * WARP_ROWS) for other in others]
+        outer = (1,) * (len(data.shape) == 3)
+        return [TensorMap(each, columns // WARP_ROWS, width, outer, swizzled=False) for each, width in boxes]
+
+    def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
+        return {"GROUP": self.group, "Scale": self.scales, "ZEROS": self.zeros}
+
+
+class Int4(FourBit):
+    name = "Int4B"
+
+
+class Mxfp4(FourBit):
+    name = "Mxfp4B"
 
 
 class Fp8(Scaled):
@@ -181,7 +246,7 @@ class Int8(Fp8):
 
     activations = torch.int8
 
-    def specialise(self, weights: Sequence[Layout], depth: int) -> OperandB:
+    def specialise(self, segments: Sequence[Segment], depth: int) -> OperandB:
         return Int8(promote=depth > LONGEST_EXACT)
 
 
@@ -209,8 +274,9 @@ class TwoFour(Packed):
     name, compression, mma_time = "TwoFourB", 2, 0.8
     METADATA_BYTES = 16  # for a line of values
 
-    def buffers(self, lines: int) -> list[Buffer]:
-        return [Buffer("Metadata", lines * self.METADATA_BYTES)]
+    def buffers(self, shape: Shape) -> list[Buffer]:
+        (values,) = super().buffers(shape)
+        return [values, Buffer("Metadata", values.nbytes // LINE_BYTES * self.METADATA_BYTES)]
 
     def mma_sources(self, dtype: torch.dtype, columns: int, swap_ab: bool, a_in_registers: bool) -> list[str]:
         names = "wgmma_lower", "wgmma_upper"

@@ -19,8 +19,8 @@ template <class C, class T, class Accumulator, bool SWAPPED, int BLOCK_COUNT, in
   using Accumulators = float[BLOCKS][VALUES];
 
   static INLINE WarpPlace place() {
-    const int warp = SWAP_AB ? Consumer::warp() : Consumer::warp_in_team();
-    const int group = Tile::SMALL_M ? 0 : warp / GROUP_WARPS * PART_BLOCKS * MMA_ROWS;
+    const int warp = SWAP_AB && Consumer::TEAMS == 1 ? Consumer::warp() : Consumer::warp_in_team();
+    const int group = Tile::SMALL_M && Consumer::WARPS == GROUP_WARPS ? 0 : warp / GROUP_WARPS * PART_BLOCKS * MMA_ROWS;
     if constexpr (SWAP_AB) return {{0, group}, warp, 0};
     else return {{group, 0}, warp, group + warp % GROUP_WARPS * WARP_ROWS};
   }
@@ -29,7 +29,8 @@ template <class C, class T, class Accumulator, bool SWAPPED, int BLOCK_COUNT, in
     return {tile.row + place.row, tile.column + place.group.column + SWAP_AB * (place.warp % GROUP_WARPS * WARP_ROWS)};
   }
   static INLINE AccumulatorCoord coord_of(int block, int i) {
-    const int down = i / 2 % 2 * PATCH_HALF + patch_row(), across = i / PATCH_VALUES * PATCH_COLUMNS;
+    const int half = i / 2 % 2, across = i / PATCH_VALUES * PATCH_COLUMNS;
+    const int down = C::B::DEQUANTISES ? 2 * patch_row() + half : half * PATCH_HALF + patch_row();
     if (SWAP_AB) return {block / PART_BLOCKS, across + patch_column() + i % 2, block % PART_BLOCKS * MMA_ROWS + down};
     return {across / Tile::N, block * MMA_ROWS + down, across % Tile::N + patch_column() + i % 2};
   }
@@ -38,6 +39,7 @@ template <class C, class T, class Accumulator, bool SWAPPED, int BLOCK_COUNT, in
   // block b - 1, except where it starts B's next part.
   template <class Buffer, u32 K_BLOCK_BYTES, bool TRANSPOSED = false, int ROW_BYTES = LINE_BYTES> struct Operand {
     static constexpr bool THREADS_READ = false;  // whether the consumers' own loads read the stage, and not only wgmma
+    static constexpr bool DEQUANTISES = false;   // see dequantised_b.cuh
     static constexpr int ROW_MMAS = K_BLOCK_MMAS * ROW_BYTES / LINE_BYTES;
     int first_row;
 
@@ -80,10 +82,16 @@ template <class C, class T, class Accumulator, bool SWAPPED, int BLOCK_COUNT, in
 
   template <class Left>
   INLINE void iterate(auto& acc, StageReader& stages, const Iteration& now, Left& left, auto& right, const auto&) {
-    left.multiply(acc, now, right);
-    mma_wait<IN_FLIGHT>();
-    if (Left::THREADS_READ) stages.release(now.stage);
-    else if (now.index >= IN_FLIGHT) stages.release_after_mma(IN_FLIGHT ? behind : now.stage);
+    if constexpr (Left::DEQUANTISES) {
+      // What the threads loaded from a stage has been through the MMAs that are waited for, so it needs no fence.
+      left.multiply(acc, now, right, [&] { if (IN_FLIGHT && now.index) stages.release_after_mma(behind); });
+      if (!IN_FLIGHT) mma_wait<0>(), stages.release_after_mma(now.stage);
+    } else {
+      left.multiply(acc, now, right);
+      mma_wait<IN_FLIGHT>();
+      if (Left::THREADS_READ) stages.release(now.stage);
+      else if (now.index >= IN_FLIGHT) stages.release_after_mma(IN_FLIGHT ? behind : now.stage);
+    }
     behind = now.stage;
   }
   INLINE void drain(auto& acc, StageReader& stages, const WorkTile& tile) {
