@@ -65,10 +65,12 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
 class InputProcessor:
     def __init__(self, config: Any, generation: Any, codec: Codec | str, context: int, cache_tokens: int) -> None:
         """generation: the model's generation_config. codec: or why there is none."""
-        self.defaults, self.vocabulary, self.context = Defaults(generation), config.vocab_size, context
+        text = config.get_text_config()  # a multimodal model's own eos_token_id comes first
+        self.defaults, self.vocabulary, self.context = Defaults(generation), text.vocab_size, context
         self.codec, self.why_no_codec = codec if isinstance(codec, Codec) else None, codec
         self.limits = {"the model's context is": context, "kv_cache_bytes holds": cache_tokens}
-        name, eos = "the model's eos_token_id", self.defaults.keys.get("eos_token_id", config.eos_token_id)
+        eos = getattr(config, "eos_token_id", text.eos_token_id)
+        name, eos = "the model's eos_token_id", self.defaults.keys.get("eos_token_id", eos)
         eos = eos.tolist() if hasattr(eos, "tolist") else eos
         eos = [eos] if isinstance(eos, int) else [] if eos is None else listed(name, eos, "token ids")
         self.eos = frozenset(whole(name, token, -1) for token in eos)

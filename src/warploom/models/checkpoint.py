@@ -49,6 +49,8 @@ class Checkpoint:
         """On the CPU fp32, in which the references compute. On a GPU fp16 only if the model is known to fit it."""
         if self._dtype or self.device.type != "cuda":
             return self._dtype or torch.float32
+        if self.spec.overflows_fp16:
+            return torch.bfloat16
         if self.config.dtype is not None:
             return torch.float16 if self.config.dtype == torch.float16 else torch.bfloat16
         dtypes = {stored.dtype for stored in self._stored.values()}
@@ -117,7 +119,7 @@ class Checkpoint:
         keys = self.importer.keys(name) if self.importer else []
         return keys if any(key in stored for key in keys if key != name) else [name]
 
-    def _matrix(self, name: str, shape: tuple[int, ...], opened: Callable[[str], Any]) -> Weight:
+    def _matrix(self, name: str, shape: tuple[int, ...], opened: Callable[[str], Any], fp32: bool = False) -> Weight:
         keys = self._keys(name, self._stored)
         tensors = [opened(file).get_tensor(key) for file, key, _ in map(self._stored.__getitem__, keys)]
         values, what = tensors[0], f"cannot load the weights of {self.name}: {self._stored[keys[0]].key}"
@@ -131,7 +133,8 @@ class Checkpoint:
         if values.element_size() == 1 or not values.is_floating_point():
             scales = self.importer.keys(name)[-1].rpartition(".")[2] if self.importer else "quantization_config"
             raise ValueError(f"{what} is {values.dtype}, and has no {scales}")
-        return values.to(self.dtype, copy=self.device.type == "cpu")  # or the engine would run on the file itself
+        dtype = torch.float32 if fp32 else self.dtype
+        return values.to(dtype, copy=self.device.type == "cpu")  # or the engine would run on the file itself
 
     def read(self, param: Param) -> Weight:
         """Into the host's memory."""
@@ -140,7 +143,7 @@ class Checkpoint:
             if names != [[param.name]]:
                 part = shape[1] // len(param.expert_parts), shape[2]
                 return stacked([[self._matrix(name, part, opened) for name in row] for row in names], self.dtype)
-            weight = self._matrix(param.name, shape, opened)
+            weight = self._matrix(param.name, shape, opened, param.fp32)
         return dequantized(weight, self.dtype) if param.name == self._embedding else weight
 
     def is_tied(self) -> bool:

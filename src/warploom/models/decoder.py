@@ -1,5 +1,6 @@
 """A loaded model's forward pass, whole or on one of several ranks."""
 
+import weakref
 from itertools import zip_longest
 from typing import Any
 
@@ -9,8 +10,11 @@ from torch import Tensor
 from warploom.comm.api import Communicator
 from warploom.models.loader import Model
 from warploom.models.shard import Vocabulary
-from warploom.models.spec import Batch, Sublayer, projection
-from warploom.ops.norm.api import Norm
+from warploom.models.spec import Batch, Site, projection
+
+
+def _soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return torch.tanh(logits / cap) * cap
 
 
 class Decoder:
@@ -20,39 +24,49 @@ class Decoder:
         spec, weights, self.shard = model
         self.embedding, self.vocabulary = weights[spec.embedding.name], spec.vocabulary
         self.kv_shapes = spec.state_specs(self.shard)
-        self.head = projection(weights, spec.head, norm=spec.norm.bind(weights))
-        self.sublayers: list[tuple[Norm, Sublayer]] = []
-        tables = {rope: rope.tables(positions, model.device) for rope in {layer.rope for layer in spec.layers}}
-        for index, layer in enumerate(spec.layers):
-            own = layer.own(weights)
-            mixer = layer.mixer.bind(layer.mixer.own(own), index, tables[layer.rope])
-            ffn = layer.ffn.bind(layer.ffn.own(own), self.shard)
-            self.sublayers += (layer.mixer_norm.bind(own), mixer), (layer.ffn_norm.bind(own), ffn)
+        capped = {} if spec.softcap is None else {"epilogue": _soft_cap, "operands": (float(spec.softcap),)}
+        self.head = projection(weights, spec.head, norm=spec.norm.bind(weights), **capped)
+        ropes = [layer.rope for layer in spec.layers]
+        tables = {rope: rope.tables(positions, model.device, spec.context) if rope else None for rope in set(ropes)}
+        this = weakref.proxy(self)  # a cycle would hold the weights until the next collection
+        sites = [Site(index, tables[rope], self.shard, lambda x: this.reduce(x)) for index, rope in enumerate(ropes)]
+        self.embed, self.steps = spec.bind(weights, sites)
+
+    def reduce(self, partial: Tensor) -> Tensor:
+        return partial
 
     def __call__(self, batch: Batch, hidden: Tensor) -> None:
         """Leaves the last layer's result in `hidden` [tokens, width], for the head."""
-        torch.index_select(self.embedding, 0, batch.tokens, out=hidden)
-        for norm, sublayer in self.sublayers:
-            sublayer(hidden, batch, norm, hidden, hidden)
+        self.embed(batch.tokens, hidden)
+        for step in self.steps:
+            step(hidden, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
 
 
 class ShardedDecoder(Decoder):
-    """An all-reduce sums each sublayer's partial results, adds the residual and applies the next norm.
+    """An all-reduce sums each sublayer's partial results. It also adds the residual and applies the next norm, unless
+    a post-norm comes between.
 
     Until it is given a communicator it meets no peer: it launches all its own kernels, for meaningless results.
     """
 
     comm: Communicator | None = None
 
+    def reduce(self, partial: Tensor) -> Tensor:
+        if self.comm:
+            self.comm.all_reduce(partial)
+        return partial
+
     def __call__(self, batch: Batch, hidden: Tensor) -> None:
-        x: Any = torch.index_select(self.embedding, 0, batch.tokens, out=hidden)
+        if self.steps[0].post_norm:
+            return super().__call__(batch, hidden)
+        x: Any = self.embed(batch.tokens, hidden)
         residual, out = hidden, torch.empty_like(hidden)  # they alternate, and each layer ends in `hidden`
-        (first_norm, *next_norms), sublayers = zip(*self.sublayers, strict=True)
-        for index, (sublayer, next_norm) in enumerate(zip_longest(sublayers, next_norms)):
-            x = sublayer(x, batch, None if index else first_norm, None, out)
+        first_norm, *next_norms = (step.norm for step in self.steps)
+        for index, (step, next_norm) in enumerate(zip_longest(self.steps, next_norms)):
+            x = step.sublayer(x, batch, None if index else first_norm, None, out)
             if self.comm:
                 x = self.comm.all_reduce(x, residual=residual, norm=next_norm).normed
             residual, out = out, residual

@@ -1,58 +1,78 @@
 """Mixers and feed-forward blocks: each is a record of its weights, and binds them to operators."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from warploom.models.shard import Experts, KvHeads, Shard
-from warploom.models.spec import Batch, Ffn, KvSpec, Linear, Mixer, Param, RmsNorm, Sublayer, Weights, projection
-from warploom.ops.attention.rope import Rope
+from warploom.models.shard import Experts, KvHeads, QueryHeads, Shard
+from warploom.models.spec import Batch, Ffn, KvSpec, Linear, Mixer, Param, RmsNorm, Site, Sublayer, Weights, projection
+from warploom.models.weights import blocks
 from warploom.ops.moe.api import moe, route
 from warploom.ops.norm.api import Norm
 from warploom.runtime.precision import exact_dtype
 
 _GATE_UP, _DOWN = "experts.gate_up_proj", "experts.down_proj"
 
+Project = Callable[[Tensor, Norm | None], Sequence[Any]]  # from (x, norm) to q, k and v, each [tokens, heads, dim]
+
 
 @dataclass(frozen=True)
 class Attention(Mixer):
     """Grouped-query attention."""
 
-    qkv: tuple[Linear, ...]
+    qkv: tuple[Linear, ...]  # three, or one that is fused
     output: Linear
     kv: KvHeads
     head_dim: int
     scale: float
     window: int | None
     qk_norm: tuple[RmsNorm, ...]  # of each head of the queries and of the keys, or empty
+    _: KW_ONLY
+    softcap: float | None = None
+    sinks: bool = False
+
+    def contents(self) -> Iterator[Param]:
+        yield from super().contents()
+        if self.sinks:
+            heads = cast(QueryHeads, self.output.inputs).heads
+            yield Param("sinks", (QueryHeads(heads, heads, self.kv),))
 
     def state_spec(self, shard: Shard) -> KvSpec:
         return KvSpec(len(self.kv.part(shard)) // self.head_dim, self.head_dim)
 
-    def bind(self, weights: Weights, index: int, rope: Rope) -> Sublayer:
-        qkv, output = projection(weights, *self.qkv), projection(weights, self.output)
-        heads = [weights[layer.weight].shape[0] // self.head_dim for layer in self.qkv]
-        qk_norm = (self.qk_norm[0].bind(weights), self.qk_norm[1].bind(weights)) if self.qk_norm else None
+    def project(self, weights: Weights, site: Site) -> Project:
+        qkv = projection(weights, *self.qkv)
+        heads = [block.shape[0] // self.head_dim for block in blocks(*(weights[layer.weight] for layer in self.qkv))]
+        return lambda x, norm: qkv(x, norm=norm).view(len(x), sum(heads), -1).split(heads, 1)
+
+    def options(self, weights: Weights, site: Site) -> dict[str, Any]:
+        """For `wl.paged_attention`."""
+        qk_norm = tuple(norm.bind(weights) for norm in self.qk_norm) or None
+        scoring = {"scale": self.scale, "window": self.window, "softcap": self.softcap, "sinks": weights.get("sinks")}
+        return {"qk_norm": qk_norm, "rope": site.rope, **scoring}
+
+    def bind(self, weights: Weights, site: Site) -> Sublayer:
+        project, options = self.project(weights, site), self.options(weights, site)
+        output = projection(weights, self.output)
 
         def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
-            q, k, v = qkv(x, norm=norm).view(len(x), sum(heads), -1).split(heads, 1)
-            attended = batch.attend(index, q, k, v, qk_norm=qk_norm, rope=rope, scale=self.scale, window=self.window)
-            return output(attended.flatten(1), residual=residual, out=out)
+            q, k, v = project(x, norm)
+            return output(batch.attend(site.index, q, k, v, **options).flatten(1), residual=residual, out=out)
 
         return run
 
 
 @dataclass(frozen=True)
 class Mlp(Ffn):
-    gate: Linear
-    up: Linear
+    gate_up: tuple[Linear, ...]  # two, or one that is fused
     down: Linear
     activation: str
 
     def bind(self, weights: Weights, shard: Shard) -> Sublayer:
-        gate_up = projection(weights, self.gate, self.up, activation=self.activation, gated=True)
+        gate_up = projection(weights, *self.gate_up, activation=self.activation, gated=True)
         down = projection(weights, self.down)
         return lambda x, batch, norm, residual, out: down(gate_up(x, norm=norm), residual=residual, out=out)
 

@@ -15,11 +15,13 @@ from warploom.models.families import FAMILIES, architectures, describe
 from warploom.models.spec import ModelSpec, Node, Param, RopeSpec, unsupported
 from warploom.ops.checksum.api import checksum
 from warploom.runtime.checks import FLOATS
-from warploom.torch_private.modules import children, hook_tables, hooks, parameters
+from warploom.torch_private.modules import buffers, children, hook_tables, hooks, parameters
 from warploom.torch_private.tensors import version
 
-# Fields of a spec, and the attributes in which Transformers' modules keep them.
-_ATTRIBUTES = {"eps": "variance_epsilon", "scale": "scaling", "top_k": "top_k", "renormalize": "norm_topk_prob"}
+# Attributes of Transformers' modules, and the fields of a spec that they give.
+_ATTRIBUTES = {"variance_epsilon": "eps", "eps": "eps", "scaling": "scale", "attn_logit_softcapping": "softcap"}
+_ATTRIBUTES |= {"top_k": "top_k", "norm_topk_prob": "renormalize"}
+_DROPOUTS = "p", "attention_dropout"
 
 
 class LiveModule:
@@ -32,14 +34,17 @@ class LiveModule:
         with torch.device("meta"):
             stock = type(module)(copy.deepcopy(self.config))
         _check_modules(module, stock)
-        self.spec: ModelSpec = _as_built(spec, module)
+        text = getattr(module.model, "language_model", module.model)
+        self._parts = nn.ModuleDict({"model": text, "lm_head": module.lm_head})  # under the spec's names
+        self.spec: ModelSpec = _as_built(spec, self._parts)
         first = module.get_input_embeddings().weight
         self.dtype, self.device = first.dtype, first.device
         self._check_weights()
-        _check_rotary(module.base_model.rotary_emb, spec.layers[0].rope)
+        for rope in filter(None, {layer.rope for layer in spec.layers}):
+            _check_rotary(text.rotary_emb, rope)
 
     def read(self, param: Param) -> Tensor:
-        return self.module.get_parameter(param.name).detach()
+        return attrgetter(param.name)(self._parts).detach()
 
     def is_tied(self) -> bool:
         return self.module.get_input_embeddings().weight is self.module.get_output_embeddings().weight
@@ -47,12 +52,13 @@ class LiveModule:
     def _check_weights(self) -> None:
         if self.device.type not in ("cpu", "cuda") or self.dtype not in FLOATS:
             raise unsupported(f"weights of {self.dtype} on {self.device}")
-        for name, shape in ((param.name, param.shape) for param in self.spec.params()):
-            if type(weight := attrgetter(name)(self.module)) is not nn.Parameter:
+        for param in self.spec.params():
+            name, shape = param.name, param.shape
+            if type(weight := attrgetter(name)(self._parts)) not in (nn.Parameter, Tensor):
                 raise unsupported(f"a weight that is a {type(weight).__name__}, as {name} is")
             if weight.shape != shape:
                 raise ValueError(f"{name} has shape {list(weight.shape)}, but the configuration's is {list(shape)}")
-            if (weight.dtype, weight.device) != (self.dtype, self.device):
+            if weight.dtype not in (self.dtype, param.fp32 and torch.float32) or weight.device != self.device:
                 raise ValueError(
                     f"{name} is {weight.dtype} on {weight.device}, but the embedding is {self.dtype} on {self.device}; "
                     "wl.Engine needs one dtype and one device"
@@ -67,7 +73,7 @@ def _as_built(spec: Any, parent: nn.Module) -> Any:
         return spec
     module = parent.get_submodule(spec.name)
     fields = {name: _as_built(value, module) for name, value in vars(spec).items()}
-    fields |= {name: getattr(module, at, fields[name]) for name, at in _ATTRIBUTES.items() if name in fields}
+    fields |= {name: getattr(module, at) for at, name in _ATTRIBUTES.items() if name in fields and hasattr(module, at)}
     if isinstance(module, nn.Linear):
         fields["bias"] = module.bias is not None
     return replace(spec, **fields)
@@ -99,16 +105,26 @@ def _check_modules(model: nn.Module, stock: nn.Module) -> None:
             raise unsupported(f"{_full_name(ours)} at {name}, where the configuration has {_full_name(theirs)}")
         if _is_hooked(found[name]):
             raise unsupported(f"the hook or replaced forward on {name or 'the model'}")
+        for key, value in vars(wanted[name]).items():
+            if _is_constant(key, value) and (own := getattr(found[name], key, None)) != value:
+                raise unsupported(f"{name}.{key} = {own}, where the configuration has {value}")
+
+
+def _is_constant(attribute: str, value: Any) -> bool:
+    """One that a module computes with, and that a spec takes from the configuration."""
+    return (type(value) is float or attribute == "use_rope") and attribute not in (*_ATTRIBUTES, *_DROPOUTS)
 
 
 def _check_rotary(own: Any, rope: RopeSpec) -> None:
     """The model's own frequencies may have been rounded to 16 bits, or never made."""
-    if own.inv_freq.is_meta:
+    prefix = f"{rope.layer_type}_" if rope.layer_type else ""
+    frequencies = getattr(own, prefix + ("original_inv_freq" if rope.long else "inv_freq"))
+    if frequencies.is_meta:
         return
-    found = own.inv_freq.float().cpu()
+    found = frequencies.float().cpu()
     wanted = found.new_tensor(rope.frequencies)
     alike = found.shape == wanted.shape and torch.allclose(found, wanted, rtol=2**-7, atol=2**-23)
-    if not alike or own.attention_scaling != rope.scale:
+    if not alike or getattr(own, f"{prefix}attention_scaling") != rope.scale:
         raise unsupported("a model.rotary_emb that differs from config.rope_parameters: give those to from_pretrained")
 
 
@@ -137,12 +153,15 @@ class ModelWatch:
         self.tables = [table for m in modules for table in (children(m), *hook_tables(m))]
         self.attributes: list[Any] = list(map(vars, modules))
         self._check_modules()
+        stored = {id(weight): weight for weight in model.state_dict(keep_vars=True).values()}  # some are buffers
         self.places = [
-            (f"{path}.{name}", parameters(module), name, None if weight is None else weight.data_ptr())
+            (f"{path}.{name}", table, name, None if weight is None else weight.data_ptr())
             for path, module, _ in self.modules
-            for name, weight in parameters(module).items()
+            for table in (parameters(module), buffers(module))
+            for name, weight in table.items()
+            if weight is None or id(weight) in stored
         ]
-        self.weights = [weight.detach() for weight in model.parameters()]
+        self.weights = [weight.detach() for weight in stored.values()]
         self.nbytes = sum(weight.nbytes for weight in self.weights)
 
     def _forwards(self) -> list[Any]:

@@ -13,9 +13,9 @@ from warploom.formats.chunks import check_finite
 from warploom.formats.packed import Weight, format_of
 from warploom.models.checkpoint import Checkpoint
 from warploom.models.live import LiveModule
-from warploom.models.shard import Shard, Split
-from warploom.models.spec import ModelSpec, Param, Weights
-from warploom.models.weights import meta_twin, part_of
+from warploom.models.shard import Fused, Shard, Split
+from warploom.models.spec import ModelSpec, Param, Weights, unsupported
+from warploom.models.weights import blocks, meta_twin, part_of
 from warploom.torch_private.pytree import tree_map_only
 
 Source = Checkpoint | LiveModule
@@ -37,12 +37,13 @@ class Model(NamedTuple):
     def step_bytes(self, rows: float) -> float:
         """Of the weights that a step reads. Its rows are taken to choose their experts evenly and independently."""
         params = [param for node in (*self.spec.layers, self.spec.head) for param in node.params()]
-        return sum((1 - (1 - param.use) ** rows) * self.weights[param.name].nbytes for param in params)
+        uses = ((param.use, block) for param in params for block in blocks(self.weights[param.name]))
+        return sum((1 - (1 - use) ** rows) * block.nbytes for use, block in uses)
 
     def outline(self) -> Self:
         """A model that launches the same kernels: meta weights, the first layer, and one of each kind of the rest."""
         first, *rest = self.spec.layers
-        kinds = {(layer, *map(format_of, layer.own(self.weights).values())): layer for layer in rest}
+        kinds = {(layer, *map(format_of, blocks(*layer.own(self.weights).values()))): layer for layer in rest}
         weights = tree_map_only(Tensor, meta_twin, self.weights)
         return self._replace(spec=replace(self.spec, layers=(first, *kinds.values())), weights=weights)
 
@@ -64,6 +65,16 @@ def _quantized(weight: Any, param: Param, scheme: str) -> Weight:
         raise ValueError(f"cannot quantise {param.name}: {error}") from error
 
 
+def _parts(weight: Weight, param: Param, shard: Shard, dtype: torch.dtype) -> list[Weight]:
+    """A shard's: one, or one for each block of a fused weight."""
+    own = [weight]
+    for index, axis in enumerate(param.axes):
+        if isinstance(axis, Split):
+            ranges = axis.parts(shard) if isinstance(axis, Fused) else [axis.part(shard)]
+            own = [part_of(whole, index, part, dtype) for whole in own for part in ranges]
+    return own
+
+
 @torch.inference_mode()
 def load(source: Source, shard: Shard, scheme: str | None, note: Callable[[Weight], None] | None = None) -> Model:
     """A shard's weights: views of a live module's, unless they are quantised, and otherwise copies.
@@ -71,6 +82,8 @@ def load(source: Source, shard: Shard, scheme: str | None, note: Callable[[Weigh
     scheme: quantises each matrix while it is whole, so that its values do not depend on the number of ranks.
     note: is shown each weight as the source has it.
     """
+    if source.spec.overflows_fp16 and source.dtype == torch.float16:
+        raise unsupported(f"{source.config.model_type} in torch.float16, in which it overflows", ["torch.bfloat16"])
     if importer := source.importer:
         if scheme not in (None, importer.SCHEME):
             raise ValueError(
@@ -78,20 +91,19 @@ def load(source: Source, shard: Shard, scheme: str | None, note: Callable[[Weigh
                 "is: leave quantize out"
             )
         scheme, shard = None, shard._replace(k_block=importer.K_BLOCK)
-    spec, weights = source.spec, dict[str, Weight]()
+    spec, weights = source.spec, dict[str, Any]()
 
-    def take(param: Param) -> Weight:
+    def take(param: Param) -> Weight | tuple[Weight, ...]:
         tied = param.name == spec.head.weight and source.is_tied()
         weight = weights[spec.embedding.name] if tied else source.read(param)
         if note and not tied:
             note(weight)
         if scheme:
             weight = _quantized(weight.to(source.device), param, scheme)
-        for index, axis in enumerate(param.axes):
-            weight = part_of(weight, index, axis.part(shard), source.dtype) if isinstance(axis, Split) else weight
-        if not scheme and (tied or source.module):
-            return weight
-        return weight.to(source.device, copy=bool(scheme or importer or shard.ranks > 1))  # which lets the whole go
+        own = _parts(weight, param, shard, source.dtype)
+        if scheme or not (tied or source.module):  # a copy lets the whole go
+            own = [part.to(source.device, copy=bool(scheme or importer or shard.ranks > 1)) for part in own]
+        return tuple(own) if len(own) > 1 else own[0]
 
     for param in spec.params():
         weights[param.name] = take(param)

@@ -1,7 +1,8 @@
 """Tensor parallelism: the axes along which weights are split, and a rank's part of each."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, Self
 
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR
@@ -31,6 +32,22 @@ class Split:
 
     def part(self, shard: Shard) -> range:
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Fused(Split):
+    """Several axes end to end, such as q, k and v. A weight that has it is loaded as a tuple of blocks."""
+
+    blocks: tuple[Split, ...]
+
+    @classmethod
+    def of(cls, *blocks: Split) -> Self:
+        return cls(sum(block.size for block in blocks), blocks)
+
+    def parts(self, shard: Shard) -> list[range]:
+        starts = accumulate((block.size for block in self.blocks), initial=0)
+        parts = (block.part(shard) for block in self.blocks)
+        return [range(start + part.start, start + part.stop) for part, start in zip(parts, starts, strict=False)]
 
 
 @dataclass(frozen=True)

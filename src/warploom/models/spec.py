@@ -1,7 +1,7 @@
 """A model as data: a tree of frozen records, named as its weights are in a checkpoint. It holds no tensor."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from warploom.models.shard import Shard, Split
-from warploom.models.weights import alike
+from warploom.models.weights import alike, blocks
 from warploom.ops.attention.rope import Rope
 from warploom.ops.linear.api import linear
-from warploom.ops.norm.api import Norm
+from warploom.ops.norm.api import Norm, add_norm
 
-Weights = Mapping[str, Any]  # tensors by name, of which the matrices may be packed
+Weights = Mapping[str, Any]  # tensors by name, of which the matrices may be packed, and fused ones are tuples
 
 
 def unsupported(what: str, supported: Any = ()) -> ValueError:
@@ -29,6 +29,8 @@ class Param(NamedTuple):
     first_rank_only: bool = False  # a bias that an all-reduce would otherwise add once for each rank
     expert_parts: tuple[str, ...] = ()  # in a checkpoint that stores each expert apart: the layers that make its rows
     use: float = 1.0  # the fraction of it that one token reads
+    dense: bool = False  # never quantised, though ranks divide it
+    fp32: bool = False  # whatever the model's dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,7 +39,7 @@ class Param(NamedTuple):
     @property
     def quantizable(self) -> bool:
         """The large matrices, which are those that ranks divide: not the embedding or a router."""
-        return len(self.axes) > 1 and self.axes != self.shape
+        return len(self.axes) > 1 and self.axes != self.shape and not self.dense
 
 
 @dataclass(frozen=True)
@@ -65,48 +67,57 @@ class Linear(Node):
 
     outputs: int | Split
     inputs: int | Split
-    bias: bool = field(default=False, kw_only=True)
+    _: KW_ONLY
+    bias: bool = False
+    factor: float | None = None  # of its result
+    dense: bool = False
 
     @property
     def weight(self) -> str:
         return f"{self.name}.weight"
 
     def contents(self) -> Iterator[Param]:
-        yield Param("weight", (self.outputs, self.inputs))
+        yield Param("weight", (self.outputs, self.inputs), dense=self.dense)
         if self.bias:
             yield Param("bias", (self.outputs,), first_rank_only=isinstance(self.inputs, Split))
 
 
 def projection(weights: Weights, *layers: Linear, **options: Any) -> Callable[..., Tensor]:
     """`wl.linear` for layers that read the same input, as one launch."""
-    matrices = alike([weights[layer.weight] for layer in layers])
-    biases = tuple(weights.get(f"{layer.name}.bias") for layer in layers)
+    matrices = alike(blocks(*(weights[layer.weight] for layer in layers)))
+    biases = tuple(blocks(*(weights.get(f"{layer.name}.bias") for layer in layers)))
     bias = biases if any(each is not None for each in biases) else None
-    return partial(linear, weight=matrices, bias=bias, constant_weight=True, **options)
+    return partial(linear, weight=matrices, bias=bias, scale=layers[0].factor, constant_weight=True, **options)
 
 
 @dataclass(frozen=True)
 class RmsNorm(Node):
-    width: int
+    width: int | Split
     eps: float
+    offset: float = 0.0  # added to the weight
 
     def contents(self) -> Iterator[Param]:
         yield Param("weight", (self.width,))
 
     def bind(self, weights: Weights) -> Norm:
-        return Norm.rms(weights[f"{self.name}.weight"], float(self.eps))
+        return Norm.rms(weights[f"{self.name}.weight"], float(self.eps), offset=self.offset)
 
 
 @dataclass(frozen=True)
 class RopeSpec:
     frequencies: tuple[float, ...] = field(repr=False)  # whose last bits may depend on the host
     scale: float
+    interleaved: bool = False
+    layer_type: str | None = None  # where each has a RoPE of its own
+    long: tuple[int, tuple[float, ...]] | None = field(default=None, repr=False)  # LongRoPE's, and above what context
 
-    def tables(self, positions: int, device: torch.device) -> Rope:
+    def tables(self, positions: int, device: torch.device, context: int = 0) -> Rope:
         """Not by a matmul, as in Transformers, which would round the positions under PyTorch's precision settings."""
+        frequencies = self.long[1] if self.long and context > self.long[0] else self.frequencies
         exact: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
-        angles = torch.arange(positions, **exact)[:, None] * torch.tensor(self.frequencies, **exact)
-        return Rope((angles.cos() * self.scale).to(device), (angles.sin() * self.scale).to(device))
+        angles = torch.arange(positions, **exact)[:, None] * torch.tensor(frequencies, **exact)
+        cos, sin = ((table * self.scale).to(device) for table in (angles.cos(), angles.sin()))
+        return Rope(cos, sin, interleaved=self.interleaved)
 
 
 class KvSpec(NamedTuple):
@@ -130,13 +141,45 @@ class Batch(Protocol):
 Sublayer = Callable[[Tensor, Batch, Norm | None, Tensor | None, Tensor], Tensor]
 
 
+Reduce = Callable[[Tensor], Tensor]  # sums a tensor over the ranks, in place
+
+
+class Site(NamedTuple):
+    """Where a layer runs."""
+
+    index: int  # type: ignore[assignment]  # in place of a tuple's method
+    rope: Rope | None
+    shard: Shard
+    reduce: Reduce
+
+
+class Residual(NamedTuple):
+    """hidden += post_norm(sublayer(norm(hidden))). Without a post-norm, the sublayer's last GEMM does the adding."""
+
+    norm: Norm | None
+    sublayer: Sublayer
+    post_norm: Norm | None = None
+    reduce: Reduce | None = None  # if ranks have only parts of what the post-norm takes
+    scale: Tensor | None = None  # of the sum, after a post-norm
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> None:
+        if self.post_norm is None:
+            self.sublayer(hidden, batch, self.norm, hidden, hidden)
+        else:
+            x = self.sublayer(hidden, batch, self.norm, None, torch.empty_like(hidden))
+            add_norm(hidden, self.reduce(x) if self.reduce else x, self.post_norm, self.scale)
+
+
+Embed = Callable[[Tensor, Tensor], Tensor]  # (tokens, out): returns `out`
+
+
 class Mixer(Node):
     """The half of a layer that looks at other tokens, through a state that the engine keeps."""
 
     def state_spec(self, shard: Shard) -> KvSpec:
         raise NotImplementedError
 
-    def bind(self, weights: Weights, index: int, rope: Rope) -> Sublayer:
+    def bind(self, weights: Weights, site: Site) -> Sublayer:
         raise NotImplementedError
 
 
@@ -149,11 +192,21 @@ class Ffn(Node):
 
 @dataclass(frozen=True)
 class LayerSpec(Node):
-    mixer_norm: RmsNorm
+    mixer_norm: RmsNorm | None
     mixer: Mixer
-    ffn_norm: RmsNorm
+    mixer_post_norm: RmsNorm | None
+    ffn_norm: RmsNorm | None
     ffn: Ffn
-    rope: RopeSpec
+    ffn_post_norm: RmsNorm | None
+    rope: RopeSpec | None
+
+    def bind(self, weights: Weights, site: Site) -> list[Residual]:
+        mixer, ffn = self.mixer.bind(self.mixer.own(weights), site), self.ffn.bind(self.ffn.own(weights), site.shard)
+        halves = (self.mixer_norm, mixer, self.mixer_post_norm), (self.ffn_norm, ffn, self.ffn_post_norm)
+        return [
+            Residual(before.bind(weights) if before else None, run, after.bind(weights) if after else None, site.reduce)
+            for before, run, after in halves
+        ]
 
 
 @dataclass(frozen=True)
@@ -165,6 +218,10 @@ class ModelSpec(Node):
     tied: bool  # whether a checkpoint may store the embedding and the head as one
     context: int  # the most positions
     renames: tuple[tuple[str, str], ...]  # patterns and replacements, from a checkpoint's names to those here
+    _: KW_ONLY
+    embedding_scale: float | None = None
+    softcap: float | None = None  # of the logits
+    overflows_fp16: bool = False  # as the family's published models are known to
 
     def contents(self) -> Iterator[Param]:
         yield self.embedding
@@ -173,6 +230,17 @@ class ModelSpec(Node):
     @property
     def vocabulary(self) -> int:
         return self.embedding.shape[0]
+
+    def bind(self, weights: Weights, sites: Sequence[Site]) -> tuple[Embed, list[Residual]]:
+        """All that comes before the last norm."""
+        table, scale = weights[self.embedding.name], self.embedding_scale
+
+        def embed(tokens: Tensor, out: Tensor) -> Tensor:
+            torch.index_select(table, 0, tokens, out=out)
+            return out.mul_(scale) if scale is not None else out
+
+        layers = zip(self.layers, sites, strict=True)
+        return embed, [step for layer, site in layers for step in layer.bind(layer.own(weights), site)]
 
     def state_specs(self, shard: Shard) -> list[KvSpec]:
         """One for each layer. Rank 0's are the largest."""

@@ -12,6 +12,11 @@ def dequantized(weight: Weight, dtype: torch.dtype) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize(dtype)
 
 
+def blocks(*weights: Weight | tuple[Weight, ...]) -> list[Weight]:
+    """Of loaded weights, each of which is its own only block unless it is fused."""
+    return [block for weight in weights for block in (weight if isinstance(weight, tuple) else (weight,))]
+
+
 def alike(weights: Sequence[Weight]) -> tuple[Weight, ...]:
     """In one format, which is dense where a checkpoint has left only some of them unquantised."""
     if len(set(map(format_of, weights))) == 1:

@@ -1,13 +1,14 @@
 """The parts that most families are made of, under Transformers' usual names."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from warploom.models.layers import Attention, Mlp, Moe, Router
-from warploom.models.shard import Columns, Experts, KvHeads, QueryHeads, Vocabulary
+from warploom.models.shard import Columns, Experts, Fused, KvHeads, QueryHeads, Vocabulary
 from warploom.models.spec import Ffn, LayerSpec, Linear, Mixer, ModelSpec, Param, RmsNorm, RopeSpec, unsupported
 from warploom.ops.sample.choice import MAX_VOCABULARY
 
@@ -18,11 +19,22 @@ FIELDS |= {"max_position_embeddings", "rope_parameters"}
 MOE_FIELDS = {"num_experts", "num_local_experts", "num_experts_per_tok"}
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_ROPE_TYPES = "default", "linear", "llama3", "yarn"  # the others change with the sequence's length
+_ROPE_TYPES = (
+    "default",
+    "linear",
+    "llama3",
+    "yarn",
+    "longrope",
+    "proportional",
+)  # "dynamic" changes with the sequence's length
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-# A checkpoint may have been saved from the model without its head, or from a wrapper around it.
-_PREFIXES = (r"^(model\.)*(?=(embed_tokens|layers|norm)\.)", "model."), (r"^model\.(?=lm_head\.)", "")
+# A layer's norms: before and after its mixer, and before and after its feed-forward block.
+Norms = tuple[str | None, str | None, str | None, str | None]
+PRE_NORMS: Norms = "input_layernorm", None, "post_attention_layernorm", None
+# A checkpoint may have been saved from the model without its head, or from a wrapper, such as a multimodal model.
+_WRAPPERS = r"^((language_)?model\.)*"
+_PREFIXES = (_WRAPPERS + r"(?=embed_tokens|per_layer_|(layers|norm)\.)", "model."), (_WRAPPERS + r"(?=lm_head\.)", "")
 
 
 def _one_of(field: str, value: Any, supported: Collection[str]) -> str:
@@ -31,8 +43,9 @@ def _one_of(field: str, value: Any, supported: Collection[str]) -> str:
     return value
 
 
-def _activation(config: Any) -> str:
-    return _ACTIVATIONS[_one_of("hidden_act", config.hidden_act, _ACTIVATIONS)]
+def activation(config: Any) -> str:
+    field = "hidden_activation" if hasattr(type(config), "hidden_activation") else "hidden_act"
+    return _ACTIVATIONS[_one_of(field, getattr(config, field), _ACTIVATIONS)]
 
 
 def _head_dim(config: Any) -> int:
@@ -41,21 +54,32 @@ def _head_dim(config: Any) -> int:
 
 def context(config: Any) -> int:
     """YaRN extends the original length whether or not `max_position_embeddings` was raised too."""
-    given, positions = config.rope_parameters, config.max_position_embeddings
+    given, positions = config.rope_parameters.get(FULL) or config.rope_parameters, config.max_position_embeddings
     if given.get("rope_type") != "yarn" or not given.get("factor"):
         return positions
     return max(positions, int(given["factor"] * given.get("original_max_position_embeddings", positions)))
 
 
-def _rope(config: Any) -> RopeSpec:
-    given, dim = config.rope_parameters, _head_dim(config)
-    kind = _one_of("rope_type", given.get("rope_type"), _ROPE_TYPES)
-    if given.get("partial_rotary_factor") not in (None, 1):
-        raise unsupported(f"partial_rotary_factor {given['partial_rotary_factor']}")
-    with torch.device("cpu"):
-        plain = 1.0 / given["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim), 1.0
-        frequencies, scale = plain if kind == "default" else ROPE_INIT_FUNCTIONS[kind](config)
-    return RopeSpec(tuple(frequencies.float().tolist()), scale)
+def rope(config: Any, layer_type: str | None = None, *, partial: bool = False, interleaved: bool = False) -> RopeSpec:
+    """layer_type: where each has parameters of its own. partial: whether the family obeys `partial_rotary_factor`."""
+    given = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, fraction = _one_of("rope_type", given.get("rope_type"), _ROPE_TYPES), given.get("partial_rotary_factor") or 1
+    if fraction != 1 and not partial and kind != "proportional":  # whose frequencies are zero for the rest
+        raise unsupported(f"partial_rotary_factor {fraction}")
+
+    def parameters(**length: int) -> tuple[tuple[float, ...], float]:
+        dim = int(_head_dim(config) * fraction)
+        with torch.device("cpu"):
+            plain = 1.0 / given["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim), 1.0
+            scaled = ROPE_INIT_FUNCTIONS.get(kind) if kind != "default" else None
+            frequencies, scale = scaled(config, layer_type=layer_type, **length) if scaled else plain
+        return tuple(frequencies.float().tolist()), scale
+
+    spec = RopeSpec(*parameters(), interleaved, layer_type)
+    if kind != "longrope":
+        return spec
+    original = given["original_max_position_embeddings"]
+    return replace(spec, long=(original, parameters(seq_len=original + 1)[0]))
 
 
 def windows(config: Any, *followed: str) -> list[int | None]:
@@ -71,46 +95,71 @@ def windows(config: Any, *followed: str) -> list[int | None]:
 
 
 def attention(
-    config: Any, window: int | None, *, qkv_bias: bool = False, output_bias: bool = False, qk_norm: bool = False
+    config: Any,
+    window: int | None,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    qk_norm: bool = False,
+    offset: float = 0.0,
+    fused: bool = False,
+    **fields: Any,
 ) -> Attention:
+    """offset: of the norms. fused: whether q, k and v are one matrix. fields: of `Attention`, such as its scale."""
     width, dim = config.hidden_size, _head_dim(config)
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if heads % kv_heads:
         raise unsupported(f"num_key_value_heads {kv_heads}, which does not divide num_attention_heads {heads}")
     kv = KvHeads(kv_heads * dim, kv_heads)
     q = QueryHeads(heads * dim, heads, kv)
-    qkv = tuple(Linear(f"{name}_proj", q if name == "q" else kv, width, bias=qkv_bias) for name in "qkv")
-    norms = tuple(RmsNorm(name, dim, config.rms_norm_eps) for name in ("q_norm", "k_norm") if qk_norm)
-    return Attention("self_attn", qkv, Linear("o_proj", width, q, bias=output_bias), kv, dim, dim**-0.5, window, norms)
+    rows = {"qkv_proj": Fused.of(q, kv, kv)} if fused else {"q_proj": q, "k_proj": kv, "v_proj": kv}
+    qkv = tuple(Linear(name, outputs, width, bias=qkv_bias) for name, outputs in rows.items())
+    norms = tuple(RmsNorm(name, dim, config.rms_norm_eps, offset) for name in ("q_norm", "k_norm") if qk_norm)
+    output = Linear("o_proj", width, q, bias=output_bias)
+    return replace(Attention("self_attn", qkv, output, kv, dim, dim**-0.5, window, norms), **fields)
 
 
-def mlp(config: Any, *, bias: bool = False) -> Mlp:
-    width, columns = config.hidden_size, Columns(config.intermediate_size)
-    gate, up = (Linear(name, columns, width, bias=bias) for name in ("gate_proj", "up_proj"))
-    return Mlp("mlp", gate, up, Linear("down_proj", width, columns, bias=bias), _activation(config))
+def mlp(config: Any, *, bias: bool = False, fused: bool = False, width: int | None = None, name: str = "mlp") -> Mlp:
+    """fused: whether gate and up are one matrix. width: in place of `intermediate_size`."""
+    hidden, columns = config.hidden_size, Columns(width or config.intermediate_size)
+    rows = {"gate_up_proj": Fused.of(columns, columns)} if fused else {"gate_proj": columns, "up_proj": columns}
+    gate_up = tuple(Linear(part, outputs, hidden, bias=bias) for part, outputs in rows.items())
+    return Mlp(name, gate_up, Linear("down_proj", hidden, columns, bias=bias), activation(config))
 
 
 def moe(config: Any, count_field: str, width: int, *, renormalize: bool) -> Moe:
     experts = Experts(getattr(config, count_field), count_field)
     router = Router("gate", experts.size, config.hidden_size, config.num_experts_per_tok, renormalize)
-    return Moe("mlp", router, experts, width, _activation(config))
+    return Moe("mlp", router, experts, width, activation(config))
 
 
-def decoder(config: Any, layers: Sequence[tuple[Mixer, Ffn]], renames: tuple[tuple[str, str], ...] = ()) -> ModelSpec:
-    """With an RMSNorm before each half of a layer, and one RoPE for them all."""
-    width, vocabulary, rope = config.hidden_size, config.vocab_size, _rope(config)
+def decoder(
+    config: Any,
+    layers: Sequence[tuple[Mixer, Ffn]],
+    renames: tuple[tuple[str, str], ...] = (),
+    *,
+    ropes: Sequence[RopeSpec | None] | None = None,
+    norms: Norms = PRE_NORMS,
+    offset: float = 0.0,
+    **fields: Any,
+) -> ModelSpec:
+    """ropes: each layer's, if they are not all `rope(config)`. offset: of the norms. fields: of `ModelSpec`."""
+    width, vocabulary, eps = config.hidden_size, config.vocab_size, config.rms_norm_eps
     if vocabulary > MAX_VOCABULARY:
         raise unsupported(f"a vocab_size above {MAX_VOCABULARY}")
-    names = "input_layernorm", "post_attention_layernorm", "model.norm"
-    first, second, last = (RmsNorm(name, width, config.rms_norm_eps) for name in names)
-    specs = (LayerSpec(f"model.layers.{n}", first, mixer, second, ffn, rope) for n, (mixer, ffn) in enumerate(layers))
+    first, second, third, fourth = (RmsNorm(name, width, eps, offset) if name else None for name in norms)
+    ropes = ropes or [rope(config)] * len(layers)
     return ModelSpec(
         name="",
         embedding=Param("model.embed_tokens.weight", (vocabulary, width), use=0),
-        layers=tuple(specs),
-        norm=last,
+        layers=tuple(
+            LayerSpec(f"model.layers.{index}", first, mixer, second, third, ffn, fourth, ropes[index])
+            for index, (mixer, ffn) in enumerate(layers)
+        ),
+        norm=RmsNorm("model.norm", width, eps, offset),
         head=Linear("lm_head", Vocabulary(vocabulary), width),
         tied=config.tie_word_embeddings,
         context=context(config),
         renames=(*_PREFIXES, *renames),
+        **fields,
     )

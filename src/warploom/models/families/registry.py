@@ -1,6 +1,7 @@
 """Finding a configuration's family, and refusing the fields that it would pass over."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import transformers
@@ -18,7 +19,7 @@ _UNDECLARED = {"is_causal": True, "attention_chunk_size": None, "per_layer_confi
 
 class Family(NamedTuple):
     architecture: str
-    fields: set[str]
+    fields: set[str] | None  # None for a multimodal model, whose own concern only its other inputs
     describe: Describe
 
 
@@ -35,18 +36,33 @@ def family(model_type: str, architecture: str, fields: set[str]) -> Callable[[De
     return register
 
 
+def multimodal(model_type: str, architecture: str) -> None:
+    """A model of which the engine runs the part that its `text_config` describes."""
+
+    def text_model(config: Any) -> ModelSpec:
+        spec = describe(config.text_config)
+        return replace(spec, tied=spec.tied or bool(getattr(config, "tie_word_embeddings", False)))
+
+    FAMILIES[model_type] = Family(architecture, None, text_model)
+
+
 def architectures() -> list[str]:
     return [each.architecture for each in FAMILIES.values()]
 
 
-def describe(config: Any) -> ModelSpec:
+def _check_fields(config: Any, known: set[str]) -> None:
     """A field that the family does not know must have its default. Keys that Transformers ignores are ignored."""
-    if not (found := FAMILIES.get(config.model_type)):
-        raise unsupported(f"model_type {config.model_type!r}", FAMILIES)
     given, defaults = config.to_dict(), _UNDECLARED | transformers.AutoConfig.for_model(config.model_type).to_dict()
-    for name in sorted(defaults.keys() - found.fields - _HARMLESS - transformers.PreTrainedConfig().to_dict().keys()):
+    for name in sorted(defaults.keys() - known - _HARMLESS - transformers.PreTrainedConfig().to_dict().keys()):
         if (given.get(name, defaults[name]) or None) != (defaults[name] or None):
             raise unsupported(f"{name}={given[name]!r:.40}")
+
+
+def describe(config: Any) -> ModelSpec:
+    if not (found := FAMILIES.get(config.model_type)):
+        raise unsupported(f"model_type {config.model_type!r}", FAMILIES)
+    if found.fields is not None:
+        _check_fields(config, found.fields)
     try:
         return found.describe(config)
     except (TypeError, LookupError, ArithmeticError) as error:

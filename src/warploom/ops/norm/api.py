@@ -7,10 +7,11 @@ import torch
 
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
-from warploom.ops.fields import Runtime
+from warploom.ops.fields import Mutable, Runtime
 from warploom.ops.norm.plan import norm_layout, plan_norm
 from warploom.ops.op import op
 from warploom.runtime.checks import FLOATS, check_eps, check_matrix_extents, check_number, check_shape, check_tensor
+from warploom.runtime.launch import Runner
 from warploom.runtime.plan import Plan
 from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
@@ -96,3 +97,39 @@ class NormCall(Call):
     def plan(self, target: Target) -> Plan:
         layouts = self.layouts()
         return Plan((plan_norm(layouts.x, norm_layout(layouts.norm), self.result_layout()),))
+
+
+def add_norm(total: torch.Tensor, x: torch.Tensor, norm: Norm, scale: torch.Tensor | None = None) -> None:
+    """total = (total + norm(x)) * scale, for a contiguous `total` and a scale of one element."""
+    dispatch(_AddNormCall(total, x, norm, scale))
+
+
+@op("add_norm", results=0)
+class _AddNormCall(Call):
+    total: Mutable[torch.Tensor]
+    x: torch.Tensor
+    norm: Norm
+    scale: torch.Tensor | None
+
+    operator = "norm"
+
+    def check(self) -> None:
+        check_input(self.x, self.norm)
+        check_tensor("total", self.total, (self.x.dtype,), self.x.device)
+        check_shape("total", self.total, self.x.shape, "x's")
+        if not self.total.is_contiguous():
+            raise ValueError("total must be contiguous")
+
+    def check_limits(self) -> None:
+        check_matrix_extents("x", self.x)
+
+    def reference(self) -> None:
+        result = self.total.to(exact_dtype(self.x.dtype)) + normalise(self.x, self.norm)
+        self.total.copy_(result if self.scale is None else result * self.scale)
+
+    def plan(self, target: Target) -> Plan:
+        call = self.layouts()
+        return Plan((plan_norm(call.x, norm_layout(call.norm), call.total, adds=True, factor=call.scale),))
+
+    def launch(self, runner: Runner, addresses: list[int]) -> None:
+        runner.run(addresses, self.numbers(), self.total)

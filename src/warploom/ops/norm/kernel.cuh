@@ -1,6 +1,6 @@
 // ROW_WARPS warps normalise, or merely pack, each row of x into a dense row of `pitch` elements. A row that fits in
 // their registers (ONE_BATCH) costs a single trip to memory; a longer one is read again for each pass. With an
-// OUT_LIMIT, the row is then scaled to that and stored in eight bits.
+// OUT_LIMIT, the row is then scaled to that and stored in eight bits. With an addend, that is added to it.
 #include "include/norm.cuh"
 #include "include/view.cuh"
 #include "ops/norm/quantise.cuh"
@@ -45,6 +45,26 @@ template <class A, class Use> INLINE void each_copy(const A& a, int row, Use use
   }
 }
 
+// A vector of the addend and the factor of its sum, or nothing.
+template <class A> INLINE auto load_addend(const A& a, int row, int column) {
+  if constexpr (PRESENT<decltype(a.addend)>) {
+    struct { decltype(load_vector(a.addend, a.addend.data, 0, 0)) values; float factor; } addend{
+        load_vector(a.addend, row_start(a.addend, row), column, a.width), 1};
+    if constexpr (PRESENT<decltype(a.factor)>) addend.factor = widen(*a.factor);
+    return addend;
+  } else {
+    return Absent{};
+  }
+}
+
+template <class Addend> INLINE Pack<Element, VECTOR> plus(Pack<Element, VECTOR> x, const Addend& addend) {
+  if constexpr (PRESENT<Addend>) {
+    const auto sum = [&](int i) { return (x[i] + addend.values[i]) * addend.factor; };
+    UNROLL for (int i = 0; i < VECTOR / 2; i++) x.words[i] = narrow_pair<Element>(sum(2 * i), sum(2 * i + 1));
+  }
+  return x;
+}
+
 template <int LIMIT = OUT_LIMIT, class A, class Norm>
 INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
   const auto start = row_start(a.x, row);
@@ -59,10 +79,12 @@ INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
   };
   decltype(x_at(0)) values[BATCH];
   decltype(affine_at(0)) affine[BATCH];
+  decltype(load_addend(a, 0, 0)) addends[BATCH];
   const auto load_batch = [&](int first) {
     UNROLL for (int b = 0; b < BATCH; b++) {
       values[b] = x_at(first + b * SWEEP);
       affine[b] = affine_at(first + b * SWEEP);
+      addends[b] = load_addend(a, row, first + b * SWEEP);
     }
   };
 
@@ -77,7 +99,8 @@ INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
       if (!ONE_BATCH) load_batch(first);
       UNROLL for (int b = 0; b < BATCH; b++) {
         const int column = first + b * SWEEP, left = XView::VECTORS ? VECTOR : a.width - column;
-        if (column < a.width) use(column, normalise<Element>(norm, values[b], affine[b], moments, left));
+        if (column < a.width)
+          use(column, plus(normalise<Element>(norm, values[b], affine[b], moments, left), addends[b]));
       }
       if (ONE_BATCH) break;
     }

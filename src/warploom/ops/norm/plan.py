@@ -23,12 +23,20 @@ def norm_layout(layouts: Any) -> NormLayout | None:
 
 
 def plan_norm(
-    x: Layout, norm: NormLayout | None, out: Layout, *, scales: Layout | None = None, places: Layout | None = None
+    x: Layout,
+    norm: NormLayout | None,
+    out: Layout,
+    *,
+    scales: Layout | None = None,
+    places: Layout | None = None,
+    adds: bool = False,
+    factor: Layout | None = None,
 ) -> Launch:
     """`out` is dense. Where it is wider than x, up to a whole vector, the kernel fills the rest of each row with zeros.
 
     scales: where an 8-bit `out` gets each row's scale.
     places: equally many for each row of x, the rows of `out` that it goes to. A negative one is skipped.
+    adds: the result is added to what `out` holds, and the sum is multiplied by `factor`, which has one element.
     """
     width = x.shape[-1]
     norm = norm if width else None
@@ -53,6 +61,8 @@ def plan_norm(
         x=view("XView", x, vector=VECTOR, general=True),
         norm=norm and norm.record(),
         out=Address.of(out._replace(dtype=torch.uint8) if scales else out),
+        addend=view("Addend", out, vector=VECTOR, general=True) if adds else None,
+        factor=factor and Address.of(factor),
         scales=scales and Address.of(scales),
         places=places and Address.of(places),
         copies=places and places.shape[0] // max(1, x.rows),
