@@ -1,6 +1,7 @@
 """torch.compile, export and gradients; and that the kernels compile cleanly, which needs no GPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -63,7 +64,7 @@ def test_opcheck(device):
     x, gate_up, down, ids, weights = call.values()
     wl.route, wl.moe  # noqa: B018 (an operator is registered when its name is first used)
     for operator, arguments in [
-        (torch.ops.warploom.route, (call["x"][:, :8].clone(), 2, True)),
+        (torch.ops.warploom.route, (call["x"][:, :8].clone(), 2, True, "sigmoid", x[0, :8].clone(), 4, 2, 2, 2.5)),
         (torch.ops.warploom.moe, (x, *flatten([gate_up]), *flatten([down]), ids, weights, "silu")),
         (torch.ops.warploom.grouped_linear, (x, *flatten([unwrap(packed)]), ends)),
     ]:
@@ -120,11 +121,12 @@ def test_the_small_kernels_are_clean():
     for index, dtype, size in (torch.int32, torch.float16, 77), (torch.int64, torch.bfloat16, 1024):
         rows, ids, weights = dense(9, size, dtype=dtype), dense(9, 8, dtype=index), dense(9, 8, dtype=torch.float32)
         launches += [
-            kernels.route(rows, size == 77, dense(9, 8, dtype=torch.int64), weights),
             kernels.arrange(ids, size, 64, dense(9, 4), dense(72), H100),
             kernels.arrange_groups(dense(size, dtype=index), 64, dense(9, 4), rows, H100),
             kernels.combine(rows, dense(72), weights, rows, H100),
         ]
+    for options in {}, {"renormalize": False}, {"score": "sigmoid", "bias": empty(256), "groups": 8, "group_top": 2}:
+        assert_clean(partial(wl.route, empty(9, 256), 8, **options))
     for launch in launches:
         compiled = compile_kernel(launch.kernel)
         assert "registers" in compiled.log and not compiled.defects and "warning" not in compiled.log

@@ -4,17 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
-from warploom.models.shard import Experts, KvHeads, QueryHeads, Shard
+from warploom.models.shard import KvHeads, QueryHeads, Shard
 from warploom.models.spec import Batch, Ffn, KvSpec, Linear, Mixer, Param, RmsNorm, Site, Sublayer, Weights, projection
 from warploom.models.weights import blocks
-from warploom.ops.moe.api import moe, route
 from warploom.ops.norm.api import Norm
-from warploom.runtime.precision import exact_dtype
-
-_GATE_UP, _DOWN = "experts.gate_up_proj", "experts.down_proj"
 
 Project = Callable[[Tensor, Norm | None], Sequence[Any]]  # from (x, norm) to q, k and v, each [tokens, heads, dim]
 
@@ -75,42 +70,3 @@ class Mlp(Ffn):
         gate_up = projection(weights, *self.gate_up, activation=self.activation, gated=True)
         down = projection(weights, self.down)
         return lambda x, batch, norm, residual, out: down(gate_up(x, norm=norm), residual=residual, out=out)
-
-
-@dataclass(frozen=True)
-class Router(Linear):
-    top_k: int
-    renormalize: bool
-
-
-@dataclass(frozen=True)
-class Moe(Ffn):
-    """A shard has the whole router and some of the experts, and adds nothing for the others."""
-
-    router: Router
-    experts: Experts
-    width: int  # of one expert
-    activation: str
-
-    def contents(self) -> Iterator[Param]:
-        hidden, use = self.router.inputs, self.router.top_k / self.experts.size
-        yield from self.router.params()
-        yield Param(_GATE_UP, (self.experts, 2 * self.width, hidden), expert_parts=("gate_proj", "up_proj"), use=use)
-        yield Param(_DOWN, (self.experts, hidden, self.width), expert_parts=("down_proj",), use=use)
-
-    def bind(self, weights: Weights, shard: Shard) -> Sublayer:
-        router, gate_up, down = projection(weights, self.router), weights[_GATE_UP], weights[_DOWN]
-        own, count, local_ids = self.experts.part(shard), self.experts.size, None
-        if shard.ranks > 1:
-            ids = [expert - own.start if expert in own else -1 for expert in range(count)]
-            local_ids = torch.tensor(ids, dtype=torch.int32, device=down.device)
-
-        def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
-            x = norm(x) if norm else x
-            logits = router(x, out=x.new_empty(len(x), count, dtype=exact_dtype(x.dtype)))
-            ids, shares = route(logits, self.router.top_k, renormalize=bool(self.router.renormalize))
-            ids = ids if local_ids is None else local_ids.index_select(0, ids.flatten()).view_as(ids)
-            mixed = moe(x, gate_up, down, ids, shares, activation=self.activation)
-            return out.copy_(mixed) if residual is None else torch.add(mixed, residual, out=out)
-
-        return run

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from warploom.models.layers import Attention, Mlp, Moe, Router
-from warploom.models.shard import Columns, Experts, Fused, KvHeads, QueryHeads, Vocabulary
+from warploom.models.layers import Attention, Mlp
+from warploom.models.shard import Columns, Fused, KvHeads, QueryHeads, Vocabulary
 from warploom.models.spec import Ffn, LayerSpec, Linear, Mixer, ModelSpec, Param, RmsNorm, RopeSpec, unsupported
 from warploom.ops.sample.choice import MAX_VOCABULARY
 
-# Those of a configuration that `decoder`, `attention`, `windows` and `mlp` read, and those that `moe` does.
+# Those of a configuration that `decoder`, `attention`, `windows` and `mlp` read.
 FIELDS = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "tie_word_embeddings", "hidden_act"}
 FIELDS |= {"num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window", "layer_types", "rms_norm_eps"}
 FIELDS |= {"max_position_embeddings", "rope_parameters"}
-MOE_FIELDS = {"num_experts", "num_local_experts", "num_experts_per_tok"}
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ROPE_TYPES = (
@@ -37,7 +36,7 @@ _WRAPPERS = r"^((language_)?model\.)*"
 _PREFIXES = (_WRAPPERS + r"(?=embed_tokens|per_layer_|(layers|norm)\.)", "model."), (_WRAPPERS + r"(?=lm_head\.)", "")
 
 
-def _one_of(field: str, value: Any, supported: Collection[str]) -> str:
+def one_of(field: str, value: Any, supported: Collection[str]) -> str:
     if value not in supported:
         raise unsupported(f"{field} {value!r}", supported)
     return value
@@ -45,7 +44,7 @@ def _one_of(field: str, value: Any, supported: Collection[str]) -> str:
 
 def activation(config: Any) -> str:
     field = "hidden_activation" if hasattr(type(config), "hidden_activation") else "hidden_act"
-    return _ACTIVATIONS[_one_of(field, getattr(config, field), _ACTIVATIONS)]
+    return _ACTIVATIONS[one_of(field, getattr(config, field), _ACTIVATIONS)]
 
 
 def _head_dim(config: Any) -> int:
@@ -63,7 +62,7 @@ def context(config: Any) -> int:
 def rope(config: Any, layer_type: str | None = None, *, partial: bool = False, interleaved: bool = False) -> RopeSpec:
     """layer_type: where each has parameters of its own. partial: whether the family obeys `partial_rotary_factor`."""
     given = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    kind, fraction = _one_of("rope_type", given.get("rope_type"), _ROPE_TYPES), given.get("partial_rotary_factor") or 1
+    kind, fraction = one_of("rope_type", given.get("rope_type"), _ROPE_TYPES), given.get("partial_rotary_factor") or 1
     if fraction != 1 and not partial and kind != "proportional":  # whose frequencies are zero for the rest
         raise unsupported(f"partial_rotary_factor {fraction}")
 
@@ -88,7 +87,7 @@ def windows(config: Any, *followed: str) -> list[int | None]:
     Transformers' cache follows any `layer_types`, and so gives answers of its own where the masks do not.
     """
     followed = (FULL,) if getattr(config, "sliding_window", None) is None else followed
-    kinds = [_one_of("layer_types", kind, followed) for kind in getattr(config, "layer_types", None) or ()]
+    kinds = [one_of("layer_types", kind, followed) for kind in getattr(config, "layer_types", None) or ()]
     if len(followed) == 1:
         kinds = [*followed] * config.num_hidden_layers
     return [config.sliding_window if kinds[index] == SLIDING else None for index in range(config.num_hidden_layers)]
@@ -125,12 +124,6 @@ def mlp(config: Any, *, bias: bool = False, fused: bool = False, width: int | No
     rows = {"gate_up_proj": Fused.of(columns, columns)} if fused else {"gate_proj": columns, "up_proj": columns}
     gate_up = tuple(Linear(part, outputs, hidden, bias=bias) for part, outputs in rows.items())
     return Mlp(name, gate_up, Linear("down_proj", hidden, columns, bias=bias), activation(config))
-
-
-def moe(config: Any, count_field: str, width: int, *, renormalize: bool) -> Moe:
-    experts = Experts(getattr(config, count_field), count_field)
-    router = Router("gate", experts.size, config.hidden_size, config.num_experts_per_tok, renormalize)
-    return Moe("mlp", router, experts, width, activation(config))
 
 
 def decoder(

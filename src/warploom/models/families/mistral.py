@@ -1,6 +1,7 @@
 from typing import Any
 
-from warploom.models.families.common import FIELDS, MOE_FIELDS, SLIDING, attention, decoder, mlp, moe, windows
+from warploom.models.families.common import FIELDS, SLIDING, attention, decoder, mlp, windows
+from warploom.models.families.mixtures import MOE_FIELDS, mixtral_ffn
 from warploom.models.families.registry import family
 from warploom.models.spec import ModelSpec
 
@@ -12,6 +13,6 @@ def mistral(config: Any) -> ModelSpec:
 
 @family("mixtral", "MixtralForCausalLM", FIELDS | MOE_FIELDS)
 def mixtral(config: Any) -> ModelSpec:
-    ffn = moe(config, "num_local_experts", config.intermediate_size, renormalize=True)
+    ffn = mixtral_ffn(config)
     renames = ("block_sparse_moe", "mlp"), (r"\bw1\b", "gate_proj"), (r"\bw3\b", "up_proj"), (r"\bw2\b", "down_proj")
     return decoder(config, [(attention(config, window), ffn) for window in windows(config, SLIDING)], renames)

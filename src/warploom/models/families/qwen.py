@@ -1,11 +1,11 @@
 from typing import Any
 
-from warploom.models.families.common import FIELDS, FULL, MOE_FIELDS, SLIDING, attention, decoder, mlp, moe, windows
+from warploom.models.families.common import FIELDS, FULL, SLIDING, attention, decoder, mlp, windows
+from warploom.models.families.mixtures import QWEN_FIELDS, qwen_ffn
 from warploom.models.families.registry import family
-from warploom.models.spec import Ffn, Mixer, ModelSpec
+from warploom.models.spec import Mixer, ModelSpec
 
 _FIELDS = FIELDS | {"use_sliding_window", "max_window_layers"}  # which Transformers folds into the others
-_SPARSE_FIELDS = MOE_FIELDS | {"moe_intermediate_size", "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"}
 
 
 @family("qwen2", "Qwen2ForCausalLM", _FIELDS)
@@ -24,11 +24,7 @@ def qwen3(config: Any) -> ModelSpec:
     return decoder(config, [(mixer, mlp(config)) for mixer in _qwen3_mixers(config, FULL, SLIDING)])
 
 
-@family("qwen3_moe", "Qwen3MoeForCausalLM", _FIELDS | _SPARSE_FIELDS | {"attention_bias"})
+@family("qwen3_moe", "Qwen3MoeForCausalLM", _FIELDS | QWEN_FIELDS | {"attention_bias"})
 def qwen3_moe(config: Any) -> ModelSpec:
-    def ffn(index: int) -> Ffn:
-        if index in config.mlp_only_layers or config.num_experts <= 0 or (index + 1) % config.decoder_sparse_step:
-            return mlp(config)
-        return moe(config, "num_experts", config.moe_intermediate_size, renormalize=config.norm_topk_prob)
-
-    return decoder(config, [(mixer, ffn(index)) for index, mixer in enumerate(_qwen3_mixers(config, SLIDING))])
+    mixers = _qwen3_mixers(config, SLIDING)
+    return decoder(config, [(mixer, qwen_ffn(config, index, shared=False)) for index, mixer in enumerate(mixers)])

@@ -11,10 +11,11 @@ from warploom.formats.packed import PackedWeight, Weight, check_weight, format_o
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fallback import KERNEL_DTYPES, all_plain
-from warploom.ops.fields import Size
 from warploom.ops.moe import kernels, reference
 from warploom.ops.moe.plan import grouped_stages, moe_stages
+from warploom.ops.moe.routing import Routing
 from warploom.ops.op import op
+from warploom.pipeline.registers import LANES
 from warploom.runtime import checks
 from warploom.runtime.checks import FLOATS, INDICES, check_shape, check_tensor
 from warploom.runtime.compiler import Kernel
@@ -25,20 +26,33 @@ from warploom.runtime.precision import exact_dtype
 from warploom.runtime.target import Target
 
 
-def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
-    """An fp32 softmax over all the experts, and then its top_k: int64 ids and fp32 weights, each [..., top_k].
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    score: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_top: int = 1,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Scores all the experts in fp32, and takes the top_k: int64 ids and fp32 weights, each [..., top_k].
 
     The best expert comes first, and ties go to the lowest id. A row with a NaN has distinct ids and NaN weights.
 
     logits: [..., experts], with any strides.
-    top_k: from 1 to the number of experts.
+    top_k: from 1 to the number of experts that may be chosen.
     renormalize: scale each token's weights to add up to 1.
+    score: "softmax" or "sigmoid".
+    bias: [experts], added to the scores for choosing, and not for the weights.
+    groups, top_groups, group_top: the experts form equal groups, and only those in the best `top_groups` may be
+        chosen. A group ranks by the sum of its `group_top` best scores: 1 in DeepSeek-V2, and 2 in V3.
+    scale: multiplies the weights last.
     """
-    if type(top_k) is not int and not isinstance(top_k, torch.SymInt):
-        top_k = checks.whole("top_k", top_k)
-    if type(renormalize) is not bool:
-        checks.check_flag("renormalize", renormalize)
-    return dispatch(RouteCall(logits, top_k, bool(renormalize)))
+    scale = 1.0 if scale is None else scale  # torch.compile would make a float default symbolic, and trace twice
+    return dispatch(RouteCall(logits, Routing(top_k, renormalize, score, bias, groups, top_groups, group_top, scale)))
 
 
 def grouped_linear(x: Tensor, weight: Weight | QuantizedWeight, ends: Tensor) -> Tensor:
@@ -84,30 +98,30 @@ def _fallback_reason(name: str, weight: Weight) -> str | None:
 @op("route", results=2)
 class RouteCall(Call):
     logits: Tensor
-    top_k: Size
-    renormalize: bool = True
+    routing: Routing
 
     kernel_dtypes = (*KERNEL_DTYPES, torch.float32)
 
     def check(self) -> None:
         check_tensor("logits", self.logits, FLOATS)
         checks.check_axes("logits", self.logits, "...", "experts")
-        if not 1 <= self.top_k <= self.logits.shape[-1]:
-            raise ValueError(f"top_k is {self.top_k}, but must be from 1 to logits' {self.logits.shape[-1]} experts")
+        self.routing.check(self.logits.shape[-1], self.logits.dtype, self.logits.device)
 
     def check_limits(self) -> None:
         checks.check_matrix_extents("logits", self.logits)
 
     def fallback_reason(self) -> str | None:
+        if self.routing.top_groups < self.routing.groups > LANES:
+            return f"there are {self.routing.groups} groups, and the kernel takes up to {LANES}"
         return kernels.experts_fallback_reason(self.logits.shape[-1])
 
     def plan(self, target: Target) -> Plan:
-        shape, dtype = self.result()
-        ids, weights = Layout.dense(1, shape, torch.int64), Layout.dense(2, shape, dtype)
-        return Plan((kernels.route(self.layouts().logits, self.renormalize, ids, weights),))
+        layouts, (shape, dtype), slot = self.layouts(), self.result(), len(self.tensors())
+        ids, weights = Layout.dense(slot, shape, torch.int64), Layout.dense(slot + 1, shape, dtype)
+        return Plan((kernels.route(layouts.logits, layouts.routing, ids, weights),))
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
-        return (*self.logits.shape[:-1], self.top_k), exact_dtype(self.logits.dtype)
+        return (*self.logits.shape[:-1], self.routing.top_k), exact_dtype(self.logits.dtype)
 
     def _ids(self) -> Tensor:
         return self.logits.new_empty(self.result()[0], dtype=torch.int64)
@@ -116,11 +130,11 @@ class RouteCall(Call):
         return self._ids(), super().empty()
 
     def reference(self) -> tuple[Tensor, Tensor]:
-        return reference.route(self.logits, self.top_k, self.renormalize)
+        return reference.route(self.logits, self.routing)
 
     def launch(self, runner: Runner, addresses: list[int]) -> tuple[Tensor, Tensor]:
         ids = self._ids()
-        return ids, runner.run([*addresses, ids.data_ptr()], (), None)
+        return ids, runner.run([*addresses, ids.data_ptr()], self.numbers(), None)
 
 
 @op("grouped_linear")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from warploom.ops.moe.routing import LEAST_TOTAL
 from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Long, Record, view
 from warploom.runtime.integers import ceil_div
@@ -25,23 +26,35 @@ def _whole_warps(threads: int) -> int:
     return min(MOST_THREADS, max(1, ceil_div(threads, LANES)) * LANES)
 
 
-def route(logits: Layout, renormalize: bool, ids: Layout, weights: Layout) -> Launch:
-    experts = logits.shape[-1]
-    constants: Constants = {
-        "WARPS": ROUTING_WARPS,
-        "EXPERTS_A_LANE": ceil_div(experts, LANES),
-        "RENORMALIZE": renormalize,
-    }
+def _routing(routing: Any, experts: int) -> Record:
+    """For routing.cuh, from the layouts of a Routing."""
+    return Record(
+        "Routing",
+        EXPERTS_A_LANE=ceil_div(experts, LANES),
+        SIGMOID=routing.score == "sigmoid",
+        RENORMALIZE=routing.renormalize,
+        BY_LOGIT=routing.ranks_by_logit,
+        GROUPS=routing.groups if routing.top_groups < routing.groups else 1,
+        bias=routing.bias and view("SelectionBias", routing.bias, general=True),
+        experts=experts,
+        top_k=routing.top_k,
+        top_groups=routing.top_groups,
+        group_top=routing.group_top,
+        scale=routing.scale,
+        least_total=LEAST_TOTAL,
+    )
+
+
+def route(logits: Layout, routing: Any, ids: Layout, weights: Layout) -> Launch:
     arguments = Record(
         "Arguments",
         logits=view("Logits", logits, general=True),
+        routing=_routing(routing, logits.shape[-1]),
         ids=Address.of(ids),
         weights=Address.of(weights),
         tokens=logits.rows,
-        experts=experts,
-        top_k=ids.shape[-1],
     )
-    kernel, packed = assemble("route_tokens", "ops/moe/route.cuh", constants, arguments)
+    kernel, packed = assemble("route_tokens", "ops/moe/route.cuh", {"WARPS": ROUTING_WARPS}, arguments)
     return Launch(kernel, packed, ceil_div(logits.rows, ROUTING_WARPS), ROUTING_WARPS * LANES)
 
 

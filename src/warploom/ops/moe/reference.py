@@ -9,17 +9,33 @@ from torch.nn.functional import pad
 
 from warploom.formats.packed import Weight, multiply
 from warploom.gemm.program import PRIMITIVES
+from warploom.ops.moe.routing import LEAST_TOTAL, Routing
 from warploom.runtime.checks import check_indices
 from warploom.runtime.precision import exact_dtype
 from warploom.torch_private.tracing import readable
 
 
-def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    scores = logits.to(exact_dtype(logits.dtype))
-    ranked = scores.masked_fill(scores.isnan(), -math.inf) + 0.0  # a GPU's sort may tell the two zeros apart
-    ids = ranked.argsort(dim=-1, descending=True, stable=True)[..., :top_k].clone(memory_format=torch.contiguous_format)
-    weights = scores.softmax(-1).gather(-1, ids)
-    return ids, weights / weights.sum(-1, keepdim=True) if renormalize else weights
+def _best(values: Tensor, count: int) -> Tensor:
+    """Their indices, best first. Ties go to the lowest, and a NaN ranks as minus infinity."""
+    ranked = values.masked_fill(values.isnan(), -math.inf) + 0.0  # a GPU's sort may tell the two zeros apart
+    return ranked.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    logits = logits.to(exact_dtype(logits.dtype))
+    scores = logits.softmax(-1) if routing.score == "softmax" else logits.sigmoid()
+    ranks = logits if routing.ranks_by_logit else scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        groups = ranks.unflatten(-1, (routing.groups, -1))
+        kept = _best(groups.gather(-1, _best(groups, routing.group_top)).sum(-1), routing.top_groups).sort().values
+        allowed = (kept[..., None] * groups.shape[-1] + torch.arange(groups.shape[-1], device=kept.device)).flatten(-2)
+        ids = allowed.gather(-1, _best(ranks.gather(-1, allowed), routing.top_k))
+    else:
+        ids = _best(ranks, routing.top_k).clone(memory_format=torch.contiguous_format)
+    weights = scores.gather(-1, ids)
+    if routing.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + LEAST_TOTAL)
+    return ids, (weights * routing.scale).masked_fill(scores.isnan().any(-1, keepdim=True), math.nan)
 
 
 def by_expert(x: Tensor, owners: Tensor, experts: int, width: int, apply: Callable[[Tensor, int], Tensor]) -> Tensor:
