@@ -30,24 +30,24 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.1,
+    "eos_token_id": None,
+}
 
 
 def tiny(kind="llama", **options):
     """Fresh biases are zero and fresh norms the identity, which would hide a lost one."""
-    shape = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "max_position_embeddings": CONTEXT,
-        "initializer_range": 0.1,
-        "eos_token_id": None,
-    }
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(shape | options))
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SHAPE | options))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, values in model.named_parameters():
         if values.ndim == 1:

@@ -21,14 +21,6 @@ def storages(weights):
     return {weight.untyped_storage().data_ptr(): weight.untyped_storage().nbytes() for weight in weights}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_loads_transformers_weights_and_gives_its_tokens(name, tmp_path):
-    (model := tiny(name, **EXPERTS)).save_pretrained(tmp_path)
-    torch.testing.assert_close(loaded(tmp_path).weights, dict(model.state_dict()), atol=0, rtol=0)
-    with engine_for(model) as engine:
-        assert ids(engine.generate(PROMPTS[2:3], 3)) == [stock_tokens(model, PROMPTS[2], 3)]
-
-
 def test_a_field_that_a_family_does_not_know_must_have_its_default(monkeypatch):
     llama = FAMILIES["llama"]
     monkeypatch.setitem(FAMILIES, "llama", llama._replace(fields=llama.fields - {"mlp_bias"}))

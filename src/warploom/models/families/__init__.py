@@ -1,6 +1,11 @@
 """A function for each family of models, from Transformers' configuration to a `ModelSpec`."""
 
-from warploom.models.families import llama, mistral, qwen
+from importlib import import_module
+from pkgutil import iter_modules
+
 from warploom.models.families.registry import FAMILIES, architectures, describe
 
-__all__ = ["FAMILIES", "architectures", "describe", "llama", "mistral", "qwen"]
+for _module in iter_modules(__path__):  # each registers its families
+    import_module(f"{__name__}.{_module.name}")
+
+__all__ = ["FAMILIES", "architectures", "describe"]

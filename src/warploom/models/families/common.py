@@ -84,13 +84,16 @@ def rope(config: Any, layer_type: str | None = None, *, partial: bool = False, i
 def windows(config: Any, *followed: str) -> list[int | None]:
     """Each layer's. followed: the layer types that the family's masks have, if the configuration has a window.
 
-    Transformers' cache follows any `layer_types`, and so gives answers of its own where the masks do not.
+    Transformers' cache follows any `layer_types` or window, and so gives answers of its own where the masks do not.
     """
-    followed = (FULL,) if getattr(config, "sliding_window", None) is None else followed
+    window = getattr(config, "sliding_window", None)
+    if not followed and window is not None and window < context(config):
+        raise unsupported(f"sliding_window {window} in a {type(config).__name__.removesuffix('Config')}")
+    followed = followed if followed and window is not None else (FULL,)
     kinds = [one_of("layer_types", kind, followed) for kind in getattr(config, "layer_types", None) or ()]
     if len(followed) == 1:
         kinds = [*followed] * config.num_hidden_layers
-    return [config.sliding_window if kinds[index] == SLIDING else None for index in range(config.num_hidden_layers)]
+    return [window if kinds[index] == SLIDING else None for index in range(config.num_hidden_layers)]
 
 
 def attention(

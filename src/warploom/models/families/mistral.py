@@ -2,13 +2,16 @@ from typing import Any
 
 from warploom.models.families.common import FIELDS, SLIDING, attention, decoder, mlp, windows
 from warploom.models.families.mixtures import MOE_FIELDS, mixtral_ffn
-from warploom.models.families.registry import family
+from warploom.models.families.registry import family, multimodal
 from warploom.models.spec import ModelSpec
 
 
 @family("mistral", "MistralForCausalLM", FIELDS)
 def mistral(config: Any) -> ModelSpec:
     return decoder(config, [(attention(config, window), mlp(config)) for window in windows(config, SLIDING)])
+
+
+multimodal("mistral3", "Mistral3ForConditionalGeneration")
 
 
 @family("mixtral", "MixtralForCausalLM", FIELDS | MOE_FIELDS)

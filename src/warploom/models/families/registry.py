@@ -13,6 +13,7 @@ Describe = Callable[[Any], ModelSpec]
 # Fields that matter only to training, or to what is done with the logits.
 _HARMLESS = {"initializer_range", "attention_dropout", "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise"}
 _HARMLESS |= {"use_cache", "output_router_logits", "pad_token_id", "bos_token_id", "eos_token_id"}
+_HARMLESS |= {"resid_pdrop", "embd_pdrop"}
 # Fields that Transformers' masks and caches obey in any model, each with the value at which it does nothing.
 _UNDECLARED = {"is_causal": True, "attention_chunk_size": None, "per_layer_config": None}
 

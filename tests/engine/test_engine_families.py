@@ -1,0 +1,127 @@
+"""Every family against Transformers: past its window, at far positions, ragged, chunked, preempted and from a shared
+prefix; by folder and as a module; quantised and sharded.
+"""
+
+import contextlib
+import copy
+import itertools
+
+import pytest
+import torch
+from engine_families import FAMILIES, config_of, model_of
+from engine_helpers import VOCABULARY, ids, prompts_of, watch_requests
+from test_engine_local_ranks import local_ranks, results_of
+from torch.nn.utils.rnn import pad_sequence
+
+import warploom as wl
+from warploom.engine import runner
+from warploom.formats.packed import format_of
+from warploom.models import families
+from warploom.models.weights import blocks
+from warploom.ops.sample.choice import unpack
+
+NEW, LONGEST, SLACK = 6, {"cpu": 150, "cuda": 3000}, 32
+SIZES = {"max_batch": 4, "max_step_tokens": 64, "kv_cache_bytes": 64 << 20}
+
+
+class Logits:
+    """Those that the engine samples from. They are filed by seed and position, inside any graph."""
+
+    def __init__(self, monkeypatch, device):
+        self.seen, sample = torch.zeros(5, LONGEST[device] + SLACK, VOCABULARY, device=device), runner.sample
+
+        def spy(logits, choices, *others):
+            if not logits.is_meta:
+                rows = unpack(choices)
+                self.seen[rows.seed[:, 0], rows.position[:, 0]] = logits.float()
+            sample(logits, choices, *others)
+
+        monkeypatch.setattr(runner, "sample", spy)
+
+    def check(self, model, prompts, tokens):
+        """In fp32 they are Transformers', and in bf16 within the accuracy rule."""
+        found = torch.cat([self.seen[n + 1, len(prompt) :][:NEW] for n, prompt in enumerate(prompts)])
+        assert found.argmax(-1).view(-1, NEW).tolist() == tokens
+        exact = stock_logits(cast(model, found.device, torch.float32), prompts, tokens)
+        if found.is_cpu:
+            return torch.testing.assert_close(found, exact, atol=1e-4, rtol=0)
+        # A near tie in a router sends a few tokens elsewhere in either, so a mixture is judged by its typical position.
+        rank = 0.75 if any("experts" in name for name in model.state_dict()) else 1
+        stock = stock_logits(cast(model, found.device, torch.bfloat16), prompts, tokens)
+        error, stock_error = ((each - exact).abs().amax(-1).quantile(rank) for each in (found, stock))
+        assert error <= 2 * stock_error + exact.abs().max() * torch.finfo(torch.bfloat16).eps / 2 < exact.std()
+
+
+def cast(model, device, dtype):
+    """Frequencies stay in fp32, as they do in a loaded model."""
+    model = copy.deepcopy(model).to(device)
+    for weight in model.state_dict(keep_vars=True).values():
+        weight.data = weight.data.to(dtype)
+    return model
+
+
+@torch.no_grad()
+def stock_logits(model, prompts, tokens):
+    """In one batch, so that LongRoPE takes its long factors for them all."""
+    whole = pad_sequence([torch.tensor(prompt + new) for prompt, new in zip(prompts, tokens, strict=True)], True)
+    logits = model(whole.to(model.device), use_cache=False).logits.float()
+    return torch.cat([row[len(prompt) - 1 :][:NEW] for row, prompt in zip(logits, prompts, strict=True)])
+
+
+def preempt_once(engine):
+    """The newest sequence, when it has two tokens of its own. A full cache would do so at a family's own time."""
+    scheduler = engine._client.core.scheduler
+    grow = scheduler._grow
+
+    def preempting():
+        for newest in scheduler.running[-1:]:
+            if newest.length == newest.final_length - NEW + 2 and not newest.preemptions:
+                newest.preemptions += 1
+                scheduler.requeue(newest)
+                return grow() + 1
+        return grow()
+
+    scheduler._grow = preempting
+
+
+def test_every_family_has_a_tiny_model():
+    configs = [config_of(name) for name in FAMILIES]
+    assert {each.model_type for config in configs for each in (config, config.get_text_config())} == {
+        *families.FAMILIES
+    }
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_folder_gives_transformers_logits(name, device, tmp_path, monkeypatch):
+    (model := model_of(name)).save_pretrained(tmp_path)
+    prompts, fallbacks = prompts_of(1, 29, LONGEST[device]), wl.stats().fallbacks
+    prompts.append(prompts[-1] + prompts[1][:9])
+    logits = Logits(monkeypatch, device)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+        engine = wl.Engine(tmp_path, **SIZES)
+    with engine:
+        states = watch_requests(engine)
+        preempt_once(engine)
+        tokens = ids(engine.generate(prompts[:3], NEW, ignore_eos=True, seed=[1, 2, 3]))
+        tokens += ids(engine.generate(prompts[3:], NEW, ignore_eos=True, seed=[4]))
+        assert bool(engine._client.core.runner.graphs) == (device == "cuda")
+    assert states[2].finished.preemptions and states[3].finished.reused_tokens
+    assert wl.stats().fallbacks == fallbacks
+    logits.check(model, prompts, tokens)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_module_quantised_and_sharded(name, device, monkeypatch):
+    """On the CPU, three ranks get unequal shares, and two of them have the same KV head."""
+    model, prompts, logits = model_of(name), prompts_of(3, 70), Logits(monkeypatch, device)
+    module, count = (model, 3) if device == "cpu" else (cast(model, device, torch.bfloat16), 2)
+    with contextlib.ExitStack() as stack:
+        options = SIZES | {"quantize": "w8a16", "max_batch": 2}
+        engines = [stack.enter_context(wl.Engine(module, group=rank, **options)) for rank in local_ranks(device, count)]
+        calls = itertools.product(engines, enumerate(prompts, 1))
+        requests = [engine.submit(prompt, NEW, ignore_eos=True, seed=seed) for engine, (seed, prompt) in calls]
+        tokens = ids(results_of(requests[n :: len(prompts)]) for n in range(len(prompts)))
+        spec, weights, _ = engines[0]._model
+        assert all(map(format_of, blocks(*(weights[param.name] for param in spec.params() if param.quantizable))))
+    logits.check(model, prompts, tokens)
