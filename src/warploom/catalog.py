@@ -31,9 +31,8 @@ def _tunable_variants() -> Iterator[Variant]:
 
 def _gemm_variants() -> Iterator[Variant]:
     yield from _tunable_variants()
-    for format in FORMATS.values():
-        for b in filter(None, (format.policy, format.fast_policy)):
-            yield from _variants(b)
+    for b in dict.fromkeys(b for format in FORMATS.values() for b in (format.policy, format.fast_policy) if b):
+        yield from _variants(b)
     for a in operand_a.Im2col(), operand_a.Gathered(), operand_a.Direct():  # whose stages are the same in eight bits
         for shape, out_bytes, residual in product(a.convolution_shapes, (1, 2), (False, True)):
             yield Variant(shape, a, DENSE, 1, out_bytes, channels=True, staged_residual=residual)

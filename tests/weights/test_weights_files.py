@@ -119,7 +119,7 @@ def entry(name, **fields):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda *parts: parts[2].update(warploom_format="2"), "format version 2, and this warploom reads up to 1"),
+        (lambda *parts: parts[2].update(warploom_format="3"), "format version 3, and this warploom reads up to 2"),
         (lambda *parts: parts[2].update(warploom_weights="{"), "list of weights is damaged"),
         (entry("fp8", form="int4"), "list of weights is damaged"),
         (entry("two_four", shape=[520, -1]), "list of weights is damaged"),

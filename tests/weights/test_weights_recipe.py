@@ -27,7 +27,7 @@ class Signs(QuantizedFormat):
         data = self.parts[0].empty(weight.shape, torch.int8, weight.device)
         return data.copy_(weight.sign()), weight.float().abs().mean(-1)
 
-    def dequantize(self, parts, dtype):
+    def dequantize(self, parts, shape, dtype):
         return parts[0].to(dtype) * parts[1][..., None]
 
     def narrow(self, parts, axis, start, length):

@@ -67,5 +67,8 @@ def add_model(parser: argparse.ArgumentParser, default: str = "bfloat16 if the c
 
 def add_quantize(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--quantize", type=str.lower, choices=("w8a16", "w8a8", "fp8"), help="store the weights in 8 bits (default: no)"
+        "--quantize",
+        type=str.lower,
+        choices=("w8a16", "w8a8", "fp8", "w4a16", "mxfp4"),
+        help="store the weights in 8 or 4 bits (default: no)",
     )

@@ -22,7 +22,7 @@ class Blockwise(QuantizedFormat):
     def pack(self, weight: Tensor) -> Parts:
         raise ValueError("block scales come only from a checkpoint: see wl.QuantizedWeight")
 
-    def dequantize(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> Tensor:
         data, scales = parts
         for axis in ROWS, COLUMNS:
             scales = scales.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, data.shape[axis])

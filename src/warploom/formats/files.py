@@ -3,6 +3,7 @@
 A plain tensor keeps its name. Any other weight is a tensor NAME.PART for each of its format's parts.
 The header's metadata has "warploom_format", the version, and "warploom_weights", JSON of each NAME's format and shape.
 "warploom_checksum" covers that JSON and every tensor. A file that has none is read without.
+A file has the oldest version that can hold its formats, so that older readers open all that they can.
 """
 
 import json
@@ -26,7 +27,7 @@ from warploom.runtime.arguments import C_TYPES
 from warploom.runtime.checks import MAX_EXTENT, check_tensor
 from warploom.runtime.files import replacing
 
-VERSION = 1
+VERSION = max(each.version for each in FORMATS.values())
 _PLAIN_DTYPES = (*C_TYPES, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex64)
 
 
@@ -76,7 +77,8 @@ def save_weights(weights: Mapping[str, Tensor | Handle], path: str | os.PathLike
         address = tensor.untyped_storage().data_ptr()
         tensors[name] = tensor.clone() if address in seen else tensor  # safetensors refuses tied weights
         seen.add(address)
-    metadata = {"format": "pt", "warploom_format": str(VERSION), "warploom_weights": json.dumps(entries)}
+    version = max((unwrap(weights[name]).format.version for name in entries), default=1)
+    metadata = {"format": "pt", "warploom_format": str(version), "warploom_weights": json.dumps(entries)}
     metadata["warploom_checksum"] = _checksum(metadata["warploom_weights"], tensors, tensors.__getitem__)
     with replacing(path) as draft:
         try:

@@ -30,6 +30,11 @@ class Part(NamedTuple):
     name: str  # in weight files and messages
     dtype: torch.dtype | None = None  # None for the dense weight's own, which must then be x's
     padded_rows: bool = False  # each row starts where TMA can read; other parts are contiguous
+    other_dtypes: tuple[torch.dtype, ...] = ()  # that it may have instead
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        return (self.dtype, *self.other_dtypes) if self.dtype else ()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         pitch = row_pitch(shape[-1], dtype) if self.padded_rows else shape[-1]
@@ -59,6 +64,9 @@ class WeightFormat(ABC):
     # The rows and columns at whose multiples a weight can be cut, or None where it cannot.
     granularity: ClassVar[tuple[int | None, int | None]] = None, None
     stacks: ClassVar[bool] = False  # whether it also holds [experts, N, K], each part then having that axis in front
+    version: ClassVar[int] = 1  # of the first weight files that could hold it
+
+    ordered = False  # whether its last part is the order of its columns, which x's must be given
 
     @property
     def header(self) -> dict[str, Any]:

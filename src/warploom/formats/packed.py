@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from warploom.formats import repack
 from warploom.formats.format import ROWS, Parts, Shape, WeightFormat
+from warploom.formats.four_bit import FourBit
 from warploom.formats.registry import FORMATS
 from warploom.gemm.policies import operand_b
 from warploom.runtime.checks import FLOATS, check_shape, check_tensor
@@ -26,6 +29,15 @@ class PackedWeight:
     format: WeightFormat
     parts: Parts
     shape: Shape  # of the dense weight that it stands for
+
+    @classmethod
+    def from_source(cls, source: repack.Source) -> "PackedWeight":
+        return cls(*repack.pack(source), source.shape)
+
+    def source(self) -> repack.Source:
+        """Of a four-bit weight."""
+        assert isinstance(self.format, FourBit)
+        return repack.stored(self.format, self.parts, self.shape)
 
     @property
     def device(self) -> torch.device:
@@ -57,25 +69,31 @@ class PackedWeight:
 
     def can_narrow(self, axis: int, start: int) -> bool:
         axis = axis % len(self.shape) - len(self.shape)
-        return axis < ROWS or self.format.can_narrow(axis, start)
+        return axis < ROWS or isinstance(self.format, FourBit) or self.format.can_narrow(axis, start)
 
     def narrow(self, axis: int, start: int, length: int) -> "PackedWeight":
         """As Tensor.narrow. It is a view if kernels can read that; `.to(device, copy=True)` lets the whole go."""
         if not self.can_narrow(axis, start):
             raise ValueError(f"a weight in {self.format.name} cannot be cut at {start} along axis {axis}")
         axis, shape = axis % len(self.shape) - len(self.shape), list(self.shape)
+        if not 0 <= start <= start + length <= shape[axis]:
+            raise ValueError(f"a weight of shape {shape} has no {length} from {start} along axis {axis}")
+        if length == shape[axis]:
+            return self.to(self.device)
         shape[axis] = length
         if axis < ROWS:
             parts = tuple(part.narrow(0, start, length) for part in self.parts)
-        else:
+        elif self.format.can_narrow(axis, start):
             parts = self.format.narrow(self.parts, axis, start, length)
+        else:
+            return PackedWeight.from_source(repack.narrowed(self.source(), axis, start, length))
         return PackedWeight(self.format, parts, tuple(shape)).to(self.device)
 
     def check(self, names: Sequence[str], dtypes: Sequence[torch.dtype], device: torch.device) -> None:
         """The parts' dtypes, devices and shapes. dtypes: those allowed where the format fixes none."""
         format, shape = self.format, list(self.shape)
         for name, part, tensor in zip(names, format.parts, self.parts, strict=True):
-            check_tensor(name, tensor, (part.dtype,) if part.dtype else dtypes, device)
+            check_tensor(name, tensor, part.dtypes or dtypes, device)
         if being_traced(self.parts):  # it would guard every size, and the call is checked again when it runs
             return
         if len(shape) != 2 and not (len(shape) == 3 and format.stacks):
@@ -132,8 +150,14 @@ def policy_of(weight: WeightLayout, fast_accumulation: bool = False) -> operand_
     return (fast_accumulation and weight.format.fast_policy) or weight.format.policy
 
 
+def order_of(weight: WeightLayout) -> Layout | None:
+    """The column of x that each of its stored columns meets, unless that is its own."""
+    parts: Any = weight.parts if isinstance(weight, PackedWeight) and weight.format.ordered else (None,)
+    return parts[-1]
+
+
 def rows_of(weight: WeightLayout, first: int, count: int) -> tuple[Layout, ...]:
-    """The parts that hold these rows."""
+    """The parts that hold these rows, and then any order."""
     if not isinstance(weight, PackedWeight):
         return (weight if count == weight.shape[ROWS] else weight.narrow(ROWS, first, count),)
     parts: Any = weight.parts
@@ -184,12 +208,23 @@ def unflatten(parts: Sequence[Tensor], name: str, sizes: Sequence[int]) -> tuple
 
 
 def stack(experts: Sequence[Sequence[Weight]]) -> PackedWeight | None:
-    """[experts, N, K] from each expert's row blocks. None unless all have one format, which lets them meet there."""
-    blocks = [block for expert in experts for block in expert]
-    format, heights = format_of(blocks[0]), [block.shape[0] for block in experts[0]]
-    if format is None or not format.stacks or any(format_of(block) is not format for block in blocks):
+    """[experts, N, K] from each expert's row blocks, or None if no format can hold the values of them all."""
+    blocks = [block for expert in experts for block in expert if isinstance(block, PackedWeight)]
+    if len(blocks) < sum(map(len, experts)) or not blocks[0].format.stacks:
         return None
-    if not all(format.can_narrow(ROWS, height) for height in heights[:-1]):
+    format, heights = blocks[0].format, [block.shape[0] for block in experts[0]]
+    alike = len({(block.format, block.parts[1].dtype) for block in blocks}) == 1
+    if alike and not format.ordered and all(format.can_narrow(ROWS, height) for height in heights[:-1]):
+        parts = (torch.cat(each).unflatten(0, (len(experts), -1)) for each in zip(*map(parts_of, blocks), strict=True))
+        return PackedWeight(format, tuple(parts), (len(experts), sum(heights), blocks[0].shape[1])).to(blocks[0].device)
+    if not all(isinstance(block.format, FourBit) for block in blocks):
         return None
-    parts = (torch.cat(each).unflatten(0, (len(experts), -1)) for each in zip(*map(parts_of, blocks), strict=True))
-    return PackedWeight(format, tuple(parts), (len(experts), sum(heights), blocks[0].shape[1])).to(blocks[0].device)
+    sources = map(PackedWeight.source, blocks)
+    source = repack.stacked([list(islice(sources, len(expert))) for expert in experts])
+    return source and PackedWeight.from_source(source)
+
+
+def concatenate(blocks: Sequence[Weight]) -> PackedWeight | None:
+    """Row blocks as one matrix, or None as for `stack`. Blocks whose activation orders differ cannot be joined."""
+    stacked = stack([blocks])
+    return stacked and stacked.expert(0)

@@ -42,12 +42,16 @@ class QuantizedFormat(WeightFormat):
         return {"form": self.scheme, "block_scales": self.block is not None}
 
     @abstractmethod
-    def dequantize(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> Tensor:
         """All at once, in fp32 or fp64."""
 
     def broadcast_scales(self, scales: Tensor, shape: Shape) -> Tensor:
         """A view of a checkpoint's scales in the shape that is stored, if they may come in another."""
         return scales
+
+    def argument(self, name: str, parts: Parts, shape: Shape) -> Tensor | None:
+        """The tensor of that name from which wl.QuantizedWeight would make these parts."""
+        return dict(zip(("data", "scales"), parts, strict=False)).get(name)
 
     def validate(self, parts: Parts, shape: Shape) -> None:
         check_finite("scales", parts[1])
@@ -59,11 +63,12 @@ class QuantizedFormat(WeightFormat):
     def unpack(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> Tensor:
         exact = torch.promote_types(dtype, torch.float32)
         if parts[0].is_meta or being_traced(parts):
-            return self.dequantize(parts, exact).to(dtype).contiguous()
+            return self.dequantize(parts, shape, exact).to(dtype).contiguous()
         dense = parts[0].new_empty(shape, dtype=dtype)
         for *expert, rows in chunks(shape, self.granularity[ROWS]):
-            chunk = self.narrow([part[*expert, ...] for part in parts], ROWS, rows.start, rows.stop - rows.start)
-            dense[*expert, rows] = self.dequantize(chunk, exact)
+            height = rows.stop - rows.start
+            chunk = self.narrow([part[*expert, ...] for part in parts], ROWS, rows.start, height)
+            dense[*expert, rows] = self.dequantize(chunk, (height, shape[-1]), exact)
         return dense
 
     def multiply(self, x: Tensor, parts: Parts, shape: Shape) -> Tensor:

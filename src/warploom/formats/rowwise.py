@@ -1,6 +1,7 @@
 """INT8 or FP8 values [N, K], times an fp32 scale for each row."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class Rowwise(QuantizedFormat):
             check_finite("weight", weight)
         return data, scales
 
-    def dequantize(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> Tensor:
         data, scales = parts
         return data.to(dtype).mul_(scales[..., None])
 
@@ -55,8 +56,17 @@ class Rowwise(QuantizedFormat):
         return self.matmul(x, data.to(exact_dtype(x.dtype))) * scales
 
 
+class WeightOnlyFp8(Rowwise):
+    scheme, version = "w8a16", 2
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return {"form": self.name}
+
+
 _INT8 = Part("data", torch.int8, padded_rows=True), Part("scales", torch.float32)
 _FP8 = Part("data", torch.float8_e4m3fn, padded_rows=True), Part("scales", torch.float32)
 W8A16 = Rowwise("w8a16", _INT8, Dequantised())
+W8A16_FP8 = WeightOnlyFp8("w8a16 (e4m3)", _FP8, Dequantised())
 W8A8 = Rowwise("w8a8", _INT8, Int8())
 FP8 = Rowwise("fp8", _FP8, Fp8(promote=True), fast_policy=Fp8())

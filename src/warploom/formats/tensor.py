@@ -182,7 +182,8 @@ torch.serialization.add_safe_globals([PackedTensor])
 def _layout(tensor: Tensor) -> Any:
     if not isinstance(tensor, PackedTensor):
         return None
-    return tensor.format_name, tensor.transposed, tensor.shape, [part.shape for part in packed_of(tensor).parts]
+    parts = [(part.shape, part.dtype) for part in packed_of(tensor).parts]
+    return tensor.format_name, tensor.transposed, tensor.shape, parts
 
 
 def _outside_inference_mode() -> Any:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from warploom.formats.api import Handle, unwrap
-from warploom.formats.packed import DENSE, PackedWeight, Weight, check_weight, format_of
+from warploom.formats.four_bit import FourBit
+from warploom.formats.packed import DENSE, PackedWeight, Weight, check_weight, format_of, parts_of
 from warploom.gemm.program import Program, loads
 from warploom.gemm.tracer import trace_function
 from warploom.ops.aliasing import overlap, same_elements
@@ -226,6 +227,8 @@ class LinearCall(Call):
             if isinstance(weight, Tensor) and weight.layout is torch.sparse_bsr:
                 raise TypeError(f"{name} must be a dense tensor, not {weight.layout}; pack it once with wl.sparsify")
             check_weight(name, weight, x)
+            if isinstance(format_of(weight), FourBit):  # one kernel reads those of all the blocks
+                check_tensor(f"{name}'s scales", parts_of(weight)[1], (parts_of(self.weights[0])[1].dtype,))
             shape = weight.shape
             if len(shape) != 2 or shape[1] != x.shape[-1]:
                 transposed = len(shape) > 0 and shape[0] == x.shape[-1] and isinstance(weight, Tensor)

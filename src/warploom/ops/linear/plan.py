@@ -20,6 +20,7 @@ from warploom.gemm.tiles import Tiling
 from warploom.gemm.tracer import Trace, Value
 from warploom.gemm.tuning.active import tuned_tiling, tuned_variants
 from warploom.ops.call import Call
+from warploom.ops.linear.order import plan_gather
 from warploom.ops.norm.plan import norm_layout, plan_norm
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.layout import VECTOR, Layout, row_pitch
@@ -61,6 +62,8 @@ def _parts_pair_up(call: Any) -> bool:
     """Whether one tile can hold the same columns of both halves of a gated weight."""
     if not call.gated or not call.x.shape[-1] or not (format := format_of(call.weights[0])):
         return True
+    if format.ordered and len(call.weights) > 1:  # each block needs x in its own order
+        return False
     firsts = (first for *_, places in _cuts(call.heights, 2) for _, first in places)
     return all(format.can_narrow(ROWS, first) for first in firsts)
 
@@ -146,6 +149,28 @@ def _passes(problem: Problem, scratch: Scratch) -> list[Problem]:
     return [first, second]
 
 
+def _steps(call: Any, problem: Problem, scratch: Scratch) -> Iterator[Launch | Problem]:
+    """The GEMMs, not yet tiled. A block in activation order has one of its own, after x is gathered for it."""
+    if not (problem.depth and (format := format_of(call.weights[0])) and format.ordered):
+        yield from _passes(problem, scratch)
+        return
+    if problem.norm:
+        normalised = scratch.take((problem.x.rows, problem.depth), problem.x.dtype)
+        yield plan_norm(problem.x, problem.norm, normalised)
+        problem = replace(problem, x=normalised, norm=None)
+    for each in _passes(problem, scratch):
+        if not each.depth:
+            yield each
+            continue
+        for segment in each.segments:
+            order, columns = segment.parts[0][-1], (-1, segment.column, segment.width)
+            x = scratch.take((each.x.rows, *order.shape), each.x.dtype)
+            yield plan_gather(each.x, order, x)
+            segment = segment._replace(column=0, parts=tuple(parts[:-1] for parts in segment.parts))
+            out, *operands = (layout.narrow(*columns) for layout in (each.out, *each.operands))
+            yield replace(each, x=x, depth=x.shape[-1], segments=(segment,), out=out, operands=tuple(operands))
+
+
 def _launches(problem: Problem, tiling: Tiling, scratch: Scratch) -> tuple[Launch, ...]:
     x = problem.x
     if tiling.variant.a.fused_norm or not problem.copies_x:
@@ -177,8 +202,11 @@ def plan_linear(call: Call, target: Target) -> Plan:
         _recordings[-1].append(call)
     problem = describe_problem(call)
     scratch, launches = Scratch(problem.out.slot + 1), list[Launch]()
-    for each in _passes(problem, scratch):
-        launches += _launches(each, tuned_tiling(each, target) or cost.choose(each, target), scratch)
+    for step in _steps(call, problem, scratch):
+        if isinstance(step, Problem):
+            launches += _launches(step, tuned_tiling(step, target) or cost.choose(step, target), scratch)
+        else:
+            launches.append(step)
     return Plan(tuple(launches), scratch.nbytes)
 
 
@@ -186,6 +214,7 @@ def every_kernel(call: Call, target: Target) -> Iterator[Kernel]:
     """The kernels that this call could need with any number of rows. Give it several: one row hides the strides."""
     problem = describe_problem(call)
     scratch = Scratch(problem.out.slot + 1)
-    for each in _passes(problem, scratch):
-        for variant in *candidates.variants(each), *tuned_variants(each, target):
-            yield from (launch.kernel for launch in _launches(each, Tiling(variant), scratch))
+    for step in _steps(call, problem, scratch):
+        if isinstance(step, Problem):
+            for variant in *candidates.variants(step), *tuned_variants(step, target):
+                yield from (launch.kernel for launch in _launches(step, Tiling(variant), scratch))

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from warploom.formats.packed import WeightLayout, policy_of, rows_of
+from warploom.formats.packed import WeightLayout, order_of, policy_of, rows_of
 from warploom.gemm import candidates
 from warploom.gemm.build import build
 from warploom.gemm.cost import choose_together
@@ -14,6 +15,7 @@ from warploom.gemm.policies.operand_b import Segment
 from warploom.gemm.problem import Problem, most_row_tiles
 from warploom.gemm.program import ACCUMULATOR, Program
 from warploom.gemm.tiles import Tiling
+from warploom.ops.linear.order import plan_gather
 from warploom.ops.moe import kernels
 from warploom.ops.norm.plan import plan_norm
 from warploom.runtime.arguments import TensorMap
@@ -28,10 +30,11 @@ TILE_WORDS = 4
 def grouped_problem(x: Layout, scales: Layout | None, experts: WeightLayout, out: Layout, gate: str | None) -> Problem:
     """TMA must be able to address x, which is already quantised if the experts' policy asks for that."""
     width, halves = out.shape[-1], range(2 if gate else 1)
-    segment = Segment(0, width, tuple(rows_of(experts, half * width, width) for half in halves), (None,) * len(halves))
+    order, parts = order_of(experts), (rows_of(experts, half * width, width) for half in halves)
+    segment = Segment(0, width, tuple(each[:-1] if order else each for each in parts), (None,) * len(halves))
     steps = ((ACCUMULATOR, 0), (gate, 0), (ACCUMULATOR, 1), ("mul", 1, 2)) if gate else ((ACCUMULATOR, 0),)
     return Problem(
-        x, (segment,), experts.shape[-1], Program(steps, ()), out, policy=policy_of(experts), x_scales=scales
+        x, (segment,), (order or experts).shape[-1], Program(steps, ()), out, policy=policy_of(experts), x_scales=scales
     )
 
 
@@ -42,7 +45,7 @@ class Stages:
         self.rows, self.experts, self.target = rows, experts, target
         self.scratch = Scratch(out.slot + 1)
         self.arrange: Callable[[int, Layout], Launch] | None = None  # given the tiles' height and their table
-        self.steps: list[Launch | Problem] = []
+        self.steps: list[Launch | Problem | Callable[[Layout], Launch]] = []  # the last, given the table
 
     def multiply(
         self,
@@ -63,6 +66,10 @@ class Stages:
             scales = self.scratch.take((self.rows,), torch.float32) if policy.activations else None
             self.steps.append(plan_norm(x, None, packed, scales=scales, places=places))
             x = packed
+        if order := order_of(experts):
+            gathered = self.scratch.take((self.rows, order.shape[-1]), x.dtype)
+            self.steps.append(partial(plan_gather, x, order, gathered))
+            x = gathered
         self.steps.append(grouped_problem(x, scales, experts, out, gate))
 
     def _problems(self) -> list[Problem]:
@@ -78,9 +85,10 @@ class Stages:
         table = self._table(tile_rows)
         launches = [self.arrange(tile_rows, table)] if self.arrange else []
         for step in self.steps:
-            launches.append(
-                build(replace(step, row_tiles=table), tilings.pop(0)) if isinstance(step, Problem) else step
-            )
+            if isinstance(step, Problem):
+                launches.append(build(replace(step, row_tiles=table), tilings.pop(0)))
+            else:
+                launches.append(step if isinstance(step, Launch) else step(table))
         return Plan(tuple(launches), self.scratch.nbytes)
 
     def every_kernel(self) -> Iterator[Kernel]:
