@@ -163,8 +163,8 @@ def test_a_name_is_quantised_one_weight_at_a_time(name, fused, tmp_path, monkeyp
     assert any(key.endswith("gate_up_proj") for key in keys) == fused
 
     def watched(self, param):
-        assert not any(weight() is not None for weight in alive)
-        alive.append(weakref.ref(weight := read(self, param)))
+        assert not any(weight() is not None for large, weight in alive if large)
+        alive.append((param.quantizable, weakref.ref(weight := read(self, param))))
         return weight
 
     monkeypatch.setattr(Checkpoint, "read", watched)
@@ -230,20 +230,20 @@ def test_fp8_checkpoints_of_other_shapes(options, kept, fused, tmp_path, monkeyp
 UP = "model.layers.0.mlp.up_proj.weight"
 BAD_CHECKPOINTS = {
     r"weight_block_size is \[64, 64\]": lambda config, _: config.update(weight_block_size=[64, 64]),
-    "activation_scheme is 'static'": lambda config, _: config.update(activation_scheme="static"),
-    "quant_method is 'gptq'": lambda config, _: config.update(quant_method="gptq"),
-    r"up_proj\.weight is torch.float8_e4m3fn, and has no weight_scale_inv": lambda _, t: t.pop(UP + "_scale_inv"),
-    r"up_proj\.weight: scales has shape \[1\]": lambda _, tensors: tensors.update({UP + "_scale_inv": torch.ones(1)}),
-    r"up_proj\.weight: scales\[0, 0\] is nan": lambda _, tensors: tensors[UP + "_scale_inv"].fill_(torch.nan),
+    r"input_scale or .* is missing": lambda config, _: config.update(activation_scheme="static"),
+    "quant_method is 'hqq'": lambda config, _: config.update(quant_method="hqq"),
+    r"up_proj\.weight_scale_inv is missing": lambda _, t: t.pop(UP + "_scale_inv"),
+    r"up_proj\.weight_scale_inv has shape \[1\]": lambda _, tensors: tensors.update({UP + "_scale_inv": torch.ones(1)}),
+    r"up_proj\.weight_scale_inv\[0, 0\] is nan": lambda _, tensors: tensors[UP + "_scale_inv"].fill_(torch.nan),
     r"up_proj\.weight has shape \[8, 128\]": lambda _, tensors: tensors.update({UP: tensors[UP][:8]}),
-    r"lacks 1 .*up_proj\.weight": lambda _, tensors: tensors.pop(UP),
+    r"up_proj\.weight is missing": lambda _, tensors: tensors.pop(UP),
     r"up_proj\.weight_zero": lambda _, tensors: tensors.update({UP + "_zero": torch.ones(1)}),
 }
 
 
 def test_bad_checkpoints_are_refused_by_name(tmp_path):
     save_fp8(tiny(num_hidden_layers=1), tmp_path)
-    with pytest.raises(ValueError, match=r"quantize is 'w8a16', but .* is already in FP8"):
+    with pytest.raises(ValueError, match=r"quantize is 'w8a16', but .* is already in fp8"):
         wl.Engine(tmp_path, quantize="w8a16")
     text, path = (tmp_path / "config.json").read_text(), tmp_path / "model.safetensors"
     good = {key: values.clone() for key, values in load_file(path).items()}

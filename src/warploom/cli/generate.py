@@ -180,7 +180,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     return {
         "model": name,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "quantize": checkpoint.importer.SCHEME if checkpoint.importer else arguments.quantize,
+        "quantize": "+".join(checkpoint.importer.schemes if checkpoint.importer else ()) or arguments.quantize,
         "machine": machine.describe_machine(),
         "results": results,
         "tokens": total,

@@ -1,5 +1,6 @@
 """The loader. It takes one weight at a time from its source, so no more than one is ever whole or in 16 bits."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,9 +12,10 @@ from torch import Tensor
 from warploom.formats.api import quantize, unwrap
 from warploom.formats.chunks import check_finite
 from warploom.formats.packed import Weight, format_of
+from warploom.formats.schemes import layer_scheme
 from warploom.models.checkpoint import Checkpoint
 from warploom.models.live import LiveModule
-from warploom.models.shard import Fused, Shard, Split
+from warploom.models.shard import Experts, Fused, Shard, Split
 from warploom.models.spec import ModelSpec, Param, Weights, unsupported
 from warploom.models.weights import blocks, meta_twin, part_of
 from warploom.torch_private.pytree import tree_map_only
@@ -55,8 +57,14 @@ def open_source(model_or_name: Any, device: torch.device | None = None) -> Sourc
     return model_or_name if isinstance(model_or_name, Checkpoint) else LiveModule(model_or_name)
 
 
-def _quantized(weight: Any, param: Param, scheme: str) -> Weight:
-    if not param.quantizable:
+def _scheme_of(param: Param, spec: ModelSpec, scheme: str) -> str | None:
+    """What `quantize=scheme` makes of a weight."""
+    head, experts = param.name == spec.head.weight, isinstance(param.axes[0], Experts)
+    return layer_scheme(scheme, head=head, experts=experts) if param.quantizable else None
+
+
+def _quantized(weight: Any, param: Param, scheme: str | None) -> Weight:
+    if not scheme:
         check_finite(param.name, weight)
         return weight
     try:
@@ -84,14 +92,16 @@ def load(source: Source, shard: Shard, scheme: str | None, note: Callable[[Weigh
     """
     if source.spec.overflows_fp16 and source.dtype == torch.float16:
         raise unsupported(f"{source.config.model_type} in torch.float16, in which it overflows", ["torch.bfloat16"])
-    if importer := source.importer:
-        if scheme not in (None, importer.SCHEME):
+    if (importer := source.importer) and importer.schemes:
+        if scheme and [scheme] != importer.schemes:
             raise ValueError(
-                f"quantize is {scheme!r}, but {source.name} is already in {importer.SCHEME.upper()}, and runs as it "
-                "is: leave quantize out"
+                f"quantize is {scheme!r}, but {source.name} is already in {' and '.join(importer.schemes)}, and runs "
+                "as it is: leave quantize out"
             )
-        scheme, shard = None, shard._replace(k_block=importer.K_BLOCK)
+        scheme, shard = None, shard._replace(k_block=importer.k_block)
     spec, weights = source.spec, dict[str, Any]()
+    if scheme and not any(_scheme_of(param, spec, scheme) for param in spec.params()):
+        raise ValueError(f"quantize is {scheme!r}, which is for experts, but the model has none: try 'w4a16'")
 
     def take(param: Param) -> Weight | tuple[Weight, ...]:
         tied = param.name == spec.head.weight and source.is_tied()
@@ -99,13 +109,15 @@ def load(source: Source, shard: Shard, scheme: str | None, note: Callable[[Weigh
         if note and not tied:
             note(weight)
         if scheme:
-            weight = _quantized(weight.to(source.device), param, scheme)
+            weight = _quantized(weight, param, _scheme_of(param, spec, scheme))
         own = _parts(weight, param, shard, source.dtype)
-        if scheme or not (tied or source.module):  # a copy lets the whole go
-            own = [part.to(source.device, copy=bool(scheme or importer or shard.ranks > 1)) for part in own]
+        borrowed = isinstance(weight, Tensor) and (tied or source.module is not None)
+        cut = shard.ranks > 1 and own[0].shape != weight.shape and not borrowed  # then a copy lets the whole go
+        own = [part.to(source.device, copy=cut or bool(borrowed and scheme and not tied)) for part in own]
         return tuple(own) if len(own) > 1 else own[0]
 
-    for param in spec.params():
+    # The largest first, so that what is needed for a while comes when there is most room.
+    for param in sorted(spec.params(), key=lambda param: -math.prod(param.shape)):
         weights[param.name] = take(param)
         if param.first_rank_only and shard.rank:
             del weights[param.name]

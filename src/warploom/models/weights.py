@@ -1,5 +1,6 @@
 """What the loader does to a weight, dense or quantised."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -25,10 +26,15 @@ def alike(weights: Sequence[Weight]) -> tuple[Weight, ...]:
     return tuple(dequantized(weight, dtype) for weight in weights)
 
 
-def stacked(experts: Sequence[Sequence[Weight]], dtype: torch.dtype) -> Weight:
-    """Each expert's parts end to end, dequantised where their format cannot join them."""
-    dense = (dequantized(part, dtype) for parts in experts for part in parts)
-    return stack(experts) or torch.cat(list(dense)).unflatten(0, (len(experts), -1))
+def stacked(name: str, experts: Sequence[Sequence[Weight]], dtype: torch.dtype) -> Weight:
+    """Each expert's parts end to end, dequantised where no format can join them."""
+    if packed := stack(experts):
+        return packed
+    parts = [part for each in experts for part in each]
+    if any(map(format_of, parts)):
+        formats = sorted({getattr(format_of(part), "name", str(dtype)) for part in parts})
+        warnings.warn(f"{name} runs in {dtype}: its parts, in {' and '.join(formats)}, cannot be joined", stacklevel=2)
+    return torch.cat([dequantized(part, dtype) for part in parts]).unflatten(0, (len(experts), -1))
 
 
 def part_of(weight: Weight, axis: int, part: range, dtype: torch.dtype) -> Weight:

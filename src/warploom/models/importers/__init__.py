@@ -1,24 +1,150 @@
-"""Quantised checkpoints: a module for each `quant_method`, which runs a checkpoint's own values.
+"""Quantised checkpoints: a module for each `quant_method`, whose `rules` say how each matrix is stored."""
 
-Each has the `SCHEME` of `quantize=` that changes nothing, the `K_BLOCK` columns that share a scale, `check(settings)`,
-`keys(name)`, the stored tensors that stand for a weight, and `weight(*tensors)`, which packs them.
-"""
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from types import ModuleType
-from typing import Any
+from torch import Tensor
+from transformers.utils.hub import cached_file
 
-from warploom.models.importers import fp8
-from warploom.models.spec import unsupported
+from warploom.formats.chunks import check_finite, refuse
+from warploom.formats.format import Shape
+from warploom.formats.packed import PackedWeight
+from warploom.models.importers import fp8, modelopt
+from warploom.models.importers.layout import Layout, Rule, Settings, given, one_of
+from warploom.runtime.checks import FLOATS
+from warploom.torch_private.tracing import readable
 
-IMPORTERS = {"fp8": fp8}
+IMPORTERS: dict[str, Callable[[Settings], list[Rule]]] = {
+    "fp8": fp8.rules,
+    "modelopt": modelopt.rules,
+}
+# Files in which tools leave their settings, besides config.json or in its place.
+_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json", "modelopt": "hf_quant_config.json"}
+_CACHE_SCALE = re.compile(r"\.self_attn\.([qkv]_proj\.)?(q|k|v|kv|prob|output)_scale$")
 
 
-def find_importer(config: Any) -> ModuleType | None:
-    if not (given := getattr(config, "quantization_config", None)):
+class Quantized(NamedTuple):
+    """A matrix whose tensors are all there, with the right dtypes and shapes. Its methods `read` them by their keys."""
+
+    name: str
+    layout: Layout
+    keys: dict[str, str]  # by role
+    shape: Shape
+
+    def check(self, read: Callable[[str], Tensor]) -> None:
+        """The numbers in the small ones."""
+        tensors = {role: read(key) for role, key in list(self.keys.items())[1:]}
+        for role, tensor in tensors.items():
+            if tensor.is_floating_point():
+                check_finite(self.keys[role], tensor)
+        try:
+            self.layout.check(tensors, self.shape)
+        except ValueError as error:
+            raise ValueError(f"{self.name.removesuffix('.weight')}: {error}") from error
+
+    def pack(self, read: Callable[[str], Tensor]) -> PackedWeight:
+        try:
+            return self.layout.pack({role: read(key) for role, key in self.keys.items()}, self.shape)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from error
+
+
+def _key(name: str, role: str) -> str:
+    """The tensors of a weight that is no module's, as experts' may be, extend its own name."""
+    if name.endswith(".weight"):
+        return name.removesuffix("weight") + role
+    return name + role.removeprefix("weight") if role.startswith("weight") else f"{name}_{role}"
+
+
+class Importer:
+    def __init__(self, method: str, rules: list[Rule]) -> None:
+        self.method, self._rules = method, rules
+        self._layouts = [rule.layout for rule in rules if rule.layout]
+        self.schemes = sorted({layout.scheme for layout in self._layouts})
+        self.k_block = max((layout.k_block for layout in self._layouts), default=Layout.k_block)
+
+    def find(self, name: str, tensors: Mapping[str, Any], shape: Shape, alias: str | None = None) -> Quantized | None:
+        """None if the weight is missing or plain, which it may be whatever the configuration says.
+
+        tensors: by their full names. Only their dtypes and shapes are read.
+        alias: another name of the weight's module.
+        """
+        if len(shape) < 2 or (name in tensors and tensors[name].dtype in FLOATS):
+            return None
+        module = name.removesuffix(".weight")
+        matches = (
+            rule.layout for rule in self._rules if rule.pattern.match(module) or rule.pattern.match(alias or module)
+        )
+        if not (layout := next(matches, None)):
+            for key in (_key(name, next(iter(each.roles(shape)))) for each in self._layouts):
+                if key in tensors:
+                    raise ValueError(f"{key} is {tensors[key].dtype}, but the configuration leaves it in 16 bits")
+            return None
+        keys = {}
+        for role, (dtypes, shapes, required, synonyms) in layout.roles(shape).items():
+            choices = [_key(name, each) for each in (role, *synonyms)]
+            if not (key := next((each for each in choices if each in tensors), "")):
+                if required:
+                    raise ValueError(f"{' or '.join(choices)} is missing, which {self.method} needs")
+                continue
+            if (dtype := tensors[key].dtype) not in dtypes:
+                raise ValueError(f"{key} is {dtype}, but the configuration's is {' or '.join(map(str, dtypes))}")
+            if (stored := tuple(tensors[key].shape)) not in shapes:
+                wanted = " or ".join(str(list(each)) for each in shapes)
+                raise ValueError(f"{key} has shape {list(stored)}, but the configuration's is {wanted}")
+            keys[role] = key
+        return Quantized(name, layout, keys, tuple(shape))
+
+    def weight(self, name: str, tensors: Mapping[str, Tensor], shape: Shape) -> PackedWeight | None:
+        """What `find` finds, checked and packed."""
+        if not (found := self.find(name, tensors, shape)):
+            return None
+        if all(readable(tensors[key]) for key in found.keys.values()):
+            found.check(tensors.__getitem__)
+        return found.pack(tensors.__getitem__)
+
+
+def is_cache_scale(name: str) -> bool:
+    """For a KV cache in FP8. The engine's is in 16 bits, so it has no use for them."""
+    return bool(_CACHE_SCALE.search(name))
+
+
+def check_cache_scale(name: str, scale: Tensor) -> None:
+    refuse(
+        name, scale, lambda chunk: ~(chunk.float().isfinite() & (chunk.float() > 0)), "but must be finite and above 0"
+    )
+
+
+def _file(folder: str, name: str) -> Settings | None:
+    quiet = {f"_raise_exceptions_for_{each}": False for each in ("missing_entries", "connection_errors", "gated_repo")}
+    if not (path := cached_file(folder, name, **quiet)):
         return None
-    settings = given if isinstance(given, dict) else given.to_dict()
-    settings = {key: value.lower() if isinstance(value, str) else value for key, value in settings.items()}
-    if (method := settings.get("quant_method")) not in IMPORTERS:
-        raise unsupported(f"a quantization_config whose quant_method is {method!r}", map(repr, IMPORTERS))
-    IMPORTERS[method].check(settings)
-    return IMPORTERS[method]
+    try:
+        return dict(json.loads(Path(path).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"its {name} is damaged: {error}") from error
+
+
+def _settings(config: Any, folder: str | None) -> Settings:
+    """Those of config.json, and whatever a tool's own file adds."""
+    places = [(config, "quantization_config"), (config.get_text_config(), "quantization_config")]
+    found = next(filter(None, (getattr(*place, None) for place in [*places, (config, "compression_config")])), {})
+    own = found if isinstance(found, dict) else found.to_dict()
+    for method, name in _FILES.items() if folder else ():
+        if given(own, "quant_method") in (method, None) and (more := _file(folder or "", name)):
+            return {"quant_method": method, **more, **{key: each for key, each in own.items() if each is not None}}
+    return own
+
+
+def find_importer(config: Any, folder: str | None = None) -> Importer | None:
+    """folder: the model's name or folder, where more settings may lie."""
+    try:
+        if not (settings := _settings(config, folder)):
+            return None
+        method = one_of(settings, "quant_method", among=IMPORTERS)
+        return Importer(method, IMPORTERS[method](settings))
+    except (ValueError, TypeError, AttributeError, re.error) as error:
+        raise ValueError(f"cannot use the quantization_config of {folder or 'the model'}: {error}") from error

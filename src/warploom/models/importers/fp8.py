@@ -1,27 +1,19 @@
-"""FP8 with a scale for each block of 128 x 128, as DeepSeek and Qwen publish it."""
+"""FP8 with a scale for each block of 128 x 128, as DeepSeek and Qwen publish it, or for each tensor."""
 
-from typing import Any
+import torch
 
-from torch import Tensor
-
-from warploom.formats.api import QuantizedWeight, unwrap
-from warploom.formats.packed import Weight
-from warploom.models.spec import unsupported
-
-SCHEME, K_BLOCK = "fp8", 128
-_SETTINGS = {"weight_block_size": [K_BLOCK, K_BLOCK], "activation_scheme": "dynamic", "fmt": "e4m3"}
+from warploom.models.importers.eight_bit import BLOCK, BLOCK_SHAPE, TENSOR, EightBit
+from warploom.models.importers.layout import Rule, Settings, everything, excluding, names, one_of
 
 
-def check(settings: dict[str, Any]) -> None:
-    """Which weights are quantised is read from the checkpoint itself, so `modules_to_not_convert` is not needed."""
-    for key, wanted in _SETTINGS.items():
-        if settings.get(key, wanted) != wanted:
-            raise unsupported(f"a quantization_config whose {key} is {settings[key]!r}", [repr(wanted)])
-
-
-def keys(name: str) -> list[str]:
-    return [name, f"{name}_scale_inv"]  # whatever that suggests, the values are multiplied by them
-
-
-def weight(values: Tensor, scales: Tensor) -> Weight:
-    return unwrap(QuantizedWeight(values, scales, SCHEME, block=(K_BLOCK, K_BLOCK)))
+def rules(settings: Settings) -> list[Rule]:
+    one_of(settings, "fmt", among=["e4m3"], default="e4m3")
+    static = one_of(settings, "activation_scheme", among=["dynamic", "static"], default="dynamic") == "static"
+    if "weight_block_size" not in settings:  # which means blocks to Transformers, and tensors to vLLM
+        strategies = [BLOCK, TENSOR]
+    else:
+        strategies = [
+            BLOCK if one_of(settings, "weight_block_size", among=[BLOCK_SHAPE, (*BLOCK_SHAPE,), None]) else TENSOR
+        ]
+    layout = EightBit("fp8", torch.float8_e4m3fn, strategies, static)
+    return [excluding(names(settings, "ignored_layers", "modules_to_not_convert")), everything(layout)]
