@@ -65,14 +65,15 @@ def dense(queries, dim, ratio, make=empty, pad=0, **options):
     return wl.attention(q, k, k, **options)
 
 
-def paged(tokens, dim, ratio, make=empty, fused=False, **options):
+def paged(tokens, dim, ratio, make=empty, fused=False, value_dim=None, **options):
     """Three sequences, which are packed if there are more tokens."""
     pages, new, table = make(9, 16, 2, dim), make(tokens, 2, dim), empty(99, dim // 2, dtype=torch.float32)
     if fused:
         options |= {"k": new, "v": new, "qk_norm": (wl.Norm.rms(make(dim), 1e-6),) * 2, "rope": wl.Rope(table, table)}
     starts = whole(4) if tokens > 3 else None
+    v_pages = make(9, 16, 2, value_dim or dim)
     return wl.paged_attention(
-        make(tokens, 2 * ratio, dim), pages, pages, whole(3, 9), whole(3), query_starts=starts, **options
+        make(tokens, 2 * ratio, dim), pages, v_pages, whole(3, 9), whole(3), query_starts=starts, **options
     )
 
 
@@ -92,6 +93,9 @@ ATTENTION = {
     "fused decode 64, early": lambda: paged(3, 64, 4, fused=True, constant_cache=True),
     "fused decode 256, ratio 16": lambda: paged(3, 256, 16, fused=True, sinks=empty(32)),
     "packed 128": lambda: paged(M, 128, 4, fused=True),
+    "packed 512": lambda: paged(M, 512, 8, fused=True),
+    "latent decode": lambda: paged(3, 64, 16, value_dim=512, qv=empty(3, 32, 512)),
+    "192 and 128": lambda: wl.attention(empty(2, 4, M, 192), empty(2, 4, M, 192), empty(2, 4, M, 128), causal=True),
     "append": lambda: wl.append_kv(half(M, 2, 40), half(M, 2, 40), half(9, 16, 2, 40), half(9, 16, 2, 40), whole(M)),
     "rope": lambda: wl.Rope(half(99, 10), half(99, 10), interleaved=True)(half(2, M, 4, 80), whole(M)),
 }

@@ -57,10 +57,10 @@ def indices(device, values, dtype=torch.int32):
     return place(torch.as_tensor(values, dtype=dtype).to(device))
 
 
-def dense(device, queries, keys, *, batch=2, kv_heads=2, ratio=2, dim=64, dtype=BF):
+def dense(device, queries, keys, *, batch=2, kv_heads=2, ratio=2, dim=64, value_dim=None, dtype=BF):
     """q, k and v. The scores are spread widely, so that a single key matters."""
     q = normal(device, batch, kv_heads * ratio, queries, dim, dtype=dtype, scale=2)
-    return q, *(normal(device, batch, kv_heads, keys, dim, dtype=dtype) for _ in "kv")
+    return q, *(normal(device, batch, kv_heads, keys, width, dtype=dtype) for width in (dim, value_dim or dim))
 
 
 def random_ranges(device, batch, queries, keys, dtype=torch.int32):
@@ -79,7 +79,7 @@ def rms_pair(device, dim, dtype=BF):
 
 
 def paged(device, lengths, counts=None, *, kv_heads=2, ratio=2, dim=64, dtype=BF, page_size=16, append=False,
-          window=None, padding=(0, 0), index=torch.int32, spare_columns=1):  # fmt: skip
+          window=None, padding=(0, 0), index=torch.int32, spare_columns=1, value_dim=None, latent=False):  # fmt: skip
     """The arguments of wl.paged_attention, with shuffled pages.
 
     counts: each sequence's tokens, for a packed batch. padding: tokens before and after those.
@@ -99,10 +99,12 @@ def paged(device, lengths, counts=None, *, kv_heads=2, ratio=2, dim=64, dtype=BF
     unused = ~live.to(device)[..., None, None]
     tokens = len(lengths) if counts is None else sum(counts) + sum(padding)
     call = {"q": normal(device, tokens, kv_heads * ratio, dim, dtype=dtype, scale=2)}
-    for name in "kv":
-        call[f"{name}_pages"] = normal(device, *live.shape, kv_heads, dim, dtype=dtype).masked_fill_(unused, math.nan)
+    if latent:
+        call["qv"] = normal(device, tokens, kv_heads * ratio, value_dim, dtype=dtype, scale=2)
+    for name, width in ("k", dim), ("v", value_dim or dim):
+        call[f"{name}_pages"] = normal(device, *live.shape, kv_heads, width, dtype=dtype).masked_fill_(unused, math.nan)
         if append:
-            call[name] = normal(device, tokens, kv_heads, dim, dtype=dtype)
+            call[name] = normal(device, tokens, kv_heads, width, dtype=dtype)
     call |= {"page_table": indices(device, table, index), "kv_lengths": indices(device, lengths, index)}
     if counts is not None:
         call["query_starts"] = indices(device, list(accumulate(counts, initial=padding[0])), index)

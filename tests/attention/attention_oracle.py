@@ -192,30 +192,39 @@ def assert_same_pages(pages, expected):
 
 
 def check_paged(q, k_pages, v_pages, page_table, kv_lengths, *, query_starts=None, k=None, v=None, qk_norm=None,
-                rope=None, window=None, **scoring):  # fmt: skip
+                rope=None, window=None, qv=None, v_norm=None, constant_cache=False, **scoring):  # fmt: skip
     """Checks the result and the pages, that a kernel made them, and that a rerun agrees."""
 
     def call():
         options = {"query_starts": query_starts, "k": k, "v": v, "qk_norm": qk_norm, "rope": rope, "window": window}
+        options |= {"qv": qv, "v_norm": v_norm, "constant_cache": constant_cache}
         return wl.paged_attention(q, k_pages, v_pages, page_table, kv_lengths, **options, **scoring)
 
     sequences, (q_norm, k_norm) = Sequences(q, k_pages, page_table, kv_lengths, query_starts), qk_norm or (None, None)
     expected = twin(k_pages), twin(v_pages)
-    with watched(q, k, v, page_table, kv_lengths, query_starts, launches=q.is_cuda and q.numel()):
+    with watched(q, qv, k, v, page_table, kv_lengths, query_starts, launches=q.is_cuda and q.numel()):
         got = call()
     if k is not None:
         new = k[sequences.appended]
         if qk_norm or rope:
             new, exact = k_pages[sequences.places], prepared(k, k_norm, rope, sequences.positions)[sequences.appended]
             assert_rounded_once(new, exact, ("appended token", "head", "column"), "k_pages")
-        expected[0][sequences.places], expected[1][sequences.places] = new, v[sequences.appended]
+        values = v[sequences.appended]
+        if v_norm:
+            values, exact = v_pages[sequences.places], prepared(values, v_norm, None, None)
+            assert_rounded_once(values, exact, ("appended token", "head", "column"), "v_pages")
+        expected[0][sequences.places], expected[1][sequences.places] = new, values
     assert_same_pages((k_pages, v_pages), expected)
 
-    queries = prepared(q, q_norm, rope, sequences.positions).transpose(0, 1)
-    exact, stock = torch.zeros(2, *queries.shape, dtype=torch.float64, device=q.device)
+    queries = prepared(q, q_norm, rope, sequences.positions)
+    if rope and rope.query_scale is not None:
+        queries = queries * rope.query_scale[sequences.positions, None, None]
+    queries = (queries if qv is None else torch.cat((queries, qv), -1)).transpose(0, 1)
+    exact, stock = torch.zeros(2, *queries.shape[:2], v_pages.shape[3], dtype=torch.float64, device=q.device)
     cached = sequences.gather(expected[0], math.nan), sequences.gather(expected[1])
     for (own, length, _), keys, values in zip(sequences.live, *cached, strict=True):
         seen = visible(q.device, own.stop - own.start, keys.shape[1], causal=True, window=window, length=length)[0]
+        keys = keys if qv is None else torch.cat((keys, values), -1)
         for out, dtype in ((exact, torch.float64), (stock, q.dtype)):
             out[:, own] = softmax_attention(dtype, queries[:, own], keys, values, seen, **scoring)[0]
     exact[:, sequences.positions >= page_table.shape[1] * k_pages.shape[1]] = math.nan

@@ -75,8 +75,6 @@ PAGED = [
     ({"query_starts": lambda c: c["kv_lengths"]}, ValueError, r"query_starts has shape \[2\], but must be \[3\]"),
     ({"q": lambda c: c["q"][:1]}, ValueError, "without query_starts each sequence has one token"),
     ({"v": None}, ValueError, "k and v must be given together"),
-    ({"k": None, "v": None, "rope": lambda c: rope(c["q"].device, 9, 64)}, ValueError, "need k and v"),
-    ({"k": None, "v": None, "qk_norm": [wl.Norm.rms(None, 0)] * 2}, ValueError, "need k and v"),
     ({"qk_norm": wl.Norm.rms(None, 0)}, TypeError, "qk_norm must be a pair"),
     ({"qk_norm": (wl.Norm.rms(None, 0), None)}, TypeError, "not of Norm and NoneType"),
     ({"qk_norm": lambda c: rms_pair(c["q"].device, 256)}, ValueError, r"q's norm's weight has shape \[256\]"),

@@ -48,7 +48,7 @@ def test_sections_cover_the_heads_and_workers_divide_them(seed):
     for _ in range(200):
         problem, target = random_problem(rng), rng.choice(list(CARDS.values()))
         (batch, heads, _, dim), kv_heads = problem.q.shape, problem.k.shape[1]
-        shape = shapes.tile_shapes(dim, cp_async=False)[-1]
+        shape = shapes.tile_shapes(shapes.Head.of(dim, dim), cp_async=False)[-1]
         pack = build._packed_heads(problem, shape)
         blocks, fields = build._whole_tiles(problem, shape, target)
         assert shape.block_m % pack == 0 == heads // kv_heads % pack
@@ -59,7 +59,7 @@ def test_sections_cover_the_heads_and_workers_divide_them(seed):
         )
         assert blocks <= build.count_tiles(problem, shape)
         if problem.q.shape[2] <= 60:
-            blocks, fields = build._stream_k(problem, shapes.split_shape(dim, 64), target, plan.Scratch(9))
+            blocks, fields = build._stream_k(problem, shapes.split_shape(shape.head, 64), target, plan.Scratch(9))
             assert blocks % fields["WORKER_BLOCKS"] == 0 == kv_heads % fields["WORKER_BLOCKS"]
 
 
@@ -114,7 +114,9 @@ CALLS = {
         *dense("cuda", 760, 760, batch=12), key_range=random_ranges("cuda", 1, 760, 760)
     ),
     "queries in registers": lambda: wl.attention(*dense("cuda", 700, 700, batch=12, dim=128), causal=True),
-    "wide heads": lambda: wl.attention(*dense("cuda", 500, 500, batch=12, dim=256), causal=True),
+    "heads of 256": lambda: wl.attention(*dense("cuda", 500, 500, batch=12, dim=256), causal=True),
+    "values of 512": lambda: wl.attention(*dense("cuda", 500, 500, batch=12, dim=512), causal=True),
+    "latent": lambda: wl.paged_attention(**paged("cuda", [2100, 0, 700, 33] * 12, value_dim=512, latent=True)),
     "decode": lambda: fused(None),
     "varlen": lambda: fused([1, 0, 600, 20] * 12),
 }

@@ -53,7 +53,7 @@ def _fallback_reason(model: Any) -> str | None:
     width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
     size = getattr(config, "head_dim", None) or (isinstance(width, int) and isinstance(heads, int) and width // heads)
     return fallback_reason("attention", weight) or (
-        head_fallback_reason(size) if size and isinstance(size, int) else None
+        head_fallback_reason(size, size) if size and isinstance(size, int) else None
     )
 
 

@@ -38,6 +38,7 @@ def attention(
     """softmax(scale * q @ k.mT) @ v, as [batch, heads, length, dim] that is stored [batch, length, heads, dim].
 
     q, k, v: [batch, heads, length, dim], with any strides. k and v may have fewer heads, and another length.
+        v may have its own head size, which is then the result's.
     causal: the last query sees every key, and each one before it a key fewer.
     scale: 1 / sqrt(dim) by default.
     window: with causal, the most keys that a query sees, its own included.
@@ -69,7 +70,7 @@ class AttentionCall(Call):
     sinks: Tensor | None = None
     key_range: Tensor | None = None
 
-    paged, returns_lse, settled = False, False, Settled.NOTHING  # for the planner, which PagedCall shares
+    paged, qv, returns_lse, settled = False, None, False, Settled.NOTHING  # for the planner, which PagedCall shares
 
     def check(self) -> None:
         q, k, v, key_range = self.q, self.k, self.v, self.key_range
@@ -91,10 +92,7 @@ class AttentionCall(Call):
         check_extent("k", self.k.shape[2], "keys")
 
     def fallback_reason(self) -> str | None:
-        dim, v_dim = self.q.shape[3], self.v.shape[3]
-        if dim != v_dim:
-            return f"v's head size is {v_dim}, and the kernels need q's, {dim}"
-        return scoring.head_fallback_reason(dim)
+        return scoring.head_fallback_reason(self.q.shape[3], self.v.shape[3])
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (*self.q.shape[:3], self.v.shape[3]), self.q.dtype

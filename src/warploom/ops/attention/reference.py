@@ -160,15 +160,17 @@ def _gather(cache: Tensor, table: Tensor, missing: float) -> Tensor:
 
 def attend_pages(q: Tensor, call: Any, packing: Packing) -> Tensor:
     k_pages, v_pages, page_table = call.k_pages, call.v_pages, call.page_table
-    (_, heads, dim), (_, page_size, kv_heads, _) = q.shape, k_pages.shape
+    q = q if call.qv is None else torch.cat((q, call.qv), -1)
+    (_, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v_pages.shape
     sequence, token, positions, rows = packing.tiles()
-    per_key = max(heads * token.shape[1], kv_heads * dim)
+    per_key = max(heads * token.shape[1], kv_heads * max(dim, v_dim))
     step = max(1, _STEP_ELEMENTS // (page_table.shape[1] * page_size * per_key))
-    out = q.new_empty((*token.shape, heads, dim))
+    out = q.new_empty((*token.shape, heads, v_dim))
     for start in range(0, len(sequence), step):
         tiles = slice(start, start + step)
         table = page_table[sequence[tiles]].long()
         k, v = _gather(k_pages, table, math.nan), _gather(v_pages, table, 0)  # only a key can be masked
+        k = k if call.qv is None else torch.cat((k, v), -1)
         part, _ = _attend(q[token[tiles]].transpose(1, 2), k, v, *_causal_range(positions[tiles], call.window), call)
         out[tiles] = part.transpose(1, 2)
     return packing.mark(out.flatten(0, 1)[rows], page_table.shape[1] * page_size)

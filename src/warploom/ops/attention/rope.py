@@ -1,7 +1,7 @@
 """`wl.Rope`: rotary position embedding, alone or as an argument of `wl.paged_attention`."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -25,12 +25,14 @@ class Rope:
 
     cos, sin: [positions, rotated / 2]. The first `rotated` elements of each head turn, and the rest pass.
     interleaved: element 2i turns with 2i + 1, as in GPT-J, rather than i with i + rotated / 2, as in Llama.
+    query_scale: fp32 [positions], by which `wl.paged_attention` also multiplies q. A call of the Rope only turns.
     """
 
     cos: Tensor
     sin: Tensor
     _: KW_ONLY
     interleaved: bool = False
+    query_scale: Tensor | None = None
 
     def __post_init__(self) -> None:
         checks.check_flag("interleaved", self.interleaved)
@@ -42,7 +44,7 @@ class Rope:
         positions: integers that broadcast against x.shape[:-2]. A negative one gives NaN. So does one past the tables
             on a GPU, and on a CPU it raises IndexError.
         """
-        return dispatch(RopeCall(x, positions, self))
+        return dispatch(RopeCall(x, positions, self if self.query_scale is None else replace(self, query_scale=None)))
 
 
 def _check_table_shapes(cos: Any, sin: Any) -> None:
@@ -58,6 +60,9 @@ def check_rope(rope: Rope, name: str, x: Tensor) -> None:
     _check_table_shapes(cos, sin)
     check_tensor("rope's cos", cos, (x.dtype, torch.float32), x.device, name)
     check_tensor("rope's sin", sin, (x.dtype, torch.float32), x.device, name)
+    if rope.query_scale is not None:
+        check_tensor("rope's query_scale", rope.query_scale, (torch.float32,), x.device, name)
+        checks.check_shape("rope's query_scale", rope.query_scale, cos.shape[:1], "one for each position")
     if 2 * cos.shape[1] > x.shape[-1]:
         raise ValueError(
             f"rope's tables have {cos.shape[1]} columns, more than half of {name}'s head size of {x.shape[-1]}; "

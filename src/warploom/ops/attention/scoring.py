@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention.kernels.build import is_positive
-from warploom.ops.attention.kernels.shapes import HEAD_STEP, LARGEST_HEAD, SMALLEST_HEAD
+from warploom.ops.attention.kernels.shapes import HEAD_STEP, LARGEST_HEAD, LARGEST_VALUE, SMALLEST_HEAD, Head
 from warploom.ops.fields import Kind
 from warploom.runtime.checks import MAX_EXTENT, check_number, check_shape, check_tensor, whole
 
@@ -50,14 +50,21 @@ def check_heads(q: Tensor, kv_name: str, kv_heads: int, sinks: Tensor | None) ->
         check_shape("sinks", sinks, (heads,), "one score for each head of q")
 
 
-def head_fallback_reason(dim: int) -> str | None:
-    if SMALLEST_HEAD <= dim <= LARGEST_HEAD and dim % HEAD_STEP == 0:
-        return None
-    return f"the head size is {dim}, and the kernels take {SMALLEST_HEAD} to {LARGEST_HEAD} in steps of {HEAD_STEP}"
+def head_fallback_reason(dim: int, value_dim: int, latent: bool = False) -> str | None:
+    head = Head.of(dim, value_dim, latent)
+    smallest = HEAD_STEP if head.wide else SMALLEST_HEAD
+    for name, size, largest in ("the head size", dim, LARGEST_HEAD), ("v's head size", value_dim, LARGEST_VALUE):
+        if not smallest <= size <= largest or size % HEAD_STEP:
+            return f"{name} is {size}, and the kernels take {smallest} to {largest} in steps of {HEAD_STEP}"
+    if head.query_slabs > Head.of(LARGEST_HEAD, LARGEST_VALUE).query_slabs:
+        return f"q and qv have heads of {dim} and {value_dim}, which padded exceed the kernels' {LARGEST_HEAD} together"
+    return None
 
 
 def scale_of(call: Any) -> tuple[float]:
-    return (1 / math.sqrt(call.q.shape[-1]) if call.scale is None else call.scale,)
+    if call.scale is not None:
+        return (call.scale,)
+    return (1 / math.sqrt(call.q.shape[-1] + (0 if call.qv is None else call.qv.shape[-1])),)
 
 
 Scale = Annotated[float | None, Kind(key=is_positive, numbers=scale_of)]

@@ -7,7 +7,7 @@ import torch
 
 from warploom.gemm.wgmma import MMA_ROWS, SLAB, mma_source
 from warploom.ops.attention.kernels import records
-from warploom.ops.attention.kernels.shapes import TileShape, pipeline_of
+from warploom.ops.attention.kernels.shapes import Head, TileShape, pipeline_of
 from warploom.runtime.arguments import Address, Number, Record, TensorMap, view
 from warploom.runtime.checks import MAX_EXTENT
 from warploom.runtime.integers import ceil_div
@@ -23,6 +23,7 @@ MAX_STEPS = 2**30  # that schedules.cuh can count
 MAX_WORKER_BLOCKS = 8
 SECTION_BYTES = 12 << 20  # two sections meet in L2, of which an SM reaches half directly
 COMBINED_ROWS_PER_STEP, MIN_COMBINED_ROWS = 40, 4  # partial rows that a block combines in the time of a step
+MAX_WIDE_MMA = 192  # columns: ptxas fits each instruction in the registers of the launch, which for 512 threads are 128
 PARTIAL_ROW_PADDING = 4  # floats after the accumulators in combine.cuh's PartialRow
 
 
@@ -46,12 +47,21 @@ def gqa_ratio(call: Any) -> int:
     return q.shape[-2] // k.shape[-2]
 
 
+def head_of(call: Any) -> Head:
+    _, k, v = _tensors(call)
+    return Head.of(k.shape[-1], v.shape[-1], bool(call.qv))
+
+
 def tma_can_load(call: Any) -> bool:
     return all(map(TensorMap.can_address_axes, _tensors(call)))
 
 
 def _packed_heads(call: Any, shape: TileShape) -> int:
-    return gqa_ratio(call) if shape.split_kv else math.gcd(gqa_ratio(call), MAX_PACKED_HEADS)
+    """Wide heads that fill several tiles count as groups, whose blocks then read the same keys at the same time."""
+    ratio = gqa_ratio(call)
+    if not shape.split_kv:
+        return math.gcd(ratio, MAX_PACKED_HEADS)
+    return shape.block_m if shape.head.wide and ratio % shape.block_m == 0 else ratio
 
 
 def count_tiles(call: Any, shape: TileShape) -> int:
@@ -64,7 +74,7 @@ def _whole_tiles(call: Any, shape: TileShape, target: Target) -> tuple[int, dict
     if call.paged:
         return target.sms, {}
     batch, kv_heads, keys, dim = call.k.shape
-    head_bytes = 2 * max(keys, 1) * dim * call.k.dtype.itemsize
+    head_bytes = max(keys, 1) * (dim + call.v.shape[3]) * call.k.dtype.itemsize
     min_sections = ceil_div(batch * kv_heads, max(1, SECTION_BYTES // head_bytes))
     section_heads = ceil_div(batch * kv_heads, min_sections)
     section = section_heads * gqa_ratio(call) // _packed_heads(call, shape)
@@ -74,15 +84,15 @@ def _whole_tiles(call: Any, shape: TileShape, target: Target) -> tuple[int, dict
 
 def _stream_k(call: Any, shape: TileShape, target: Target, scratch: Scratch) -> tuple[int, dict[str, Any]]:
     """The blocks, and the fields for schedule_stream_k and combine.cuh."""
-    q, k, _ = _tensors(call)
-    kv_heads, dim = k.shape[-2:]
-    rows = gqa_ratio(call) * (1 if call.paged else q.shape[1])
+    (q, _, v), pack = _tensors(call), _packed_heads(call, shape)
+    groups, row_floats = q.shape[-2] // pack, v.shape[-1] + PARTIAL_ROW_PADDING
+    rows = pack * (1 if call.paged else q.shape[1])
     sequences, max_rows = q.shape[0], rows
     if call.paged and call.query_starts:  # with the two for its padding
         sequences, max_rows = call.kv_lengths.shape[0] + 2, min(q.shape[0] * rows, MAX_SPLIT_ROWS)
     tile_steps = max(1, ceil_div(records.max_keys(call), shape.block_n))
-    steps = sequences * ceil_div(max_rows, shape.block_m) * kv_heads * tile_steps
-    worker = math.gcd(kv_heads, MAX_WORKER_BLOCKS)
+    steps = sequences * ceil_div(max_rows, shape.block_m) * groups * tile_steps
+    worker = math.gcd(groups, MAX_WORKER_BLOCKS)
     if steps // worker > MAX_STEPS:
         raise ValueError(
             f"q against {records.max_keys(call)} keys a sequence could take {steps // worker} steps, "
@@ -93,8 +103,8 @@ def _stream_k(call: Any, shape: TileShape, target: Target, scratch: Scratch) -> 
     return blocks, {
         "WORKER_BLOCKS": worker,
         "counters": Address.of(scratch.take((blocks,), torch.int64)),
-        "partials": Address.of(scratch.take((blocks, 2, shape.block_m, dim + PARTIAL_ROW_PADDING), torch.float32)),
-        "split_cost": combined_rows / COMBINED_ROWS_PER_STEP / (kv_heads // worker),
+        "partials": Address.of(scratch.take((blocks, 2, shape.block_m, row_floats), torch.float32)),
+        "split_cost": combined_rows / COMBINED_ROWS_PER_STEP / (groups // worker),
     }
 
 
@@ -106,15 +116,22 @@ def _sources(call: Any, shape: TileShape) -> dict[str, Any]:
     return maps | {"q": TensorMap(named["q"], pack, SLAB, (1, shape.block_m // pack))}
 
 
+EXTRA: list[str] = []
+
+
 def build(call: Any, shape: TileShape, target: Target, scratch: Scratch, qkv: Record | None = None) -> Launch:
     heads, dim, dtype = call.q.shape[1], call.q.shape[-1], call.q.dtype
-    ratio, pack = gqa_ratio(call), _packed_heads(call, shape)
+    ratio, pack, value_dim = gqa_ratio(call), _packed_heads(call, shape), _tensors(call)[2].shape[-1]
+    wide = shape.head.wide
+    acc_columns = shape.head.value_slabs * SLAB // 2 if wide else value_dim
+    pv_columns = acc_columns // 2 if wide and acc_columns > MAX_WIDE_MMA else acc_columns
     grid, schedule = _stream_k(call, shape, target, scratch) if shape.split_kv else _whole_tiles(call, shape, target)
     arguments = Record(
         "Arguments",
         SPLIT_KV=shape.split_kv,
         CP_ASYNC=shape.cp_async,
         **_sources(call, shape),
+        qv=call.qv and records.heads("QvHeads", call.qv),
         batch=records.batch(call),
         key_range=call.key_range and records.indices("KeyRanges", call.key_range),
         sinks=call.sinks and view("Sinks", call.sinks, general=True),
@@ -134,22 +151,29 @@ def build(call: Any, shape: TileShape, target: Target, scratch: Scratch, qkv: Re
     constants: Constants = {
         "Element": dtype,
         "HEAD_DIM": dim,
+        "VALUE_DIM": value_dim,
+        "WIDE": wide,
+        "ACC_COLUMNS": acc_columns,
+        "PV_COLUMNS": pv_columns,
         "BLOCK_M": shape.block_m,
         "BLOCK_N": shape.block_n,
         "PACK": pack,
-        "PARTIAL_ROW_FLOATS": dim + PARTIAL_ROW_PADDING,
+        "PARTIAL_ROW_FLOATS": value_dim + PARTIAL_ROW_PADDING,
         "QUERIES_IN_REGISTERS": shape.queries_in_registers,
         "FUSED_APPEND": shape.fused_append,
         "EARLY_SCHEDULE": call.settled >= records.Settled.TABLES,
-        "EARLY_LOADS": call.settled >= records.Settled.CACHE,
+        "EARLY_LOADS": call.settled >= records.Settled.CACHE and shape.fused_append,
         "SOFTCAP": call.softcap is not None,
         "POSITIVE_SCALE": is_positive(call.scale),
         "ZERO_V_TAIL": bool(call.key_range) and not shape.cp_async,
     }
     plan = pipeline_of(shape)
     qk = mma_source(dtype, shape.block_n, None if shape.queries_in_registers else False, False, "mma_qk")
-    pv = mma_source(dtype, dim, None, True, "mma_pv")
+    pv = mma_source(dtype, pv_columns, False if wide else None, True, "mma_pv")
+    mainloop = f'#include "ops/attention/kernels/{"wide_" * wide}mainloop.cuh"'
     header = "ops/attention/kernels/flash_attention.cuh"
     new_kv = "" if shape.fused_append else "using NewKv = Absent;"  # or else it is one of the plan's buffers
-    kernel, packed = assemble("flash_attention", header, constants, arguments, plan.source(), new_kv, qk, pv)
+    kernel, packed = assemble(
+        "flash_attention", header, constants, arguments, *EXTRA, plan.source(), new_kv, qk, pv, mainloop
+    )
     return Launch(kernel, packed, grid, plan.threads, plan.shared_bytes, pipeline=plan)

@@ -29,7 +29,7 @@ class SplitCounter {
 };
 
 struct alignas(VECTOR_BYTES) PartialRow {
-  float acc[HEAD_DIM];
+  float acc[VALUE_DIM];
   float2 stats;
 };
 static_assert(sizeof(PartialRow) == PARTIAL_ROW_FLOATS * sizeof(float));
@@ -39,44 +39,58 @@ template <class A> INLINE PartialRow* partial_rows(const A& a, const Splits& spl
   return reinterpret_cast<PartialRow*>(a.partials) + (2 * block + (block == splits.first_block)) * BLOCK_M;
 }
 
+// A thread takes QUADS runs of four columns in a row, and has BATCH splits of them in flight.
 template <class A> INLINE void combine_splits(const A& a, const WorkTile& work) {
-  constexpr int QUAD = 4, ROW_QUADS = HEAD_DIM / QUAD, BATCH = HEAD_DIM > 128 ? 4 : 16;  // splits in flight
+  constexpr int QUAD = 4, ROW_THREADS = WIDE ? LANES : VALUE_DIM / QUAD, PITCH = ROW_THREADS * QUAD;
+  constexpr int QUADS = (VALUE_DIM + PITCH - 1) / PITCH, BATCH = WIDE || HEAD_DIM > 128 || VALUE_DIM > 128 ? 4 : 16;
   const Splits splits = work.splits;
-  ROLLED for (int index = threadIdx.x; index < work.rows * ROW_QUADS; index += Consumer::WARPS * LANES) {
-    const int row = index / ROW_QUADS, column = index % ROW_QUADS * QUAD;
+  ROLLED for (int index = threadIdx.x; index < work.rows * ROW_THREADS; index += Consumer::WARPS * LANES) {
+    const int row = index / ROW_THREADS, column = index % ROW_THREADS * QUAD;
+    const auto each_quad = [&](auto use) {
+      UNROLL for (int q = 0; q < QUADS; q++)
+        if (VALUE_DIM % PITCH == 0 || column + q * PITCH < VALUE_DIM) use(q, column + q * PITCH);
+    };
     RowStats stats;
-    float4 acc = {};
+    float4 acc[QUADS] = {};
     const PartialRow* next = partial_rows(a, splits, splits.first_block) + row;
     ROLLED for (int first = 0; first < splits.count; first += BATCH) {
-      float4 values[BATCH];
+      float4 values[BATCH][QUADS];
       float2 theirs[BATCH];
       float batch_max = LOWEST_MAX;
       UNROLL for (int i = 0; i < BATCH; i++) {
-        values[i] = {}, theirs[i] = {LOWEST_MAX, 0};
-        if (i < splits.count - first)
-          values[i] = __ldcg(reinterpret_cast<const float4*>(next->acc + column)), theirs[i] = __ldcg(&next->stats);
+        UNROLL for (float4& value : values[i]) value = {};
+        theirs[i] = {LOWEST_MAX, 0};
+        if (i < splits.count - first) {
+          each_quad([&](int q, int at) { values[i][q] = __ldcg(reinterpret_cast<const float4*>(next->acc + at)); });
+          theirs[i] = __ldcg(&next->stats);
+        }
         next += (2 * A::WORKER_BLOCKS - (i == 0 && first == 0)) * BLOCK_M;
       }
       UNROLL for (int i = 0; i < BATCH; i++) batch_max = fmaxf(batch_max, theirs[i].x);
       const float correction = stats.update_max(batch_max);
-      acc = {acc.x * correction, acc.y * correction, acc.z * correction, acc.w * correction};
+      UNROLL for (float4& x : acc) x = {x.x * correction, x.y * correction, x.z * correction, x.w * correction};
       UNROLL for (int i = 0; i < BATCH; i++) {
         const float weight = power_of_two(theirs[i].x - stats.row_max);
         stats.sum += weight * theirs[i].y;
-        acc.x += weight * values[i].x, acc.y += weight * values[i].y;
-        acc.z += weight * values[i].z, acc.w += weight * values[i].w;
+        UNROLL for (int q = 0; q < QUADS; q++) {
+          acc[q].x += weight * values[i][q].x, acc[q].y += weight * values[i][q].y;
+          acc[q].z += weight * values[i][q].z, acc[q].w += weight * values[i][q].w;
+        }
       }
     }
     const float factor = finalise_row(a, work, row, work.visible[row], stats, column == 0);
-    *reinterpret_cast<uint2*>(result_row(a, work, row) + column) = {
-        narrow_pair<Element>(acc.x * factor, acc.y * factor), narrow_pair<Element>(acc.z * factor, acc.w * factor)};
+    each_quad([&](int q, int at) {
+      const float4& x = acc[q];
+      *reinterpret_cast<uint2*>(result_row(a, work, row) + at) = {
+          narrow_pair<Element>(x.x * factor, x.y * factor), narrow_pair<Element>(x.z * factor, x.w * factor)};
+    });
   }
 }
 
-// By the whole warpgroup. `row` is the first of the thread's two.
+// By all the consumers. `row` is the first of the thread's two.
 template <class A>
 INLINE void store_partial(const A& a, const WorkTile& work, const float (&acc)[ACC_VALUES], const Softmax& softmax,
-                          int row) {
+                          int row, int first_column) {
   constexpr int BARRIER = 1;
   const Splits splits = work.splits;
   UNROLL for (int h = 0; h < HALVES; h++) {
@@ -84,11 +98,12 @@ INLINE void store_partial(const A& a, const WorkTile& work, const float (&acc)[A
     if (row + h * PATCH_HALF >= work.rows) continue;
     PartialRow& partial = partial_rows(a, splits, blockIdx.x)[row + h * PATCH_HALF];
     UNROLL for (int i = 0; i < ACC_VALUES / 2; i += 2)
-      *reinterpret_cast<float2*>(partial.acc + i / 2 * PATCH_COLUMNS + patch_column()) = {
-          acc[value_index(h, i)], acc[value_index(h, i + 1)]};
-    if (patch_column() == 0) partial.stats = {stats.row_max, stats.sum};
+      if (is_result(first_column, i / 2 * PATCH_COLUMNS, PATCH_COLUMNS, 0))
+        *reinterpret_cast<float2*>(partial.acc + first_column + i / 2 * PATCH_COLUMNS + patch_column()) = {
+            acc[value_index(h, i)], acc[value_index(h, i + 1)]};
+    if (first_column + patch_column() == 0) partial.stats = {stats.row_max, stats.sum};
   }
-  sync_warps<BARRIER, GROUP_WARPS>();
-  if (any_of_warps<BARRIER, GROUP_WARPS>(threadIdx.x == 0 && SplitCounter(a, splits).count_is_last(splits.count)))
+  sync_warps<BARRIER, Consumer::WARPS>();
+  if (any_of_warps<BARRIER, Consumer::WARPS>(threadIdx.x == 0 && SplitCounter(a, splits).count_is_last(splits.count)))
     combine_splits(a, work);
 }

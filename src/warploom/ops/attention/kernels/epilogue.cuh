@@ -4,9 +4,10 @@
 #include "ops/attention/kernels/softmax.cuh"
 
 constexpr int STAGED_BYTES = WARP_ROWS * LINE_BYTES;  // a warp's
+constexpr int ACC_SLABS = count_slabs(ACC_COLUMNS);
 
 INLINE void store_rows(const Arguments& a, const WorkTile& work, const float (&acc)[ACC_VALUES], const Softmax& softmax,
-                       int first_row, u32 staging) {
+                       int first_row, int first_column, u32 staging) {
   const QueryTile q_tile = work;
   if (first_row >= uniform(q_tile.rows)) return;
   const u32 lane = fresh_lane_index();
@@ -19,9 +20,9 @@ INLINE void store_rows(const Arguments& a, const WorkTile& work, const float (&a
   const int vector = lane % LINE_VECTORS, below = lane / LINE_VECTORS;
   Element* targets[PASSES];
   UNROLL for (int pass = 0; pass < PASSES; pass++)
-    targets[pass] = result_row(a, q_tile, first_row + pass * ROWS_AT_ONCE + below) + vector * VECTOR;
+    targets[pass] = result_row(a, q_tile, first_row + pass * ROWS_AT_ONCE + below) + first_column + vector * VECTOR;
 
-  UNROLL for (int slab = 0; slab < SLABS; slab++) {
+  UNROLL for (int slab = 0; slab < ACC_SLABS; slab++) {
     __syncwarp();
     UNROLL for (int patch = 0; patch < LINE_VECTORS; patch += 2) {
       const int first = (slab * LINE_VECTORS + patch) * PATCH_VALUES;
@@ -35,7 +36,7 @@ INLINE void store_rows(const Arguments& a, const WorkTile& work, const float (&a
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       const int row = pass * ROWS_AT_ONCE + below;
       const uint4 values = shared_at<uint4>(staging + vector_offset(row, vector));
-      if (first_row + row < q_tile.rows && ((slab + 1) * SLAB <= HEAD_DIM || slab * SLAB + vector * VECTOR < HEAD_DIM))
+      if (first_row + row < q_tile.rows && is_result(first_column, slab * SLAB, SLAB, vector * VECTOR))
         *reinterpret_cast<uint4*>(targets[pass] + slab * SLAB) = values;
     }
   }

@@ -5,7 +5,7 @@
 #include "ops/attention/kernels/producer.cuh"
 
 enum NewRow { NEW_KEY, NEW_VALUE };
-using NewRows = Element[2][HEAD_DIM];
+using NewRows = Element[2][WIDEST_DIM];
 
 // Without a fused append the buffer NewKv is Absent, and nothing in this file is instantiated.
 template <class B = NewKv> INLINE NewRows& new_rows(const auto& stage) {
@@ -22,7 +22,7 @@ INLINE u32 column_offset(u32 row, u32 column, int rows) {
 template <class A, class Rope>
 INLINE void prepare_queries(const A& a, const QueryTile& q_tile, u32 tile, const Angles<Rope>& angles) {
   constexpr u32 ROW_VECTORS = QK_MMAS * MMA_DEPTH / VECTOR;
-  constexpr int HEADS = HEAD_PAIRS > 1 ? 2 : 4;  // as many as the registers hold
+  constexpr int HEADS = HEAD_DIM > SLAB ? 2 : 4;  // as many as the registers hold
   ROLLED for (u32 index = lane_index(); index < q_tile.rows * ROW_VECTORS; index += LANES) {
     const int row = index / ROW_VECTORS, column = index % ROW_VECTORS * VECTOR;
     const Element* query = head_start(a.q, {0, q_tile.first_token}, q_tile.query(row).head);
@@ -34,9 +34,9 @@ INLINE void prepare_queries(const A& a, const QueryTile& q_tile, u32 tile, const
     const auto at = [&](int head, int column) -> Element& {
       return shared_at<Element>(tile + column_offset(row + head, column, BLOCK_M));
     };
-    const HeadSet<HEADS> heads(q_tile.rows - row, angles, at);
+    const HeadSet<HEADS, HEAD_DIM> heads(q_tile.rows - row, angles, at);
     __syncwarp();
-    heads.template write<true>(a.qkv.q_norm, angles, [&](int head, int column, Element x) { at(head, column) = x; });
+    heads.template write<QUERY>(a.qkv.q_norm, angles, [&](int head, int column, Element x) { at(head, column) = x; });
   }
 }
 
@@ -61,10 +61,11 @@ INLINE void prepare_token(const A& a, auto& writer, const Sequence& sequence, co
 }
 
 // By the consumer warpgroup, into the row of a step's K or V that the producer left as zeros.
-INLINE void insert_new_row(const auto& stage, NewRow which, u32 tile, int row) {
-  if (const int column = fresh_lane_index() * VECTOR; Consumer::warp() == 0 && column < HEAD_DIM)
+template <NewRow WHICH> INLINE void insert_new_row(const auto& stage, u32 tile, int row) {
+  constexpr int DIM = WHICH == NEW_KEY ? HEAD_DIM : VALUE_DIM;
+  if (const int column = fresh_lane_index() * VECTOR; Consumer::warp() == 0 && column < DIM)
     shared_at<uint4>(tile + column_offset(row, column, BLOCK_N)) =
-        reinterpret_cast<const uint4&>(new_rows(stage)[which][column]);
+        reinterpret_cast<const uint4&>(new_rows(stage)[WHICH][column]);
   fence_async_proxy();
   sync_warps<1, Consumer::WARPS>();
 }

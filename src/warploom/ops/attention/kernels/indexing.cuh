@@ -5,6 +5,7 @@
 
 constexpr int MAX_INDEX = 0x7fff0000;  // leaves room for a last tile to overhang
 constexpr Element NAN_ELEMENT{0x7fff};  // in either type
+constexpr int WIDEST_DIM = HEAD_DIM > VALUE_DIM ? HEAD_DIM : VALUE_DIM;
 
 INLINE int ceil_div(u32 count, u32 step) { return (count + step - 1) / step; }
 

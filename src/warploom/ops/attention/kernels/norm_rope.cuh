@@ -6,18 +6,22 @@
 #include "include/view.cuh"
 #include "ops/attention/kernels/indexing.cuh"
 
-constexpr int HEAD_PAIRS = (HEAD_DIM / 2 + LANES - 1) / LANES;  // a lane's
+template <int DIM> constexpr int PAIRS = (DIM / 2 + LANES - 1) / LANES;  // a lane's
+constexpr int HEAD_PAIRS = PAIRS<HEAD_DIM>;
 
 INLINE int pair_index(int i) { return i * LANES + lane_index(); }
-INLINE bool has_pair(int i) { return HEAD_DIM / 2 % LANES == 0 || pair_index(i) < HEAD_DIM / 2; }
+template <int DIM> INLINE bool has_pair(int i) { return DIM / 2 % LANES == 0 || pair_index(i) < DIM / 2; }
+
+enum HeadKind { QUERY, KEY, VALUE };
 
 struct NoNorm;
 template <class Norm> constexpr bool NORMALISES = PRESENT<Norm> && !SAME<Norm, NoNorm>;
 
 // The angles of one position. Columns that do not rotate are paired with their neighbours.
 template <class Rope> struct Angles {
+  static constexpr bool SCALES = PRESENT<decltype(Rope::scales)>;
   const Rope& rope;
-  float cos[HEAD_PAIRS], sin[HEAD_PAIRS];
+  float cos[HEAD_PAIRS], sin[HEAD_PAIRS], query_scale;
 
   INLINE Angles(const Rope& rope, int position) : rope(rope) {
     if constexpr (Rope::ROTATES) UNROLL for (int i = 0; i < HEAD_PAIRS; i++) {
@@ -27,24 +31,27 @@ template <class Rope> struct Angles {
       };
       cos[i] = look_up(rope.cos), sin[i] = look_up(rope.sin);
     }
+    if constexpr (SCALES) query_scale = *element(rope.scales, rope.scales.data, min(max(position, 0), rope.positions - 1));
   }
   INLINE bool rotates(int i) const { return Rope::ROTATES && pair_index(i) < rope.pairs; }
-  INLINE int column(int i, int side) const {
-    return !Rope::INTERLEAVED && rotates(i) ? pair_index(i) + side * rope.pairs : 2 * pair_index(i) + side;
+  // Any pairing suits values, but the keys' might reach past a narrower head.
+  template <int DIM> INLINE int column(int i, int side) const {
+    const bool apart = DIM == HEAD_DIM && !Rope::INTERLEAVED && rotates(i);
+    return apart ? pair_index(i) + side * rope.pairs : 2 * pair_index(i) + side;
   }
 };
 
-template <class Norm, class Rope>
-INLINE void normalise_head(float (&x)[HEAD_PAIRS][2], const Norm& norm, const Angles<Rope>& angles) {
+template <int DIM, class Norm, class Rope>
+INLINE void normalise_head(float (&x)[PAIRS<DIM>][2], const Norm& norm, const Angles<Rope>& angles) {
   const auto average = [&](auto term) {
     float sum = 0;
-    UNROLL for (int i = 0; i < HEAD_PAIRS; i++) sum += has_pair(i) ? term(x[i][0]) + term(x[i][1]) : 0;
-    return warp_sum(sum) * (1.0f / HEAD_DIM);
+    UNROLL for (int i = 0; i < PAIRS<DIM>; i++) sum += has_pair<DIM>(i) ? term(x[i][0]) + term(x[i][1]) : 0;
+    return warp_sum(sum) * (1.0f / DIM);
   };
   const float mean = Norm::CENTRE ? average([](float value) { return value; }) : 0;
   const float factor = rsqrtf(average([&](float value) { return (value - mean) * (value - mean); }) + norm.eps);
-  UNROLL for (int i = 0; i < HEAD_PAIRS; i++) UNROLL for (int side = 0; side < 2; side++) {
-    const int column = has_pair(i) ? angles.column(i, side) : 0;
+  UNROLL for (int i = 0; i < PAIRS<DIM>; i++) UNROLL for (int side = 0; side < 2; side++) {
+    const int column = has_pair<DIM>(i) ? angles.template column<DIM>(i, side) : 0;
     const auto read = [&](const auto& view, bool) { return widen(*element(view, view.data, column)); };
     const auto affine = load_affine(norm, read);
     x[i][side] = (x[i][side] - mean) * factor * ((Norm::HAS_WEIGHT ? affine.weight : 1) + norm.offset) + affine.bias;
@@ -52,30 +59,32 @@ INLINE void normalise_head(float (&x)[HEAD_PAIRS][2], const Norm& norm, const An
 }
 
 // Reading is apart from writing so that the reads of several sets can be in flight together.
-template <int COUNT> struct HeadSet {
-  Element values[COUNT][HEAD_PAIRS][2];
+template <int COUNT, int DIM> struct HeadSet {
+  Element values[COUNT][PAIRS<DIM>][2];
   int count;  // at least one
 
   // `load(head, column)` gives each element.
   template <class Rope, class Load> INLINE HeadSet(int count, const Angles<Rope>& angles, Load load) : count(count) {
-    UNROLL for (int h = 0; h < COUNT; h++) UNROLL for (int i = 0; i < HEAD_PAIRS; i++)
+    UNROLL for (int h = 0; h < COUNT; h++) UNROLL for (int i = 0; i < PAIRS<DIM>; i++)
       UNROLL for (int side = 0; side < 2; side++)
-        values[h][i][side] = load(min(h, count - 1), has_pair(i) ? angles.column(i, side) : 0);
+        values[h][i][side] = load(min(h, count - 1), has_pair<DIM>(i) ? angles.template column<DIM>(i, side) : 0);
   }
 
   // `store(head, column, value)` takes each result.
-  template <bool ROTATE, class Norm, class Rope, class Store>
+  template <HeadKind KIND, class Norm, class Rope, class Store>
   INLINE void write(const Norm& norm, const Angles<Rope>& angles, Store store) const {
+    constexpr bool SCALED = KIND == QUERY && Angles<Rope>::SCALES;
     UNROLL for (int h = 0; h < COUNT; h++) {
       if (h >= count) break;
-      float x[HEAD_PAIRS][2];
-      UNROLL for (int i = 0; i < HEAD_PAIRS; i++) x[i][0] = widen(values[h][i][0]), x[i][1] = widen(values[h][i][1]);
-      if constexpr (NORMALISES<Norm>) normalise_head(x, norm, angles);
-      UNROLL for (int i = 0; i < HEAD_PAIRS; i++) UNROLL for (int side = 0; side < 2; side++) {
-        Element result = NORMALISES<Norm> ? narrow<Element>(x[i][side]) : values[h][i][side];
-        if (ROTATE && angles.rotates(i))
+      float x[PAIRS<DIM>][2];
+      UNROLL for (int i = 0; i < PAIRS<DIM>; i++) x[i][0] = widen(values[h][i][0]), x[i][1] = widen(values[h][i][1]);
+      if constexpr (NORMALISES<Norm>) normalise_head<DIM>(x, norm, angles);
+      if constexpr (SCALED) UNROLL for (auto& pair : x) pair[0] *= angles.query_scale, pair[1] *= angles.query_scale;
+      UNROLL for (int i = 0; i < PAIRS<DIM>; i++) UNROLL for (int side = 0; side < 2; side++) {
+        Element result = NORMALISES<Norm> || SCALED ? narrow<Element>(x[i][side]) : values[h][i][side];
+        if (KIND != VALUE && angles.rotates(i))
           result = narrow<Element>(x[i][side] * angles.cos[i] + (side ? x[i][0] : -x[i][1]) * angles.sin[i]);
-        if (has_pair(i)) store(h, angles.column(i, side), result);
+        if (has_pair<DIM>(i)) store(h, angles.template column<DIM>(i, side), result);
       }
     }
   }
@@ -96,13 +105,13 @@ template <class Heads> INLINE auto store_to(const Heads& to, Location loc, int f
 template <int COUNT, class A, class Rope>
 INLINE void append_keys(const A& a, int token, int head, int count, Location loc, const Angles<Rope>& angles,
                         auto observe) {
-  const HeadSet<COUNT> k(count, angles, load_from(a.qkv.k, head_start(a.qkv.k, {0, token}, head)));
-  const HeadSet<COUNT> v(count, angles, load_from(a.qkv.v, head_start(a.qkv.v, {0, token}, head)));
+  const HeadSet<COUNT, HEAD_DIM> k(count, angles, load_from(a.qkv.k, head_start(a.qkv.k, {0, token}, head)));
+  const HeadSet<COUNT, VALUE_DIM> v(count, angles, load_from(a.qkv.v, head_start(a.qkv.v, {0, token}, head)));
   const auto into = [&](const auto& pages, bool is_value) {
     return [=, store = store_to(pages, loc, head)](int h, int column, Element value) {
       observe(is_value, column, value), store(h, column, value);
     };
   };
-  k.template write<true>(a.qkv.k_norm, angles, into(a.k, false));
-  v.template write<false>(Absent{}, angles, into(a.v, true));
+  k.template write<KEY>(a.qkv.k_norm, angles, into(a.k, false));
+  v.template write<VALUE>(a.qkv.v_norm, angles, into(a.v, true));
 }

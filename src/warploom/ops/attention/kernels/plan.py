@@ -5,7 +5,15 @@ from typing import Any
 
 from warploom.gemm.wgmma import MMA_ROWS
 from warploom.ops.attention.kernels import records, shapes
-from warploom.ops.attention.kernels.build import MAX_SPLIT_ROWS, build, count_tiles, gqa_ratio, out_slot, tma_can_load
+from warploom.ops.attention.kernels.build import (
+    MAX_SPLIT_ROWS,
+    build,
+    count_tiles,
+    gqa_ratio,
+    head_of,
+    out_slot,
+    tma_can_load,
+)
 from warploom.pipeline.registers import LANES
 from warploom.runtime.alarm import WORD
 from warploom.runtime.arguments import Address, Record, view
@@ -21,18 +29,18 @@ HEADS_PER_WARP, PREPARE_WARPS = 4, 8
 
 
 def _dense_shape(call: Any, target: Target) -> shapes.TileShape:
-    (_, _, tokens, dim), keys = call.q.shape, call.k.shape[2]
+    tokens, keys, head = call.q.shape[2], call.k.shape[2], head_of(call)
     rows = tokens * gqa_ratio(call)
 
     def time(shape: shapes.TileShape) -> float:
         waves = ceil_div(count_tiles(call, shape), target.sms)
         return waves * (TALL_TIME if shape.block_m == shapes.TALL_ROWS else 1)
 
-    tiles = shapes.tile_shapes(dim, cp_async=not tma_can_load(call))
+    tiles = shapes.tile_shapes(head, cp_async=not tma_can_load(call))
     whole = tiles[0] if call.softcap or call.returns_lse else min(tiles, key=time)  # tall ones would spill
     wasteful = rows <= MMA_ROWS or (rows <= MAX_SPLIT_ROWS and 2 * count_tiles(call, whole) <= target.sms)
     split_kv = tokens == 1 or rows <= shapes.DECODE_ROWS or (wasteful and keys >= MIN_SPLIT_KEYS)
-    return shapes.split_shape(dim, rows) if split_kv else whole
+    return shapes.split_shape(head, rows) if split_kv else whole
 
 
 def plan_dense(call: Any, target: Target) -> Plan:
@@ -41,19 +49,20 @@ def plan_dense(call: Any, target: Target) -> Plan:
 
 
 def plan_paged(call: Any, target: Target) -> Plan:
-    (tokens, _, dim), ratio = call.q.shape, gqa_ratio(call)
+    tokens, ratio, head = call.q.shape[0], gqa_ratio(call), head_of(call)
     scratch, launches = Scratch(out_slot(call) + 1), []
     call = call if call.k and not call.query_starts else replace(call, settled=records.Settled.NOTHING)
-    if not call.query_starts:
-        shape = shapes.split_shape(dim, ratio, fused_append=bool(call.k))
-        return Plan((build(call, shape, target, scratch, call.k and records.qkv(call)),), scratch.nbytes)
-    if call.k:
+    split = shapes.split_shape(
+        head, MMA_ROWS if call.query_starts else ratio, fused_append=bool(call.k and not call.query_starts)
+    )
+    if not split.fused_append and (call.k or call.q_norm or call.rope):
         q_out = scratch.take(call.q.shape, call.q.dtype) if call.q_norm or call.rope else None
         q, call = q_out and call.q, replace(call, q=q_out or call.q)
-        launches.append(_prepare(records.qkv(call, q, q_out), q, call.k, **_pages(call), batch=records.batch(call)))
-    launches.append(build(call, shapes.split_shape(dim, MMA_ROWS), target, scratch))
-    if tokens * ratio > MAX_SPLIT_ROWS:
-        launches.append(build(call, shapes.tile_shapes(dim, cp_async=True)[0], target, scratch))
+        qkv, early = records.qkv(call, q, q_out), bool(call.settled)
+        launches.append(_prepare(qkv, q, call.k and call, early, batch=records.batch(call)))
+    launches.append(build(call, split, target, scratch, records.qkv(call) if split.fused_append else None))
+    if call.query_starts and tokens * ratio > MAX_SPLIT_ROWS:
+        launches.append(build(call, shapes.tile_shapes(head, cp_async=True)[0], target, scratch))
     return Plan(tuple(launches), scratch.nbytes)
 
 
@@ -65,7 +74,7 @@ def plan_append(call: Any) -> Plan:
         "capacity": pages * page_size,
         "page_size": page_size,
     }
-    return Plan((_prepare(records.qkv(call), None, call.k, **_pages(call), **slots),))
+    return Plan((_prepare(records.qkv(call), None, call, **slots),))
 
 
 def plan_rotate(call: Any) -> Plan:
@@ -75,15 +84,15 @@ def plan_rotate(call: Any) -> Plan:
     return Plan((_prepare(records.qkv(call, x, out), x, None, positions=view("Positions", column, general=True)),))
 
 
-def _pages(call: Any) -> dict[str, Record]:
-    return {"k": records.heads("KHeads", call.k_pages), "v": records.heads("VHeads", call.v_pages)}
-
-
-def _prepare(qkv: Record, q: Layout | None, new_keys: Layout | None, /, **fields: Any) -> Launch:
-    """A launch of prepare_qkv.cuh. `fields` say where each token goes."""
-    either = q or new_keys
-    assert either
-    counts = [tensor.shape[-2] if tensor else 0 for tensor in (q, new_keys)]
+def _prepare(qkv: Record, q: Layout | None, appending: Any, early: bool = False, /, **fields: Any) -> Launch:
+    """A launch of prepare_qkv.cuh. appending: the call, if it has new keys. `fields` say where each token goes."""
+    k, v = (appending.k, appending.v) if appending else (None, q)
+    if appending:
+        fields |= {"k": records.heads("KHeads", appending.k_pages), "v": records.heads("VHeads", appending.v_pages)}
+    either = q or k
+    assert either and v
+    counts = [tensor.shape[-2] if tensor else 0 for tensor in (q, k)]
+    per_warp = 1 if shapes.Head.of(either.shape[-1], v.shape[-1]).wide else HEADS_PER_WARP
     first_heads = either._replace(shape=either.shape[:-1], strides=either.strides[:-1])
     arguments = Record(
         "Arguments",
@@ -98,9 +107,11 @@ def _prepare(qkv: Record, q: Layout | None, new_keys: Layout | None, /, **fields
     constants: Constants = {
         "Element": either.dtype,
         "HEAD_DIM": either.shape[-1],
-        "HEADS_PER_WARP": HEADS_PER_WARP,
+        "VALUE_DIM": v.shape[-1],
+        "HEADS_PER_WARP": per_warp,
+        "EARLY_SCHEDULE": early,
         "THREADS": threads,
     }
     kernel, packed = assemble("prepare_qkv", "ops/attention/kernels/prepare_qkv.cuh", constants, arguments)
-    warps = first_heads.rows * sum(ceil_div(count, HEADS_PER_WARP) for count in counts)
+    warps = first_heads.rows * sum(ceil_div(count, per_warp) for count in counts)
     return Launch(kernel, packed, ceil_div(warps, PREPARE_WARPS), threads)

@@ -1,5 +1,5 @@
-// QK norm, RoPE and KV append in a launch of their own: wl.Rope, wl.append_kv, and both for a varlen batch. Each warp
-// takes HEADS_PER_WARP query heads of one token, or as many KV heads.
+// QK norm, RoPE and KV append in a launch of their own: wl.Rope, wl.append_kv, and both where attention does not
+// fuse them. Each warp takes HEADS_PER_WARP query heads of one token, or as many KV heads.
 #include "ops/attention/kernels/norm_rope.cuh"
 
 struct Destination {
@@ -9,8 +9,8 @@ struct Destination {
 
 // The last sequence that starts at or before the token.
 template <class Batch> INLINE Sequence sequence_of(const Batch& batch, int token) {
-  int low = 0;
-  for (int span = count_sequences(batch); span > 1;) {
+  int low = Batch::VARLEN ? 0 : token;
+  if constexpr (Batch::VARLEN) for (int span = count_sequences(batch); span > 1;) {
     const int stride = ceil_div(span, LANES), probe = lane_index() * stride;
     const bool reached = probe < span && query_start(batch, low + probe - 1) <= token;
     const int passed = max(__popc(__ballot_sync(ALL_LANES, reached)) - 1, 0) * stride;
@@ -38,19 +38,20 @@ template <class A> INLINE void prepare(const A& a) {
   const int query_sets = ceil_div(a.heads, HEADS_PER_WARP), sets = query_sets + ceil_div(a.kv_heads, HEADS_PER_WARP);
   const u32 warp = blockIdx.x * (THREADS / LANES) + warp_index(), token = warp / sets;
   const int set = warp % sets;
-  wait_for_previous_kernel();
+  if (!EARLY_SCHEDULE) wait_for_previous_kernel();
   let_next_kernel_start();
-  if constexpr (PRESENT<decltype(a.batch)>)
+  if constexpr (PRESENT<decltype(a.batch)>) if constexpr (decltype(a.batch)::VARLEN)
     if (!__syncthreads_and(starts_ascend<THREADS, 1>(a.batch, threadIdx.x))) return;  // attention then gives NaN
   if (token >= a.tokens) return;
   const Destination destination = find_destination(a, token);
   const Angles angles(a.qkv.rope, destination.position);
+  if (EARLY_SCHEDULE) wait_for_previous_kernel();
   if constexpr (PRESENT<decltype(a.qkv.q)>) {
     const int head = set * HEADS_PER_WARP;
     const auto load = load_from(a.qkv.q, row_start(a.tokens_of_q, token) + head * a.qkv.q.head_stride);
     if (set < query_sets)
-      HeadSet<HEADS_PER_WARP>(a.heads - head, angles, load)
-          .template write<true>(a.qkv.q_norm, angles, store_to(a.qkv.q_out, {0, int(token)}, head));
+      HeadSet<HEADS_PER_WARP, HEAD_DIM>(a.heads - head, angles, load)
+          .template write<QUERY>(a.qkv.q_norm, angles, store_to(a.qkv.q_out, {0, int(token)}, head));
   }
   if constexpr (PRESENT<decltype(a.qkv.k)>) {
     const int head = (set - query_sets) * HEADS_PER_WARP;

@@ -3,7 +3,12 @@
 #pragma once
 #include "ops/attention/kernels/work_tile.cuh"
 
-constexpr int SLABS = (HEAD_DIM + SLAB - 1) / SLAB, QK_MMAS = (HEAD_DIM + MMA_DEPTH - 1) / MMA_DEPTH;
+constexpr int count_slabs(int dim) { return (dim + SLAB - 1) / SLAB; }
+constexpr int count_mmas(int dim) { return (dim + MMA_DEPTH - 1) / MMA_DEPTH; }
+constexpr int SLABS = count_slabs(HEAD_DIM), VALUE_SLABS = count_slabs(VALUE_DIM), QK_MMAS = count_mmas(HEAD_DIM);
+// In latent attention the scores are q @ K + qv @ V, and a tile's qv lies after its q.
+template <class A> constexpr bool LATENT = PRESENT<decltype(A::qv)>;
+constexpr u32 QV_OFFSET = SLABS * BLOCK_M * LINE_BYTES;
 constexpr int LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, ROWS_AT_ONCE = LANES / LINE_VECTORS;
 constexpr int LEAD_STEPS = 2;  // of memory-bound work, that are left to load when PDL should start the next kernel
 
@@ -32,27 +37,50 @@ template <int COUNT> struct Rows {
 
   INLINE int own(int i) const { return first + i * LANES + lane_index(); }
 
-  // `find(i)` gives where row own(i) starts, or null for zeros. If bit i of `unmapped` is set, that row gets a NaN.
-  template <class B, class Heads, class Find>
-  INLINE void gather(Writer<Producer, B>& writer, const Heads& tensor, Find find, u32 unmapped = 0) const {
+  struct Starts { u64 of[LANE_ROWS]; };
+
+  // `find(i)` gives where row own(i) starts, or null for zeros.
+  static INLINE Starts starts(auto find) {
+    Starts starts;
+    UNROLL for (int i = 0; i < LANE_ROWS; i++) starts.of[i] = reinterpret_cast<u64>(find(i));
+    return starts;
+  }
+
+  template <int DIM, class Heads> INLINE void copy(u32 tile, const Heads& tensor, const Starts& starts) const {
     const int vector = lane_index() % LINE_VECTORS, below = lane_index() / LINE_VECTORS;
-    u64 starts[LANE_ROWS];
-    UNROLL for (int i = 0; i < LANE_ROWS; i++) starts[i] = reinterpret_cast<u64>(find(i));
-    const auto stage = writer.acquire();
-    const u32 top = stage.template offset<B>() + vector_offset(first + below, vector);
+    const u32 top = tile + vector_offset(first + below, vector);
     UNROLL for (int i = 0; i < LANE_ROWS; i++) {
 #pragma unroll Heads::VECTORS ? LANES / ROWS_AT_ONCE : 1
       for (int row = 0; row < min(LANES, PER_WARP - i * LANES); row += ROWS_AT_ONCE) {
-        const auto* start = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, starts[i], row + below));
+        const auto* start = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, starts.of[i], row + below));
         const u32 line = (top ^ (row & ROWS_AT_ONCE) * VECTOR_BYTES) + (i * LANES + row) * LINE_BYTES;  // swizzled
-        UNROLL for (int slab = 0; slab < SLABS; slab++) {
+#pragma unroll Heads::VECTORS || !WIDE ? count_slabs(DIM) : 1
+        for (int slab = 0; slab < count_slabs(DIM); slab++) {
           const int column = slab * SLAB + vector * VECTOR;
-          const bool whole = (slab + 1) * SLAB <= HEAD_DIM;
-          if (whole || column < QK_MMAS * MMA_DEPTH)
-            copy_vector(tensor, line + slab * COUNT * LINE_BYTES, start, column, start && (whole || column < HEAD_DIM));
+          const bool whole = (slab + 1) * SLAB <= DIM;
+          if (whole || column < count_mmas(DIM) * MMA_DEPTH)
+            copy_vector(tensor, line + slab * COUNT * LINE_BYTES, start, column, start && (whole || column < DIM));
         }
       }
     }
+  }
+
+  // A step's keys or values. If bit i of `unmapped` is set, key own(i) gets a NaN.
+  template <class B> INLINE void gather(Writer<Producer, B>& writer, const auto& tensor, auto find, u32 unmapped) const {
+    constexpr int DIM = SAME<B, Keys> ? HEAD_DIM : VALUE_DIM;
+    const Starts found = starts(find);
+#ifndef X_NO_PREFETCH
+    // Wide rows leave room for so few stages that they had better be on their way to L2 before one is free.
+    if constexpr (WIDE) UNROLL for (const u64 start : found.of)
+#ifdef X_BULK
+      if (start) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "n"(DIM * 2));
+#else
+      if (start) UNROLL for (int column = 0; column < DIM; column += SLAB)
+        prefetch_line(&column_of(tensor, reinterpret_cast<const Element*>(start), column));
+#endif
+#endif
+    const auto stage = writer.acquire();
+    copy<DIM>(stage.template offset<B>(), tensor, found);
     if (SAME<B, Keys> && decltype(Arguments::batch)::PAGED && __any_sync(ALL_LANES, unmapped)) {
       wait_for_async_copies();
       __syncwarp();
@@ -77,6 +105,24 @@ struct Writers {
   Writer<Producer, Values> values{pipe};
 };
 
+template <class A> INLINE void gather_queries(const A& a, auto& writer, const QueryTile& q_tile) {
+  const Rows<BLOCK_M> rows;
+  const auto starts_in = [&](const auto& tensor) {
+    return rows.starts([&](int i) {
+      const Query query = q_tile.query(rows.own(i));
+      constexpr bool PAGED = decltype(a.batch)::PAGED;
+      const auto loc = PAGED ? Location{0, q_tile.first_token + query.token} : Location{q_tile.sequence, query.token};
+      return rows.own(i) < q_tile.rows ? head_start(tensor, loc, query.head) : nullptr;
+    });
+  };
+  const auto starts = starts_in(a.q);
+  const auto stage = writer.acquire();
+  rows.template copy<HEAD_DIM>(stage.template offset<Queries>(), a.q, starts);
+  if constexpr (LATENT<A>)
+    rows.template copy<VALUE_DIM>(stage.template offset<Queries>() + QV_OFFSET, a.qv, starts_in(a.qv));
+  stage.publish_when_copied();
+}
+
 // An SM's loads return in order, so a page number takes as long as the copies before it. Fetching it a step ahead
 // keeps two steps' copies in flight.
 template <class A>
@@ -90,17 +136,8 @@ INLINE void load_by_cp_async(const A& a, auto& writers, const QueryTile& q_tile,
       outers[i] = fetch_outer(a.batch, q_tile.sequence, key + rows.own(i), wanted && key + rows.own(i) < listed);
   };
   fetch(range.first, true);
-  if constexpr (FUSED_APPEND) {
-    if (EARLY_SCHEDULE && !EARLY_LOADS) wait_for_previous_kernel();
-  } else {
-    const Rows<BLOCK_M> q_rows;
-    q_rows.gather(writers.queries, a.q, [&](int i) {
-      const Query query = q_tile.query(q_rows.own(i));
-      constexpr bool PAGED = decltype(a.batch)::PAGED;
-      const auto loc = PAGED ? Location{0, q_tile.first_token + query.token} : Location{q_tile.sequence, query.token};
-      return q_rows.own(i) < q_tile.rows ? head_start(a.q, loc, query.head) : nullptr;
-    });
-  }
+  if (EARLY_SCHEDULE && !EARLY_LOADS) wait_for_previous_kernel();
+  if constexpr (!FUSED_APPEND) gather_queries(a, writers.queries, q_tile);
   const int head = kv_head(a, q_tile);
   ROLLED for (int key = range.first; steps--; key += BLOCK_N) {
     Location locs[LANE_ROWS];
@@ -129,8 +166,9 @@ template <class A> INLINE void load_by_tma(const A& a, auto& writers, const Quer
     const auto stage = writer.acquire();
     if (!elect_lane()) return;
     stage.expect();
-    UNROLL for (int slab = 0; slab < SLABS; slab++)
-      stage.load(Box4{map, slab * SLAB, head, token, q_tile.sequence}, slab * (B::BYTES / SLABS));
+    constexpr int BOXES = SAME<B, Values> ? VALUE_SLABS : SLABS;
+    UNROLL for (int slab = 0; slab < BOXES; slab++)
+      stage.load(Box4{map, slab * SLAB, head, token, q_tile.sequence}, slab * (B::BYTES / BOXES));
   };
   load(writers.queries, a.q, q_tile.group * PACK, q_tile.first_row / PACK);
   const int head = kv_head(a, q_tile);

@@ -73,13 +73,15 @@ def _norm(name: str, norm: Any) -> Record:
 
 def qkv(call: Any, q: Layout | None = None, q_out: Layout | None = None) -> Record:
     """The call's new K and V, and any Q that is to be transformed into q_out, with their norms and RoPE."""
-    k, v, q_norm, k_norm, rope = (getattr(call, name, None) for name in ("k", "v", "q_norm", "k_norm", "rope"))
+    names = "k", "v", "q_norm", "k_norm", "v_norm", "rope"
+    k, v, q_norm, k_norm, v_norm, rope = (getattr(call, name, None) for name in names)
     tables = Record(
         "Rope",
         ROTATES=bool(rope),
         INTERLEAVED=bool(rope and rope.interleaved),
         cos=rope and view("Cosines", rope.cos, general=True),
         sin=rope and view("Sines", rope.sin, general=True),
+        scales=rope and rope.query_scale and view("QueryScales", rope.query_scale, general=True),
         positions=min(rope.cos.shape[0], MAX_EXTENT) if rope else 0,
         pairs=rope.cos.shape[1] if rope else 0,
     )
@@ -91,5 +93,6 @@ def qkv(call: Any, q: Layout | None = None, q_out: Layout | None = None) -> Reco
         v=v and heads("NewV", v),
         q_norm=_norm("Q", q_norm),
         k_norm=_norm("K", k_norm),
+        v_norm=v_norm and _norm("V", v_norm),
         rope=tables,
     )

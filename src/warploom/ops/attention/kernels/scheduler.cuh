@@ -9,7 +9,7 @@ template <class A> INLINE bool reject_bad_starts(const A& a) {
   if constexpr (decltype(a.batch)::VARLEN) {
     constexpr int IN_FLIGHT = 8;
     if (!__all_sync(ALL_LANES, starts_ascend<LANES, IN_FLIGHT>(a.batch, lane_index()))) {
-      const i64 count = A::SPLIT_KV ? i64{a.batch.tokens} * a.heads * HEAD_DIM : 0;
+      const i64 count = A::SPLIT_KV ? i64{a.batch.tokens} * a.heads * VALUE_DIM : 0;
       ROLLED for (i64 i = blockIdx.x * LANES + lane_index(); i < count; i += gridDim.x * LANES) a.out[i] = NAN_ELEMENT;
       return true;
     }
@@ -43,8 +43,9 @@ template <class A> INLINE void run_scheduler(const A& a, const Pipe& pipe) {
   } else if constexpr (A::SPLIT_KV) {
     schedule_stream_k(a, [&](const Sequence& sequence, const QueryTile& q_tile, const Segment& segment) {
       publish(sequence, q_tile, segment);
-      // In time, since a work tile's result is written only once the next has been published.
-      if (leads && segment.splits.count > 1 && lane_index() == 0) SplitCounter(a, segment.splits).open();
+      // In time, since a work tile's result is written only once the next has been published. The consumers
+      // of a wide head do not wait for that, and so open it themselves.
+      if (!WIDE && leads && segment.splits.count > 1 && lane_index() == 0) SplitCounter(a, segment.splits).open();
       return true;
     });
   } else {

@@ -62,7 +62,7 @@ template <class A, class Visit> INLINE void schedule_whole_tiles(const A& a, Vis
 }
 
 // A combine takes as long as a few steps, so a short tile that is little more than a worker's partition stays whole.
-constexpr int COMBINE_STEPS = 4, MAX_UNSPLIT_STEPS = 8;
+constexpr int COMBINE_STEPS = WIDE ? 1 + (PACK + WARP_ROWS - 1) / WARP_ROWS : 4, MAX_UNSPLIT_STEPS = 8;
 
 // The part of one query tile's keys that lies in a block's partition.
 struct Segment {
@@ -96,9 +96,13 @@ template <class A, class Visit> INLINE void schedule_stream_k(const A& a, Visit 
     total += cost, max_cost = max(max_cost, cost);
   }
   // One block combines a tile's splits, so many small splits would lose more there than they gain.
-  const float min_squared = static_cast<float>(__reduce_max_sync(ALL_LANES, max_cost)) * a.split_cost;
+  max_cost = __reduce_max_sync(ALL_LANES, max_cost);
+  const float min_squared = static_cast<float>(max_cost) * a.split_cost;
   const int min_steps = max(__float2int_rn(min_squared * rsqrtf(min_squared)), 1);
-  const u32 per_worker = max(ceil_div(__reduce_add_sync(ALL_LANES, total), gridDim.x / A::WORKER_BLOCKS), min_steps);
+  u32 per_worker = max(ceil_div(__reduce_add_sync(ALL_LANES, total), gridDim.x / A::WORKER_BLOCKS), min_steps);
+  // Wide partial results are large, so partitions grow to whole sequences where that takes less time than a combine.
+  if (const u32 whole = ceil_div(per_worker, max_cost) * max_cost; WIDE && whole <= per_worker + COMBINE_STEPS)
+    per_worker = whole;
   const int member = blockIdx.x % A::WORKER_BLOCKS, begin = blockIdx.x / A::WORKER_BLOCKS * per_worker;
   const int end = begin + per_worker;
 
@@ -137,9 +141,9 @@ template <class A> INLINE void prefetch_kv(const A& a) {
       ROLLED for (int i = threadIdx.x; i < count; i += Consumer::WARPS * LANES) {
         const int key = segment.keys.first + i;
         const Location loc = locate_key(a.batch, fetch_outer(a.batch, sequence.index, key, key < a.batch.keys), key);
-        if (loc.outer >= 0) UNROLL for (int column = 0; column < HEAD_DIM; column += SLAB) {
-          prefetch_line(&column_of(a.k, head_start(a.k, loc, q_tile.group), column));
-          prefetch_line(&column_of(a.v, head_start(a.v, loc, q_tile.group), column));
+        if (loc.outer >= 0) UNROLL for (int column = 0; column < WIDEST_DIM; column += SLAB) {
+          if (column < HEAD_DIM) prefetch_line(&column_of(a.k, head_start(a.k, loc, kv_head(a, q_tile)), column));
+          if (column < VALUE_DIM) prefetch_line(&column_of(a.v, head_start(a.v, loc, kv_head(a, q_tile)), column));
         }
       }
       return (left -= count_steps(segment.keys) * BLOCK_N) > 0;

@@ -5,7 +5,7 @@
 
 // A thread holds values of two rows, eight apart. In a tile of eight, the second repeats the first.
 constexpr int HALVES = BLOCK_M > PATCH_HALF ? 2 : 1;
-constexpr int SCORES = BLOCK_N / 2, ACC_VALUES = HEAD_DIM / 2, ROW_LANES = 4;
+constexpr int SCORES = BLOCK_N / 2, ACC_VALUES = ACC_COLUMNS / 2, ROW_LANES = 4;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 constexpr float LOWEST_MAX = -3e38f;  // finite, so that a row with no key yet subtracts no infinity from another
 constexpr u32 MANTISSA = 0x7fffff;
@@ -150,7 +150,12 @@ INLINE float finalise_row(const A& a, const QueryTile& q_tile, int row, Range vi
   return visible.first < visible.end ? not_a_number() : 0;  // it has keys only if all its scores overflowed downwards
 }
 
+// Whether column `at` of a run of a warpgroup's accumulators is one of V's, which is mostly known when compiling.
+INLINE bool is_result(int first_column, int run, int run_columns, int at) {
+  return (WIDE ? ACC_COLUMNS : 0) + run + run_columns <= VALUE_DIM || first_column + run + at < VALUE_DIM;
+}
+
 INLINE Element* result_row(const Arguments& a, const QueryTile& q_tile, int row) {
   const Query query = q_tile.query(row);
-  return a.out + (i64{q_tile.first_token + query.token} * a.heads + query.head) * HEAD_DIM;
+  return a.out + (i64{q_tile.first_token + query.token} * a.heads + query.head) * VALUE_DIM;
 }

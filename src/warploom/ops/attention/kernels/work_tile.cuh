@@ -43,7 +43,7 @@ INLINE QueryTile query_tile(const Sequence& of, int group, int m_block) {
 }
 
 INLINE int kv_head(const Arguments& a, const QueryTile& q_tile) {
-  return Arguments::SPLIT_KV ? q_tile.group : q_tile.group / static_cast<u32>(a.groups_per_kv_head);
+  return Arguments::SPLIT_KV && !WIDE ? q_tile.group : q_tile.group / static_cast<u32>(a.groups_per_kv_head);
 }
 
 INLINE int window_start(const Arguments& a, int position) { return max(position + 1, a.window) - a.window; }
