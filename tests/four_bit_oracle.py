@@ -31,8 +31,11 @@ KINDS = {
 }
 
 
-def four_bit(kind, shape, device):
-    """All 16 values and zero points occur, and neighbouring scales differ, so that one from the wrong place shows."""
+def four_bit(kind, shape, device, exponents=None):
+    """All 16 values and zero points occur, and neighbouring scales differ, so that one from the wrong place shows.
+
+    exponents: the range of the scales', whose every bit then counts. Without it, 16 bits hold each weight exactly.
+    """
     (group, dtype, has_zeros, order), (*experts, _, k) = KINDS[kind], shape
     size = group if group > 0 else max(1, k)
     groups = *shape[:-1], -(-k // size)
@@ -47,13 +50,16 @@ def four_bit(kind, shape, device):
 
     data = torch.randint(16, shape, dtype=torch.uint8, device=device)
     zeros = torch.randint(16, groups, device=device) if has_zeros else None
+    usual = -k.bit_length() // 2 - (2 if dtype is torch.uint8 else 4)
+    powers = torch.randint(*exponents or (usual, usual + 3), groups, device=device)
     if dtype is torch.uint8:
-        scales = torch.randint(3, groups, dtype=dtype, device=device) + 124 - k.bit_length() // 2
+        scales = (powers + 127).clamp(min=0).to(dtype)
         table = torch.tensor([*MAGNITUDES, *(-each for each in MAGNITUDES)], dtype=torch.float64, device=device)
         dense = table[data.long()] * each_column(scales.view(torch.float8_e8m0fnu).float())
     else:
         signs = torch.randint(2, groups, device=device) * 2 - 1  # AutoRound writes negative scales
-        scales = (signs * (torch.rand(groups, device=device) + 0.3) / (6 * max(1, k) ** 0.5)).to(dtype)
+        fractions = torch.rand(groups, device=device) if exponents else torch.randint(8, groups, device=device) / 8
+        scales = (signs * (1 + fractions) * powers.double().exp2()).to(dtype)
         dense = (data.double() - (each_column(zeros) if has_zeros else 8)) * each_column(scales)
     scheme = "mxfp4" if dtype is torch.uint8 else "w4a16"
     return wl.QuantizedWeight(data, scales, scheme, group=group, zeros=zeros, g_idx=g_idx if order else None), dense

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
+from four_bit_oracle import KINDS, four_bit
 from gemm.launch_twin import config
 
 import warploom as wl
@@ -104,6 +105,10 @@ ATTENTION = {
 def stored(form, *shape):
     if form == "dense":
         return empty(*shape)
+    if form in KINDS:
+        return four_bit(form, shape, "meta")[0]
+    if form == "w8a16 of fp8":
+        return wl.QuantizedWeight(empty(*shape, dtype=torch.float8_e4m3fn), empty(*shape[:-1]), "w8a16")
     if form in ("2:4", "blocks"):
         return wl.sparsify(empty(*shape), form if form == "2:4" else (128, 128))
     if form == "fp8 blocks":
@@ -119,6 +124,7 @@ def packed(form, **options):
 FUSIONS = {
     "rms norm, gated": lambda form: packed(form, norm=wl.Norm.rms(empty(K), 1e-5), activation="silu", gated=True),
     "residual": lambda form: packed(form, bias=empty(N), residual=empty(M, N)),
+    "fp16": lambda form: wl.linear(half(M, K), stored(form, N, K)),
     "gated residual": lambda form: packed(
         form, bias=empty(N), activation="silu", gated=True, residual=empty(M, N // 2)
     ),
@@ -132,6 +138,11 @@ PACKED = [
     *product(("dense", "w8a16", "w8a8", "fp8 blocks"), ("experts",)),
     *product(("dense", "w8a8"), ("odd experts",)),
     ("fp8", "gated residual"),
+    ("int4", "rms norm, gated"),
+    ("int4_32", "residual"),  # with fp16 scales
+    ("int4_64", "fp16"),  # and fp32 ones
+    ("mxfp4", "experts"),
+    ("w8a16 of fp8", "residual"),
 ]
 
 
@@ -168,6 +179,15 @@ def test_linear_with_any_number_of_rows(layer):
 @pytest.mark.parametrize(("form", "fusion"), PACKED)
 def test_quantised_sparse_and_grouped_gemms(form, fusion):
     assert_clean(lambda: FUSIONS[fusion](form), fullest)
+
+
+def test_gathers_for_activation_order():
+    def calls():
+        for x in empty(M, K), half(M, 77), empty(M, 40000):
+            wl.linear(x, stored("int4_ordered", 16, x.shape[1]))
+        FUSIONS["odd experts"]("int4_ordered")
+
+    assert_clean(calls, lambda every: [each for each in every if each.name == "gather_columns"], every_size=False)
 
 
 @pytest.mark.parametrize("width", [64, 77, 1024, 4096, 5001, 16384, 40000])

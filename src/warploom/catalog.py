@@ -1,6 +1,7 @@
 """Every pipeline that warploom's kernels can run on, and every collective's protocol, for `warploom verify` and CI."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, product
 
 from warploom.comm.protocols import Collective
@@ -8,7 +9,7 @@ from warploom.comm.protocols.world import KERNELS
 from warploom.formats.registry import FORMATS
 from warploom.gemm import candidates
 from warploom.gemm.policies import operand_a
-from warploom.gemm.policies.operand_b import DENSE, Gathered, OperandB
+from warploom.gemm.policies.operand_b import DENSE, FourBit, Gathered, OperandB
 from warploom.gemm.shapes import GROUPED, SMALL_M, SMALL_M_GATED, TUNABLE
 from warploom.gemm.tiles import Variant, pipeline_of
 from warploom.ops.attention.kernels import shapes as attention
@@ -29,9 +30,18 @@ def _tunable_variants() -> Iterator[Variant]:
         yield from (variant, candidates.with_stages(variant, candidates.FEWEST_STAGES))
 
 
+def _packed_policies() -> Iterator[OperandB]:
+    for format in FORMATS.values():
+        if isinstance(format.policy, FourBit):  # the size of whose scales decides how many stages fit
+            sizes = {dtype.itemsize: dtype for dtype in format.parts[1].dtypes}
+            yield from (replace(format.policy, scales=dtype) for dtype in sizes.values())
+        else:
+            yield from filter(None, (format.policy, format.fast_policy))
+
+
 def _gemm_variants() -> Iterator[Variant]:
     yield from _tunable_variants()
-    for b in dict.fromkeys(b for format in FORMATS.values() for b in (format.policy, format.fast_policy) if b):
+    for b in dict.fromkeys(_packed_policies()):
         yield from _variants(b)
     for a in operand_a.Im2col(), operand_a.Gathered(), operand_a.Direct():  # whose stages are the same in eight bits
         for shape, out_bytes, residual in product(a.convolution_shapes, (1, 2), (False, True)):

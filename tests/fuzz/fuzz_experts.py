@@ -3,6 +3,7 @@
 import math
 
 import torch
+from four_bit_oracle import KINDS
 from fuzz_bounds import STEP, UNDERFLOW, Ball, product, summing
 from fuzz_case import ACTIVATIONS, FLOAT, HALF, SPECIALS
 from fuzz_linear import keep_stored
@@ -58,8 +59,13 @@ def _counts(case, most_rows):
     return count, case.note("rows", rows if case.large else min(rows, 1200 // count))
 
 
+def _scheme(case):
+    scheme = case.option("scheme", "dense", *SCHEMES, "four bits", "four bits")
+    return case.option("kind", *KINDS) if scheme == "four bits" else scheme
+
+
 def grouped_linear(case):
-    (count, rows), scheme = _counts(case, 400), case.option("scheme", "dense", *SCHEMES)
+    (count, rows), scheme = _counts(case, 400), _scheme(case)
     n, k = case.size("n", *(1000, 1500) if case.large else (8, 300), 8), case.size("k", 8, 600, 8)
     x, bank = case.fresh("x", rows, k, specials=SPECIALS), Experts(case, "weight", scheme, count, n, k)
     ends = torch.randint(-1 - rows // 8, rows + 2 + rows // 4, (case.calls, count), device=case.device)
@@ -71,10 +77,11 @@ def grouped_linear(case):
 
 
 def moe(case):
-    (count, tokens), scheme = _counts(case, 100), case.option("scheme", "dense", *SCHEMES)
+    (count, tokens), scheme = _counts(case, 100), _scheme(case)
     top_k, activation = case.size("top_k", 1, 2 if case.large else 6), case.option("activation", *ACTIVATIONS)
     hidden, inner = case.size("hidden", *(600, 900) if case.large else (16, 300), 8), case.size("inner", 8, 200, 8)
-    inner = case.note("inner", inner + -inner % 128 if scheme == "fp8 blocks" else inner)  # any other falls back
+    multiple = 128 if scheme == "fp8 blocks" else 16 if scheme in KINDS else 1  # any other falls back
+    inner = case.note("inner", inner + -inner % multiple)
     x = case.fresh("x", tokens, hidden, huge=16 if case.dtype is HALF else None, specials=SPECIALS)
     gate_up, down = (
         Experts(case, "gate_up", scheme, count, 2 * inner, hidden),

@@ -5,7 +5,7 @@ from fuzz_bounds import Ball, normalised, product
 from fuzz_case import ACTIVATIONS, BF, FLOAT, HALF, SPECIALS
 from fuzz_memory import LAYOUTS
 from torch.utils._pytree import tree_leaves
-from weights_oracle import ACTIVATIONS as EIGHT_BITS, make
+from weights_oracle import ACTIVATIONS as EIGHT_BITS, VARIANTS, make
 
 import warploom as wl
 
@@ -55,6 +55,7 @@ def _sizes(case, gated):
 
 
 def linear(case, form="dense"):
+    form = case.option("variant", *VARIANTS) if form == "variant" else form
     gated, activation = case.chance("gated", 0.3), case.option("activation", None, None, *ACTIVATIONS)
     rows, heights, k = _sizes(case, gated)
     shape, scheme = (*rows, sum(heights) // (1 + gated)), case.note("form", form).removesuffix("_blocks")

@@ -8,6 +8,7 @@ from itertools import product
 
 import pytest
 import torch
+from four_bit_oracle import KINDS, four_bit
 from launch_twin import Block, arguments, config
 
 import warploom as wl
@@ -27,7 +28,7 @@ from warploom.runtime.plan import dry_run
 from warploom.runtime.target import CARDS, H100
 
 TARGETS = list(CARDS.values())
-FORMS = ("w8a16", "w8a8", "fp8", "fp8 blocks", "2:4", "blocks")
+FORMS = ("w8a16", "w8a8", "fp8", "fp8 blocks", "2:4", "blocks", "int4", "int4_32", "mxfp4")
 BAND = 16
 
 
@@ -39,6 +40,8 @@ def weight_of(form, n, k, seed=0):
     if form == "fp8 blocks":
         scales = meta(-(-n // 128), -(-k // 128), dtype=torch.float32)
         return wl.QuantizedWeight(meta(n, k, dtype=torch.float8_e4m3fn), scales, "fp8", block=(128, 128))
+    if form in KINDS:
+        return four_bit(form, (n, k), "meta")[0]
     if form not in ("2:4", "blocks"):
         return wl.quantize(meta(n, k), form)
     values = torch.zeros(n, k, dtype=torch.bfloat16)
@@ -65,9 +68,9 @@ def some_tilings(tilings, rng):
     return rng.sample(tilings, min(3, len(tilings)))
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(6 * len(FORMS)))
 def test_every_stored_k_tile_is_taken_once_for_every_tile_of_rows(seed):
-    rng, form, target = random.Random(seed), FORMS[seed % len(FORMS)], TARGETS[seed % len(TARGETS)]
+    rng, form, target = random.Random(seed), FORMS[seed % len(FORMS)], TARGETS[seed // len(FORMS) % len(TARGETS)]
     rows, k = rng.choice((rng.randint(1, 32), rng.randint(33, 3000))), 4 * rng.randint(1, 400)
     weights = [weight_of(form, rng.randint(1, 2000), k, seed) for _ in range(rng.choice((1, 3)))]
     problem, _ = planned(rows, weights, target)
@@ -140,6 +143,25 @@ def test_one_dry_run_covers_every_row_count_and_verify_covers_its_pipelines(form
     assert {catalog._structure(pipeline_of(variant)[0]) for variant in candidates.variants(problem)} <= verified()
 
 
+@pytest.mark.parametrize(
+    ("heights", "gated", "kernels"),
+    [
+        ((256,), True, "gather gemm"),
+        ((200,), True, "gather gemm gemm"),  # whose up half starts inside a strip
+        ((128, 128), True, "gather gemm gather gemm"),
+        ((128, 64, 64), False, "gather gemm gather gemm gather gemm"),
+    ],
+)
+def test_each_block_in_activation_order_costs_one_gather(heights, gated, kernels):
+    weights = [weight_of("int4_ordered", height, 512) for height in heights]
+    with record_calls() as calls, dry_run(H100) as collected:
+        wl.linear(meta(2, 512), weights, gated=gated, norm=wl.Norm.rms(meta(512), 1e-5))
+    names = [kernel.name.split("_")[0] for kernel in calls[0].plan(H100).kernels]
+    assert names == ["normalise", *kernels.split()]
+    for rows in 1, 17, 700:
+        assert planned(rows, weights, H100, gated=gated, norm=wl.Norm.rms(meta(512), 1e-5))[1] <= collected
+
+
 def test_integer_sums_are_promoted_before_they_could_wrap():
     def promoted(k):
         problem, _ = planned(1, [weight_of("w8a8", 8, k)], H100)
@@ -153,17 +175,18 @@ def test_integer_sums_are_promoted_before_they_could_wrap():
 def test_any_two_kinds_of_experts_share_a_height_in_clusters_that_fit(target):
     def problem(kind, rows, gated):
         format, shape = FORMATS.get(kind), (8, 512, 256)
-        data = Layout.dense(1, shape, format.parts[0].dtype if format else torch.bfloat16)
+        data = Layout.dense(1, shape, torch.bfloat16)
         data = data._replace(strides=(512 * 256, 1, 512)) if "transposed" in kind else data
         data = data._replace(misalignment=2 * ("gathered" in kind))
-        scales = [Layout.dense(2, format.shapes(shape, None)[1], torch.float32)] if format else []
-        experts = PackedWeight(format, (data, *scales), shape) if format else data
+        parts = zip(format.shapes(shape, None), format.parts, strict=True) if format else ()
+        parts = tuple(Layout.dense(1, sizes, part.dtype) for sizes, part in parts)
+        experts = PackedWeight(format, parts, shape) if format else data
         dtype = policy_of(experts).activations
         x, row_scales = Layout.dense(0, (rows, 256), dtype or torch.bfloat16), Layout.dense(3, (rows,), torch.float32)
         out = Layout.dense(4, (rows, 512 // (1 + gated)), torch.bfloat16)
         return grouped_problem(x, dtype and row_scales, experts, out, "silu" if gated else None)
 
-    kinds = "dense", "dense transposed", "dense gathered", "w8a16", "w8a8", "fp8", "fp8 with block scales"
+    kinds = "dense", "dense transposed", "dense gathered", "w8a16", "w8a8", "fp8", "fp8 with block scales", "mxfp4"
     assert problem(kinds[1], 1, True).b.transposed and not problem(kinds[2], 1, True).b.by_tma
     for first, second, rows in product(kinds, kinds, (1, 140, 9000)):
         tilings = cost.choose_together([problem(first, rows, True), problem(second, rows, False)], target)

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from attention.attention_inputs import BF, normal, place
+from four_bit_oracle import KINDS, four_bit
 from linear.oracle import ACTIVATIONS
 from traps import PRODUCT_DEVICE, assert_accurate, poisoned
 
@@ -14,6 +15,8 @@ SCHEMES = ["dense", "w8a16", "w8a8", "fp8", "fp8 blocks"]
 
 def experts(device, count, n, k, scheme="dense", dtype=BF):
     """Their rows differ in size, so that a scale from the wrong place shows."""
+    if scheme in KINDS:
+        return four_bit(scheme, (count, n, k), device)[0]
     values = torch.randn(count, n, k, device=device) * max(k, 1) ** -0.5
     if scheme == "fp8 blocks":
         scales = (0.5 + torch.rand(count, -(-n // 128), -(-k // 128), device=device)) / 64

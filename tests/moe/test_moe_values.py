@@ -13,10 +13,8 @@ from warploom.gemm import candidates
 from warploom.ops import dispatch
 from warploom.ops.moe import plan
 
-EACH_SCHEME = pytest.mark.parametrize("scheme", SCHEMES)
 
-
-@EACH_SCHEME
+@pytest.mark.parametrize("scheme", [*SCHEMES, "int4", "int4_ragged", "mxfp4"])
 @pytest.mark.parametrize("tokens", [7, 300])
 def test_each_scheme(device, scheme, tokens):
     call = layer(device, tokens, hidden=328, scheme=scheme)
@@ -225,7 +223,7 @@ SHARES = 8
 
 
 @ON_GPU
-@EACH_SCHEME
+@pytest.mark.parametrize("scheme", [*SCHEMES, "int4"])
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_tiling(device, monkeypatch, scheme, share):
     """Each is forced in turn. The experts get no rows, one, whole tiles and several with a part of another."""

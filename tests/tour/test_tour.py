@@ -7,6 +7,7 @@ import copy
 
 import pytest
 import torch
+from four_bit_oracle import four_bit
 from torch.utils._pytree import tree_leaves, tree_map
 
 import warploom as wl
@@ -137,11 +138,16 @@ CALLS = {
     "resident norm": lambda: (normed, normal(3, 640), weight(400, 640), normal(640)),
     "streamed norm": lambda: (normed, normal(31, 640), weight(400, 640), normal(640)),
     "norm kernel": lambda: (normed, normal(130, 640), weight(400, 640), normal(640)),
-    **{f"{name} {rows}": product(rows, quantised(name)) for name in ("w8a16", "w8a8", "fp8") for rows in (1, 257)},
+    **{
+        f"{name} {rows}": product(rows, quantised(name))
+        for name in ("w8a16", "w8a8", "fp8", "w4a16", "mxfp4")
+        for rows in (1, 257)
+    },
     **{f"{pack.__name__} {rows}": product(rows, pack) for pack in (two_four, blocks) for rows in (1, 257)},
     "experts, few": mixture(3),
     "experts, many": mixture(500),
     "experts, fp8": mixture(500, quantised("fp8")),
+    "experts, activation order": mixture(500, lambda w: four_bit("int4_ragged", w.shape, "cpu")[0]),
     "grouped": lambda: (wl.grouped_linear, normal(300, 72), weight(3, 40, 72), torch.tensor([0, 131, 300])),
     "prefill": attention(300, 400),
     "dense decode": attention(1, 1500),

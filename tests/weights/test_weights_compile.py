@@ -135,7 +135,9 @@ def test_a_gradient_is_refused_and_never_left_out(form):
         (wl.linear(x, make(form, K, K, "cpu").weight) + x).sum().backward()
 
 
-@pytest.mark.parametrize("form", ["w8a8", "two_four", "block_sparse"])  # opcheck cannot compare float8 tensors
+@pytest.mark.parametrize(
+    "form", ["w8a8", "int4_ordered", "two_four", "block_sparse"]
+)  # opcheck cannot compare float8 tensors
 def test_opcheck(form):
     weight = make(form, N, K, "cpu").weight
     call = LinearCall(torch.randn(3, K).bfloat16(), weights=(unwrap(weight),))

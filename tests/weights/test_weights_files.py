@@ -9,12 +9,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_leaves
-from weights_oracle import FORMS, FP8, make
+from weights_oracle import FORMS, FP8, VARIANTS, make
 
 import warploom as wl
 
-# Written by the first release of the format, from `frozen_weights`. Never write it again.
+# Written by the first release of each version, from `frozen_weights` and `frozen_weights_2`. Never write them again.
 FROZEN = Path(__file__).parents[1] / "released/weights.safetensors"
+FROZEN_2 = FROZEN.with_stem("weights_2")
 
 
 def frozen_weights():
@@ -40,6 +41,29 @@ def frozen_weights():
     }
 
 
+def frozen_weights_2():
+    """The formats that version 2 added."""
+    values = (torch.arange(20 * 72).view(20, 72) * 7 // 3 % 16).byte()
+    scales, zeros, columns = torch.arange(1, 61).view(20, 3) / 8, values[:, 1:4], torch.arange(72)
+    runs, shuffled = columns // 32, columns % 3
+    e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    experts = values.view(2, 10, 72), scales[:, :1].half().view(2, 10, 1)
+    return {
+        "zeros": (
+            wl.QuantizedWeight(values, scales.bfloat16(), "w4a16", group=32, zeros=zeros),
+            (values.float() - zeros[:, runs]) * scales[:, runs],
+        ),
+        "ordered": (
+            wl.QuantizedWeight(values, scales, "w4a16", group=32, g_idx=shuffled),
+            (values - 8.0) * scales[:, shuffled],
+        ),
+        "experts": (wl.QuantizedWeight(*experts, "w4a16", group=-1), (experts[0] - 8.0) * experts[1]),
+        "mxfp4": (wl.QuantizedWeight(values, zeros + 127, "mxfp4"), e2m1[values.long()] * 2 ** zeros[:, runs].long()),
+        "e4m3": (wl.QuantizedWeight(values.to(FP8), scales[:, 0], "w8a16"), values * scales[:, :1]),
+        "bias": (scales, scales),
+    }
+
+
 def same(a, b):
     pairs = zip(tree_leaves(a), tree_leaves(b), strict=True)
     return repr(a) == repr(b) and all(s.dtype == t.dtype and torch.equal(s.float(), t.float()) for s, t in pairs)
@@ -59,7 +83,7 @@ def refusal(path):
 
 def test_every_form_survives(device, path):
     tied = torch.randn(4, 6, device=device)
-    weights = {form: make(form, 264, 200, device).weight for form in FORMS}
+    weights = {form: make(form, 264, 200, device).weight for form in (*FORMS, *VARIANTS)}
     weights |= {"again": weights["fp8"], "empty": make("block_sparse", 0, 8, device).weight}
     weights |= {"a": tied, "tied": tied, "part": tied[1], "view": tied.T, "step": torch.tensor(3, device=device)}
     wl.save_weights(weights, path)
@@ -69,8 +93,17 @@ def test_every_form_survives(device, path):
     assert all(same(loaded[name], weight) for name, weight in weights.items())
 
 
-def test_a_version_1_file_keeps_its_meaning():
-    loaded, frozen = wl.load_weights(FROZEN), frozen_weights()
+def test_a_file_has_the_oldest_version_that_can_hold_it(path):
+    """A reader of version 1 refuses a later one by its number."""
+    for form in *FORMS, "mxfp4", "w8a16_fp8":
+        wl.save_weights({"old": make("fp8", 8, 8, "cpu").weight, "other": make(form, 8, 8, "cpu").weight}, path)
+        with safe_open(path, "pt") as file:
+            assert file.metadata()["warploom_format"] == ("2" if "4" in form or form == "w8a16_fp8" else "1")
+
+
+@pytest.mark.parametrize(("file", "contents"), [(FROZEN, frozen_weights), (FROZEN_2, frozen_weights_2)], ids=["1", "2"])
+def test_a_released_file_keeps_its_meaning(file, contents):
+    loaded, frozen = wl.load_weights(file), contents()
     assert loaded.keys() == frozen.keys() and torch.equal(loaded["bias"], frozen.pop("bias")[1])
     for name, (weight, dense) in frozen.items():
         got = loaded[name]
@@ -95,7 +128,7 @@ def test_a_foreign_file_is_refused(path):
 
 
 def rewrite(path, change):
-    wl.save_weights({form: make(form, 520, 200, "cpu").weight for form in FORMS}, path)
+    wl.save_weights({form: make(form, 520, 200, "cpu").weight for form in (*FORMS, "mxfp4")}, path)
     with safe_open(path, "pt") as file:
         header = file.metadata()
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
@@ -137,6 +170,15 @@ def entry(name, **fields):
         (entry("w8a8", form="w8a16"), "do not match its checksum"),
         (lambda tensors, *_: tensors.update(extra=torch.ones(1)), "must drop warploom_checksum"),
         (put("fp8.scales", 7, math.nan), "scales[7] is nan"),
+        (entry("int4", group=16), "list of weights is damaged"),
+        (entry("int4", group=64), "scales has shape [33, 32], but must be [33, 64]"),
+        (entry("int4_ordered", shape=[520, 199]), "name each of the 199 columns once"),
+        (entry("int4_ordered", shape=[520, 300]), "data has shape [33, 2048], but must be [33, 2560]"),
+        (put("int4_ordered.order", 3, 200), "name each of the 200 columns once"),
+        (put("int4_ordered.order", 255, 0), "name each of the 200 columns once"),
+        (put("int4.zeros", (2, 5), 16), "zeros[2, 5] is 16"),
+        (put("int4.scales", (32, 31), math.inf), "scales[32, 31] is inf"),
+        (put("mxfp4.scales", (0, 1), 255), "scales[0, 1] is 255"),
         (put("two_four.data", (3, 127), math.inf), "data[3, 127] is inf"),
         (put("two_four.metadata", (1, 300, 2), 0x4454), "metadata[1, 300, 2] is 17492, which is not 2:4"),
         (swap("two_four.metadata", torch.Tensor.int), "metadata has dtype torch.int32"),

@@ -18,7 +18,7 @@ from warploom.formats.api import unwrap
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (BSR tensor support|invariant checks)")
 EVERY_SCHEME = pytest.mark.parametrize("scheme", SCHEMES)
-PACKERS = {scheme: lambda w, scheme=scheme: wl.quantize(w, scheme) for scheme in SCHEMES}
+PACKERS = {scheme: lambda w, scheme=scheme: wl.quantize(w, scheme) for scheme in (*SCHEMES, "w4a16", "mxfp4")}
 PACKERS |= {"2:4": lambda w: wl.sparsify(w, "2:4"), "blocks": lambda w: wl.sparsify(w, (32, 32))}
 
 
@@ -52,7 +52,9 @@ def test_quantize_rounds_each_row_to_nearest(device, scheme, shape, dtype):
     assert weight.dequantize().dtype == torch.float32 and not weight.scales.requires_grad
 
 
-@pytest.mark.parametrize(("name", "share"), [*((scheme, 0.51) for scheme in SCHEMES), ("2:4", 0.5625)])
+@pytest.mark.parametrize(
+    ("name", "share"), [*((scheme, 0.51) for scheme in SCHEMES), ("w4a16", 0.262), ("mxfp4", 0.266), ("2:4", 0.5625)]
+)
 def test_memory(name, share):
     dense = prune(torch.randn(64, 256).bfloat16())
     weight = PACKERS[name](dense)

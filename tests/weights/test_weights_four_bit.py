@@ -43,7 +43,7 @@ def test_the_stored_layout_is_the_one_that_kernels_and_files_have():
 @EVERY_KIND
 @pytest.mark.parametrize("shape", [(40, 328), (1, 1), (3, 17, 200), (0, 64), (5, 0), (0, 16, 64)])
 def test_a_checkpoints_values_are_kept_and_given_back(device, kind, shape):
-    weight, dense = four_bit(kind, shape, device)
+    weight, dense = four_bit(kind, shape, device, (-20, 10))
     assert holds(weight, dense) and weight.shape == shape
     options = {"group": weight.group, "zeros": weight.zeros, "g_idx": weight.g_idx}
     assert holds(wl.QuantizedWeight(weight.data, weight.scales, weight.scheme, **options), dense)
@@ -158,7 +158,9 @@ def test_experts_stack_with_orders_of_their_own(device, kind, heights):
 
 
 def test_blocks_of_unlike_groups_zeros_and_scale_dtypes_join(device):
-    made = [four_bit(kind, (24, 328), device) for kind in ("int4", "int4_32", "int4_64_symmetric", "int4_row")]
+    made = [
+        four_bit(kind, (24, 328), device, (-20, 10)) for kind in ("int4", "int4_32", "int4_64_symmetric", "int4_row")
+    ]
     joined = concatenate([unwrap(weight) for weight, _ in made])
     assert holds(joined, torch.cat([dense for _, dense in made])) and not joined.format.ordered
 

@@ -9,6 +9,9 @@ from warploom.ops.linear import api
 
 pytestmark = pytest.mark.gpu
 SHAPES = (3, 200, 2056), (16, 136, 1032), (7, 36008, 904), (29, 328, 2056), (300, 520, 2056), (2100, 4808, 328)
+# A weight in activation order has the same GEMMs. Groups of 32 fill a stage differently.
+CASES = [(form, case) for form in FORMS if form != "int4_ordered" for case in (plain, swiglu)]
+CASES += [("fp8_fast", plain), ("int4_32", plain), ("mxfp4", swiglu)]
 SHARES = 3  # of the kernels, so that several processes can compile them
 
 
@@ -23,7 +26,7 @@ def no_plan_outlives_a_test():
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-@pytest.mark.parametrize(("form", "case"), [("fp8_fast", plain), *((f, c) for f in FORMS for c in (plain, swiglu))])
+@pytest.mark.parametrize(("form", "case"), CASES)
 def test_every_tiling(monkeypatch, form, case, share):
     choose, plan, forced, failures, tried = cost.choose, api.plan_linear, [], [], 0
 

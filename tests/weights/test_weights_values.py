@@ -29,7 +29,7 @@ import warploom as wl
 from warploom.formats.api import unwrap, wrap
 
 ROWS = (1, 3, 8, 16, 17, 32, 64, 100, 300)
-QUANTISED = pytest.mark.parametrize("form", [*SCHEMES, "fp8_blocks"])
+QUANTISED = pytest.mark.parametrize("form", [*SCHEMES, "fp8_blocks", "int4", "int4_ordered"])
 QUANTISING = pytest.mark.parametrize("scheme", ACTIVATIONS)
 
 

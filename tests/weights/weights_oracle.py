@@ -4,13 +4,15 @@ import math
 from typing import NamedTuple
 
 import torch
+from four_bit_oracle import KINDS, four_bit
 from linear.oracle import stock_linear, stock_norm
 from traps import assert_accurate, fenced, poisoned
 
 import warploom as wl
 
 SCHEMES = ("w8a16", "w8a8", "fp8")
-FORMS = (*SCHEMES, "fp8_blocks", "two_four", "block_sparse")
+FORMS = (*SCHEMES, "fp8_blocks", "int4", "int4_ordered", "two_four", "block_sparse")
+VARIANTS = ("w8a16_fp8", *(kind for kind in KINDS if kind not in FORMS))  # that differ only in how they dequantise
 ACTIVATIONS = {"w8a8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 FP8 = torch.float8_e4m3fn
 
@@ -46,6 +48,11 @@ def make(form, n, k, device, dtype=torch.bfloat16):
     if form in SCHEMES:
         quantised = wl.quantize(dense, form)
         return checkpoint(quantised.data, quantised.scales, form)
+    if form == "w8a16_fp8":
+        quantised = wl.quantize(dense, "fp8")
+        return checkpoint(quantised.data, quantised.scales, "w8a16")
+    if form in KINDS:
+        return Made(*four_bit(form, (n, k), device))
     if form == "fp8_blocks":
         scales = (torch.rand(-(-n // 128), -(-k // 128), device=device) + 0.3) / (64 * max(1, k) ** 0.5)
         return checkpoint((torch.randn(n, k, device=device) * 64).clamp(-448, 448).to(FP8), scales, "fp8", (128, 128))
