@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # `as` marks a name as public
     from warploom.ops.attention.paged import append_kv as append_kv, paged_attention as paged_attention
     from warploom.ops.attention.rope import Rope as Rope
     from warploom.ops.conv.api import conv2d as conv2d
+    from warploom.ops.delta.api import gated_delta_net as gated_delta_net
     from warploom.ops.linear.api import linear as linear
     from warploom.ops.lstm.module import LSTM as LSTM
     from warploom.ops.moe.api import grouped_linear as grouped_linear, moe as moe, route as route

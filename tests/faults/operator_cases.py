@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from attention.attention_inputs import dense, indices, paged
+from delta import delta_oracle
 from lstm import lstm_oracle
 from moe import moe_oracle
 from torch.utils._pytree import tree_leaves
@@ -77,6 +78,18 @@ def recurrence(device):
     return Case(lambda x, *hx: ours(x, hx)[0], given, tuple(ours.parameters()))
 
 
+def delta_net(device):
+    """Each call gets states of its own, since it writes them."""
+    call = delta_oracle.layer(device, [40, 1], dims=(16, 16))
+    names = "v", "q", "k", "gate", "a", "b", "slots", "sources", "query_starts", "a_log", "dt_bias", "norm_weight"
+
+    def function(*given):
+        pools = {name: given[0].new_ones(call[name].shape, dtype=call[name].dtype) for name in ("conv_state", "state")}
+        return wl.gated_delta_net(**dict(zip(names, given, strict=False)), **pools, conv_weights=given[len(names) :])
+
+    return Case(function, tuple(each.clone() for each in (*map(call.get, names), *call["conv_weights"])))
+
+
 def attention(device):
     return Case(wl.attention, dense(device, 1, 3000))
 
@@ -107,6 +120,7 @@ CASES = {
     "conv2d, packed": partial(convolution, n=3, c=5, size=11, k=40, window=3),
     "conv2d, stem": partial(convolution, n=3, c=3, size=32, k=64, window=7),
     "sparse_conv3d": sparse_convolution,
+    "gated_delta_net": delta_net,
     "lstm, resident": recurrence,
     "lstm, step by step": recurrence,
 }

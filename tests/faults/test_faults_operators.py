@@ -53,7 +53,7 @@ def test_autocast_does_not_reach_the_reference(case):
 
 
 @ON_GPU
-@only("norm", "lstm")
+@only("norm", "lstm", "gated_delta_net")
 def test_runs_on_the_callers_stream_and_on_a_new_thread(case):
     expected = case()
     assert torch.equal(on_side_stream(case, case.given[0]), expected) and torch.equal(on_new_thread(case), expected)
@@ -71,7 +71,7 @@ def test_runs_on_the_tensors_device(case):
 
 
 @ON_GPU
-@only("weights", "conv2d", "sparse_conv3d", "lstm")
+@only("weights", "conv2d", "sparse_conv3d", "lstm", "gated_delta_net")
 def test_threads_and_streams_share_nothing(case):
     x, *rest = case.given
     assert_repeat_together([case, case._replace(given=(x.neg(), *rest))], 50)
@@ -89,7 +89,7 @@ def test_waits_for_a_predecessor_that_signals_early(case):
 
 
 @ON_GPU
-@only("norm", "weights", "conv2d")
+@only("norm", "weights", "conv2d", "gated_delta_net")
 def test_runs_in_a_compute_group(case, name):
     expected = case()
     torch.cuda.synchronize()

@@ -43,7 +43,7 @@ def into_out(device):
 
 
 ONE_OF_EACH = "linear, few", "norm", "weights, w8a16", "weights, blocks", "attention", "paged_attention", "route"
-ONE_OF_EACH += "grouped_linear", "moe", "conv2d, stem", "sparse_conv3d", "lstm, resident"
+ONE_OF_EACH += "grouped_linear", "moe", "conv2d, stem", "sparse_conv3d", "lstm, resident", "gated_delta_net"
 EACH = {name: CASES[name] for name in ONE_OF_EACH} | {"rope": rope, "append_kv": append, "out": into_out}
 
 

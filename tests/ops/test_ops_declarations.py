@@ -22,7 +22,7 @@ from warploom.runtime.arguments import Number, TensorMap
 from warploom.runtime.launch import Runner, RunnerCache, signature
 from warploom.runtime.target import H100
 
-for name in "LSTM", "attention", "conv2d", "moe", "paged_attention", "route", "sparse_conv3d":
+for name in "LSTM", "attention", "conv2d", "gated_delta_net", "moe", "paged_attention", "route", "sparse_conv3d":
     getattr(wl, name)  # an operator is declared when its name is first used
 
 
@@ -101,7 +101,12 @@ def key_of(call):
 
 def test_every_operator_is_declared():
     operators = "append_kv attention checksum conv2d grouped_linear linear lstm moe norm paged_attention rope route"
-    assert {cls.operator for cls in declarations()} == {*operators.split(), "sample", "sparse_conv3d"}
+    assert {cls.operator for cls in declarations()} == {
+        *operators.split(),
+        "gated_delta_net",
+        "sample",
+        "sparse_conv3d",
+    }
 
 
 @EVERY

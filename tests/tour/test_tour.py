@@ -7,6 +7,7 @@ import copy
 
 import pytest
 import torch
+from delta import delta_oracle
 from four_bit_oracle import four_bit
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -115,6 +116,13 @@ def lstm(hidden):
     return lambda: (lambda net, x: net(x), wl.LSTM.from_torch(torch.nn.LSTM(24, hidden).to(BF)), normal(4, 9, 24))
 
 
+def delta_net(counts):
+    def step(call):
+        return wl.gated_delta_net(**call), call["state"][call["slots"]]
+
+    return lambda: (step, delta_oracle.layer("cpu", counts, ragged=max(counts) > 1))
+
+
 def sampling():
     def greedy(logits, choices, seen, out):
         sample(logits, choices, seen, out)
@@ -163,6 +171,8 @@ CALLS = {
     "strided voxels": voxels(2),
     "resident lstm": lstm(70),
     "stepwise lstm": lstm(2200),
+    "delta net, decode": delta_net([1, 1, 1]),
+    "delta net, prompts": delta_net([170, 1, 2]),
     "sampling": sampling,
     "checksum": lambda: (checksum, [normal(700, 1001), normal(3)]),
 }

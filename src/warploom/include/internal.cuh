@@ -47,4 +47,10 @@ INLINE void copy_bytes_async(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// Closes a group of this thread's asynchronous copies, and waits until only the last PENDING groups are unfinished.
+INLINE void commit_async_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> INLINE void wait_for_async_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

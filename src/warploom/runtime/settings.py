@@ -7,7 +7,7 @@ from types import EllipsisType
 
 OPERATORS = (
     *("linear", "norm", "attention", "paged_attention", "append_kv", "rope", "route", "grouped_linear", "moe"),
-    *("conv2d", "voxel_map", "sparse_conv3d", "lstm"),
+    *("conv2d", "voxel_map", "sparse_conv3d", "lstm", "gated_delta_net"),
 )
 ON_MISS = ("compile", "raise")
 

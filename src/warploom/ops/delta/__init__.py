@@ -1,0 +1,1 @@
+"""Gated DeltaNet: linear attention whose state is corrected by the delta rule."""
