@@ -29,6 +29,8 @@ def _mma(problem: Problem, variant: Variant) -> str:
     options: Constants = {"T": dtype, "Accumulator": accumulator, "SWAP_AB": shape.swap_ab, "BLOCKS": shape.mma_blocks}
     if variant.b.promote:
         return _type("PromotedWgmma", "Config", **options)
+    if variant.b.dequantises:
+        return _type("DequantisingWgmma" if variant.in_flight else "DequantisingMmaSync", "Config", **options)
     return _type("Wgmma", "Config", **options, IN_FLIGHT=variant.in_flight)
 
 
@@ -90,7 +92,6 @@ def build(problem: Problem, tiling: Tiling) -> Launch:
     pipeline, mma_columns = pipeline_of(variant)[0], shape.rows if shape.swap_ab else shape.columns
     generated = (
         pipeline.source(),
-        f"#define XBATCH {shape.xbatch}\n#define XFLIGHT {shape.xflight}",
         *variant.b.mma_sources(problem.x.dtype, mma_columns, shape.swap_ab, variant.a.in_registers),
         problem.program.source(len(problem.operands)),
         _config(problem, variant),

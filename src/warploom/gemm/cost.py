@@ -33,6 +33,9 @@ GATHER_LINE = 1.2e-2
 PROMOTION, LONE_WARPGROUP = 1.1, 1.5
 READ_ONCE = 0.885  # times the memory's time, for an evict-first weight
 UNHIDDEN = 0.096  # of the mainloops' time, which adds to the slowest limit
+DEQUANTISED_MULTIPLY, DEQUANTISED_ITERATION = 1.51e-5, 0.025
+UPCAST_ROWS, LONE_UPCAST_ROWS, MMA_SYNC_UPCAST_ROWS = 30, 50, 50
+PAIRED_STORE = 0.9
 # For one tile:
 EPILOGUE_START = 0.29
 RESTART = 1.0  # of the tensor cores, after an epilogue that no other consumer covered
@@ -60,6 +63,7 @@ def _epilogue(problem: Problem, swap_ab: bool) -> float:
     cheap, costly = problem.program.effort()
     matrices = sum(any(operand.strides[:-1]) and operand.strides[-1] != 0 for operand in problem.operands)
     store = STORE * problem.out.dtype.itemsize / 2 if problem.tma_stores and not swap_ab else UNALIGNED_STORE
+    store = PAIRED_STORE if problem.b.dequantises else store
     store += STAGED_RESIDUAL * bool(problem.residual)
     return store + matrices * MATRIX_OPERAND + cheap * CHEAP_STEP + costly * COSTLY_STEP
 
@@ -84,8 +88,22 @@ def _busy_share(problem: Problem, tiling: Tiling) -> float:
     return min(1, problem.likely_row_tiles(shape.rows // shape.groups) / (tiling.unit_rows * shape.groups))
 
 
+def _dequantising(problem: Problem, tiling: Tiling, target: Target) -> float:
+    """A K block of a weight-only B, which takes longer to upcast and multiply than to load.
+
+    Behind another kernel, small-M blocks land two to an SM however few they are, so their number does not matter here.
+    """
+    shape = tiling.variant.shape
+    rows = shape.rows + (UPCAST_ROWS if shape.groups > 1 else LONE_UPCAST_ROWS)
+    if not tiling.variant.in_flight:
+        rows = shape.rows + MMA_SYNC_UPCAST_ROWS
+    return rows * shape.columns * DEQUANTISED_MULTIPLY / target.tensor_rate
+
+
 def _iteration(problem: Problem, tiling: Tiling, target: Target) -> float:
     shape = tiling.variant.shape
+    if problem.b.dequantises:
+        return shape.k_blocks * _dequantising(problem, tiling, target) + DEQUANTISED_ITERATION
     x_lines = min(shape.rows, problem.rows)
     weight_lines = shape.columns / problem.b.compression
     band = tiling.unit_rows / tiling.experts if problem.grouped else tiling.band
@@ -101,11 +119,10 @@ def _iteration(problem: Problem, tiling: Tiling, target: Target) -> float:
         ISSUE / shape.k_blocks,
     )
     brief = tiling.unit_rows * tiling.unit_columns <= BRIEF_TILES * tiling.clusters
-    serial = SMALL_M_ITERATION + problem.b.small_m_time
     coupled = tiling.cluster_rows * tiling.cluster_columns > 1 and brief
     if shape.teams > 1 and tiling.cluster_rows > 1 and not brief and not problem.b.activations:
         k_block *= SHARED_STREAM if problem.weight_bytes > target.l2_bytes else 1
-    return shape.k_blocks * k_block * (MULTICAST if coupled else 1) + serial * shape.small_m
+    return shape.k_blocks * k_block * (MULTICAST if coupled else 1) + SMALL_M_ITERATION * shape.small_m
 
 
 def _overhead(tiling: Tiling, target: Target) -> float:

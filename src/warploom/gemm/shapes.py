@@ -26,8 +26,6 @@ class Shape(NamedTuple):
     small_m: bool = False
     stages: int = MAX_STAGES  # at most
     b_first: bool = False  # large M, but with B on wgmma's 64-row side as for small M
-    xflight: int = 1
-    xbatch: int = 4
 
     @property
     def swap_ab(self) -> bool:
@@ -74,14 +72,19 @@ PROMOTED = (
     Shape(64, 64, k_blocks=2),
     Shape(64, 32, k_blocks=2),
 )
-COMPRESSED = tuple(
+TWO_FOUR = tuple(
     Shape(rows, columns, groups, k_blocks=2, b_first=True)
     for rows, columns, groups in ((128, 256, 2), (128, 128, 2), (64, 256, 2), (64, 128, 2), (64, 128, 1), (64, 64, 1))
 )
+# A weight that is dequantised in registers serves the more rows the taller its tile is. Most useful first.
 DEQUANTISED = tuple(
-    Shape(rows, columns, groups, b_first=True)
-    for rows, columns, groups in ((256, 128, 2), (128, 256, 2), (128, 128, 2), (64, 256, 2), (64, 128, 2), (64, 128, 1))
+    Shape(rows, columns, groups, k_blocks=1 if rows > 128 else 2, b_first=True)
+    for rows, columns, groups in (
+        *((256, 128, 2), (128, 128, 2), (64, 128, 2), (64, 64, 1), (128, 192, 3), (96, 128, 2), (128, 64, 1)),
+        *((192, 128, 2), (128, 256, 2), (64, 256, 2), (64, 128, 1), (128, 128, 1)),
+    )
 )
+MMA_SYNC_ROWS = 16  # up to which it is multiplied by mma.sync
 # Few blocks read each tile of an expert's weight, so L2's bandwidth binds, and large tiles gain more than usual.
 GROUPED = (
     Shape(128, 256, groups=2),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warploom.gemm.policies.operand_a import OperandA
 from warploom.gemm.policies.operand_b import OperandB
-from warploom.gemm.shapes import MAX_STAGES, Shape
+from warploom.gemm.shapes import MAX_STAGES, MMA_SYNC_ROWS, Shape
 from warploom.gemm.wgmma import LINE_BYTES, SLAB, WARP_ROWS
 from warploom.pipeline import Buffer, Peers, Pipeline, Plan, Role, Steps, Tiles
 from warploom.pipeline.declare import Use
@@ -37,7 +37,7 @@ class Variant(NamedTuple):
     def in_flight(self) -> int:
         """wgmma groups that stay unfinished from one iteration of the mainloop to the next."""
         if self.b.dequantises:
-            return self.shape.xflight
+            return int(self.shape.rows > MMA_SYNC_ROWS)
         return 0 if self.shape.swap_ab or self.b.promote or self.a.in_registers else 1
 
     @property

@@ -11,6 +11,10 @@ struct DenseA : OperandA, C::Mma::template Operand<ATile, C::Tile::M * LINE_BYTE
 
   INLINE DenseA(const Arguments&, const Pipe&, WarpPlace place) : DenseA::Operand{place.group.row} {}
 
+  static INLINE u32 vector_offset(const Iteration& now, int k_block, int row, int vector) {
+    return now.stage.offset<ATile>() + k_block * Tile::M * LINE_BYTES + ::vector_offset(row, vector);
+  }
+
   static INLINE int omitted_rows(int overhanging) { return overhanging; }
   static INLINE const TensorMap& map(const auto& load) { return load.a.x_maps[static_cast<int>(load.a_edge)]; }
   static INLINE Box box(const auto& load, int piece) { return {map(load), piece * PIECE, load.a_origin}; }

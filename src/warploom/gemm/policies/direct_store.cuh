@@ -3,6 +3,16 @@
 #pragma once
 #include "gemm/epilogue.cuh"
 
+// Predicated, so that a run of them overlaps: the compiler would branch round each, with its address arithmetic.
+template <class T> INLINE void store_pair_if(bool wanted, T* to, float low, float high) {
+  if constexpr (SAME<T, float>)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }"
+                 ::"r"(u32{wanted}), "l"(to), "f"(low), "f"(high));
+  else
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }"
+                 ::"r"(u32{wanted}), "l"(to), "r"(narrow_pair<T>(low, high)));
+}
+
 template <class C, class Output, bool READ_AHEAD> struct DirectStore {
   using Mma = C::Mma;
   using Prefetch = EpiloguePrefetch<C>;
@@ -23,15 +33,15 @@ template <class C, class Output, bool READ_AHEAD> struct DirectStore {
       inputs[b][piece].read(a, segment, {row, row + 1}, column);
     });
   }
-  static INLINE void write(const Arguments& a, const Segment& segment, int row, int column, const auto& results) {
-    Output* const start = row_start(a.out, row);
-    if constexpr (!OutView::VECTORS) {
+  static INLINE void write(const Arguments& a, const WorkTile& tile, int row, int column, const auto& results) {
+    const Segment& segment = a.segments[tile.segment];
+    if constexpr (OutView::VECTORS) {
+      Output* const to = row_start(a.out, row) + (segment.column + column);
+      store_pair_if(row < tile.end && column < segment.width, to, results[0], results[1]);
+    } else {
       UNROLL for (int i = 0; i < WIDTH; i++)
-        if (column + i < segment.width) *element(a.out, start, segment.column + column + i) = narrow<Output>(results[i]);
-    } else if (column < segment.width) {
-      void* const to = start + segment.column + column;
-      if constexpr (SAME<Output, float>) *static_cast<float2*>(to) = {results[0], results[1]};
-      else *static_cast<u32*>(to) = narrow_pair<Output>(results[0], results[1]);
+        if (row < tile.end && column + i < segment.width)
+          *element(a.out, row_start(a.out, row), segment.column + column + i) = narrow<Output>(results[i]);
     }
   }
 
@@ -59,7 +69,7 @@ template <class C, class Output, bool READ_AHEAD> struct DirectStore {
             const auto sum = [&](int part) { return acc[part * Mma::PART_BLOCKS + b][value]; };
             results[j] = inputs[b][piece].result(a, i, j, sum);
           }
-          if (row + i < tile.end) write(a, segment, row + i, column, results);
+          write(a, tile, row + i, column, results);
         }
       });
     }

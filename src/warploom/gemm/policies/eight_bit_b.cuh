@@ -6,10 +6,11 @@
 template <class C, int LINE = C::Tile::K < LINE_BYTES ? C::Tile::K : LINE_BYTES>
 using RowsOfBytes = DenseB<C, false, C::Tile::K / LINE, LINE, LINE>;
 
-template <class C, class Value> struct EightBitB : DequantisedB<C, RowsOfBytes<C>> {
+template <class C, class Value> struct EightBitB : DequantisedB<RowsOfBytes<C>> {
   using P = Pair<typename C::Mma::Element>;
   static constexpr bool INTEGER = SAME<Value, i8>;
-  static constexpr int PITCH = RowsOfBytes<C>::PITCH;
+  static constexpr auto SCALE_TERMS = ScaleTerms::NONE;
+  static constexpr int PITCH = RowsOfBytes<C>::PITCH, GROUP_MMAS = 2 * K_BLOCK_MMAS;
   static constexpr int SHRINK = !INTEGER ? 0 : P::MANTISSA_BITS - 1;  // a value comes out 2^SHRINK times too small
 
   struct Scales : RowScales<C> {
@@ -31,12 +32,14 @@ template <class C, class Value> struct EightBitB : DequantisedB<C, RowsOfBytes<C
   INLINE void read(Stored& stored, const Iteration& now, int block, int k_block) const {
     const int first = k_block * C::Tile::K_BLOCK, line = first / PITCH * this->K_BLOCK_BYTES + this->row_of(block) * PITCH;
     UNROLL for (int turn = 0; turn < 2; turn++) UNROLL for (int k = 0; k < K_BLOCK_MMAS; k++) {
-      const u32 at = now.stage.offset<BTile>() + line + (rows[turn] ^ (first % PITCH + k * MMA_DEPTH));
-      UNROLL for (int half = 0; half < 2; half++) stored.pairs[k][half][turn] = shared_at<u16>(at + half * PATCH_COLUMNS);
+      const u8* const at = now.stage.data<BTile, u8>() + line + (rows[turn] ^ (first % PITCH + k * MMA_DEPTH));
+      UNROLL for (int half = 0; half < 2; half++)
+        stored.pairs[k][half][turn] = *reinterpret_cast<const u16*>(at + half * PATCH_COLUMNS);
     }
   }
 
-  static INLINE u32 dequantise(const Stored& stored, int k, int i) {
+  static INLINE float scale(const Stored&, int, int) { return 1; }
+  static INLINE u32 upcast(const Stored& stored, int k, int i) {
     constexpr u32 ZERO_EXTEND = 0x2120, SIGN_EXTEND = 0x9180, OF_SECOND = 0x4444;
     const u32 selector = (INTEGER ? ZERO_EXTEND : SIGN_EXTEND) + (i % 2 ^ first_loaded()) * OF_SECOND;
     const u32 wide = permute_bytes(stored.pairs[k][i / 2][0], stored.pairs[k][i / 2][1], selector);

@@ -2,6 +2,12 @@
 #pragma once
 #include "gemm/policies/dequantised_b.cuh"
 
+constexpr int NIBBLE = 4;
+
+// The scales of a thread's two rows.
+template <class Scale> struct TwoScales { using Type = Pack<Scale, 2>; };
+template <> struct TwoScales<u8> { using Type = u16; };
+
 // A strip is a warp's sixteen rows. A stage has each part's values, then each one's scales, and then any zero points.
 // The sizes are those of FourBit in operand_b.py.
 template <class C, int GROUP, class Scale, bool ZEROS> struct Strips : DenseB<C> {
@@ -31,14 +37,15 @@ template <class C, int GROUP, class Scale, bool ZEROS> struct Strips : DenseB<C>
   }
 };
 
-template <class C, int GROUP, class Scale, bool ZEROS> struct FourBitB : DequantisedB<C, Strips<C, GROUP, Scale, ZEROS>> {
+template <class C, int GROUP, class Scale, bool ZEROS> struct FourBitB : DequantisedB<Strips<C, GROUP, Scale, ZEROS>> {
   using FourBitB::DequantisedB::DequantisedB;
   using S = Strips<C, GROUP, Scale, ZEROS>;
   static constexpr int K_BLOCK = C::Tile::K_BLOCK, BLOCK_GROUPS = GROUP < K_BLOCK ? K_BLOCK / GROUP : 1;
+  static constexpr int GROUP_MMAS = GROUP / MMA_DEPTH;
 
-  // Of a thread's two rows.
   struct Group {
-    u32 scales[(sizeof(Scale) + 1) / 2], zeros;
+    TwoScales<Scale>::Type scales;
+    u32 zeros;
   };
   struct Stored {
     u32 words[K_BLOCK_MMAS];  // in each, the nibbles i and i + 4 make register i
@@ -47,7 +54,6 @@ template <class C, int GROUP, class Scale, bool ZEROS> struct FourBitB : Dequant
     INLINE const Group& group(int k) const { return groups[k * MMA_DEPTH / GROUP]; }
   };
 
-  // A group that began in the K block before is still in `stored`.
   INLINE void read(Stored& stored, const Iteration& now, int block, int k_block) const {
     const u32 stage = now.stage.offset<BTile>(), strip = this->warp_row() / WARP_ROWS + this->row_of(block) / WARP_ROWS;
     const u32 box = stage + k_block / S::BOX_UNITS * S::PARTS * S::BOX_BYTES;
@@ -57,10 +63,8 @@ template <class C, int GROUP, class Scale, bool ZEROS> struct FourBitB : Dequant
     if (k_block * K_BLOCK % GROUP) return;
     UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
       const u32 index = (strip * S::GROUPS + k_block * K_BLOCK / GROUP + g) * WARP_ROWS + 2 * patch_row();
-      const u32 at = stage + S::SCALES_AT + index * sizeof(Scale);
       Group& group = stored.groups[g];
-      if constexpr (sizeof(Scale) == 1) group.scales[0] = shared_at<u16>(at);
-      else UNROLL for (int i = 0; i < sizeof(Scale) / 2; i++) group.scales[i] = shared_at<u32>(at + i * sizeof(u32));
+      group.scales = shared_at<decltype(group.scales)>(stage + S::SCALES_AT + index * sizeof(Scale));
       if constexpr (ZEROS) group.zeros = shared_at<u16>(stage + S::ZEROS_AT + index);
     }
   }

@@ -98,7 +98,7 @@ class ResidentNorm(FusedNorm):
 
     def prologue(self, consumer: Role, buffers: list[Buffer], b: OperandB) -> list[Use]:
         """A warp for each row, or fewer where the consumers need the registers."""
-        helpers = Role("NormWarps", (4 if consumer.warps == 4 else 3) if b.dequantises else self.ROWS - consumer.warps)
+        helpers = Role("NormWarps", consumer.warps if b.dequantises else self.ROWS - consumer.warps)
         return [consumer.writes(*buffers), helpers.writes(*buffers)]
 
     def fields(self, x: Layout, norm: NormLayout | None) -> Fields:

@@ -56,7 +56,6 @@ class OperandB:
     spare_registers: ClassVar = True  # for the epilogue's inputs
     tunable: ClassVar = False  # the tuning file has words for it
     mma_time: ClassVar = 1.0  # beside a dense K block's
-    small_m_time: ClassVar = 0.0  # microseconds that it adds to an iteration of the small-M mainloop
 
     promote: bool = False  # each K block's sums are added up in fp32
 
@@ -160,13 +159,17 @@ class Packed(OperandB):
     spare_registers = False
 
     def shapes(self, small: Shape) -> tuple[Shape, ...]:
-        """A small-M stage holds 16 KiB of it, as of a dense one. Only wgmma's 64-row side can be compressed."""
-        if self.dequantises:
-            small = small._replace(columns=128, groups=128 // small.columns, k_blocks=self.compression, xflight=0)
-            return small, small._replace(rows=shapes.TALLER_ROWS), *shapes.DEQUANTISED
-        small = small._replace(k_blocks=small.k_blocks * self.compression)
-        large = shapes.COMPRESSED if self.compression > 1 else shapes.PROMOTED if self.promote else shapes.TILED
-        return small, small._replace(rows=shapes.TALLER_ROWS), *large
+        return small, small._replace(rows=shapes.TALLER_ROWS), *(shapes.PROMOTED if self.promote else shapes.TILED)
+
+
+class Dequantising(Packed):
+    """Weight-only, by a 16-bit A. See dequantised_b.cuh."""
+
+    dequantises = True
+
+    def shapes(self, small: Shape) -> tuple[Shape, ...]:
+        small = small._replace(k_blocks=min(4, small.k_blocks * self.compression))
+        return *(small._replace(rows=rows) for rows in (8, 16, shapes.TALLER_ROWS)), *shapes.DEQUANTISED
 
 
 class Scaled(Packed):
@@ -179,22 +182,20 @@ class Scaled(Packed):
         return {"expert_scales": Long(others[0].strides[0]) if len(values.shape) == 3 else None}
 
 
-class Dequantised(Scaled):
+class Dequantised(Scaled, Dequantising):
     """INT8 or FP8 with a scale for each row, by a 16-bit A."""
 
-    name, compression, dequantises = "EightBitB", 2, True
-    mma_time, small_m_time = 1.05, 0.3
+    name, compression = "EightBitB", 2
 
     def options(self, segments: Sequence[Segment], shape: Shape) -> Fields:
         return {"Value": segments[0].weights[0].dtype}
 
 
 @dataclass(frozen=True)
-class FourBit(Packed):
+class FourBit(Dequantising):
     """In strips of a warp's rows, with a scale for each group of a row's columns. See four_bit_b.cuh."""
 
-    compression, dequantises, multicasts = 4, True, False
-    mma_time, small_m_time = 1.05, 0.3
+    compression, multicasts = 4, False
     UNIT_WORDS, BOX_UNITS = 64, 4  # a strip's K block in TMA's widest elements, and how many a box can span
 
     group: int = 32
@@ -273,6 +274,11 @@ class UnscaledInt8(OperandB):
 class TwoFour(Packed):
     name, compression, mma_time = "TwoFourB", 2, 0.8
     METADATA_BYTES = 16  # for a line of values
+
+    def shapes(self, small: Shape) -> tuple[Shape, ...]:
+        """A small-M stage holds as many bytes as of a dense weight. Only wgmma's 64-row side can be sparse."""
+        small = small._replace(k_blocks=small.k_blocks * self.compression)
+        return small, small._replace(rows=shapes.TALLER_ROWS), *shapes.TWO_FOUR
 
     def buffers(self, shape: Shape) -> list[Buffer]:
         (values,) = super().buffers(shape)

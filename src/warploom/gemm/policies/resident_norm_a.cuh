@@ -98,5 +98,8 @@ template <class C> class ResidentNormA : public OperandA {
     const int vectors = (k_block * C::Tile::K_BLOCK + k * MMA_DEPTH) / VECTOR;
     return advance(plain_descriptor(offset(0, now.k_tile * K), pitch), vectors * pitch);
   }
+  INLINE u32 vector_offset(const Iteration& now, int k_block, int row, int vector) const {
+    return offset(row, now.k_tile * K + k_block * C::Tile::K_BLOCK + vector * VECTOR);
+  }
   static INLINE void finish(const Pipe& pipe) { Reader<Consumer, ATile>(pipe).finish(pipe); }
 };

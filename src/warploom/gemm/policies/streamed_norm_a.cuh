@@ -19,7 +19,7 @@ template <class C> class StreamedNormA : public DenseA<C> {
   const int vector = threadIdx.x % LINE_VECTORS, own_row = threadIdx.x / LINE_VECTORS;
   float squares[PASSES] = {};
 
-  INLINE Vector& at(u32 tile, int line) const { return shared_at<Vector>(tile + vector_offset(line, vector)); }
+  INLINE Vector& at(u32 tile, int line) const { return shared_at<Vector>(tile + ::vector_offset(line, vector)); }
 
  public:
   INLINE StreamedNormA(const Arguments& a, const Pipe& pipe, WarpPlace place)

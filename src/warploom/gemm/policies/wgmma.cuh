@@ -82,16 +82,10 @@ template <class C, class T, class Accumulator, bool SWAPPED, int BLOCK_COUNT, in
 
   template <class Left>
   INLINE void iterate(auto& acc, StageReader& stages, const Iteration& now, Left& left, auto& right, const auto&) {
-    if constexpr (Left::DEQUANTISES) {
-      // What the threads loaded from a stage has been through the MMAs that are waited for, so it needs no fence.
-      left.multiply(acc, now, right, [&] { if (IN_FLIGHT && now.index) stages.release_after_mma(behind); });
-      if (!IN_FLIGHT) mma_wait<0>(), stages.release_after_mma(now.stage);
-    } else {
-      left.multiply(acc, now, right);
-      mma_wait<IN_FLIGHT>();
-      if (Left::THREADS_READ) stages.release(now.stage);
-      else if (now.index >= IN_FLIGHT) stages.release_after_mma(IN_FLIGHT ? behind : now.stage);
-    }
+    left.multiply(acc, now, right);
+    mma_wait<IN_FLIGHT>();
+    if (Left::THREADS_READ) stages.release(now.stage);
+    else if (now.index >= IN_FLIGHT) stages.release_after_mma(IN_FLIGHT ? behind : now.stage);
     behind = now.stage;
   }
   INLINE void drain(auto& acc, StageReader& stages, const WorkTile& tile) {
