@@ -11,11 +11,12 @@ from torch import Tensor
 
 from warploom.formats.api import quantize, unwrap
 from warploom.formats.chunks import check_finite
-from warploom.formats.packed import Weight, format_of
+from warploom.formats.packed import Weight
 from warploom.formats.schemes import layer_scheme
 from warploom.models.checkpoint import Checkpoint
 from warploom.models.live import LiveModule
 from warploom.models.shard import Experts, Fused, Shard, Split
+from warploom.models.siblings import kind_of
 from warploom.models.spec import ModelSpec, Param, Weights, unsupported
 from warploom.models.weights import blocks, meta_twin, part_of
 from warploom.torch_private.pytree import tree_map_only
@@ -45,7 +46,7 @@ class Model(NamedTuple):
     def outline(self) -> Self:
         """A model that launches the same kernels: meta weights, the first layer, and one of each kind of the rest."""
         first, *rest = self.spec.layers
-        kinds = {(layer, *map(format_of, blocks(*layer.own(self.weights).values()))): layer for layer in rest}
+        kinds = {(layer, *map(kind_of, blocks(*layer.own(self.weights).values()))): layer for layer in rest}
         weights = tree_map_only(Tensor, meta_twin, self.weights)
         return self._replace(spec=replace(self.spec, layers=(first, *kinds.values())), weights=weights)
 

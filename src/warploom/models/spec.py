@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from warploom.models.shard import Shard, Split
-from warploom.models.weights import alike, blocks
+from warploom.models.siblings import together
+from warploom.models.weights import blocks
 from warploom.ops.attention.rope import Rope
-from warploom.ops.linear.api import linear
 from warploom.ops.norm.api import Norm, add_norm
 
 Weights = Mapping[str, Any]  # tensors by name, of which the matrices may be packed, and fused ones are tuples
@@ -84,10 +83,9 @@ class Linear(Node):
 
 def projection(weights: Weights, *layers: Linear, **options: Any) -> Callable[..., Tensor]:
     """`wl.linear` for layers that read the same input, as one launch."""
-    matrices = alike(blocks(*(weights[layer.weight] for layer in layers)))
-    biases = tuple(blocks(*(weights.get(f"{layer.name}.bias") for layer in layers)))
-    bias = biases if any(each is not None for each in biases) else None
-    return partial(linear, weight=matrices, bias=bias, scale=layers[0].factor, constant_weight=True, **options)
+    matrices = blocks(*(weights[layer.weight] for layer in layers))
+    biases = blocks(*(weights.get(f"{layer.name}.bias") for layer in layers))
+    return together(matrices, biases, scale=layers[0].factor, **options)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,6 @@ def blocks(*weights: Weight | tuple[Weight, ...]) -> list[Weight]:
     return [block for weight in weights for block in (weight if isinstance(weight, tuple) else (weight,))]
 
 
-def alike(weights: Sequence[Weight]) -> tuple[Weight, ...]:
-    """In one format, which is dense where a checkpoint has left only some of them unquantised."""
-    if len(set(map(format_of, weights))) == 1:
-        return tuple(weights)
-    dtype = next(weight.dtype for weight in weights if isinstance(weight, Tensor))
-    return tuple(dequantized(weight, dtype) for weight in weights)
-
-
 def stacked(name: str, experts: Sequence[Sequence[Weight]], dtype: torch.dtype) -> Weight:
     """Each expert's parts end to end, dequantised where no format can join them."""
     if packed := stack(experts):

@@ -12,14 +12,18 @@ from transformers.utils.hub import cached_file
 from warploom.formats.chunks import check_finite, refuse
 from warploom.formats.format import Shape
 from warploom.formats.packed import PackedWeight
-from warploom.models.importers import fp8, modelopt
+from warploom.models.importers import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from warploom.models.importers.layout import Layout, Rule, Settings, given, one_of
 from warploom.runtime.checks import FLOATS
 from warploom.torch_private.tracing import readable
 
 IMPORTERS: dict[str, Callable[[Settings], list[Rule]]] = {
+    "gptq": gptq.rules,
+    "awq": awq.rules,
+    "compressed-tensors": compressed_tensors.rules,
     "fp8": fp8.rules,
     "modelopt": modelopt.rules,
+    "mxfp4": mxfp4.rules,
 }
 # Files in which tools leave their settings, besides config.json or in its place.
 _FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json", "modelopt": "hf_quant_config.json"}
