@@ -30,7 +30,7 @@ class DequantisingWgmma : public Wgmma<C, T, Accumulator, SWAPPED, BLOCKS, 1> {
       u32 held[BATCH][4];
       UNROLL for (int k = 0; k < BATCH; k++) UNROLL for (int i = 0; i < 4; i++)
         held[k][i] = dequantise<B>(stored, first + k, i);
-      UNROLL for (auto& words : held) pin(words);
+      UNROLL for (int k = 0; k < BATCH; k++) pin(held[k]);
       mma_begin();
       UNROLL for (int k = first; k < first + BATCH; k++)
         wgmma(acc[BLOCK], held[k - first], x.descriptor(now, K_BLOCK, k), now.accumulate || K_BLOCK || k);

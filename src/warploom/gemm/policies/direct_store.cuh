@@ -30,6 +30,8 @@ template <class C, class Output, bool READ_AHEAD> struct DirectStore {
   }
   static INLINE void read(const Arguments& a, const Segment& segment, Coord origin, int first, Inputs& inputs) {
     each_piece(origin, first, [&](int b, int piece, int row, int column) {
+      // Past the edge `read` keeps the last inputs live, through the mainloop too, in registers that upcasting needs.
+      if (C::B::DEQUANTISES) inputs[b][piece] = {};
       inputs[b][piece].read(a, segment, {row, row + 1}, column);
     });
   }
