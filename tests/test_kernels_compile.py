@@ -11,6 +11,7 @@ from gemm.launch_twin import config
 
 import warploom as wl
 from warploom.gemm.program import PRIMITIVES
+from warploom.ops.norm.api import add_norm
 from warploom.runtime.arguments import Record
 from warploom.runtime.compiler import CompilerError, Kernel, compile_kernel
 from warploom.runtime.plan import assemble, dry_run
@@ -195,6 +196,7 @@ def test_norms(width):
     wide = empty(width, dtype=torch.float32)
     norms = wl.Norm.rms(half(width), 1e-5), wl.Norm.layer(half(width), half(width), 1e-5), wl.Norm.layer(wide, wide, 0)
     assert_clean(lambda: [norm(half(M, width)) for norm in norms])
+    assert_clean(lambda: add_norm(half(M, width), half(M, width), norms[0], wide[:1] if width > 4096 else None))
 
 
 @pytest.mark.parametrize("case", ATTENTION)

@@ -15,6 +15,7 @@ from voxels import voxels_oracle
 from weights import weights_oracle
 
 import warploom as wl
+from warploom.ops.norm.api import add_norm
 
 
 class Case(NamedTuple):
@@ -40,6 +41,14 @@ def linear(device, m):
 def norm(device):
     given = fenced(300, 4096, device=device), fenced(4096, device=device)
     return Case(lambda x, gain: wl.Norm.rms(gain, 1e-5)(x), given)
+
+
+def added_norm(device):
+    def function(x, gain, total):
+        add_norm(total := total.clone(), x, wl.Norm.rms(gain, 1e-5))
+        return total
+
+    return Case(function, (*norm(device).given, fenced(300, 4096, device=device)))
 
 
 def packed_weight(device, form, m):
@@ -106,6 +115,7 @@ CASES = {
     "linear, few": partial(linear, m=1),
     "linear, many": partial(linear, m=300),
     "norm": norm,
+    "norm, added": added_norm,
     "weights, w8a16": partial(packed_weight, form="w8a16", m=3),
     "weights, fp8": partial(packed_weight, form="fp8", m=300),
     "weights, fp8 blocks": partial(packed_weight, form="fp8_blocks", m=3),

@@ -10,6 +10,7 @@ from oracle import ACTIVATIONS, check_linear, stock_linear, stock_norm
 from traps import assert_accurate, fenced
 
 import warploom as wl
+from warploom.ops.norm.api import add_norm
 
 HALF, BF = torch.float16, torch.bfloat16
 ROWS = pytest.mark.parametrize("m", [3, 150])
@@ -103,6 +104,17 @@ def test_norm_widths_and_views(make, shape):
     for norm in wl.Norm.rms(make(width), 1e-6), wl.Norm.layer(make(width, shift=1), make(2 * width)[::2], 1e-5):
         check_norm(norm, make(*shape))
         check_norm(norm, make(*shape[::-1]).permute(*reversed(range(len(shape)))))
+
+
+@pytest.mark.parametrize(("shape", "scale"), [((700, 3840), None), ((5, 3, 77), 0.7), ((2, 20008), 0.7)])
+def test_a_norm_is_added_in_place(make, shape, scale):
+    x, gain, total = make(*shape, pad=8), make(shape[-1]), make(*shape)
+    stock, exact = (
+        (total.to(dtype) + stock_norm(x, "rms", gain, None, 1e-6, 1.0, dtype)) * (scale or 1)
+        for dtype in (BF, torch.float64)
+    )
+    add_norm(total, x, wl.Norm.rms(gain, 1e-6, offset=1.0), scale and torch.tensor([scale], device=x.device))
+    assert_accurate(total, stock, exact)
 
 
 def test_gemma_adds_its_one_in_fp32(device):
