@@ -17,6 +17,12 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
 IMAGES = {"vision_config": TOWER | {"image_size": 28, "patch_size": 14}}
 
 GEMMA3 = ALTERNATING | {"query_pre_attn_scalar": 40, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA4 = ALTERNATING | {"global_head_dim": 512, "final_logit_softcapping": 3.0, "use_bidirectional_attention": "vision"}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SHARING = {"num_hidden_layers": 4, "layer_types": ALTERNATING["layer_types"] * 2, "num_kv_shared_layers": 2}
+INPUTS = {"hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": 512, "use_double_wide_mlp": True}
+BESIDE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 256}
+MINISTRAL3 = {"model_type": "ministral3", "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 24, "long_factor": [*range(1, 25)]}
 PHI = {"hidden_size": 256, "original_max_position_embeddings": 64, "partial_rotary_factor": 0.75}
 GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.05, "residual_multiplier": 0.22, "logits_scaling": 1.6}
@@ -25,13 +31,17 @@ GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.05, "residual_m
 FAMILIES = {
     "llama": ("llama", BIASED | {"mlp_bias": True, "rope_parameters": LLAMA3}),
     "mistral": ("mistral", WINDOW),
-    "mistral3": ("mistral3", IMAGES | {"text_config": {"model_type": "mistral"}, "tie_word_embeddings": False}),
+    "ministral": ("ministral", ALTERNATING),
+    "ministral3": ("mistral3", IMAGES | {"text_config": MINISTRAL3, "tie_word_embeddings": False}),
     "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"rope_parameters": YARN}),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}),
     "gemma2": ("gemma2", WINDOW | BIASED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3", IMAGES | {"text_config": GEMMA3, "mm_tokens_per_image": 4}),
+    "gemma4_e": ("gemma4", {"text_config": GEMMA4 | SHARING | INPUTS}),
+    "gemma4_moe": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES | BESIDE | {"hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("gemma4_unified", {"text_config": GEMMA4 | KEYS_AS_VALUES}),
     "phi3": ("phi3", PHI | {"rope_scaling": LONG_ROPE, "sliding_window": 100}),
     "glm": ("glm", {}),
     "glm4": ("glm4", {}),

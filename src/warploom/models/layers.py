@@ -18,7 +18,7 @@ Project = Callable[[Tensor, Norm | None], Sequence[Any]]  # from (x, norm) to q,
 class Attention(Mixer):
     """Grouped-query attention."""
 
-    qkv: tuple[Linear, ...]  # three, or one that is fused
+    qkv: tuple[Linear, ...]  # of q, k and v, which may be fused; of q and k, which is v too; or of q alone
     output: Linear
     kv: KvHeads
     head_dim: int
@@ -28,6 +28,8 @@ class Attention(Mixer):
     _: KW_ONLY
     softcap: float | None = None
     sinks: bool = False
+    v_norm: RmsNorm | None = None
+    source: int | None = None  # the layer whose keys and values it reads, if it has none
 
     def contents(self) -> Iterator[Param]:
         yield from super().contents()
@@ -41,13 +43,19 @@ class Attention(Mixer):
     def project(self, weights: Weights, site: Site) -> Project:
         qkv = projection(weights, *self.qkv)
         heads = [block.shape[0] // self.head_dim for block in blocks(*(weights[layer.weight] for layer in self.qkv))]
-        return lambda x, norm: qkv(x, norm=norm).view(len(x), sum(heads), -1).split(heads, 1)
+
+        def run(x: Tensor, norm: Norm | None) -> Sequence[Tensor | None]:
+            q, *kv = qkv(x, norm=norm).view(len(x), sum(heads), -1).split(heads, 1)
+            return (q, kv[0], kv[-1]) if kv else (q, None, None)
+
+        return run
 
     def options(self, weights: Weights, site: Site) -> dict[str, Any]:
         """For `wl.paged_attention`."""
-        qk_norm = tuple(norm.bind(weights) for norm in self.qk_norm) or None
+        qk_norm = (self.qk_norm[0].bind(weights), self.qk_norm[-1].bind(weights)) if self.qk_norm else None
+        v_norm = self.v_norm and self.v_norm.bind(weights)
         scoring = {"scale": self.scale, "window": self.window, "softcap": self.softcap, "sinks": weights.get("sinks")}
-        return {"qk_norm": qk_norm, "rope": site.rope, **scoring}
+        return {"qk_norm": qk_norm, "v_norm": v_norm, "rope": site.rope, **scoring}
 
     def bind(self, weights: Weights, site: Site) -> Sublayer:
         project, options = self.project(weights, site), self.options(weights, site)

@@ -90,15 +90,16 @@ def projection(weights: Weights, *layers: Linear, **options: Any) -> Callable[..
 
 @dataclass(frozen=True)
 class RmsNorm(Node):
-    width: int | Split
+    width: int | Split | None  # of its weight, if it has one
     eps: float
     offset: float = 0.0  # added to the weight
 
     def contents(self) -> Iterator[Param]:
-        yield Param("weight", (self.width,))
+        if self.width is not None:
+            yield Param("weight", (self.width,))
 
     def bind(self, weights: Weights) -> Norm:
-        return Norm.rms(weights[f"{self.name}.weight"], float(self.eps), offset=self.offset)
+        return Norm.rms(self.width and weights[f"{self.name}.weight"], float(self.eps), offset=self.offset)
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class RopeSpec:
     interleaved: bool = False
     layer_type: str | None = None  # where each has a RoPE of its own
     long: tuple[int, tuple[float, ...]] | None = field(default=None, repr=False)  # LongRoPE's, and above what context
+    query_scale: tuple[float, int] | None = None  # Llama 4's: its beta, and the positions in each of its steps
 
     def tables(self, positions: int, device: torch.device, context: int = 0) -> Rope:
         """Not by a matmul, as in Transformers, which would round the positions under PyTorch's precision settings."""
@@ -115,7 +117,11 @@ class RopeSpec:
         exact: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
         angles = torch.arange(positions, **exact)[:, None] * torch.tensor(frequencies, **exact)
         cos, sin = ((table * self.scale).to(device) for table in (angles.cos(), angles.sin()))
-        return Rope(cos, sin, interleaved=self.interleaved)
+        query_scale = None
+        if self.query_scale:
+            beta, length = self.query_scale
+            query_scale = (1 + beta * (torch.arange(positions, **exact) // length).log1p()).to(device)
+        return Rope(cos, sin, interleaved=self.interleaved, query_scale=query_scale)
 
 
 class KvSpec(NamedTuple):
@@ -149,6 +155,7 @@ class Site(NamedTuple):
     rope: Rope | None
     shard: Shard
     reduce: Reduce
+    inputs: Any = None  # of each layer beside the hidden state, in a model that has them
 
 
 class Residual(NamedTuple):

@@ -1,6 +1,7 @@
+from dataclasses import replace
 from typing import Any
 
-from warploom.models.families.common import FIELDS, SLIDING, attention, decoder, mlp, windows
+from warploom.models.families.common import FIELDS, FULL, SLIDING, attention, decoder, mlp, rope, windows
 from warploom.models.families.mixtures import MOE_FIELDS, mixtral_ffn
 from warploom.models.families.registry import family, multimodal
 from warploom.models.spec import ModelSpec
@@ -9,6 +10,21 @@ from warploom.models.spec import ModelSpec
 @family("mistral", "MistralForCausalLM", FIELDS)
 def mistral(config: Any) -> ModelSpec:
     return decoder(config, [(attention(config, window), mlp(config)) for window in windows(config, SLIDING)])
+
+
+@family("ministral", "MinistralForCausalLM", FIELDS)
+def ministral(config: Any) -> ModelSpec:
+    return decoder(config, [(attention(config, window), mlp(config)) for window in windows(config, FULL, SLIDING)])
+
+
+@family("ministral3", "Ministral3ForCausalLM", FIELDS)
+def ministral3(config: Any) -> ModelSpec:
+    layers, given = (
+        [(attention(config, window), mlp(config)) for window in windows(config, SLIDING)],
+        config.rope_parameters,
+    )
+    query_scale = float(given["llama_4_scaling_beta"]), int(given["original_max_position_embeddings"])
+    return decoder(config, layers, ropes=[replace(rope(config), query_scale=query_scale)] * len(layers))
 
 
 multimodal("mistral3", "Mistral3ForConditionalGeneration")

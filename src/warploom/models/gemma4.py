@@ -1,0 +1,139 @@
+"""What only Gemma 4's layers have: experts beside the MLP, an input of their own, and a scale."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from warploom.models.moe import Moe
+from warploom.models.spec import (
+    Batch,
+    Embed,
+    LayerSpec,
+    Linear,
+    ModelSpec,
+    Node,
+    Param,
+    Residual,
+    RmsNorm,
+    Site,
+    Sublayer,
+    Weights,
+    projection,
+)
+from warploom.ops.moe.api import moe, route
+from warploom.ops.norm.api import Norm, add_norm
+from warploom.runtime.precision import exact_dtype
+
+_GAIN, _EXPERT_SCALES, _SCALE = "router.scale", "router.per_expert_scale", "layer_scalar"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture(Moe):
+    """Its router has a norm of its own, and scales the experts' weights."""
+
+    norms: tuple[RmsNorm, ...]  # before the experts, after the MLP, and after the experts
+
+    def contents(self) -> Iterator[Param]:
+        yield from super().contents()
+        yield from (Param(_GAIN, (self.router.inputs,)), Param(_EXPERT_SCALES, (self.experts.size,)))
+
+    def beside(self, mlp: Sublayer, weights: Weights, site: Site) -> Sublayer:
+        """The two, each summed over the ranks."""
+        before, after_mlp, after = (norm.bind(weights) for norm in self.norms)
+        gate_up, down, scales = weights["experts.gate_up_proj"], weights["experts.down_proj"], weights[_EXPERT_SCALES]
+        router = projection(weights, self.router, norm=Norm.rms(weights[_GAIN], before.eps))
+        own, count = self.experts.part(site.shard), self.experts.size
+        local_ids = torch.tensor([own.index(n) if n in own else -1 for n in range(count)], device=scales.device)
+
+        def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
+            ids, shares = route(
+                router(x, out=x.new_empty(len(x), count, dtype=exact_dtype(x.dtype))), self.router.top_k
+            )
+            mixed = moe(before(x), gate_up, down, local_ids[ids], shares * scales[ids], activation=self.activation)
+            total = after_mlp(site.reduce(mlp(x, batch, norm, None, out)))
+            add_norm(total, site.reduce(mixed), after)
+            return total
+
+        return run
+
+
+def _times(h: Tensor, factor: Tensor) -> Tensor:
+    return h * factor
+
+
+@dataclass(frozen=True)
+class LayerInput(Node):
+    """A third sublayer, in which the hidden state gates the layer's input. Every rank computes all of it."""
+
+    gate: Linear
+    output: Linear
+    post_norm: RmsNorm
+    activation: str
+
+    def bind(self, weights: Weights, take: Callable[[], Tensor]) -> Residual:
+        gate = projection(weights, self.gate, activation=self.activation, epilogue=_times)
+        output = projection(weights, self.output)
+
+        def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
+            return output(gate(x, operands=(take(),)), out=out)
+
+        return Residual(None, run, self.post_norm.bind(weights))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma4Layer(LayerSpec):
+    mixture: Mixture | None = None
+    input: LayerInput | None = None
+
+    def contents(self) -> Iterator[Param]:
+        yield from super().contents()
+        yield Param(_SCALE, (1,), fp32=True)
+
+    def bind(self, weights: Weights, site: Site) -> list[Residual]:
+        mixer, ffn = super().bind(weights, site)
+        if self.mixture:
+            ffn = ffn._replace(sublayer=self.mixture.beside(ffn.sublayer, weights, site), reduce=None)
+        *steps, last = mixer, ffn, *([self.input.bind(weights, site.inputs.pop)] if self.input else [])
+        return [*steps, last._replace(scale=weights[_SCALE])]
+
+
+@dataclass(frozen=True)
+class LayerInputs(Node):
+    """Every layer's, from a second embedding and from a projection of the first."""
+
+    table: Param
+    projection: Linear
+    norm: RmsNorm
+
+    def contents(self) -> Iterator[Param]:
+        yield self.table
+        yield from super().contents()
+
+    def bind(self, weights: Weights) -> Callable[[Tensor, Tensor], Tensor]:
+        """From the tokens and their embeddings to [tokens, layers, width]."""
+        table, project, norm = weights[self.table.name], projection(weights, self.projection), self.norm.bind(weights)
+        width, scale = weights[f"{self.norm.name}.weight"].numel(), torch.tensor([0.5**0.5], device=table.device)
+
+        def run(tokens: Tensor, embedded: Tensor) -> Tensor:
+            inputs = table.index_select(0, tokens).mul_(width**0.5).view(len(tokens), -1, width)
+            add_norm(inputs, project(embedded).view_as(inputs), norm, scale)
+            return inputs
+
+        return run
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelWithLayerInputs(ModelSpec):
+    inputs: LayerInputs
+
+    def bind(self, weights: Weights, sites: Sequence[Site]) -> tuple[Embed, list[Residual]]:
+        make, waiting = self.inputs.bind(self.inputs.own(weights)), list[Tensor]()  # the layers take theirs in turn
+        embed, steps = super().bind(weights, [site._replace(inputs=waiting) for site in sites])
+
+        def run(tokens: Tensor, out: Tensor) -> Tensor:
+            waiting[:] = make(tokens, embed(tokens, out)).unbind(1)[: len(sites)][::-1]
+            return out
+
+        return run, steps
