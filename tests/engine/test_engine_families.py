@@ -9,7 +9,9 @@ import itertools
 import pytest
 import torch
 from engine_families import FAMILIES, config_of, model_of
-from engine_helpers import VOCABULARY, ids, prompts_of, watch_requests
+from engine_helpers import VOCABULARY, ids, loaded, prompts_of, watch_requests
+from engine_logits import YARN
+from safetensors.torch import save_file
 from test_engine_local_ranks import local_ranks, results_of
 from torch.nn.utils.rnn import pad_sequence
 
@@ -17,6 +19,8 @@ import warploom as wl
 from warploom.engine import runner
 from warploom.formats.packed import format_of
 from warploom.models import families
+from warploom.models.checkpoint import Checkpoint
+from warploom.models.live import LiveModule
 from warploom.models.weights import blocks
 from warploom.ops.sample.choice import unpack
 
@@ -125,3 +129,65 @@ def test_a_module_quantised_and_sharded(name, device, monkeypatch):
         spec, weights, _ = engines[0]._model
         assert all(map(format_of, blocks(*(weights[param.name] for param in spec.params() if param.quantizable))))
     logits.check(model, prompts, tokens)
+
+
+@pytest.mark.parametrize("context", [64, 65])
+def test_long_rope_goes_by_the_context(context):
+    rotary = (model := model_of("phi3", num_hidden_layers=1)).model.rotary_emb
+    cos, _ = rotary(torch.empty(0), torch.arange(context)[None])  # which leaves the module with that length's factors
+    tables = LiveModule(model).spec.layers[0].rope.tables(16, model.device, context)
+    torch.testing.assert_close(tables.cos, cos[0, :16, :24])
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4_unified", "glm4"])
+def test_a_family_that_overflows_never_runs_in_fp16(name, tmp_path):
+    (model := model_of(name).half()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=rf"{name} in torch\.float16, in which it overflows"):
+        wl.Engine(model)
+    assert Checkpoint(str(tmp_path), torch.device("cuda")).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("gemma2", {"hidden_activation": "tanh"}, "hidden_activation 'tanh'"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50"),
+        ("gemma4_e", {"vocab_size_per_layer_input": 500}, "vocab_size_per_layer_input 500"),
+        ("gemma4_moe", {"use_bidirectional_attention": "all"}, "is_causal=False"),
+        ("gemma4_moe", {"per_layer_config": {1: {"intermediate_size": 8}}}, "per_layer_config of 'intermediate_size'"),
+        ("granite", {"sliding_window": 8}, "sliding_window 8 in a Granite"),
+        ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ("olmo3", {"rope_scaling": None, "rope_parameters": YARN}, "rope_type 'yarn' outside a layer type"),
+        ("ministral3", {"is_causal": False}, "is_causal=False"),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_refused(name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        families.describe(config_of(name, **copy.deepcopy(changes)))
+
+
+def test_a_constant_that_differs_from_the_configurations_is_refused():
+    (model := model_of("granite")).model.layers[1].residual_multiplier = 1.0
+    with pytest.raises(ValueError, match=r"layers\.1\.residual_multiplier = 1\.0, where the configuration has 0\.22"):
+        wl.Engine(model)
+
+
+def test_a_buffer_that_is_a_weight_is_watched():
+    with wl.Engine(model := model_of("gemma4_unified"), **SIZES) as engine:
+        model.model.language_model.layers[0].layer_scalar = torch.ones(1)
+        with pytest.raises(RuntimeError, match="layer_scalar has been moved or replaced"):
+            engine.submit([1], 1)
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", "model.language_model.model."])
+def test_a_multimodal_checkpoints_unused_weights_are_passed_over(prefix, tmp_path):
+    """Gemma 4's has keys and values for the layers that read another's."""
+    (model := model_of("gemma4_e")).config.save_pretrained(tmp_path)
+    text = model.model.language_model.state_dict()
+    unused = {
+        f"{prefix}layers.3.self_attn.k_proj.weight": torch.ones(1),
+        "model.vision_tower.norm.weight": torch.ones(1),
+    }
+    save_file({prefix + name: values for name, values in text.items()} | unused, tmp_path / "model.safetensors")
+    torch.testing.assert_close(loaded(tmp_path).weights, loaded(model).weights, atol=0, rtol=0)

@@ -26,7 +26,7 @@ Unset = EllipsisType
 
 
 class Engine:
-    """Generates with a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE model, for any number of callers at once.
+    """Generates with a language model of a family that the manual lists, for any number of callers at once.
 
     model_or_name: a loaded Transformers model, whose weights are shared, or a name or folder of safetensors.
     group: a process group or `Communicator` for tensor parallelism. Each rank makes the same engine and the same calls.

@@ -126,7 +126,7 @@ class Checkpoint:
         dtype = torch.float32 if param.fp32 else self.dtype
         rows = [[self._matrix(name, dtype) for name, _ in row] for row in self._pieces(param)]
         weight = rows[0][0] if rows[0][0].shape == param.shape else stacked(param.name, rows, dtype)
-        return dequantized(weight, dtype) if param.name == self._embedding or param.fp32 else weight
+        return dequantized(weight, dtype) if param.is_table or param.fp32 else weight
 
     def is_tied(self) -> bool:
         """As in Transformers, a head that is stored beside the embedding is tied only if the two are equal."""

@@ -36,6 +36,11 @@ class Param(NamedTuple):
         return tuple(axis.size if isinstance(axis, Split) else axis for axis in self.axes)
 
     @property
+    def is_table(self) -> bool:
+        """Such as the embedding, of which a token reads only a row."""
+        return not self.use
+
+    @property
     def quantizable(self) -> bool:
         """The large matrices, which are those that ranks divide: not the embedding or a router."""
         return len(self.axes) > 1 and self.axes != self.shape and not self.dense

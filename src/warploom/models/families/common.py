@@ -61,6 +61,8 @@ def context(config: Any) -> int:
 
 def rope(config: Any, layer_type: str | None = None, *, partial: bool = False, interleaved: bool = False) -> RopeSpec:
     """layer_type: where each has parameters of its own. partial: whether the family obeys `partial_rotary_factor`."""
+    if layer_type and (kind := config.rope_parameters.get("rope_type", "default")) != "default":
+        raise unsupported(f"rope_type {kind!r} outside a layer type, which Transformers ignores: put it under {FULL}")
     given = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, fraction = one_of("rope_type", given.get("rope_type"), _ROPE_TYPES), given.get("partial_rotary_factor") or 1
     if fraction != 1 and not partial and kind != "proportional":  # whose frequencies are zero for the rest
