@@ -37,7 +37,7 @@ FAMILIES = {
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"rope_parameters": YARN}),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}),
-    "gemma2": ("gemma2", WINDOW | BIASED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
+    "gemma2": ("gemma2", WINDOW | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3", IMAGES | {"text_config": GEMMA3, "mm_tokens_per_image": 4}),
     "gemma4_e": ("gemma4", {"text_config": GEMMA4 | SHARING | INPUTS}),
     "gemma4_moe": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES | BESIDE | {"hidden_size_per_layer_input": 0}),
@@ -50,6 +50,10 @@ FAMILIES = {
     "granite": ("granite", BIASED | GRANITE | {"mlp_bias": True}),
     "smollm3": ("smollm3", WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True}),
 }
+
+
+# On a GPU each costs a set of kernels, so only those that ranks divide in a way of their own.
+SHARDED_ON_A_GPU = "gemma4_moe", "olmo2", "phi3"
 
 
 def config_of(name, **changes):
@@ -74,4 +78,7 @@ def model_of(name, **changes):
             values.normal_(0, LEVELS).round_().clamp_(-LEVELS, LEVELS).mul_(STEP)
         else:
             values.copy_((values + 0.2 * torch.randn_like(values)).bfloat16())
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1:  # Gemma 4's gains do that job
+            module.q_norm.weight /= 16
     return model

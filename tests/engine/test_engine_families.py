@@ -8,7 +8,7 @@ import itertools
 
 import pytest
 import torch
-from engine_families import FAMILIES, config_of, model_of
+from engine_families import FAMILIES, SHARDED_ON_A_GPU, config_of, model_of
 from engine_helpers import VOCABULARY, ids, loaded, prompts_of, watch_requests
 from engine_logits import YARN
 from safetensors.torch import save_file
@@ -115,7 +115,13 @@ def test_a_folder_gives_transformers_logits(name, device, tmp_path, monkeypatch)
     logits.check(model, prompts, tokens)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        *((name, "cpu") for name in FAMILIES),
+        *(pytest.param(n, "cuda", marks=pytest.mark.gpu) for n in SHARDED_ON_A_GPU),
+    ],
+)
 def test_a_module_quantised_and_sharded(name, device, monkeypatch):
     """On the CPU, three ranks get unequal shares, and two of them have the same KV head."""
     model, prompts, logits = model_of(name), prompts_of(3, 70), Logits(monkeypatch, device)
@@ -154,17 +160,23 @@ def test_a_family_that_overflows_never_runs_in_fp16(name, tmp_path):
         ("gemma2", {"hidden_activation": "tanh"}, "hidden_activation 'tanh'"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50"),
         ("gemma4_e", {"vocab_size_per_layer_input": 500}, "vocab_size_per_layer_input 500"),
+        ("gemma4_e", {"num_kv_shared_layers": 3}, "num_kv_shared_layers 3"),
         ("gemma4_moe", {"use_bidirectional_attention": "all"}, "is_causal=False"),
         ("gemma4_moe", {"per_layer_config": {1: {"intermediate_size": 8}}}, "per_layer_config of 'intermediate_size'"),
         ("granite", {"sliding_window": 8}, "sliding_window 8 in a Granite"),
         ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
-        ("olmo3", {"rope_scaling": None, "rope_parameters": YARN}, "rope_type 'yarn' outside a layer type"),
         ("ministral3", {"is_causal": False}, "is_causal=False"),
     ],
 )
 def test_a_field_that_would_change_the_answer_is_refused(name, changes, message):
     with pytest.raises(ValueError, match=message):
         families.describe(config_of(name, **copy.deepcopy(changes)))
+
+
+def test_a_rope_scaling_that_transformers_would_drop_is_refused():
+    (config := config_of("olmo3")).rope_parameters.update(YARN)  # as Transformers 5.3 saved it
+    with pytest.raises(ValueError, match="rope_type 'yarn' outside a layer type"):
+        families.describe(config)
 
 
 def test_a_constant_that_differs_from_the_configurations_is_refused():

@@ -1,11 +1,13 @@
-"""What only Gemma 4's layers have: experts beside the MLP, an input of their own, and a scale."""
+"""What only Gemma 4's layers have: experts beside the MLP, an input of their own, a scale, and shared KV."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from warploom.models.layers import Attention
 from warploom.models.moe import Moe
 from warploom.models.spec import (
     Batch,
@@ -125,15 +127,25 @@ class LayerInputs(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelWithLayerInputs(ModelSpec):
-    inputs: LayerInputs
+class Gemma4Model(ModelSpec):
+    """A layer that shares reads the keys and values of the last one with its window that has its own."""
+
+    inputs: LayerInputs | None = None
 
     def bind(self, weights: Weights, sites: Sequence[Site]) -> tuple[Embed, list[Residual]]:
-        make, waiting = self.inputs.bind(self.inputs.own(weights)), list[Tensor]()  # the layers take theirs in turn
-        embed, steps = super().bind(weights, [site._replace(inputs=waiting) for site in sites])
+        mixers, waiting = [cast(Attention, layer.mixer) for layer in self.layers], list[Tensor]()
+        owners = {mixer.window: index for index, mixer in enumerate(mixers) if not mixer.shares}
+        sites = [
+            site._replace(index=owners[mixer.window] if mixer.shares else site.index, inputs=waiting)
+            for mixer, site in zip(mixers, sites, strict=True)
+        ]
+        embed, steps = super().bind(weights, sites)
+        if not self.inputs:
+            return embed, steps
+        make = self.inputs.bind(self.inputs.own(weights))
 
         def run(tokens: Tensor, out: Tensor) -> Tensor:
-            waiting[:] = make(tokens, embed(tokens, out)).unbind(1)[: len(sites)][::-1]
+            waiting[:] = make(tokens, embed(tokens, out)).unbind(1)[: len(sites)][::-1]  # each layer pops its own
             return out
 
         return run, steps

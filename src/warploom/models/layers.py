@@ -29,7 +29,7 @@ class Attention(Mixer):
     softcap: float | None = None
     sinks: bool = False
     v_norm: RmsNorm | None = None
-    source: int | None = None  # the layer whose keys and values it reads, if it has none
+    shares: bool = False  # it has only queries, and its site is that of the layer whose keys and values it reads
 
     def contents(self) -> Iterator[Param]:
         yield from super().contents()
@@ -38,7 +38,7 @@ class Attention(Mixer):
             yield Param("sinks", (QueryHeads(heads, heads, self.kv),))
 
     def state_spec(self, shard: Shard) -> KvSpec:
-        return KvSpec(len(self.kv.part(shard)) // self.head_dim, self.head_dim)
+        return KvSpec(0 if self.shares else len(self.kv.part(shard)) // self.head_dim, self.head_dim)
 
     def project(self, weights: Weights, site: Site) -> Project:
         qkv = projection(weights, *self.qkv)
