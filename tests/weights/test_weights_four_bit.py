@@ -1,6 +1,8 @@
 """Four-bit weights by themselves: the stored layout, rounding, a checkpoint's values, cuts and joins."""
 
+import copy
 import math
+import pickle
 import random
 
 import pytest
@@ -12,6 +14,7 @@ from warploom.formats import chunks
 from warploom.formats.api import unwrap, wrap
 from warploom.formats.packed import concatenate, stack
 from warploom.formats.registry import FORMATS
+from warploom.formats.tensor import PackedTensor
 
 EVERY_KIND = pytest.mark.parametrize("kind", KINDS)
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half])
@@ -138,14 +141,26 @@ def test_any_cut_keeps_the_values_in_four_bits(device, kind):
             assert axis == -1 or cut.format is unwrap(weight).format
 
 
+@pytest.mark.parametrize("seed", range(2 * len(KINDS)))
+def test_cuts_of_cuts_keep_the_values_too(seed):
+    rng = random.Random(seed)
+    shape = *[3] * (seed % 2), rng.randint(1, 70), rng.randint(1, 500)
+    weight, dense = four_bit(list(KINDS)[seed // 2], shape, "cpu")
+    for _ in range(3):
+        axis, step = rng.randrange(len(shape)), rng.choice((1, 16, 32, 64))
+        start = rng.randint(0, dense.shape[axis] // 2) // step * step
+        cut = axis, start, rng.randint(dense.shape[axis] // 2, dense.shape[axis] - start)
+        weight, dense = unwrap(weight).narrow(*cut), dense.narrow(*cut)
+        assert holds(weight, dense)
+
+
 def test_a_cut_needs_no_copy_or_order_that_it_can_do_without():
     whole = unwrap(wl.quantize(torch.randn(64, 512), "w4a16"))
     for axis, start in (0, 16), (1, 128):
         assert whole.narrow(axis, start, 40).parts[0].untyped_storage() is whole.parts[0].untyped_storage()
-    assert [(cut.group, cut.g_idx) for cut in (wrap(whole.narrow(1, at, 300)) for at in (192, 96))] == [
-        (64, None),
-        (32, None),
-    ]
+    for start, group in (192, 64), (96, 32):
+        cut = wrap(whole.narrow(1, start, 300))
+        assert (cut.group, cut.g_idx) == (group, None)
 
 
 @EVERY_KIND
@@ -180,6 +195,16 @@ def test_meta_weights_get_the_formats_of_real_ones(kind):
         assert (meta.format, meta.shape, meta.device.type) == (real.format, real.shape, "meta")
         assert meta.validated().dequantize().shape == real.shape
     assert wl.quantize(torch.empty(3, 40, 200, device="meta"), "w4a16").shape == (3, 40, 200)
+
+
+def test_a_modules_tensor_reads_and_copies_as_any_other(device):
+    weight, dense = four_bit("int4_ragged", (24, 200), device)
+    tensor = PackedTensor(unwrap(weight), torch.half)
+    for each in tensor, copy.deepcopy(tensor), pickle.loads(pickle.dumps(tensor)):
+        assert type(each) is PackedTensor and torch.equal(each, dense.half())
+    rounded = (wl.quantize(dense.to(dtype), "w4a16") for dtype in (torch.half, torch.bfloat16))
+    with pytest.raises(RuntimeError, match="only load_state_dict"):  # which would round the scales
+        torch.Tensor.copy_(*(PackedTensor(unwrap(each), torch.half) for each in rounded))
 
 
 def changed(tensor, value):

@@ -147,12 +147,10 @@ class Int4(FourBit):
     def round(self, groups: Tensor) -> Rows:
         """The zero point is one of the values, so a group's range takes in 0."""
         least, most = groups.amin(-1).double(), groups.amax(-1).double()
-        low = least.clamp(max=0)
-        wanted = torch.where(least == most, most.abs(), (most.clamp(min=0) - low) / most.new_full((), LARGEST))
-        dtype = groups.dtype if groups.element_size() == 2 else torch.bfloat16
-        scales = wanted.clamp(max=torch.finfo(dtype).max).to(dtype)
-        # Upwards, so that the range is covered.
-        scales = torch.where(scales < wanted.clamp(max=torch.finfo(dtype).max), _next_up(scales), scales)
+        low, dtype = least.clamp(max=0), groups.dtype if groups.element_size() == 2 else torch.bfloat16
+        # By a tensor, because on a GPU PyTorch divides by a number through its reciprocal.
+        spaced = (most.clamp(min=0) - low) / most.new_full((), LARGEST)
+        scales = _rounded_up(torch.where(least == most, most.abs(), spaced).clamp_(max=torch.finfo(dtype).max), dtype)
         steps = scales.float().masked_fill_(scales == 0, 1)[..., None]
         zeros = (-low[..., None] / steps).round_().float()
         reach = (torch.finfo(dtype).max / steps.double()).floor_().float()  # beyond which a weight would be infinite
@@ -198,8 +196,10 @@ def check_nibbles(name: str, tensor: Tensor) -> None:
     refuse(name, tensor, lambda chunk: chunk >> 4 != 0, f"but must be from 0 to {LARGEST}")
 
 
-def _next_up(scales: Tensor) -> Tensor:
-    return (scales.view(torch.int16) + 1).view(scales.dtype)
+def _rounded_up(sizes: Tensor, dtype: torch.dtype) -> Tensor:
+    """To 16 bits, in which the next number has the next bits."""
+    nearest = sizes.to(dtype)
+    return (nearest.view(torch.int16) + (nearest < sizes)).view(dtype)
 
 
 def _powers(scales: Tensor) -> Tensor:

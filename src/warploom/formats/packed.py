@@ -221,7 +221,7 @@ def stack(experts: Sequence[Sequence[Weight]]) -> PackedWeight | None:
         return None
     sources = map(PackedWeight.source, blocks)
     source = repack.stacked([list(islice(sources, len(expert))) for expert in experts])
-    return source and PackedWeight.from_source(source)
+    return PackedWeight.from_source(source) if source else None
 
 
 def concatenate(blocks: Sequence[Weight]) -> PackedWeight | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from warploom.formats import nibbles
 from warploom.formats.chunks import check_finite, chunks
 from warploom.formats.format import COLUMNS, ROWS, Parts, Shape
-from warploom.formats.four_bit import FOUR_BIT, GROUPS, SYMMETRIC_ZERO, FourBit, Rows, places_of
+from warploom.formats.four_bit import FOUR_BIT, SYMMETRIC_ZERO, FourBit, Rows, places_of
 from warploom.formats.nibbles import STRIP, UNIT
 from warploom.runtime.integers import ceil_div, round_up
 from warploom.torch_private.tracing import readable
@@ -35,7 +35,7 @@ class Source:
     device: torch.device
     scale_dtype: torch.dtype
     zeros: bool
-    largest_group: int = max(GROUPS)  # to store
+    largest_group: int  # that may be stored
 
 
 def runs(shape: Shape, group: int, shuffled: bool = False) -> Indices:
@@ -116,11 +116,11 @@ def stacked(experts: Sequence[Sequence[Source]]) -> Source | None:
     first, zeros = every[0], any(block.zeros for block in every)
     dtype = first.scale_dtype if all(block.scale_dtype is first.scale_dtype for block in every) else torch.float32
 
-    def piece(block: Source, finer: Indices, rows: slice) -> Rows:
+    def piece(block: Source, finer: Indices, rows: slice) -> list[Tensor]:
         values, scales, own = block.read(rows)
         holders = torch.from_numpy(_regrouping(finer, block.groups)).to(first.device)
         own = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8) if own is None else own
-        return Rows(values, scales[:, holders].to(dtype), own[:, holders])
+        return [values, scales[:, holders].to(dtype), *[own[:, holders]] * zeros]
 
     def read(expert: int, rows: slice) -> Rows:
         pieces, blocks = [], experts[expert]
@@ -168,10 +168,9 @@ def pack(source: Source) -> tuple[FourBit, Parts]:
     format = _format(source, matrices)
     each_places = [matrix.places(format.group) for matrix in matrices]
     depth = round_up(int(max(each.max(initial=-1) for each in each_places)) + 1, UNIT) if format.ordered else width
-    layout = zip(format.parts, format.stored_shapes(source.shape, depth), strict=True)
-    parts = tuple(
-        part.empty(s, source.scale_dtype if part.name == "scales" else part.dtype, device) for part, s in layout
-    )
+    dtypes = (source.scale_dtype if part.name == "scales" else part.dtypes[0] for part in format.parts)
+    layout = zip(format.parts, format.stored_shapes(source.shape, depth), dtypes, strict=True)
+    parts = tuple(part.empty(shape, dtype, device) for part, shape, dtype in layout)
     if device.type == "meta" or not width:
         return format, parts
     for (expert, groups), matrix, places in zip(each_groups.items(), matrices, each_places, strict=True):
@@ -179,17 +178,17 @@ def pack(source: Source) -> tuple[FourBit, Parts]:
         order[places] = matrix.columns
         # Padding repeats the column before it, so it is finite wherever the weight is.
         filled = order[np.maximum.accumulate(np.where(order < 0, 0, np.arange(len(order))))]
-        columns, picks = (
-            torch.from_numpy(each).to(device) for each in (filled, groups[filled[: depth : format.group]])
-        )
+        columns = torch.from_numpy(filled).to(device)
+        picks = torch.from_numpy(groups[filled[: depth : format.group]]).to(device)  # for each stored group
         if format.ordered:
             parts[-1][expert] = torch.from_numpy(order)
         for (rows,) in chunks((height, width), STRIP):
-            values, *others = source.read(*expert, rows)
+            values, scales, zeros = source.read(*expert, rows)
             if format.ordered or width % UNIT:
                 values = values.gather(1, columns.expand(len(values), -1))
             strips = *expert, slice(rows.start // STRIP, ceil_div(rows.stop, STRIP))
             parts[0][strips] = nibbles.pack_values(values)
-            for part, other in zip(parts[1 : 2 + format.zeros], others, strict=False):
-                part[strips] = nibbles.pack_groups(other[:, picks])
+            parts[1][strips] = nibbles.pack_groups(scales[:, picks])
+            if zeros is not None:
+                parts[2][strips] = nibbles.pack_groups(zeros[:, picks])
     return format, parts
