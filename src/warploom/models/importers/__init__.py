@@ -139,7 +139,11 @@ def _settings(config: Any, folder: str | None) -> Settings:
     own = found if isinstance(found, dict) else found.to_dict()
     for method, name in _FILES.items() if folder else ():
         if given(own, "quant_method") in (method, None) and (more := _file(folder or "", name)):
-            return {"quant_method": method, **more, **{key: each for key, each in own.items() if each is not None}}
+            own = {key: each for key, each in own.items() if each is not None}
+            # Nothing in the tensors need show which of two versions of GPTQ is meant.
+            if len(versions := {given(each, "checkpoint_format") for each in (own, more)} - {None}) > 1:
+                raise ValueError(f"config.json and {name} disagree on the checkpoint_format: {sorted(versions)}")
+            return {"quant_method": method, **more, **own}
     return own
 
 
