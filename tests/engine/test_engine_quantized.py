@@ -48,8 +48,9 @@ def dequantized(model, scheme):
     model = copy.deepcopy(model)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for name, weight in model.named_parameters():
-        if scheme and (is_matrix(name) or name == "lm_head.weight"):
-            weight.data = wl.quantize(weight, scheme).dequantize()
+        own = {"w4a16": "w8a16", "mxfp4": None}.get(scheme, scheme) if name == "lm_head.weight" else scheme
+        if own and (is_matrix(name) or name == "lm_head.weight") and (own != "mxfp4" or "experts" in name):
+            weight.data = wl.quantize(weight, own).dequantize()
     return model.float()
 
 
@@ -93,7 +94,7 @@ def on_the_cpu(monkeypatch):
 
 @pytest.mark.parametrize(
     "name, scheme",
-    [*((name, None) for name in MIXTURES), *((name, "w8a16") for name in ("llama", "biases", "mixtral"))],
+    [*((name, None) for name in MIXTURES), *((name, "w8a16") for name in ("llama", "biases")), ("mixtral", "w4a16")],
 )
 def test_fp32_logits_equal_transformers(name, scheme, monkeypatch):
     model = made(name)
@@ -102,7 +103,8 @@ def test_fp32_logits_equal_transformers(name, scheme, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name, scheme", [("llama", "w8a16"), ("llama", "w8a8"), ("qwen3_moe", None), ("qwen3_moe", "fp8")]
+    "name, scheme",
+    [("llama", "w8a16"), ("llama", "w8a8"), ("qwen3_moe", None), ("qwen3_moe", "fp8"), ("qwen3_moe", "w4a16")],
 )
 def test_bf16_is_as_near_as_stock(name, scheme, device, monkeypatch):
     model, fallbacks = made(name), wl.stats().fallbacks
@@ -219,7 +221,8 @@ def test_an_fp8_checkpoint_runs_as_it_is(device, tmp_path, monkeypatch):
 )
 def test_fp8_checkpoints_of_other_shapes(options, kept, fused, tmp_path, monkeypatch, on_the_cpu):
     exact = save_fp8(tiny("mixtral", num_local_experts=2, num_hidden_layers=1, **options), tmp_path, kept, fused)
-    tokens, logits, model = generate_with_logits(exact, monkeypatch, by_name(tmp_path), quantize="fp8")
+    with contextlib.nullcontext() if fused else pytest.warns(match=r"experts\.\w+ runs in torch\.float32"):
+        tokens, logits, model = generate_with_logits(exact, monkeypatch, by_name(tmp_path), quantize="fp8")
     assert_near(logits, tokens, exact, torch.float32, "fp8")
     for path, weight in model.weights.items():
         assert torch.equal(
@@ -273,6 +276,11 @@ def test_the_kernels_are_all_found_ahead(scheme, ranks):
     assert launched and kernels_for(part, sizes, H100) == launched
 
 
+def test_mxfp4_needs_experts():
+    with pytest.raises(ValueError, match="'mxfp4', which is for experts, but the model has none"):
+        wl.Engine(tiny(), quantize="mxfp4")
+
+
 def test_every_rank_needs_an_expert():
     with pytest.raises(ValueError, match="3 ranks, but the model's num_local_experts is 2"):
         loaded(tiny("mixtral", num_local_experts=2), 0, 3)
@@ -290,7 +298,9 @@ def on_ranks(count, source=None, **options):
     return run
 
 
-@pytest.mark.parametrize("name, scheme", [("unnormalised", None), ("mixtral", "w8a16"), ("biases", "w8a16")])
+@pytest.mark.parametrize(
+    "name, scheme", [("unnormalised", None), ("mixtral", "w8a16"), ("biases", "w4a16"), ("qwen3_moe", "mxfp4")]
+)
 def test_three_ranks_with_unequal_shares(name, scheme, monkeypatch):
     model = made(name)
     tokens, logits, _ = generate_with_logits(model, monkeypatch, on_ranks(3, quantize=scheme, max_step_tokens=128))
