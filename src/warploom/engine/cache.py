@@ -17,7 +17,7 @@ from warploom.ops.attention.paged import paged_attention
 
 def page_bytes(kv_shapes: Iterable[tuple[int, int]], dtype: torch.dtype) -> int:
     """Of one page's keys and values, in all the layers."""
-    return sum(2 * PAGE_TOKENS * heads * head_dim for heads, head_dim in kv_shapes) * dtype.itemsize
+    return sum(PAGE_TOKENS * heads * (k + v) for heads, k, v, _ in kv_shapes) * dtype.itemsize
 
 
 class PagedBatch(NamedTuple):
@@ -114,7 +114,9 @@ def _completes(chunk: Chunk, index: int, digest: bytes) -> bool:
 class KVCache:
     def __init__(self, kv_shapes: Iterable[tuple[int, int]], pages: int, like: Tensor, prefix_cache: bool = True):
         """kv_shapes: each layer's KV heads and head size. like: has the dtype and the device."""
-        self.layers = [like.new_empty(2, pages, PAGE_TOKENS, *shape).unbind() for shape in kv_shapes]
+        self.layers = [
+            [like.new_empty(pages, PAGE_TOKENS, heads, dim) for dim in dims] for heads, *dims, _ in kv_shapes
+        ]
         self.pool, self.prefix_cache = PagePool(pages), prefix_cache
 
     def fence(

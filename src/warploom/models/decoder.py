@@ -10,7 +10,8 @@ from torch import Tensor
 from warploom.comm.api import Communicator
 from warploom.models.loader import Model
 from warploom.models.shard import Vocabulary
-from warploom.models.spec import Batch, Site, projection
+from warploom.models.spec import Site, projection
+from warploom.models.state import Batch
 
 
 def _soft_cap(logits: Tensor, cap: float) -> Tensor:

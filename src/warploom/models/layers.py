@@ -7,7 +7,8 @@ from typing import Any, cast
 from torch import Tensor
 
 from warploom.models.shard import KvHeads, QueryHeads, Shard
-from warploom.models.spec import Batch, Ffn, KvSpec, Linear, Mixer, Param, RmsNorm, Site, Sublayer, Weights, projection
+from warploom.models.spec import Ffn, Linear, Mixer, Param, RmsNorm, Site, Sublayer, Weights, projection
+from warploom.models.state import Batch, KvSpec
 from warploom.models.weights import blocks
 from warploom.ops.norm.api import Norm
 
@@ -38,7 +39,8 @@ class Attention(Mixer):
             yield Param("sinks", (QueryHeads(heads, heads, self.kv),))
 
     def state_spec(self, shard: Shard) -> KvSpec:
-        return KvSpec(0 if self.shares else len(self.kv.part(shard)) // self.head_dim, self.head_dim)
+        heads = 0 if self.shares else len(self.kv.part(shard)) // self.head_dim
+        return KvSpec(heads, self.head_dim, self.head_dim, self.window)
 
     def project(self, weights: Weights, site: Site) -> Project:
         qkv = projection(weights, *self.qkv)

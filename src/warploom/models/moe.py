@@ -8,7 +8,8 @@ from torch import Tensor
 
 from warploom.models.layers import Mlp
 from warploom.models.shard import Experts, Shard
-from warploom.models.spec import Batch, Ffn, Linear, Param, Sublayer, Weights, projection
+from warploom.models.spec import Ffn, Linear, Param, Sublayer, Weights, projection
+from warploom.models.state import Batch
 from warploom.ops.dispatch import dispatch
 from warploom.ops.linear.api import linear
 from warploom.ops.moe.api import RouteCall, moe

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warploom.models.shard import Shard, Split
 from warploom.models.siblings import together
+from warploom.models.state import Batch, StateSpec
 from warploom.models.weights import blocks
 from warploom.ops.attention.rope import Rope
 from warploom.ops.norm.api import Norm, add_norm
@@ -129,23 +130,6 @@ class RopeSpec:
         return Rope(cos, sin, interleaved=self.interleaved, query_scale=query_scale)
 
 
-class KvSpec(NamedTuple):
-    """What a layer caches for each token, on one rank."""
-
-    kv_heads: int
-    head_dim: int
-
-
-class Batch(Protocol):
-    """The tokens of one forward pass, and the engine's cache of those before them."""
-
-    @property
-    def tokens(self) -> Tensor: ...
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        """Appends k and v to that layer's cache, and attends, with these options of `wl.paged_attention`."""
-
-
 # (x, batch, norm, residual, out): returns `out`, which gets f(norm(x)) + residual. norm and residual may be None.
 Sublayer = Callable[[Tensor, Batch, Norm | None, Tensor | None, Tensor], Tensor]
 
@@ -186,7 +170,7 @@ Embed = Callable[[Tensor, Tensor], Tensor]  # (tokens, out): returns `out`
 class Mixer(Node):
     """The half of a layer that looks at other tokens, through a state that the engine keeps."""
 
-    def state_spec(self, shard: Shard) -> KvSpec:
+    def state_spec(self, shard: Shard) -> StateSpec:
         raise NotImplementedError
 
     def bind(self, weights: Weights, site: Site) -> Sublayer:
@@ -252,6 +236,6 @@ class ModelSpec(Node):
         layers = zip(self.layers, sites, strict=True)
         return embed, [step for layer, site in layers for step in layer.bind(layer.own(weights), site)]
 
-    def state_specs(self, shard: Shard) -> list[KvSpec]:
+    def state_specs(self, shard: Shard) -> list[StateSpec]:
         """One for each layer. Rank 0's are the largest."""
         return [layer.mixer.state_spec(shard) for layer in self.layers]
