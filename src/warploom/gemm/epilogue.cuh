@@ -9,12 +9,13 @@ template <class C, int N> struct EpilogueInputs {
   Program::Operands<N> operands[2];
 
   // What lies past the result's edge is never stored, so any value serves for it.
-  INLINE void read(const Arguments& a, const Segment& segment, const int (&rows)[2], int column) {
+  INLINE void read(const Arguments& a, const WorkTile& tile, const int (&rows)[2], int column) {
+    const Segment& segment = a.segments[tile.segment];
     if (column >= segment.width) return;
     UNROLL for (int part = 0; part < PARTS; part++) {
       const BiasView& bias = segment.biases[part];
       const bool given = Segment::ANY_BIAS && (Segment::EVERY_BIAS || bias.data);
-      if (given) biases[part] = load<N>(bias, bias.data, column, segment.width);
+      if (given) biases[part] = load<N>(bias, row_start(bias, tile.expert), column, segment.width);
       else biases[part] = {};
     }
     UNROLL for (int row = 0; row < 2; row++)
@@ -43,6 +44,7 @@ template <class C> struct EpiloguePrefetch {
   // By one warp.
   static INLINE void biases(const Arguments& a, const WorkTile& tile) {
     UNROLL for (const BiasView& bias : a.segments[tile.segment].biases)
-      if (Segment::ANY_BIAS && bias.data && lane_index() < SPANS) prefetch(bias, 0, column(a, tile, lane_index()));
+      if (Segment::ANY_BIAS && bias.data && lane_index() < SPANS)
+        prefetch(bias, tile.expert, column(a, tile, lane_index()));
   }
 };

@@ -3,7 +3,9 @@
 #include "gemm/policies/persistent.cuh"
 
 template <class C> struct BlockSparse : Persistent<C> {
-  static constexpr bool READS_TABLE = true, EMPTY_TILES = true;
+  static constexpr bool EMPTY_TILES = true;
+
+  static INLINE bool starts_early(const Arguments&, const Block&) { return false; }
 
   // B's columns come longest first. Every other band, counted from the last, takes them backwards, so that lengths
   // change smoothly from unit to unit; and every other round is dealt backwards, which evens them out.

@@ -28,11 +28,11 @@ template <class C, class Output, bool READ_AHEAD> struct DirectStore {
       use(b, piece, origin.row + coord.row, origin.column + coord.column);
     }
   }
-  static INLINE void read(const Arguments& a, const Segment& segment, Coord origin, int first, Inputs& inputs) {
+  static INLINE void read(const Arguments& a, const WorkTile& tile, Coord origin, int first, Inputs& inputs) {
     each_piece(origin, first, [&](int b, int piece, int row, int column) {
       // Past the edge `read` keeps the last inputs live, through the mainloop too, in registers that upcasting needs.
       if (C::B::DEQUANTISES) inputs[b][piece] = {};
-      inputs[b][piece].read(a, segment, {row, row + 1}, column);
+      inputs[b][piece].read(a, tile, {row, row + 1}, column);
     });
   }
   static INLINE void write(const Arguments& a, const WorkTile& tile, int row, int column, const auto& results) {
@@ -48,7 +48,7 @@ template <class C, class Output, bool READ_AHEAD> struct DirectStore {
   }
 
   static INLINE void prepare(const Arguments& a, const WorkTile& tile, Coord origin, Inputs& inputs) {
-    if (READ_AHEAD) return read(a, a.segments[tile.segment], origin, 0, inputs);
+    if (READ_AHEAD) return read(a, tile, origin, 0, inputs);
     const int places = min(tile.end - origin.row, C::Tile::M) * Prefetch::SPANS;
     ROLLED for (int place = threadIdx.x; place < places; place += Consumer::WARPS * LANES)
       Prefetch::span(a, tile, origin.row + place / Prefetch::SPANS, place % Prefetch::SPANS);
@@ -62,7 +62,7 @@ template <class C, class Output, bool READ_AHEAD> struct DirectStore {
   static INLINE void store(const Arguments& a, const auto& acc, const WorkTile& tile, Coord origin, Inputs& inputs) {
     const Segment& segment = a.segments[tile.segment];
     UNROLL for (int first = 0; first < PIECES; first += PIECES_AT_ONCE) {
-      if (!READ_AHEAD) read(a, segment, origin, first, inputs);
+      if (!READ_AHEAD) read(a, tile, origin, first, inputs);
       each_piece(origin, first, [&](int b, int piece, int row, int column) {
         UNROLL for (int i = 0; i < 2; i++) {
           float results[WIDTH];

@@ -6,7 +6,12 @@
 #include "gemm/raster.cuh"
 
 template <class C> struct Grouped : Persistent<C> {
-  static constexpr bool READS_TABLE = true, GROUPED = true;
+  static constexpr bool GROUPED = true;
+
+  // Which weights a block reads is in the table, so `constant_weight` covers that too.
+  static INLINE bool starts_early(const Arguments& a, const Block& block) {
+    return a.constant_weight && block.first_unit < units(a);
+  }
 
   // To the Grid, each row of tiles is a band, and `units` counts those of one row.
   static INLINE int units(const Arguments& a) { return entry(a.row_tiles, 0).x * a.grid.units; }

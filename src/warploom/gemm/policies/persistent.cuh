@@ -5,8 +5,10 @@
 INLINE int4 entry(const int* table, int index) { return reinterpret_cast<const int4*>(table)[index]; }
 
 template <class C> struct Persistent {
-  // A table on the device may be read only once the previous kernel has ended.
-  static constexpr bool READS_TABLE = false, GROUPED = false, EMPTY_TILES = false;
+  static constexpr bool GROUPED = false, EMPTY_TILES = false;
+
+  // Whether the block's first tile can be located before the previous kernel has ended.
+  static INLINE bool starts_early(const Arguments&, const Block&) { return true; }
 
   struct Place { int band, tile_row, across; };
 

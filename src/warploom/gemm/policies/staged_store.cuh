@@ -69,10 +69,10 @@ class StagedStore {
   struct Inputs {
     EpilogueInputs<C, 2> patches[Boxes::PATCHES];
 
-    INLINE void read(const Arguments& a, const Segment& segment, Coord origin) {
+    INLINE void read(const Arguments& a, const WorkTile& tile, Coord origin) {
       const int row = origin.row + patch_row();
       UNROLL for (int i = 0; i < Boxes::PATCHES; i++)
-        patches[i].read(a, segment, {row, row + PATCH_HALF}, origin.column + patch_column() + i * PATCH_COLUMNS);
+        patches[i].read(a, tile, {row, row + PATCH_HALF}, origin.column + patch_column() + i * PATCH_COLUMNS);
     }
   };
 
@@ -95,7 +95,7 @@ class StagedStore {
   }
   // Under its last MMAs.
   static INLINE void read_ahead(const Arguments& a, const WorkTile& tile, Coord first, Inputs& inputs) {
-    if (READ_AHEAD) inputs.read(a, a.segments[tile.segment], first);
+    if (READ_AHEAD) inputs.read(a, tile, first);
   }
   // After it.
   static INLINE void wait() {
@@ -104,15 +104,14 @@ class StagedStore {
 
   // With READ_AHEAD, `inputs` holds the first box's, and each next box's are in flight while this one is computed.
   INLINE void store(const Arguments& a, const auto& acc, const WorkTile& tile, Coord first, Inputs& inputs) {
-    const Segment& segment = a.segments[tile.segment];
 #pragma unroll UNROLLING
     for (int box = 0; box < Boxes::COUNT; box++) {
       if (GROUPED && Boxes::origin(first, box).row >= tile.end) break;
       // Past the edge `read` keeps the last box's inputs live, in registers that FP8's widest tiles cannot spare.
       if (C::Mma::PROMOTED && !READ_AHEAD) inputs = {};
-      if (!READ_AHEAD) inputs.read(a, segment, Boxes::origin(first, box));
+      if (!READ_AHEAD) inputs.read(a, tile, Boxes::origin(first, box));
       const Inputs current = inputs;
-      if (READ_AHEAD && box + 1 < Boxes::COUNT) inputs.read(a, segment, Boxes::origin(first, box + 1));
+      if (READ_AHEAD && box + 1 < Boxes::COUNT) inputs.read(a, tile, Boxes::origin(first, box + 1));
       float picked[PARTS][VALUES], results[VALUES];
       // Uninitialised, ptxas keeps them live throughout, in registers that the scales and partial sums need.
       if (C::A::SCALED || CHANNELS) UNROLL for (auto& part : picked) UNROLL for (float& sum : part) sum = 0;

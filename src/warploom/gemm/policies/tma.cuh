@@ -69,9 +69,10 @@ template <class C, bool MULTICAST> struct Tma {
       stage.expect(first.omitted_bytes);
       B::load(first, stage, i, first.b_route());
     }
-    ROLLED for (int i = loaded; i < min(block.k_tiles, a.prefetch_k_tiles); i++)
-      if (first.b_edge != Edge::OUTSIDE)
-        B::each_box(first, i, [&](const auto& box, u32) { box.prefetch(first.b_policy); });
+    if constexpr (!C::Schedule::GROUPED)
+      ROLLED for (int i = loaded; i < min(block.k_tiles, a.prefetch_k_tiles); i++)
+        if (first.b_edge != Edge::OUTSIDE)
+          B::each_box(first, i, [&](const auto& box, u32) { box.prefetch(first.b_policy); });
     wait_for_previous_kernel();
     ROLLED for (int i = 0; i < loaded; i++) first.load_a(stages.revisit(i), first.k_tile(i), first.a_route());
     return loaded;
@@ -81,8 +82,8 @@ template <class C, bool MULTICAST> struct Tma {
     if (!Producer::elect()) return;
     StageWriter stages(pipe);
     int loaded = 0;
-    if constexpr (C::Schedule::READS_TABLE) wait_for_previous_kernel();
-    else loaded = start_early(a, block, stages);
+    if (C::Schedule::starts_early(a, block)) loaded = start_early(a, block, stages);
+    else wait_for_previous_kernel();
     const int units = C::Schedule::units(a);
     ROLLED for (int unit = block.first_unit; unit < units; unit += block.unit_stride, loaded = 0) {
       const Load load(a, block, unit);
