@@ -22,6 +22,7 @@ from warploom.gemm.policies.operand_b import LONGEST_EXACT
 from warploom.gemm.problem import most_row_tiles
 from warploom.gemm.tiles import pipeline_of
 from warploom.ops.linear.plan import describe_problem, plan_tiling, record_calls
+from warploom.ops.moe.gate import Gate
 from warploom.ops.moe.plan import grouped_problem
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import dry_run
@@ -184,7 +185,7 @@ def test_any_two_kinds_of_experts_share_a_height_in_clusters_that_fit(target):
         dtype = policy_of(experts).activations
         x, row_scales = Layout.dense(0, (rows, 256), dtype or torch.bfloat16), Layout.dense(3, (rows,), torch.float32)
         out = Layout.dense(4, (rows, 512 // (1 + gated)), torch.bfloat16)
-        return grouped_problem(x, dtype and row_scales, experts, out, "silu" if gated else None)
+        return grouped_problem(x, dtype and row_scales, experts, out, Gate("silu").program() if gated else None)
 
     kinds = "dense", "dense transposed", "dense gathered", "w8a16", "w8a8", "fp8", "fp8 with block scales", "mxfp4"
     assert problem(kinds[1], 1, True).b.transposed and not problem(kinds[2], 1, True).b.by_tma

@@ -36,6 +36,14 @@ def layer(device, tokens, count=8, top_k=2, hidden=256, inner=128, scheme="dense
     }
 
 
+def as_gpt_oss(call):
+    """The options of its experts, with a limit that binds."""
+    x, (count, hidden, inner) = call["x"], call["down"].shape
+    biases = {"gate_up_bias": (count, 2 * inner), "down_bias": (count, hidden)}
+    options = {name: normal(x.device.type, *shape, dtype=x.dtype) for name, shape in biases.items()}
+    return call | options | {"alpha": 1.702, "limit": 1.5, "up_offset": 1.0, "interleaved": True}
+
+
 def _product(weight, dtype, own):
     """(rows, expert) -> rows @ weight[expert].T in `dtype`, of operands that are as the scheme rounds them."""
     scheme = getattr(weight, "scheme", "dense")
@@ -53,17 +61,24 @@ def _product(weight, dtype, own):
     return multiply
 
 
-def stock_moe(dtype, x, gate_up, down, ids, weights, activation="silu"):
+def stock_moe(dtype, x, gate_up, down, ids, weights, activation="silu", **more):
+    alpha, limit, offset = more.get("alpha", 1), more.get("limit", torch.inf), more.get("up_offset", 0)
+    biases = [more[name].to(dtype) if name in more else [0] * down.shape[0] for name in ("gate_up_bias", "down_bias")]
     first, second = _product(gate_up, dtype, x.dtype), _product(down, dtype, x.dtype)
     rows, ids, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (x, ids, weights))
     out = rows.new_zeros(*ids.shape, x.shape[-1], dtype=dtype)
     for expert in set(ids.unique().tolist()) & set(range(down.shape[0])):
         tokens, choices = torch.where(ids == expert)
-        gate, up = first(rows[tokens], expert).chunk(2, -1)
-        out[tokens, choices] = second(ACTIVATIONS[activation](gate) * up, expert) * weights[tokens, choices, None].to(
-            dtype
-        )
-    return out.sum(1).view(x.shape)
+        sums = first(rows[tokens], expert) + biases[0][expert]
+        gate, up = sums.unflatten(1, (-1, 2)).unbind(2) if more.get("interleaved") else sums.chunk(2, -1)
+        middle = ACTIVATIONS[activation](alpha * gate.clamp(max=limit)) / alpha * (up.clamp(-limit, limit) + offset)
+        out[tokens, choices] = (second(middle, expert) + biases[1][expert]) * weights[tokens, choices, None].to(dtype)
+    total = out.sum(1).view(x.shape)
+    if "shared" in more:
+        gate, up = F.linear(x.to(dtype), more["shared"][0].to(dtype)).chunk(2, -1)
+        share = F.linear(x.to(dtype), more["shared_gate"].to(dtype)).sigmoid() if "shared_gate" in more else 1
+        total = total + share * F.linear(ACTIVATIONS[activation](gate) * up, more["shared"][1].to(dtype))
+    return total + more["residual"].to(dtype) if "residual" in more else total
 
 
 def stock_grouped(dtype, x, weight, ends):

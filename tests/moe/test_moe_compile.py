@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,11 @@ from warploom.bench.suite import Random
 from warploom.bench.suites import moe as suite
 from warploom.formats.api import unwrap
 from warploom.formats.packed import flatten
+from warploom.ops.dispatch import dispatch
 from warploom.ops.moe import kernels
+from warploom.ops.moe.api import MoeCall, RoutedCall
+from warploom.ops.moe.gate import Gate
+from warploom.ops.moe.routing import Routing
 from warploom.runtime.compiler import compile_kernel
 from warploom.runtime.layout import Layout
 from warploom.runtime.plan import dry_run
@@ -62,10 +67,10 @@ def test_opcheck(device):
     call, ends = layer(device, 3), torch.arange(8, device=device) // 2
     call, packed = {name: tensor.clone() for name, tensor in call.items()}, wl.quantize(call["gate_up"], "w8a16")
     x, gate_up, down, ids, weights = call.values()
-    wl.route, wl.moe  # noqa: B018 (an operator is registered when its name is first used)
+    mixture = MoeCall(x, None, Gate("silu", limit=1.0), gate_up, down, None, None, x, None, None, ids, weights)
     for operator, arguments in [
         (torch.ops.warploom.route, (call["x"][:, :8].clone(), 2, True, "sigmoid", x[0, :8].clone(), 4, 2, 2, 2.5)),
-        (torch.ops.warploom.moe, (x, *flatten([gate_up]), *flatten([down]), ids, weights, "silu")),
+        (torch.ops.warploom.moe, mixture.flatten()),
         (torch.ops.warploom.grouped_linear, (x, *flatten([unwrap(packed)]), ends)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
@@ -112,6 +117,14 @@ def test_a_layers_kernels_are_clean(scheme, tokens):
     assert_clean(lambda: wl.moe(*meta_layer(tokens, scheme)), every_size=False)
 
 
+@pytest.mark.parametrize(("scheme", "tokens"), [("mxfp4", 1), ("dense", 4096)])
+def test_gpt_oss_kernels_are_clean(scheme, tokens):
+    x, gate_up, down, *_ = meta_layer(tokens, scheme, 32, 4, 2880, 2880)
+    experts = Gate("silu", 1.702, 7.0, 1.0, True), unwrap(gate_up), unwrap(down), empty(32, 5760), empty(32, 2880)
+    choice = empty(tokens, 32, dtype=torch.float32), Routing(4), wl.Norm.rms(empty(2880), 1e-5)
+    assert_clean(lambda: dispatch(RoutedCall(x, None, *experts, x, None, None, *choice)), every_size=False)
+
+
 def test_the_small_kernels_are_clean():
     def dense(*shape, dtype=torch.int32):
         return Layout.dense(0, shape, dtype)
@@ -120,10 +133,11 @@ def test_the_small_kernels_are_clean():
     launches = [kernels.arrange(swapped, 8, 64, dense(9, 4), dense(48), H100)]
     for index, dtype, size in (torch.int32, torch.float16, 77), (torch.int64, torch.bfloat16, 1024):
         rows, ids, weights = dense(9, size, dtype=dtype), dense(9, 8, dtype=index), dense(9, 8, dtype=torch.float32)
+        added = SimpleNamespace(residual=rows, shared=rows, shared_logits=weights)
         launches += [
             kernels.arrange(ids, size, 64, dense(9, 4), dense(72), H100),
             kernels.arrange_groups(dense(size, dtype=index), 64, dense(9, 4), rows, H100),
-            kernels.combine(rows, dense(72), weights, rows, H100),
+            kernels.combine(added, rows, dense(72), weights, rows, H100),
         ]
     for options in {}, {"renormalize": False}, {"score": "sigmoid", "bias": empty(256), "groups": 8, "group_top": 2}:
         assert_clean(partial(wl.route, empty(9, 256), 8, **options))

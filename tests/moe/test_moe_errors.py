@@ -25,6 +25,15 @@ MOE = [
     ("weights", lambda w: w[:, :1], ValueError, r"weights has shape \[3, 1\], but must be \[3, 2\]"),
     ("activation", lambda _: "swish", ValueError, "activation is 'swish', but must be one of relu"),
     ("activation", lambda _: ["silu"], ValueError, r"activation is \['silu'\]"),
+    ("alpha", lambda _: 0.0, ValueError, "alpha is 0.0, but must be above 0"),
+    ("limit", lambda _: "7", TypeError, "limit must be a number, not str"),
+    ("up_offset", lambda _: [1], TypeError, "up_offset must be a number, not list"),
+    ("interleaved", lambda _: "no", TypeError, "interleaved must be True or False"),
+    ("gate_up_bias", lambda _: 1.0, TypeError, "gate_up_bias must be a tensor, not float"),
+    ("down_bias", lambda _: torch.zeros(8, 64, device="meta"), ValueError, "down_bias is on meta"),
+    ("residual", lambda _: torch.zeros(3, 64), TypeError, "residual has dtype torch.float32"),
+    ("shared", lambda _: torch.zeros(3, 64), TypeError, "shared must be a pair of gate_up and down, not Tensor"),
+    ("shared_gate", lambda _: torch.zeros(1, 64), TypeError, "shared must be a pair .* not NoneType"),
 ]
 GROUPED = [
     ("x", lambda x: x[None], ValueError, r"x has shape \[1, 3, 64\], but must be \[rows, K\]"),
@@ -41,6 +50,13 @@ ROUTE = [
     ("top_k", lambda _: 2.0, TypeError, "top_k must be a whole number, not float"),
     ("top_k", lambda _: True, TypeError, "not bool"),
     ("renormalize", lambda _: "no", TypeError, "renormalize must be True or False"),
+    ("score", lambda _: "tanh", ValueError, "score is 'tanh', but must be one of softmax, sigmoid"),
+    ("bias", lambda _: torch.zeros(64, device="meta"), ValueError, "bias is on meta, but logits is on"),
+    ("groups", lambda _: 5, ValueError, "groups is 5, but must divide logits' 64 experts"),
+    ("groups", lambda _: 64, ValueError, "top_k is 2, but must be from 1 to the top groups' 1 experts"),
+    ("top_groups", lambda _: 2, ValueError, "top_groups is 2, but must be from 1 to the 1 groups"),
+    ("group_top", lambda _: 65, ValueError, "group_top is 65, but must be from 1 to a group's 64 experts"),
+    ("scale", lambda _: "2", TypeError, "scale must be a number, not str"),
 ]
 
 
@@ -63,6 +79,22 @@ def test_a_bad_argument_is_named(device, operator, name, spoil, error, message):
     bad, before = call | {name: spoil(call.get(name))}, wl.stats()
     with pytest.raises(error, match=message):
         getattr(wl, operator)(**bad)
+    assert wl.stats() == before
+
+
+def test_arguments_that_do_not_fit_the_others(device):
+    call = layer(device, 3, hidden=64, inner=16)
+    x, gate_up, down, before = call["x"], call["gate_up"], call["down"], wl.stats()
+    for more, message in [
+        ({"out": down[0, :12].view(3, 64)}, "out overlaps down"),
+        ({"out": x[1:]}, r"out has shape \[2, 64\], but must be \[3, 64\]"),
+        ({"gate_up_bias": down[:, 0]}, r"gate_up_bias has shape \[8, 16\], but must be \[8, 32\]"),
+        ({"shared": (gate_up[0, 1:], down[0])}, r"shared's gate_up has shape \[31, 64\], but must be \[32, 64\]"),
+        ({"shared": (gate_up[0], down[0]), "shared_gate": x[0]}, r"shared_gate has shape \[64\]"),
+        ({"shared": (gate_up[0], down[0]), "down": down[1:]}, "down has shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            wl.moe(**call | more)
     assert wl.stats() == before
 
 

@@ -60,6 +60,38 @@ def test_a_nan_spoils_only_its_own_row_and_no_id(device):
     assert 5 not in ids[2] and ids[4, 0] == 9
 
 
+@pytest.mark.parametrize(
+    ("experts", "top_k", "score", "biased", "groups", "renormalize"),
+    [(256, 8, "sigmoid", True, (8, 4, 2), True), (160, 6, "softmax", False, (8, 3, 1), False),
+     (33, 5, "sigmoid", False, (1, 1, 2), False), (12, 6, "softmax", True, (4, 2, 3), True)],
+    ids=str,
+)  # fmt: skip
+def test_scores_biases_and_groups(device, experts, top_k, score, biased, groups, renormalize):
+    """The biases are below zero, so a group that is left out must rank below that."""
+    torch.manual_seed(0)
+    logits, bias = torch.randn(37, experts), torch.rand(experts) / 8 - 2 if biased else torch.zeros(experts)
+    options = dict(zip(("groups", "top_groups", "group_top"), groups, strict=True), renormalize=renormalize)
+    given = place(bias.to(device)) if biased else None
+    ids, weights = wl.route(place(logits.to(device)), top_k, score=score, bias=given, scale=2.5, **options)
+    scores = logits.double().sigmoid() if score == "sigmoid" else logits.double().softmax(-1)
+    size = experts // groups[0]
+    for row, found in zip((scores + bias).tolist(), ids.tolist(), strict=True):
+        merits = [sum(sorted(row[first : first + size])[-groups[2] :]) for first in range(0, experts, size)]
+        allowed = [expert for expert in range(experts) if merits[expert // size] >= sorted(merits)[-groups[1]]]
+        assert found == sorted(allowed, key=lambda expert: -row[expert])[:top_k]
+    exact = scores.gather(-1, ids.cpu())
+    exact = exact / exact.sum(-1, keepdim=True) if renormalize else exact
+    torch.testing.assert_close(weights.cpu(), 2.5 * exact.float(), rtol=1e-5, atol=1e-9)
+
+
+def test_sigmoids_that_are_nan_or_zero(device):
+    logits, bias = normal(device, 3, 256), normal(device, 256, dtype=torch.float32)
+    logits[0], logits[1, 200], logits[2] = math.nan, math.nan, -math.inf
+    ids, weights = wl.route(logits, 8, score="sigmoid", bias=bias, groups=8, top_groups=4, group_top=2)
+    assert all(len(set(row) & set(range(256))) == 8 for row in ids.tolist())
+    assert weights[:2].isnan().all() and not weights[2].any()
+
+
 def test_no_tokens(device):
     before = wl.stats()
     ids, weights = wl.route(torch.empty(0, 8, dtype=BF, device=device), 2)

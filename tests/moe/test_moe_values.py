@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from attention.attention_inputs import BF, FAR, HALF, LAYOUTS, indices, normal, place
-from moe_oracle import FP8, SCHEMES, check_grouped, check_moe, experts, layer
+from moe_oracle import FP8, SCHEMES, as_gpt_oss, check_grouped, check_moe, experts, layer
 from traps import ON_GPU, WITH_JIT_TRACE, poisoned
 
 import warploom as wl
@@ -35,6 +35,38 @@ def test_a_trace_follows_other_experts_than_its_examples():
 
     traced = torch.jit.trace(mixture, torch.zeros_like(call["ids"]))
     torch.testing.assert_close(traced(call["ids"]), mixture(call["ids"]))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tokens", "hidden", "inner", "interleaved"),
+    [("dense", 7, 77, 45, True), ("dense", 700, 328, 200, False), ("mxfp4", 7, 320, 96, True),
+     ("fp8", 7, 256, 128, False)],
+)  # fmt: skip
+def test_biases_and_a_clamped_gate(device, scheme, tokens, hidden, inner, interleaved):
+    call = as_gpt_oss(layer(device, tokens, hidden=hidden, inner=inner, scheme=scheme))
+    check_moe(**call | {"interleaved": interleaved})
+
+
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_experts_as_gpt_oss_stores_them(device, tokens):
+    call = as_gpt_oss(layer(device, tokens))
+    check_moe(**call | {name: call[name].mT.contiguous().mT for name in ("gate_up", "down")})
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_shared_expert_and_a_residual(device, gated):
+    call = layer(device, 7) | {"residual": normal(device, 7, 256)}
+    call["shared"] = experts(device, 1, 128, 256)[0], experts(device, 1, 256, 64)[0]
+    call["ids"][2] = -1
+    check_moe(**call, **{"shared_gate": normal(device, 1, 256, scale=0.1)} if gated else {})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_out_may_be_x_and_the_residual(device, layout):
+    call = layer(device, 6)
+    call |= {name: call[name].view(2, 3, -1) for name in ("x", "ids", "weights")}
+    expected, x = check_moe(**call, residual=call["x"]), place(call["x"], layout)
+    assert wl.moe(**call | {"x": x}, residual=x, out=x) is x and torch.equal(x, expected)
 
 
 def test_the_two_products_may_differ_in_scheme(device):

@@ -27,7 +27,7 @@ for name in "LSTM", "attention", "conv2d", "gated_delta_net", "moe", "paged_atte
 
 
 def declarations(base=Call):
-    return [each for cls in base.__subclasses__() for each in (cls, *declarations(cls))]
+    return [each for cls in base.__subclasses__() for each in (cls, *declarations(cls)) if hasattr(each, "overload")]
 
 
 EVERY = pytest.mark.parametrize("cls", declarations(), ids=lambda cls: cls.__name__)

@@ -20,6 +20,7 @@ from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.ops import gradients
 from warploom.ops.aliasing import check_distinct_elements
 from warploom.ops.moe.api import MoeCall
+from warploom.ops.moe.gate import Gate
 from warploom.ops.norm.api import Norm
 from warploom.runtime.checks import check_shape, choice, timeout_seconds, whole
 from warploom.runtime.counters import counters, fall_back
@@ -220,7 +221,8 @@ class Communicator:
         capacity: at least any rank's number of tokens, and the same on all. By default, this rank's number.
         """
         self._check()
-        return parallel_moe(MoeCall(x, unwrap(gate_up), unwrap(down), ids, weights, activation), self, capacity)
+        call = MoeCall(x, None, Gate(activation), unwrap(gate_up), unwrap(down), *[None] * 5, ids, weights)
+        return parallel_moe(call, self, capacity)
 
     @_untraced
     def check(self) -> None:

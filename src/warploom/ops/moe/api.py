@@ -1,6 +1,8 @@
 """`wl.route`, `wl.grouped_linear` and `wl.moe`: choosing experts, and GEMMs in which each row meets its own."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,12 +10,17 @@ from torch import Tensor
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.formats.format import ROWS
 from warploom.formats.packed import PackedWeight, Weight, check_weight, format_of
+from warploom.ops.aliasing import overlap, same_elements
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fallback import KERNEL_DTYPES, all_plain
+from warploom.ops.fields import Eager, Mutable
+from warploom.ops.linear.api import linear
 from warploom.ops.moe import kernels, reference
-from warploom.ops.moe.plan import grouped_stages, moe_stages
+from warploom.ops.moe.gate import Gate
+from warploom.ops.moe.plan import Stages, grouped_stages, moe_stages, routed_stages
 from warploom.ops.moe.routing import Routing
+from warploom.ops.norm.api import Norm, normalise
 from warploom.ops.op import op
 from warploom.pipeline.registers import LANES
 from warploom.runtime import checks
@@ -74,10 +81,22 @@ def moe(
     weights: Tensor,
     *,
     activation: str = "silu",
+    alpha: float | None = None,
+    limit: float | None = None,
+    up_offset: float | None = None,
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    shared: tuple[Weight | QuantizedWeight, Weight | QuantizedWeight] | None = None,
+    shared_gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """A layer of gated experts. For each token, in fp32 and in the order of its ids, the sum of
+    """A layer of gated experts. For each token, in fp32, the residual plus the shared expert plus, for each of its ids,
 
-        weights[j] * linear(linear(x, gate_up[ids[j]], activation=activation, gated=True), down[ids[j]])
+        gate, up = halves of x @ gate_up[id].T + gate_up_bias[id]
+        middle = act(alpha * min(gate, limit)) / alpha * (clamp(up, -limit, limit) + up_offset)
+        weight * (middle @ down[id].T + down_bias[id])
 
     x: [..., H], with any strides.
     gate_up, down: [experts, 2 * I, H] with the gate's rows first, and [experts, H, I]. Either may be quantised.
@@ -85,14 +104,51 @@ def moe(
         CPU and makes its token NaN on a GPU, unless its weight is zero.
     weights: [..., top_k], of x's dtype or fp32.
     activation: "relu", "gelu", "gelu_tanh" or "silu".
+    alpha, limit, up_offset: each does nothing by default. gpt-oss has 1.702, 7 and 1.
+    interleaved: the even rows of gate_up are the gate's, and the odd ones the other half's.
+    gate_up_bias, down_bias: [experts, 2 * I] and [experts, H], of x's dtype or fp32.
+    shared: gate_up [2 * J, H] and down [H, J] of an expert that every token meets. Its gate is a plain `activation`.
+    shared_gate: [1, H]. That expert's weight is then sigmoid(x @ shared_gate.T), and not 1.
+    residual: of x's shape and dtype.
+    out: where to write. It may be exactly x or `residual`, and must overlap no other input.
     """
-    return dispatch(MoeCall(x, unwrap(gate_up), unwrap(down), ids, weights, activation))
+    gate = Gate(activation, alpha, limit, up_offset, interleaved)
+    experts = unwrap(gate_up), unwrap(down), gate_up_bias, down_bias
+    call = MoeCall(x, out, gate, *experts, residual, None, None, ids, weights)
+    if shared is not None or shared_gate is not None:
+        call.check()
+        first, second = _checked_shared(x, shared, shared_gate)
+        call.shared = linear(linear(x, first, activation=activation, gated=True), second)
+        if shared_gate is not None:
+            call.shared_logits = linear(x, shared_gate, out_dtype=exact_dtype(x.dtype))
+    return dispatch(call)
+
+
+def _checked_shared(x: Tensor, shared: Any, gate: Tensor | None) -> tuple[Weight, Weight]:
+    if not isinstance(shared, tuple | list) or len(shared) != 2:
+        raise TypeError(f"shared must be a pair of gate_up and down, not {type(shared).__name__}")
+    gate_up, down = map(unwrap, shared)
+    check_weight("shared's gate_up", gate_up, x)
+    check_weight("shared's down", down, x)
+    checks.check_axes("shared's down", down, "H", "J")
+    check_shape("shared's down", down, (x.shape[-1], down.shape[1]), "x's H, and then J")
+    check_shape("shared's gate_up", gate_up, (2 * down.shape[1], x.shape[-1]), "2 * J, and then x's H")
+    if gate is not None:
+        check_tensor("shared_gate", gate, (x.dtype,), x.device)
+        check_shape("shared_gate", gate, (1, x.shape[-1]), "one row of x's H")
+    return gate_up, down
 
 
 def _fallback_reason(name: str, weight: Weight) -> str | None:
     if isinstance(weight, PackedWeight) and all_plain(weight.parts) and all(weight.shape) and not weight.addressable:
         return f"{name} is not laid out as a QuantizedWeight keeps it"
     return kernels.experts_fallback_reason(weight.shape[0])
+
+
+def _routing_fallback_reason(logits: Tensor, routing: Routing) -> str | None:
+    if routing.top_groups < routing.groups > LANES:
+        return f"there are {routing.groups} groups, and the kernel takes up to {LANES}"
+    return kernels.experts_fallback_reason(logits.shape[-1])
 
 
 @op("route", results=2)
@@ -111,14 +167,12 @@ class RouteCall(Call):
         checks.check_matrix_extents("logits", self.logits)
 
     def fallback_reason(self) -> str | None:
-        if self.routing.top_groups < self.routing.groups > LANES:
-            return f"there are {self.routing.groups} groups, and the kernel takes up to {LANES}"
-        return kernels.experts_fallback_reason(self.logits.shape[-1])
+        return _routing_fallback_reason(self.logits, self.routing)
 
     def plan(self, target: Target) -> Plan:
         layouts, (shape, dtype), slot = self.layouts(), self.result(), len(self.tensors())
         ids, weights = Layout.dense(slot, shape, torch.int64), Layout.dense(slot + 1, shape, dtype)
-        return Plan((kernels.route(layouts.logits, layouts.routing, ids, weights),))
+        return Plan((kernels.route(layouts.logits, layouts.routing, range(self.logits.shape[-1]), ids, weights),))
 
     def result(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (*self.logits.shape[:-1], self.routing.top_k), exact_dtype(self.logits.dtype)
@@ -176,18 +230,24 @@ class GroupedCall(Call):
         return grouped_stages(self, target).every_kernel()
 
 
-@op("moe")
-class MoeCall(Call):
+@dataclass(eq=False)
+class _ExpertsCall(Call):
+    """All of a mixture but the choice of experts."""
+
     x: Tensor
+    out: Eager[Mutable[Tensor | None]]  # a graph copies the result there
+    gate: Gate
     gate_up: Weight
     down: Weight
-    ids: Tensor
-    weights: Tensor
-    activation: str
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    residual: Tensor | None
+    shared: Tensor | None  # the shared expert's result
+    shared_logits: Tensor | None  # [..., 1]
 
     def check(self) -> None:
-        x, ids = self.x, self.ids
-        checks.choice("activation", self.activation, checks.ACTIVATIONS)
+        x = self.x
+        self.gate.check()
         check_tensor("x", x, FLOATS)
         checks.check_axes("x", x, "...", "H")
         check_weight("gate_up", self.gate_up, x)
@@ -200,6 +260,64 @@ class MoeCall(Call):
             wanted = f"[experts, 2 * I, {hidden}] to match x{hint}"
             raise ValueError(f"gate_up has shape {[experts, rows, columns]}, but must be {wanted}")
         check_shape("down", self.down, (experts, hidden, rows // 2), "gate_up's experts, H and I")
+        for name, shape, dtypes, meaning in (
+            ("gate_up_bias", (experts, rows), (x.dtype, torch.float32), "one value for each row of gate_up"),
+            ("down_bias", (experts, hidden), (x.dtype, torch.float32), "one value for each row of down"),
+            ("residual", x.shape, (x.dtype,), "that of x"),
+            ("out", x.shape, (x.dtype,), "that of x"),
+        ):
+            if (tensor := getattr(self, name)) is not None:
+                check_tensor(name, tensor, dtypes, x.device)
+                check_shape(name, tensor, shape, meaning)
+        if self.down_bias is not None and not rows:
+            raise ValueError("down_bias is given, but the experts have an I of 0")
+
+    def check_limits(self) -> None:
+        checks.check_matrix_extents("x", self.x)
+        checks.check_matrix_extents("gate_up", self.gate_up)
+        checks.check_matrix_extents("down", self.down)
+
+    def check_overlap(self, written: int, other: int) -> None:
+        (out, tensor), name = (self.tensors()[slot] for slot in (written, other)), self.names()[other]
+        if overlap(out, tensor) and not (name in ("x", "residual") and same_elements(out, tensor)):
+            raise ValueError(f"out overlaps {name}; it may share memory only by being exactly x or residual")
+
+    def fallback_reason(self) -> str | None:
+        inner, format = self.down.shape[2], format_of(self.gate_up)
+        if format and not self.gate.interleaved and not format.can_narrow(ROWS, inner):
+            needed = f"the kernels need a multiple of {format.granularity[ROWS]}"
+            return f"gate_up is {format.name} and has an I of {inner}, and {needed}"
+        return _fallback_reason("gate_up", self.gate_up) or _fallback_reason("down", self.down)
+
+    def stages(self, target: Target) -> Stages:
+        raise NotImplementedError
+
+    def plan(self, target: Target) -> Plan:
+        return self.stages(target).plan()
+
+    def every_kernel(self, target: Target) -> Iterator[Kernel]:
+        return self.stages(target).every_kernel()
+
+    def empty(self) -> Tensor:
+        return super().empty() if self.out is None else self.out
+
+    def launch(self, runner: Runner, addresses: list[int]) -> Tensor:
+        return runner.run(addresses, self.numbers() if runner.takes_numbers else (), self.out)
+
+    def trace(self) -> Tensor:
+        return super().trace() if self.out is None else self.out.copy_(super().trace())
+
+
+@op("moe")
+class MoeCall(_ExpertsCall):
+    ids: Tensor
+    weights: Tensor
+
+    stages = moe_stages
+
+    def check(self) -> None:
+        super().check()
+        x, ids = self.x, self.ids
         check_tensor("ids", ids, INDICES, x.device)
         if ids.dim() != x.dim() or ids.shape[:-1] != x.shape[:-1]:
             raise ValueError(f"ids has shape {list(ids.shape)}, but must be x's {list(x.shape[:-1])} and then top_k")
@@ -207,23 +325,32 @@ class MoeCall(Call):
         check_shape("weights", self.weights, ids.shape, "that of ids")
 
     def check_limits(self) -> None:
-        checks.check_matrix_extents("x", self.x)
+        super().check_limits()
         checks.check_extent("ids", self.ids.numel(), "elements")
-        checks.check_matrix_extents("gate_up", self.gate_up)
-        checks.check_matrix_extents("down", self.down)
-
-    def fallback_reason(self) -> str | None:
-        inner, format = self.down.shape[2], format_of(self.gate_up)
-        if format and not format.can_narrow(ROWS, inner):
-            needed = f"the kernels need a multiple of {format.granularity[ROWS]}"
-            return f"gate_up is {format.name} and has an I of {inner}, and {needed}"
-        return _fallback_reason("gate_up", self.gate_up) or _fallback_reason("down", self.down)
 
     def reference(self) -> Tensor:
-        return reference.moe(self.x, self.gate_up, self.down, self.ids, self.weights, self.activation)
+        return reference.moe(self, self.x, self.ids, self.weights)
 
-    def plan(self, target: Target) -> Plan:
-        return moe_stages(self, target).plan()
 
-    def every_kernel(self, target: Target) -> Iterator[Kernel]:
-        return moe_stages(self, target).every_kernel()
+@op("routed_moe")
+class RoutedCall(_ExpertsCall):
+    """The engine's: `wl.moe` of `norm(x)`, by `wl.route` of the logits. A selection bias is read early."""
+
+    logits: Tensor
+    routing: Routing
+    norm: Norm | None = None
+    first: int = 0  # the expert with which gate_up and down begin. Those that they lack add nothing.
+
+    operator, stages = "moe", routed_stages
+
+    def check(self) -> None:
+        super().check()
+        self.routing.check(self.logits.shape[-1], self.logits.dtype, self.logits.device)
+
+    def fallback_reason(self) -> str | None:
+        return super().fallback_reason() or _routing_fallback_reason(self.logits, self.routing)
+
+    def reference(self) -> Tensor:
+        ids, weights = reference.route(self.logits, self.routing)
+        ids = (ids - self.first).masked_fill(ids >= self.first + self.down.shape[0], -1)
+        return reference.moe(self, normalise(self.x, self.norm) if self.norm else self.x, ids, weights)

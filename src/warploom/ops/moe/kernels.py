@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import torch
+
+from warploom.formats.packed import parts_of
+from warploom.gemm.program import Program
 from warploom.ops.moe.routing import LEAST_TOTAL
+from warploom.ops.norm.plan import MAX_ROW_WARPS, norm_layout, row_arguments
 from warploom.pipeline.registers import LANES
-from warploom.runtime.arguments import Address, Long, Record, view
+from warploom.runtime.arguments import Address, Long, Number, Record, TensorMap, view
 from warploom.runtime.integers import ceil_div
-from warploom.runtime.layout import VECTOR, Layout
+from warploom.runtime.layout import VECTOR, VECTOR_BYTES, Layout
 from warploom.runtime.plan import Constants, Launch, assemble
 from warploom.runtime.target import Target
 
@@ -15,6 +20,9 @@ ROUTING_WARPS = 4
 PAIRS_IN_FLIGHT, MOST_SORTING_BLOCKS = 4, 8
 ZEROED_BYTES = 1 << 16  # of the result, for each block that may have to clear it
 COMBINING_THREADS, ROWS_IN_FLIGHT = 128, 8
+GATING_THREADS = 256
+# What the memory delivers between the choice of experts and the first GEMM's own loads, and the least for one row.
+PREFETCHED_BYTES, LEAST_PREFETCH = 6 << 20, 256
 _NO_ROW: Constants = {"SKIPPED": -1, "UNKNOWN": -2}  # the place of a pair whose id is negative, or past the last expert
 
 
@@ -26,9 +34,10 @@ def _whole_warps(threads: int) -> int:
     return min(MOST_THREADS, max(1, ceil_div(threads, LANES)) * LANES)
 
 
-def _routing(routing: Any, experts: int) -> Record:
-    """For routing.cuh, from the layouts of a Routing."""
-    return Record(
+def _routing(logits: Layout, routing: Any, held: range) -> dict[str, Any]:
+    """The fields that routing.cuh reads, from the layouts of a Routing."""
+    experts = logits.shape[-1]
+    record = Record(
         "Routing",
         EXPERTS_A_LANE=ceil_div(experts, LANES),
         SIGMOID=routing.score == "sigmoid",
@@ -42,19 +51,21 @@ def _routing(routing: Any, experts: int) -> Record:
         group_top=routing.group_top,
         scale=routing.scale,
         least_total=LEAST_TOTAL,
+        first_held=held.start,
+        held=len(held),
     )
+    return {"logits": view("Logits", logits, general=True), "routing": record}
 
 
-def route(logits: Layout, routing: Any, ids: Layout, weights: Layout) -> Launch:
+def route(logits: Layout, routing: Any, held: range, ids: Layout, weights: Layout) -> Launch:
     arguments = Record(
         "Arguments",
-        logits=view("Logits", logits, general=True),
-        routing=_routing(routing, logits.shape[-1]),
+        **_routing(logits, routing, held),
         ids=Address.of(ids),
         weights=Address.of(weights),
         tokens=logits.rows,
     )
-    kernel, packed = assemble("route_tokens", "ops/moe/route.cuh", {"WARPS": ROUTING_WARPS}, arguments)
+    kernel, packed = assemble("route_tokens", "ops/moe/route.cuh", {"WARPS": ROUTING_WARPS} | _NO_ROW, arguments)
     return Launch(kernel, packed, ceil_div(logits.rows, ROUTING_WARPS), ROUTING_WARPS * LANES)
 
 
@@ -81,6 +92,50 @@ def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: La
     return Launch(kernel, packed, 1, _whole_warps(max(experts, pairs)), cluster_blocks=blocks)
 
 
+def can_dispatch(logits: Layout, top_k: int) -> bool:
+    """A word has a bit for each token, and a block a thread for each expert and pair."""
+    return logits.rows <= LANES and max(logits.shape[-1], logits.rows * top_k) <= MAX_ROW_WARPS * LANES
+
+
+def _first_bytes(matrices: Layout, pairs: int) -> Record:
+    """The part of the chosen experts that is prefetched. There is none if it would be in pieces too small to pay."""
+    _, rows, columns = matrices.shape
+    size, readable = matrices.dtype.itemsize, TensorMap.can_address_axes(matrices)
+    nbytes = min(columns * size, PREFETCHED_BYTES // (pairs * rows)) // LEAST_PREFETCH * LEAST_PREFETCH * readable
+    return Record(
+        "FirstBytes",
+        data=Address.of(matrices)._replace(dtype=torch.uint8),
+        expert_pitch=Long(matrices.strides[0] * size),
+        pitch=Long(matrices.strides[1] * size),
+        rows=rows,
+        bytes=nbytes,
+    )
+
+
+def dispatch(
+    call: Any, held: range, weights: Layout, out: Layout, tile_rows: int, table: Layout, target: Target, **rows: Any
+) -> Launch:
+    """`route`, `arrange` and `plan_norm` as one launch, for the layouts of a call. rows: the last one's options."""
+    constants, fields = row_arguments(call.x, norm_layout(call.norm), out, warps=MAX_ROW_WARPS, **rows)
+    first = _first_bytes(parts_of(call.gate_up)[0], out.rows)
+    fields |= _routing(call.logits, call.routing, held) | _tiles(table, len(held), tile_rows)
+    arguments = Record("Arguments", **fields, weights=Address.of(weights), first=first)
+    kernel, packed = assemble("dispatch_tokens", "ops/moe/dispatch.cuh", constants | _NO_ROW, arguments)
+    blocks = max(call.x.rows, target.sms if first.fields["bytes"] else 0)
+    return Launch(kernel, packed, blocks, MAX_ROW_WARPS * LANES)
+
+
+def gate(pairs: Layout, program: Program, out: Layout) -> Launch:
+    """Both are dense, and in whole vectors."""
+    vectors, numbers = out.nbytes // VECTOR_BYTES, [Number(slot) for slot in range(len(program.numbers))]
+    arguments = Record(
+        "Arguments", pairs=Address.of(pairs), out=Address.of(out), vectors=Long(vectors), numbers=numbers
+    )
+    constants: Constants = {"Element": out.dtype, "THREADS": GATING_THREADS}
+    kernel, packed = assemble("gate_pairs", "ops/moe/gate.cuh", constants, arguments, program.source(0))
+    return Launch(kernel, packed, ceil_div(vectors, GATING_THREADS), GATING_THREADS)
+
+
 def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, target: Target) -> Launch:
     """The table of tiles for rows that are sorted already, and zeros in the rows of `out` that it leaves out."""
     experts, blocks = ends.shape[0], min(target.sms, ceil_div(out.nbytes, ZEROED_BYTES))
@@ -98,8 +153,13 @@ def arrange_groups(ends: Layout, tile_rows: int, table: Layout, out: Layout, tar
     return Launch(kernel, packed, blocks, _whole_warps(max(experts, 8 * LANES)))
 
 
-def combine(rows: Layout, places: Layout, weights: Layout, out: Layout, target: Target) -> Launch:
-    """Each token's sum of weights times the rows at its places. An unknown expert's row is NaN, if it counts."""
+def combine(
+    call: Any, rows: Layout, places: Layout, weights: Layout, out: Layout, target: Target, settled: bool = False
+) -> Launch:
+    """Each token's sum of weights times the rows at its places. An unknown expert's row is NaN, if it counts.
+
+    call: the layouts of what else is added. settled: all but the rows were complete before this can start.
+    """
     top_k, vectors = weights.shape[-1], ceil_div(out.shape[-1], VECTOR)
     threads = min(_whole_warps(vectors), COMBINING_THREADS if out.rows >= target.sms else LANES)
     batch = max(1, min(top_k, ROWS_IN_FLIGHT if rows.whole_vectors(VECTOR) else ROWS_IN_FLIGHT // 4))
@@ -109,7 +169,11 @@ def combine(rows: Layout, places: Layout, weights: Layout, out: Layout, target: 
         rows=view("Rows", rows, vector=VECTOR, general=True),
         weights=view("Weights", weights, general=True),
         places=Address.of(places),
-        out=Address.of(out),
+        residual=call.residual and view("Residual", call.residual, vector=VECTOR, general=True),
+        shared=call.shared and view("Shared", call.shared, vector=VECTOR, general=True),
+        shared_logits=call.shared_logits and view("SharedLogits", call.shared_logits, general=True),
+        out=view("Out", out, vector=VECTOR, general=True),
+        settled=int(settled),
         top_k=top_k,
         width=out.shape[-1],
         token_blocks=ceil_div(vectors, threads),

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from warploom.formats.packed import WeightLayout, order_of, policy_of, rows_of
+from warploom.formats.packed import WeightLayout, policy_of, rows_of
 from warploom.gemm import candidates
 from warploom.gemm.build import build
 from warploom.gemm.cost import choose_together
+from warploom.gemm.norm import NormLayout
 from warploom.gemm.policies.operand_b import Segment
 from warploom.gemm.problem import Problem, most_row_tiles
 from warploom.gemm.program import ACCUMULATOR, Program
 from warploom.gemm.tiles import Tiling
-from warploom.ops.linear.order import plan_gather
 from warploom.ops.moe import kernels
-from warploom.ops.norm.plan import plan_norm
+from warploom.ops.norm.plan import norm_layout, plan_norm
 from warploom.runtime.arguments import TensorMap
 from warploom.runtime.compiler import Kernel
 from warploom.runtime.layout import Layout, row_pitch
@@ -25,52 +25,58 @@ from warploom.runtime.plan import Launch, Plan, Scratch
 from warploom.runtime.target import Target
 
 TILE_WORDS = 4
+_SUMS = Program(((ACCUMULATOR, 0),), ())
+
+Arrange = Callable[[int, Layout], Launch]  # given the tiles' height and their table
 
 
-def grouped_problem(x: Layout, scales: Layout | None, experts: WeightLayout, out: Layout, gate: str | None) -> Problem:
+def grouped_problem(
+    x: Layout,
+    scales: Layout | None,
+    experts: WeightLayout,
+    out: Layout,
+    gate: Program | None = None,
+    bias: Layout | None = None,
+) -> Problem:
     """TMA must be able to address x, which is already quantised if the experts' policy asks for that."""
-    width, halves = out.shape[-1], range(2 if gate else 1)
-    order, parts = order_of(experts), (rows_of(experts, half * width, width) for half in halves)
-    segment = Segment(0, width, tuple(each[:-1] if order else each for each in parts), (None,) * len(halves))
-    steps = ((ACCUMULATOR, 0), (gate, 0), (ACCUMULATOR, 1), ("mul", 1, 2)) if gate else ((ACCUMULATOR, 0),)
-    return Problem(
-        x, (segment,), (order or experts).shape[-1], Program(steps, ()), out, policy=policy_of(experts), x_scales=scales
-    )
+    width = out.shape[-1]
+    starts = (0, width) if gate else (0,)
+    biases = tuple(bias and bias.narrow(-1, start, width) for start in starts)
+    segment = Segment(0, width, tuple(rows_of(experts, start, width) for start in starts), biases)
+    return Problem(x, (segment,), experts.shape[-1], gate or _SUMS, out, policy=policy_of(experts), x_scales=scales)
 
 
 class Stages:
     """A call's launches in order, with its GEMMs not yet tiled. All of them read one table of tiles."""
 
-    def __init__(self, rows: int, experts: int, out: Layout, target: Target) -> None:
+    def __init__(self, rows: int, experts: int, call: Any, target: Target) -> None:
         self.rows, self.experts, self.target = rows, experts, target
-        self.scratch = Scratch(out.slot + 1)
-        self.arrange: Callable[[int, Layout], Launch] | None = None  # given the tiles' height and their table
-        self.steps: list[Launch | Problem | Callable[[Layout], Launch]] = []  # the last, given the table
+        self.scratch = Scratch(call.result_layout().slot + 1)
+        self.steps: list[Launch | Arrange | Problem] = []
 
-    def multiply(
-        self,
-        x: Layout,
-        experts: WeightLayout,
-        out: Layout,
-        *,
-        room: Layout | None = None,
-        places: Layout | None = None,
-        gate: str | None = None,
-    ) -> None:
-        """Add a GEMM, after the kernel that sorts, quantises or pads its rows if they need one, into `room`."""
-        scales, policy = None, policy_of(experts)
-        if places or policy.activations or not TensorMap.can_address(x):
-            dtype = policy.activations or x.dtype
-            shape = self.rows, row_pitch(x.shape[-1], dtype)
-            packed = _within(room, shape, dtype) if room else self.scratch.take(shape, dtype)
-            scales = self.scratch.take((self.rows,), torch.float32) if policy.activations else None
-            self.steps.append(plan_norm(x, None, packed, scales=scales, places=places))
-            x = packed
-        if order := order_of(experts):
-            gathered = self.scratch.take((self.rows, order.shape[-1]), x.dtype)
-            self.steps.append(partial(plan_gather, x, order, gathered))
-            x = gathered
-        self.steps.append(grouped_problem(x, scales, experts, out, gate))
+    def packed(self, x: Layout, experts: WeightLayout, room: Layout | None = None) -> tuple[Layout, Layout | None]:
+        """Memory for x's rows as these experts' GEMM reads them, and for their scales."""
+        quantised = policy_of(experts).activations
+        dtype = quantised or x.dtype
+        shape = self.rows, row_pitch(x.shape[-1], dtype)
+        rows = _within(room, shape, dtype) if room else self.scratch.take(shape, dtype)
+        return rows, self.scratch.take((self.rows,), torch.float32) if quantised else None
+
+    def multiply(self, x: Layout, experts: WeightLayout, out: Layout, bias: Layout | None = None) -> None:
+        """Add a GEMM, after the kernel that quantises or pads its rows if they need one."""
+        rows, scales = x, None
+        if policy_of(experts).activations or not TensorMap.can_address(x):
+            rows, scales = self.packed(x, experts)
+            self.steps.append(plan_norm(x, None, rows, scales=scales))
+        self.steps.append(replace(grouped_problem(rows, scales, experts, out, bias=bias), constant_weight=self.settled))
+
+    @property
+    def settled(self) -> bool:
+        """Whether the table, and all that came before the call, will be complete when the next kernel starts.
+
+        A GEMM that loads by TMA lets no other kernel start until the one before it has ended.
+        """
+        return any(problem.b.by_tma for problem in self._problems())
 
     def _problems(self) -> list[Problem]:
         return [step for step in self.steps if isinstance(step, Problem)]
@@ -83,13 +89,13 @@ class Stages:
         tilings = list(choose_together(problems, self.target)) if problems else []
         tile_rows = tilings[0].variant.shape.rows if tilings else max(self.rows, 1)
         table = self._table(tile_rows)
-        launches = [self.arrange(tile_rows, table)] if self.arrange else []
-        for step in self.steps:
+
+        def launch(step: Launch | Arrange | Problem) -> Launch:
             if isinstance(step, Problem):
-                launches.append(build(replace(step, row_tiles=table), tilings.pop(0)))
-            else:
-                launches.append(step if isinstance(step, Launch) else step(table))
-        return Plan(tuple(launches), self.scratch.nbytes)
+                return build(replace(step, row_tiles=table), tilings.pop(0))
+            return step if isinstance(step, Launch) else step(tile_rows, table)
+
+        return Plan(tuple(map(launch, self.steps)), self.scratch.nbytes)
 
     def every_kernel(self) -> Iterator[Kernel]:
         """The kernels that another number of rows could choose."""
@@ -109,29 +115,74 @@ def grouped_stages(call: Any, target: Target) -> Stages:
     x, experts, ends = layouts.x, layouts.weight, layouts.ends
     if 0 in experts.shape:
         ends = ends.narrow(0, 0, 0)  # which leaves every row to be zeroed
-    stages = Stages(x.rows, ends.shape[0], out, target)
-    stages.arrange = lambda tile_rows, table: kernels.arrange_groups(ends, tile_rows, table, out, target)
+    stages = Stages(x.rows, ends.shape[0], call, target)
+    stages.steps.append(lambda tile_rows, table: kernels.arrange_groups(ends, tile_rows, table, out, target))
     if stages.experts:
         stages.multiply(x, experts, out)
     return stages
 
 
+class Mixture(Stages):
+    """From a call's tokens to their experts' rows, through the experts, and back."""
+
+    def __init__(self, call: Any, top_k: int, target: Target) -> None:
+        self.call = layouts = call.layouts()
+        self.out, x = layouts.out or call.result_layout(), layouts.x
+        super().__init__(x.rows * top_k, layouts.down.shape[0], call, target)
+        self.places = self.scratch.take((self.rows,), torch.int32)
+        # The sorted rows have been read by the time that the second GEMM writes, so the two share their memory.
+        self.room = self.scratch.take((self.rows, row_pitch(x.shape[-1], x.dtype)), x.dtype)
+        self.sorted, self.scales = self.packed(x, layouts.gate_up, self.room)
+
+    def arrange(self, ids: Layout) -> None:
+        self.steps.append(lambda *tiles: kernels.arrange(ids, self.experts, *tiles, self.places, self.target))
+
+    def gather(self, norm: NormLayout | None) -> None:
+        self.steps.append(plan_norm(self.call.x, norm, self.sorted, scales=self.scales, places=self.places))
+
+    def finish(self, weights: Layout) -> Self:
+        call, dtype, (_, hidden, inner) = self.call, self.out.dtype, self.call.down.shape
+        gate, first = call.gate.program(), partial(grouped_problem, self.sorted, self.scales, call.gate_up)
+        if call.gate.interleaved:
+            pitch = row_pitch(inner, dtype)
+            pairs, middle = (self.scratch.take((self.rows, width), dtype) for width in (2 * pitch, pitch))
+            self.steps += (
+                first(pairs.narrow(1, 0, 2 * inner), None, call.gate_up_bias),
+                kernels.gate(pairs, gate, middle),
+            )
+        else:
+            middle = self.scratch.take((self.rows, inner), dtype)
+            self.steps.append(first(middle, gate, call.gate_up_bias))
+        results = _within(self.room, (self.rows, hidden), dtype)
+        self.multiply(middle.narrow(1, 0, inner), call.down, results, call.down_bias)
+        self.steps.append(kernels.combine(call, results, self.places, weights, self.out, self.target, self.settled))
+        return self
+
+
 def moe_stages(call: Any, target: Target) -> Stages:
-    layouts, out = call.layouts(), call.result_layout()
-    x, ids, weights = layouts.x, layouts.ids, layouts.weights
-    gate_up, down = layouts.gate_up, layouts.down
-    (experts, hidden, inner), pairs = down.shape, ids.rows * ids.shape[-1]
-    stages = Stages(pairs, experts, out, target)
-    places = stages.scratch.take((pairs,), torch.int32)
-    if pairs:
-        stages.arrange = lambda tile_rows, table: kernels.arrange(ids, experts, tile_rows, table, places, target)
-    if not (pairs and experts and inner):  # nothing to sum, though without experts an id can still be unknown
-        stages.steps.append(kernels.combine(out, places, weights.narrow(-1, 0, 0) if experts else weights, out, target))
-        return stages
-    # The sorted rows have been read by the time that the second GEMM writes, so the two share their memory.
-    room = stages.scratch.take((pairs, row_pitch(hidden, x.dtype)), x.dtype)
-    middle, results = stages.scratch.take((pairs, inner), x.dtype), _within(room, (pairs, hidden), x.dtype)
-    stages.multiply(x, gate_up, middle, room=room, places=places, gate=call.activation)
-    stages.multiply(middle, down, results)
-    stages.steps.append(kernels.combine(results, places, weights, out, target))
+    stages = Mixture(call, call.ids.shape[-1], target)
+    layouts, out = stages.call, stages.out
+    if stages.rows:
+        stages.arrange(layouts.ids)
+    if stages.rows and 0 not in layouts.down.shape:
+        stages.gather(None)
+        return stages.finish(layouts.weights)
+    # There is nothing to sum, though without experts an id can still be unknown.
+    weights = layouts.weights.narrow(-1, 0, 0) if stages.experts else layouts.weights
+    stages.steps.append(kernels.combine(layouts, out, stages.places, weights, out, target))
     return stages
+
+
+def routed_stages(call: Any, target: Target) -> Stages:
+    stages = Mixture(call, call.routing.top_k, target)
+    layouts, shape = stages.call, (stages.out.rows, call.routing.top_k)
+    held, weights = range(call.first, call.first + stages.experts), stages.scratch.take(shape, torch.float32)
+    if kernels.can_dispatch(layouts.logits, call.routing.top_k):
+        dispatch = partial(kernels.dispatch, target=target, scales=stages.scales, places=stages.places)
+        stages.steps.append(partial(dispatch, layouts, held, weights, stages.sorted))
+    else:
+        ids = stages.scratch.take(shape, torch.int64)
+        stages.steps.append(kernels.route(layouts.logits, layouts.routing, held, ids, weights))
+        stages.arrange(ids)
+        stages.gather(norm_layout(layouts.norm))
+    return stages.finish(weights)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.formats.packed import Weight, multiply
-from warploom.gemm.program import PRIMITIVES
 from warploom.ops.moe.routing import LEAST_TOTAL, Routing
 from warploom.runtime.checks import check_indices
 from warploom.runtime.precision import exact_dtype
@@ -55,14 +55,6 @@ def by_expert(x: Tensor, owners: Tensor, experts: int, width: int, apply: Callab
     return out
 
 
-def combine(rows: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum over n of rows [tokens, n, width], in order. Those that are not valid are zeros."""
-    total = rows.new_zeros(rows.shape[0], rows.shape[2], dtype=exact_dtype(rows.dtype))
-    for row, weight in zip(rows.unbind(1), weights.masked_fill(~valid, 0).unbind(1), strict=True):
-        total = total + weight[:, None].to(total.dtype) * row
-    return total.to(rows.dtype)
-
-
 def unknown_ids(ids: Tensor, weights: Tensor, experts: int) -> Tensor:
     """With a weight of zero any expert adds nothing. Transformers marks another rank's experts so."""
     unknown = (ids >= experts) & (weights != 0)
@@ -71,8 +63,9 @@ def unknown_ids(ids: Tensor, weights: Tensor, experts: int) -> Tensor:
     return unknown
 
 
-def _multiply(x: Tensor, experts: Weight, index: int) -> Tensor:
-    return multiply(x, experts[index] if isinstance(experts, Tensor) else experts.expert(index))
+def _multiply(x: Tensor, experts: Weight, index: int, bias: Tensor | None = None) -> Tensor:
+    sums = multiply(x, experts[index] if isinstance(experts, Tensor) else experts.expert(index))
+    return sums if bias is None else sums + bias[index]
 
 
 def grouped_linear(x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
@@ -85,14 +78,24 @@ def grouped_linear(x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
     return out.view(len(x), width).masked_fill(bad.any(), math.nan)
 
 
-def moe(x: Tensor, gate_up: Weight, down: Weight, ids: Tensor, weights: Tensor, activation: str) -> Tensor:
-    def apply(rows: Tensor, expert: int) -> Tensor:
-        gate, up = _multiply(rows, gate_up, expert).tensor_split(2, -1)
-        return _multiply((PRIMITIVES[activation].reference(gate) * up).to(x.dtype), down, expert)
+def moe(call: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """call: has the experts, and what else is added."""
 
-    experts, tokens = down.shape[0], math.prod(x.shape[:-1])
+    def apply(rows: Tensor, expert: int) -> Tensor:
+        middle = call.gate(_multiply(rows, call.gate_up, expert, call.gate_up_bias))
+        return _multiply(middle.to(x.dtype), call.down, expert, call.down_bias)
+
+    experts, tokens = call.down.shape[0], math.prod(x.shape[:-1])
+    total = x.new_zeros(x.shape, dtype=exact_dtype(x.dtype))
+    if call.residual is not None:
+        total = total + call.residual
+    if call.shared is not None:
+        share = 1 if call.shared_logits is None else call.shared_logits.to(total.dtype).sigmoid()
+        total = total + share * call.shared
     spoilt = unknown_ids(ids, weights, experts).any(-1, keepdim=True)
-    flat, ids, weights = (tensor.reshape(tokens, tensor.shape[-1]) for tensor in (x, ids, weights))
+    flat, total, ids, weights = (tensor.reshape(tokens, tensor.shape[-1]) for tensor in (x, total, ids, weights))
     rows = by_expert(flat, ids, experts, x.shape[-1], apply)
-    total = combine(rows, (ids >= 0) & (ids < experts), weights).reshape(x.shape)
-    return total.masked_fill(spoilt, math.nan).contiguous()
+    for row, weight in zip(rows.unbind(1), weights.masked_fill((ids < 0) | (ids >= experts), 0).unbind(1), strict=True):
+        total = total + weight[:, None].to(total.dtype) * row
+    result = total.to(x.dtype).reshape(x.shape).masked_fill(spoilt, math.nan).contiguous()
+    return result if call.out is None else call.out.copy_(result)

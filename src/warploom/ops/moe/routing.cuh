@@ -20,7 +20,8 @@ template <int N> INLINE float rank(u32 (&keys)[N], int count) {
     u32 best = 0, index = 0;
     UNROLL for (int i = 0; i < N; i++)
       if (keys[i] > best) best = keys[i], index = i * LANES + lane_index();
-    const u32 top = __reduce_max_sync(ALL_LANES, best), winner = __reduce_min_sync(ALL_LANES, best == top ? index : ~0u);
+    const u32 top = __reduce_max_sync(ALL_LANES, best);
+    const u32 winner = __reduce_min_sync(ALL_LANES, best == top ? index : ~0u);
     UNROLL for (int i = 0; i < N; i++) keys[i] = i * LANES + lane_index() == winner ? place : keys[i];
     sum += number_of(top);
   }
@@ -57,10 +58,12 @@ struct Router {
     UNROLL for (int i = 0; i < N; i++) keys[i] = kept >> groups[i] % LANES & 1 ? keys[i] : UNUSED;
   }
 
-  // Whichever lane has a chosen expert calls use(place, expert, weight).
-  INLINE void choose(auto logit_of, auto use) const {
+  // Whichever lane has a chosen expert calls use(place, id, weight). Ids count from the first expert that is held here,
+  // and the others' are SKIPPED.
+  INLINE void choose(const Logits& all_logits, int token, auto use) const {
+    const auto start = row_start(all_logits, token);
     float logits[N], scores[N], top = Max::identity(), all = 0, chosen = 0;
-    UNROLL for (int i = 0; i < N; i++) logits[i] = logit_of(clamped(i));
+    UNROLL for (int i = 0; i < N; i++) logits[i] = widen(*element(all_logits, start, clamped(i)));
     UNROLL for (int i = 0; i < N; i++) top = maximum(top, logits[i]);
     top = ThisWarp().max(top);
     UNROLL for (int i = 0; i < N; i++) {
@@ -81,7 +84,9 @@ struct Router {
     UNROLL for (int i = 0; i < N; i++) chosen += keys[i] < UNUSED ? scores[i] : 0;
     float factor = isnan(top) ? top : routing.scale;
     if constexpr (Routing::RENORMALIZE) factor *= __fdividef(1, ThisWarp().sum(chosen) + routing.least_total);
-    UNROLL for (int i = 0; i < N; i++)
-      if (keys[i] < UNUSED) use(keys[i], expert(i), scores[i] * factor);
+    UNROLL for (int i = 0; i < N; i++) {
+      const int id = expert(i) - routing.first_held;
+      if (keys[i] < UNUSED) use(keys[i], id >= 0 && id < routing.held ? id : SKIPPED, scores[i] * factor);
+    }
   }
 };

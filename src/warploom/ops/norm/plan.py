@@ -10,7 +10,7 @@ from warploom.pipeline.registers import LANES
 from warploom.runtime.arguments import Address, Record, view
 from warploom.runtime.integers import ceil_div
 from warploom.runtime.layout import VECTOR, Layout
-from warploom.runtime.plan import Constants, Launch, assemble
+from warploom.runtime.plan import Launch, assemble
 
 MAX_ROW_WARPS = 16
 SHORT_ROWS = 4  # to a block, when each needs one warp
@@ -22,7 +22,7 @@ def norm_layout(layouts: Any) -> NormLayout | None:
     return layouts and NormLayout(layouts._centre, layouts.weight, layouts.bias, layouts.eps.slot)
 
 
-def plan_norm(
+def row_arguments(
     x: Layout,
     norm: NormLayout | None,
     out: Layout,
@@ -31,8 +31,11 @@ def plan_norm(
     places: Layout | None = None,
     adds: bool = False,
     factor: Layout | None = None,
-) -> Launch:
-    """`out` is dense. Where it is wider than x, up to a whole vector, the kernel fills the rest of each row with zeros.
+    warps: int | None = None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The constants and fields that rows.cuh reads, for so many warps to a row, or as few as will do.
+
+    `out` is dense. Where it is wider than x, up to a whole vector, the kernel fills the rest of each row with zeros.
 
     scales: where an 8-bit `out` gets each row's scale.
     places: equally many for each row of x, the rows of `out` that it goes to. A negative one is skipped.
@@ -44,9 +47,9 @@ def plan_norm(
     compact = all(t.whole_vectors(VECTOR) and t.dtype == x.dtype for t in (x, *(norm.parameters if norm else ())))
     most = MAX_BATCH if compact else MAX_BATCH // 2
     sweeps = max(1, ceil_div(width, LANES * VECTOR))
-    warps = min(MAX_ROW_WARPS, ceil_div(sweeps, most))
+    warps = warps or min(MAX_ROW_WARPS, ceil_div(sweeps, most))
     batch, block_rows = min(most, ceil_div(sweeps, warps)), SHORT_ROWS if warps == 1 else 1
-    constants: Constants = {
+    constants = {
         "Element": x.dtype,
         "ROW_WARPS": warps,
         "BLOCK_ROWS": block_rows,
@@ -56,8 +59,7 @@ def plan_norm(
         "OUT_LIMIT": LARGEST.get(out.dtype, 0),
         "OUT_VECTORS": out.whole_vectors(VECTOR),
     }
-    arguments = Record(
-        "Arguments",
+    return constants, dict(
         x=view("XView", x, vector=VECTOR, general=True),
         norm=norm and norm.record(),
         out=Address.of(out._replace(dtype=torch.uint8) if scales else out),
@@ -70,5 +72,10 @@ def plan_norm(
         rows=x.rows,
         width=width,
     )
-    kernel, packed = assemble("normalise_rows", "ops/norm/kernel.cuh", constants, arguments)
+
+
+def plan_norm(x: Layout, norm: NormLayout | None, out: Layout, **options: Any) -> Launch:
+    constants, fields = row_arguments(x, norm, out, **options)
+    warps, block_rows = constants["ROW_WARPS"], constants["BLOCK_ROWS"]
+    kernel, packed = assemble("normalise_rows", "ops/norm/kernel.cuh", constants, Record("Arguments", **fields))
     return Launch(kernel, packed, clusters=ceil_div(x.rows, block_rows), threads=LANES * warps * block_rows)

@@ -1,0 +1,61 @@
+"""The engine's call, which routes and normalises for itself: in one launch at few tokens."""
+
+import pytest
+import torch
+from attention.attention_inputs import normal
+from moe_oracle import layer
+from traps import poisoned
+
+import warploom as wl
+from warploom.formats.api import unwrap
+from warploom.ops.dispatch import dispatch
+from warploom.ops.moe.api import RoutedCall
+from warploom.ops.moe.gate import Gate
+from warploom.ops.moe.routing import Routing
+
+
+def routed(x, gate_up, down, logits, top_k, norm, first=0):
+    experts = Gate("silu"), unwrap(gate_up), unwrap(down), None, None
+    return dispatch(RoutedCall(x, None, *experts, x, None, None, logits, Routing(top_k), norm, first))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "held", "top_k", "hidden", "scheme", "launches"),
+    [(1, range(8), 2, 256, "dense", 4), (32, range(2, 5), 8, 256, "dense", 4), (33, range(2, 5), 2, 256, "dense", 6),
+     (17, range(500), 30, 77, "dense", 4), (5, range(8), 2, 256, "fp8", 5), (2, range(8), 2, 4160, "mxfp4", 4)],
+    ids=str,
+)  # fmt: skip
+def test_it_is_its_parts(device, tokens, held, top_k, hidden, scheme, launches):
+    """Its norm may round otherwise, having more threads to a row."""
+    x, gate_up, down, *_ = layer(device, tokens, len(held), 1, hidden, 32 if top_k > 8 else 128, scheme).values()
+    logits = normal(device, tokens, max(8, len(held)), dtype=torch.float32)
+    norm = wl.Norm.rms(normal(device, hidden), 1e-6)
+    ids, weights = wl.route(logits, top_k)
+    ids = torch.where(ids < held.stop, ids - held.start, -1)
+    expected, before = wl.moe(norm(x), gate_up, down, ids, weights, residual=x), wl.stats()
+    with poisoned():
+        got = routed(x, gate_up, down, logits, top_k, norm, held.start)
+    assert wl.stats().launches - before.launches == launches * x.is_cuda and wl.stats().fallbacks == before.fallbacks
+    torch.testing.assert_close(got, expected, rtol=2**-7, atol=2**-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 7, 40])
+def test_layers_that_start_early_see_no_stale_table(tokens):
+    """Each is handed the last one's scratch, and chooses other experts by its result."""
+    x, gate_up, down, *_ = layer("cuda", tokens).values()
+    norm = wl.Norm.rms(normal("cuda", 256), 1e-6)
+
+    def chain(pause):
+        h = x
+        for _ in range(40):
+            h = routed(h, gate_up, down, h[:, :8], 2, norm)
+            pause()
+        return h
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(got, expected)
