@@ -26,6 +26,15 @@ MINISTRAL3 = {"model_type": "ministral3", "rope_parameters": YARN | {"llama_4_sc
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 24, "long_factor": [*range(1, 25)]}
 PHI = {"hidden_size": 256, "original_max_position_embeddings": 64, "partial_rotary_factor": 0.75}
 GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.05, "residual_multiplier": 0.22, "logits_scaling": 1.6}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+GROUPED = {
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 2.5,
+}
+GROUPED |= {"moe_intermediate_size": 128, "n_shared_experts": 2}
 
 # A name, and then a model type and its options beyond the shared shape. A multimodal model's are in `text_config`.
 FAMILIES = {
@@ -36,7 +45,10 @@ FAMILIES = {
     "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"rope_parameters": YARN}),
-    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS),
+    "qwen2_moe": ("qwen2_moe", EXPERTS | WINDOW | {"shared_expert_intermediate_size": 256, "use_sliding_window": True}),
+    "gpt_oss": ("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5}),
+    "glm4_moe": ("glm4_moe", BIASED | GROUPED | {"use_qk_norm": True}),
     "gemma2": ("gemma2", WINDOW | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3", IMAGES | {"text_config": GEMMA3, "mm_tokens_per_image": 4}),
     "gemma4_e": ("gemma4", {"text_config": GEMMA4 | SHARING | INPUTS}),

@@ -100,6 +100,7 @@ class Checkpoint:
             plain = shapes.keys() - quantized.keys()
             if missing := plain - stored.keys():
                 raise ValueError(f"it lacks {len(missing)} of them, such as {min(missing)}")
+            shapes |= {param.name: param.stored_shape for param in self.spec.params()}
             for name in sorted(plain):
                 _check_plain(stored[name], shapes[name])
             if importer and importer.schemes and not quantized:
@@ -123,8 +124,11 @@ class Checkpoint:
 
     def read(self, param: Param) -> Weight:
         """Onto the device."""
-        dtype = torch.float32 if param.fp32 else self.dtype
+        stored = self._stored.get(param.name)
+        dtype = torch.float32 if param.fp32 and stored and stored.dtype != self.dtype else self.dtype
         rows = [[self._matrix(name, dtype) for name, _ in row] for row in self._pieces(param)]
+        if param.transposed and isinstance(rows[0][0], torch.Tensor):
+            return rows[0][0].mT
         weight = rows[0][0] if rows[0][0].shape == param.shape else stacked(param.name, rows, dtype)
         return dequantized(weight, dtype) if param.is_table or param.fp32 else weight
 

@@ -53,7 +53,7 @@ class Mixture(Moe):
             ids, shares = route(
                 router(x, out=x.new_empty(len(x), count, dtype=exact_dtype(x.dtype))), self.router.top_k
             )
-            mixed = moe(before(x), gate_up, down, local_ids[ids], shares * scales[ids], activation=self.activation)
+            mixed = moe(before(x), gate_up, down, local_ids[ids], shares * scales[ids], activation=self.gate.activation)
             total = after_mlp(site.reduce(mlp(x, batch, norm, None, out)))
             add_norm(total, site.reduce(mixed), after)
             return total

@@ -44,7 +44,8 @@ class LiveModule:
             _check_rotary(text.rotary_emb, rope)
 
     def read(self, param: Param) -> Tensor:
-        return attrgetter(param.name)(self._parts).detach()
+        weight = attrgetter(param.name)(self._parts).detach()
+        return weight.mT if param.transposed else weight
 
     def is_tied(self) -> bool:
         return self.module.get_input_embeddings().weight is self.module.get_output_embeddings().weight
@@ -53,7 +54,7 @@ class LiveModule:
         if self.device.type not in ("cpu", "cuda") or self.dtype not in FLOATS:
             raise unsupported(f"weights of {self.dtype} on {self.device}")
         for param in self.spec.params():
-            name, shape = param.name, param.shape
+            name, shape = param.name, param.stored_shape
             if type(weight := attrgetter(name)(self._parts)) not in (nn.Parameter, Tensor):
                 raise unsupported(f"a weight that is a {type(weight).__name__}, as {name} is")
             if weight.shape != shape:

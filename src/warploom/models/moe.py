@@ -1,6 +1,6 @@
 """A mixture of experts, as the feed-forward block of a layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -12,7 +12,8 @@ from warploom.models.spec import Ffn, Linear, Param, Sublayer, Weights, projecti
 from warploom.models.state import Batch
 from warploom.ops.dispatch import dispatch
 from warploom.ops.linear.api import linear
-from warploom.ops.moe.api import RouteCall, moe
+from warploom.ops.moe.api import RoutedCall
+from warploom.ops.moe.gate import Gate
 from warploom.ops.moe.routing import Routing
 from warploom.ops.norm.api import Norm
 from warploom.runtime.precision import exact_dtype
@@ -40,6 +41,17 @@ class Router(Linear):
         if self.selection_bias:
             yield Param(_SELECTION_BIAS, (self.outputs,), fp32=True)
 
+    def bind(self, weights: Weights, beside: Linear | None) -> Callable[[Tensor, Norm | None], Tensor]:
+        """From (x, norm) to the logits in fp32, with another layer's after them."""
+        weight, project = weights[self.weight], projection(weights, self, *filter(None, [beside]))
+
+        def run(x: Tensor, norm: Norm | None) -> Tensor:
+            if self.fp32 and weight.dtype != x.dtype:  # at every step, since a module's weights are read live
+                return linear(x, weight.to(x.dtype), norm=norm, out_dtype=exact_dtype(x.dtype))
+            return project(x, norm=norm, out_dtype=exact_dtype(x.dtype))
+
+        return run
+
     def routing(self, weights: Weights) -> Routing:
         bias, groups = self.own(weights).get(_SELECTION_BIAS), (self.groups, self.top_groups, self.group_top)
         return Routing(self.top_k, bool(self.renormalize), self.score, bias, *groups, float(self.scale))
@@ -52,37 +64,36 @@ class Moe(Ffn):
     router: Router
     experts: Experts
     width: int  # of one expert
-    activation: str
+    gate: Gate
     _: KW_ONLY
+    biased: bool = False
+    transposed: bool = False
     shared: Mlp | None = None  # an expert that every token meets
     shared_gate: Linear | None = None  # whose sigmoid is that one's weight
 
     def contents(self) -> Iterator[Param]:
         hidden, use = self.router.inputs, self.router.top_k / self.experts.size
         yield from super().contents()
-        yield Param(_GATE_UP, (self.experts, 2 * self.width, hidden), expert_parts=("gate_proj", "up_proj"), use=use)
-        yield Param(_DOWN, (self.experts, hidden, self.width), expert_parts=("down_proj",), use=use)
+        for name, rows, columns, parts in (
+            (_GATE_UP, 2 * self.width, hidden, ("gate_proj", "up_proj")),
+            (_DOWN, hidden, self.width, ("down_proj",)),
+        ):
+            parts = () if self.gate.interleaved else parts
+            yield Param(name, (self.experts, rows, columns), expert_parts=parts, use=use, transposed=self.transposed)
+            if self.biased:
+                yield Param(f"{name}_bias", (self.experts, rows), use=use, dense=True)
 
     def bind(self, weights: Weights, shard: Shard) -> Sublayer:
-        routing, gate_up, down = self.router.routing(weights), weights[_GATE_UP], weights[_DOWN]
-        router, bias = weights[self.router.weight], self.router.own(weights).get("bias")
-        shared = self.shared and self.shared.bind(self.shared.own(weights), shard)
-        shared_gate = self.shared_gate and projection(weights, self.shared_gate)
-        own, count, local_ids = self.experts.part(shard), self.experts.size, None
-        if shard.ranks > 1:
-            ids = [expert - own.start if expert in own else -1 for expert in range(count)]
-            local_ids = torch.tensor(ids, dtype=torch.int32, device=down.device)
+        router, routing = self.router.bind(weights, self.shared_gate), self.router.routing(weights)
+        experts = weights[_GATE_UP], weights[_DOWN], weights.get(f"{_GATE_UP}_bias"), weights.get(f"{_DOWN}_bias")
+        shared = self.shared.bind(self.shared.own(weights), shard) if self.shared else None
+        count, first = self.experts.size, self.experts.part(shard).start
 
         def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
-            x = norm(x) if norm else x
-            weight = router.to(x.dtype) if isinstance(router, Tensor) else router
-            logits = linear(x, weight, bias, out=x.new_empty(len(x), count, dtype=exact_dtype(x.dtype)))
-            ids, shares = dispatch(RouteCall(logits, routing))
-            ids = ids if local_ids is None else local_ids.index_select(0, ids.flatten()).view_as(ids)
-            mixed = moe(x, gate_up, down, ids, shares, activation=self.activation)
-            if shared:
-                extra = shared(x, batch, None, None, torch.empty_like(x))
-                mixed = mixed + (extra * shared_gate(x).sigmoid() if shared_gate else extra)
-            return out.copy_(mixed) if residual is None else torch.add(mixed, residual, out=out)
+            logits = router(x, norm)
+            added = residual, shared(x, batch, norm, None, torch.empty_like(x)) if shared else None
+            share = logits[:, count:] if self.shared_gate else None
+            call = RoutedCall(x, out, self.gate, *experts, *added, share, logits[:, :count], routing, norm, first)
+            return dispatch(call)
 
         return run

@@ -30,7 +30,8 @@ class Param(NamedTuple):
     expert_parts: tuple[str, ...] = ()  # in a checkpoint that stores each expert apart: the layers that make its rows
     use: float = 1.0  # the fraction of it that one token reads
     dense: bool = False  # never quantised, though ranks divide it
-    fp32: bool = False  # whatever the model's dtype
+    fp32: bool = False  # it may be, whatever the model's dtype
+    transposed: bool = False  # as a source holds it, unless it is quantised
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,6 +41,10 @@ class Param(NamedTuple):
     def is_table(self) -> bool:
         """Such as the embedding, of which a token reads only a row."""
         return not self.use
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], *self.shape[:-3:-1]) if self.transposed else self.shape
 
     @property
     def quantizable(self) -> bool:

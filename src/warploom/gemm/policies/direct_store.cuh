@@ -60,7 +60,6 @@ template <class C, class Output, bool READ_AHEAD> struct DirectStore {
   static INLINE void finish() {}
 
   static INLINE void store(const Arguments& a, const auto& acc, const WorkTile& tile, Coord origin, Inputs& inputs) {
-    const Segment& segment = a.segments[tile.segment];
     UNROLL for (int first = 0; first < PIECES; first += PIECES_AT_ONCE) {
       if (!READ_AHEAD) read(a, tile, origin, first, inputs);
       each_piece(origin, first, [&](int b, int piece, int row, int column) {

@@ -20,6 +20,7 @@ from warploom.models.layers import Attention
 from warploom.models.moe import Router
 from warploom.models.shard import Experts
 from warploom.models.spec import Linear, ModelSpec, Param, RmsNorm, unsupported
+from warploom.ops.moe.gate import Gate
 
 _FIELDS = FIELDS | {"hidden_activation", "attention_bias", "final_logit_softcapping", "use_bidirectional_attention"}
 _FIELDS |= {"per_layer_config", "attention_k_eq_v", "num_kv_shared_layers", "use_double_wide_mlp"}
@@ -41,7 +42,7 @@ def _mixture(config: Any) -> Mixture:
     router = Router("router.proj", experts.size, hidden, config.top_k_experts, renormalize=True, factor=hidden**-0.5)
     names = "pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"
     norms = tuple(RmsNorm(name, hidden, eps) for name in names)
-    return Mixture("", router, experts, config.moe_intermediate_size, activation(config), norms=norms)
+    return Mixture("", router, experts, config.moe_intermediate_size, Gate(activation(config)), norms=norms)
 
 
 def _inputs(config: Any) -> tuple[LayerInputs, LayerInput]:

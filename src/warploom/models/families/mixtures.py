@@ -6,18 +6,20 @@ from warploom.models.families.common import activation, mlp, one_of
 from warploom.models.moe import Moe, Router
 from warploom.models.shard import Experts
 from warploom.models.spec import Ffn, Linear, unsupported
+from warploom.ops.moe.gate import Gate
 
 MOE_FIELDS = {"num_experts", "num_local_experts", "num_experts_per_tok"}
 QWEN_FIELDS = MOE_FIELDS | {"moe_intermediate_size", "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"}
 QWEN_FIELDS |= {"shared_expert_intermediate_size"}
 DEEPSEEK_FIELDS = MOE_FIELDS | {"moe_intermediate_size", "norm_topk_prob", "n_routed_experts", "n_shared_experts"}
 DEEPSEEK_FIELDS |= {"first_k_dense_replace", "n_group", "topk_group", "topk_method", "routed_scaling_factor"}
+DEEPSEEK_FIELDS |= {"num_mtp_layers", "num_nextn_predict_layers"}
 
 
 def mixtral_ffn(config: Any) -> Ffn:
     experts = Experts(config.num_local_experts, "num_local_experts")
     router = Router("gate", experts.size, config.hidden_size, config.num_experts_per_tok, renormalize=True)
-    return Moe("mlp", router, experts, config.intermediate_size, activation(config))
+    return Moe("mlp", router, experts, config.intermediate_size, Gate(activation(config)))
 
 
 def qwen_ffn(config: Any, index: int, *, shared: bool) -> Ffn:
@@ -31,7 +33,7 @@ def qwen_ffn(config: Any, index: int, *, shared: bool) -> Ffn:
         Router("gate", experts.size, hidden, config.num_experts_per_tok, getattr(config, "norm_topk_prob", True)),
         experts,
         config.moe_intermediate_size,
-        activation(config),
+        Gate(activation(config)),
         shared=mlp(config, width=config.shared_expert_intermediate_size, name="shared_expert") if shared else None,
         shared_gate=Linear("shared_expert_gate", 1, hidden) if shared else None,
     )
@@ -64,4 +66,9 @@ def deepseek_ffn(config: Any, index: int, *, sigmoid: bool) -> Ffn:
         fp32=True,
     )
     shared = mlp(config, width=width * config.n_shared_experts, name="shared_experts")
-    return Moe("mlp", router, experts, width, activation(config), shared=shared)
+    return Moe("mlp", router, experts, width, Gate(activation(config)), shared=shared)
+
+
+def predictor_renames(config: Any) -> tuple[tuple[str, str], ...]:
+    """A checkpoint may have a layer past the last, which predicts a further token. It is left unread."""
+    return ((rf"^model\.layers\.{config.num_hidden_layers}\.", "mtp."),)

@@ -14,6 +14,12 @@ def qwen2(config: Any) -> ModelSpec:
     return decoder(config, [(mixer, mlp(config)) for mixer in mixers])
 
 
+@family("qwen2_moe", "Qwen2MoeForCausalLM", _FIELDS | QWEN_FIELDS | {"qkv_bias"})
+def qwen2_moe(config: Any) -> ModelSpec:
+    mixers = [attention(config, window, qkv_bias=config.qkv_bias) for window in windows(config, FULL, SLIDING)]
+    return decoder(config, [(mixer, qwen_ffn(config, index, shared=True)) for index, mixer in enumerate(mixers)])
+
+
 def _qwen3_mixers(config: Any, *layer_types: str) -> list[Mixer]:
     bias, each = config.attention_bias, windows(config, *layer_types)
     return [attention(config, window, qkv_bias=bias, output_bias=bias, qk_norm=True) for window in each]
