@@ -224,6 +224,19 @@ def test_fp8_with_a_scale_for_each_tensor(changes, renames, tmp_path):
     assert_same(tmp_path, "modelopt")
 
 
+def test_autogptqs_biases_of_zero_are_passed_over(tmp_path):
+    with editing("gptq", tmp_path) as (_, tensors):
+        tensors[UP + "bias"] = torch.zeros(192).half()
+    assert_same(tmp_path, "gptq")
+
+
+def test_modelopts_scales_for_each_row(tmp_path):
+    with editing("ct-fp8-dynamic", tmp_path) as (settings, tensors):
+        settings.clear(), settings.update(quant_method="modelopt", quant_algo="FP8_PER_CHANNEL_PER_TOKEN")
+        tensors |= {key: scales.flatten() for key, scales in tensors.items() if key.endswith("weight_scale")}
+    assert_same(tmp_path, "ct-fp8-dynamic")
+
+
 @pytest.mark.parametrize("name", ["phi3", "mixtral", "gemma3"])
 def test_every_matrix_of_a_family_in_gptq(name, tmp_path):
     """Routers and heads too, with a last group that is short, and under the names that the files have."""
@@ -245,7 +258,14 @@ def test_every_matrix_of_a_family_in_gptq(name, tmp_path):
     save_file({key: tensor.contiguous() for key, tensor in stored.items()}, tmp_path / "model.safetensors")
     wanted = logits_of(loaded(tmp_path), tokens)
     save_file(quantized, tmp_path / "model.safetensors")
-    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 96, "sym": false, "format": "gptq_v2"}')
+    settings = {
+        "bits": 4,
+        "group_size": 96,
+        "sym": False,
+        "format": "gptq_v2",
+        "dynamic": {r"-:.*experts\.\d\.gate": {}},
+    }
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
     torch.testing.assert_close(logits_of(loaded(tmp_path), tokens), wanted, atol=1e-4, rtol=0)
 
 
@@ -283,6 +303,7 @@ BAD = [
     ("gptq", setting(dynamic={"-:(": {}}), r"quantization_config .*missing \)"),
     ("gptq", setting(quant_method="awq"), r"q_proj\.qweight has shape \[8, 128\]"),
     ("gptq", lambda settings, _: settings.clear(), r"lacks 7 .*down_proj\.weight"),
+    ("gptq", replaced(UP + "bias", lambda _: torch.ones(192)), r"holds .*up_proj\.bias"),
     ("gptq", without(UP + "qzeros"), r"up_proj\.qzeros is missing"),
     ("gptq", replaced(UP + "qweight", torch.Tensor.long), r"up_proj\.qweight is torch\.int64"),
     ("gptq", filled(UP + "scales", torch.inf), r"up_proj\.scales\[0, 0\] is inf"),

@@ -11,15 +11,18 @@ from typing import Any
 import torch
 import transformers
 
+from warploom.formats.chunks import check_finite
 from warploom.formats.format import Shape
 from warploom.formats.packed import Weight
 from warploom.models.families import FAMILIES, architectures, describe
 from warploom.models.files import Stored, headers
-from warploom.models.importers import Quantized, check_cache_scale, find_importer, is_cache_scale
+from warploom.models.importers import Quantized, find_importer
 from warploom.models.spec import Param, unsupported
 from warploom.models.weights import dequantized, stacked
 from warploom.runtime.checks import FLOATS
 from warploom.runtime.target import checked_device
+
+_CACHE_SCALE = re.compile(r"\.self_attn\.([qkv]_proj\.)?(q|k|v|kv|prob|output)_scale$")
 
 
 class Checkpoint:
@@ -62,9 +65,8 @@ class Checkpoint:
                 stored[name] = tensor
         modules = [name.removesuffix("weight") for name in (self._embedding, self._head) if self.spec.tied]
         for one, other in permutations(modules, 2):
-            if one + "weight" in stored and not any(
-                name.startswith(other) for name in stored.keys() - {other + "bias"}
-            ):
+            absent = not any(name.startswith(other) for name in stored.keys() - {other + "bias"})
+            if absent and one + "weight" in stored:
                 stored[other + "weight"] = stored[one + "weight"]
         return stored
 
@@ -107,13 +109,9 @@ class Checkpoint:
                 raise ValueError(f"its quant_method is {importer.method!r}, but none of them is quantised")
             for found in quantized.values():
                 found.check(lambda key: stored[key].read("cpu"))
-            for name in sorted(
-                stored.keys() - plain - {key for each in quantized.values() for key in each.keys.values()}
-            ):
-                if importer and is_cache_scale(name):
-                    check_cache_scale(name, stored[name].read("cpu"))
-                elif name.startswith(("model.layers.", "lm_head.")) and not name.endswith("rotary_emb.inv_freq"):
-                    raise ValueError(f"it holds {stored[name].key}, which its config.json does not describe")
+            for name in sorted(stored.keys() - plain.union(*(each.keys.values() for each in quantized.values()))):
+                if name.startswith(("model.layers.", "lm_head.")) and not name.endswith("rotary_emb.inv_freq"):
+                    _check_unused(name, stored[name], bool(importer))
         return quantized
 
     def _matrix(self, name: str, dtype: torch.dtype) -> Weight:
@@ -138,6 +136,14 @@ class Checkpoint:
             return False
         pair: Any = self._stored[self._embedding], self._stored[self._head]
         return pair[0] == pair[1] or torch.equal(*(each.read(self.device, self.dtype) for each in pair))
+
+
+def _check_unused(name: str, tensor: Stored, quantized: bool) -> None:
+    """Tools leave scales for an FP8 cache, which the engine's is not, and AutoGPTQ gives every layer a bias."""
+    if quantized and tensor.dtype in FLOATS and _CACHE_SCALE.search(name):
+        check_finite(tensor.key, tensor.read("cpu"))
+    elif not (quantized and tensor.dtype in FLOATS and name.endswith(".bias")) or tensor.read("cpu").any():
+        raise ValueError(f"it holds {tensor.key}, which its config.json does not describe")
 
 
 def _check_plain(tensor: Stored, shape: Shape) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
-from warploom.formats.chunks import check_finite, refuse
+from warploom.formats.chunks import check_finite
 from warploom.formats.format import Shape
 from warploom.formats.packed import PackedWeight
 from warploom.models.importers import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
@@ -27,7 +27,6 @@ IMPORTERS: dict[str, Callable[[Settings], list[Rule]]] = {
 }
 # Files in which tools leave their settings, besides config.json or in its place.
 _FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json", "modelopt": "hf_quant_config.json"}
-_CACHE_SCALE = re.compile(r"\.self_attn\.([qkv]_proj\.)?(q|k|v|kv|prob|output)_scale$")
 
 
 class Quantized(NamedTuple):
@@ -70,19 +69,22 @@ class Importer:
         self.schemes = sorted({layout.scheme for layout in self._layouts})
         self.k_block = max((layout.k_block for layout in self._layouts), default=Layout.k_block)
 
+    def _layout(self, module: str, alias: str | None) -> Layout | None:
+        """Only the name in the files can exclude a module: Mixtral's "gate" is no ban on what we call gate_proj."""
+        for pattern, layout in self._rules:
+            if pattern.match(alias or module) or (layout and pattern.match(module)):
+                return layout
+        return None
+
     def find(self, name: str, tensors: Mapping[str, Any], shape: Shape, alias: str | None = None) -> Quantized | None:
         """None if the weight is missing or plain, which it may be whatever the configuration says.
 
         tensors: by their full names. Only their dtypes and shapes are read.
-        alias: another name of the weight's module.
+        alias: what the files call the weight's module, if its tensors have been renamed.
         """
         if len(shape) < 2 or (name in tensors and tensors[name].dtype in FLOATS):
             return None
-        module = name.removesuffix(".weight")
-        matches = (
-            rule.layout for rule in self._rules if rule.pattern.match(module) or rule.pattern.match(alias or module)
-        )
-        if not (layout := next(matches, None)):
+        if not (layout := self._layout(name.removesuffix(".weight"), alias)):
             for key in (_key(name, next(iter(each.roles(shape)))) for each in self._layouts):
                 if key in tensors:
                     raise ValueError(f"{key} is {tensors[key].dtype}, but the configuration leaves it in 16 bits")
@@ -109,17 +111,6 @@ class Importer:
         if all(readable(tensors[key]) for key in found.keys.values()):
             found.check(tensors.__getitem__)
         return found.pack(tensors.__getitem__)
-
-
-def is_cache_scale(name: str) -> bool:
-    """For a KV cache in FP8. The engine's is in 16 bits, so it has no use for them."""
-    return bool(_CACHE_SCALE.search(name))
-
-
-def check_cache_scale(name: str, scale: Tensor) -> None:
-    refuse(
-        name, scale, lambda chunk: ~(chunk.float().isfinite() & (chunk.float() > 0)), "but must be finite and above 0"
-    )
 
 
 def _file(folder: str, name: str) -> Settings | None:
