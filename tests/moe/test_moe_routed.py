@@ -12,17 +12,19 @@ from warploom.ops.dispatch import dispatch
 from warploom.ops.moe.api import RoutedCall
 from warploom.ops.moe.gate import Gate
 from warploom.ops.moe.routing import Routing
+from warploom.runtime.target import H100
 
 
 def routed(x, gate_up, down, logits, top_k, norm, first=0):
     experts = Gate("silu"), unwrap(gate_up), unwrap(down), None, None
-    return dispatch(RoutedCall(x, None, *experts, x, None, None, logits, Routing(top_k), norm, first))
+    return RoutedCall(x, None, *experts, x, None, None, logits, Routing(top_k), norm, first)
 
 
 @pytest.mark.parametrize(
     ("tokens", "held", "top_k", "hidden", "scheme", "launches"),
     [(1, range(8), 2, 256, "dense", 4), (32, range(2, 5), 8, 256, "dense", 4), (33, range(2, 5), 2, 256, "dense", 6),
-     (17, range(500), 30, 77, "dense", 4), (5, range(8), 2, 256, "fp8", 5), (2, range(8), 2, 4160, "mxfp4", 4)],
+     (17, range(500), 30, 77, "dense", 4), (5, range(8), 2, 256, "fp8", 5), (2, range(8), 2, 4160, "mxfp4", 4),
+     (3, range(8), 2, 256, "int4_ordered", 6)],
     ids=str,
 )  # fmt: skip
 def test_it_is_its_parts(device, tokens, held, top_k, hidden, scheme, launches):
@@ -34,8 +36,8 @@ def test_it_is_its_parts(device, tokens, held, top_k, hidden, scheme, launches):
     ids = torch.where(ids < held.stop, ids - held.start, -1)
     expected, before = wl.moe(norm(x), gate_up, down, ids, weights, residual=x), wl.stats()
     with poisoned():
-        got = routed(x, gate_up, down, logits, top_k, norm, held.start)
-    assert wl.stats().launches - before.launches == launches * x.is_cuda and wl.stats().fallbacks == before.fallbacks
+        got = dispatch(call := routed(x, gate_up, down, logits, top_k, norm, held.start))
+    assert wl.stats().fallbacks == before.fallbacks and len(call.plan(H100).launches) == launches
     torch.testing.assert_close(got, expected, rtol=2**-7, atol=2**-7)
 
 
@@ -49,7 +51,7 @@ def test_layers_that_start_early_see_no_stale_table(tokens):
     def chain(pause):
         h = x
         for _ in range(40):
-            h = routed(h, gate_up, down, h[:, :8], 2, norm)
+            h = dispatch(routed(h, gate_up, down, h[:, :8], 2, norm))
             pause()
         return h
 

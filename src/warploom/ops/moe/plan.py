@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from warploom.formats.packed import WeightLayout, policy_of, rows_of
+from warploom.formats.packed import WeightLayout, order_of, policy_of, rows_of
 from warploom.gemm import candidates
 from warploom.gemm.build import build
 from warploom.gemm.cost import choose_together
@@ -16,6 +16,7 @@ from warploom.gemm.policies.operand_b import Segment
 from warploom.gemm.problem import Problem, most_row_tiles
 from warploom.gemm.program import ACCUMULATOR, Program
 from warploom.gemm.tiles import Tiling
+from warploom.ops.linear.order import plan_gather
 from warploom.ops.moe import kernels
 from warploom.ops.norm.plan import norm_layout, plan_norm
 from warploom.runtime.arguments import TensorMap
@@ -39,11 +40,12 @@ def grouped_problem(
     bias: Layout | None = None,
 ) -> Problem:
     """TMA must be able to address x, which is already quantised if the experts' policy asks for that."""
-    width = out.shape[-1]
+    width, order = out.shape[-1], order_of(experts)
     starts = (0, width) if gate else (0,)
     biases = tuple(bias and bias.narrow(-1, start, width) for start in starts)
-    segment = Segment(0, width, tuple(rows_of(experts, start, width) for start in starts), biases)
-    return Problem(x, (segment,), experts.shape[-1], gate or _SUMS, out, policy=policy_of(experts), x_scales=scales)
+    parts = tuple(rows_of(experts, start, width)[: -1 if order else None] for start in starts)
+    segment, depth = Segment(0, width, parts, biases), (order or experts).shape[-1]
+    return Problem(x, (segment,), depth, gate or _SUMS, out, policy=policy_of(experts), x_scales=scales)
 
 
 class Stages:
@@ -62,13 +64,22 @@ class Stages:
         rows = _within(room, shape, dtype) if room else self.scratch.take(shape, dtype)
         return rows, self.scratch.take((self.rows,), torch.float32) if quantised else None
 
-    def multiply(self, x: Layout, experts: WeightLayout, out: Layout, bias: Layout | None = None) -> None:
-        """Add a GEMM, after the kernel that quantises or pads its rows if they need one."""
-        rows, scales = x, None
-        if policy_of(experts).activations or not TensorMap.can_address(x):
-            rows, scales = self.packed(x, experts)
-            self.steps.append(plan_norm(x, None, rows, scales=scales))
-        self.steps.append(replace(grouped_problem(rows, scales, experts, out, bias=bias), constant_weight=self.settled))
+    def readable(self, x: Layout, experts: WeightLayout) -> tuple[Layout, Layout | None]:
+        """Those rows and scales, by a kernel that quantises or pads x if it needs one."""
+        if not policy_of(experts).activations and TensorMap.can_address(x):
+            return x, None
+        rows, scales = self.packed(x, experts)
+        self.steps.append(plan_norm(x, None, rows, scales=scales))
+        return rows, scales
+
+    def multiply(self, x: Layout, scales: Layout | None, experts: WeightLayout, out: Layout, **epilogue: Any) -> None:
+        """Add a GEMM, after the kernel that gives each row its expert's order of columns, if those have one."""
+        rows = x
+        if order := order_of(experts):
+            rows = self.scratch.take((self.rows, order.shape[-1]), x.dtype)
+            self.steps.append(lambda _, table: plan_gather(x, order, rows, table))
+        problem = grouped_problem(rows, scales, experts, out, **epilogue)
+        self.steps.append(replace(problem, constant_weight=self.settled))
 
     @property
     def settled(self) -> bool:
@@ -118,7 +129,7 @@ def grouped_stages(call: Any, target: Target) -> Stages:
     stages = Stages(x.rows, ends.shape[0], call, target)
     stages.steps.append(lambda tile_rows, table: kernels.arrange_groups(ends, tile_rows, table, out, target))
     if stages.experts:
-        stages.multiply(x, experts, out)
+        stages.multiply(*stages.readable(x, experts), experts, out)
     return stages
 
 
@@ -135,14 +146,14 @@ class Mixture(Stages):
         self.sorted, self.scales = self.packed(x, layouts.gate_up, self.room)
 
     def arrange(self, ids: Layout) -> None:
-        self.steps.append(lambda *tiles: kernels.arrange(ids, self.experts, *tiles, self.places, self.target))
+        self.steps.append(partial(kernels.arrange, ids, self.experts, places=self.places, target=self.target))
 
     def gather(self, norm: NormLayout | None) -> None:
         self.steps.append(plan_norm(self.call.x, norm, self.sorted, scales=self.scales, places=self.places))
 
     def finish(self, weights: Layout) -> Self:
         call, dtype, (_, hidden, inner) = self.call, self.out.dtype, self.call.down.shape
-        gate, first = call.gate.program(), partial(grouped_problem, self.sorted, self.scales, call.gate_up)
+        gate, first = call.gate.program(), partial(self.multiply, self.sorted, self.scales, call.gate_up)
         if call.gate.interleaved:
             pitch = row_pitch(inner, dtype)
             pairs, middle = (self.scratch.take((self.rows, width), dtype) for width in (2 * pitch, pitch))
@@ -152,9 +163,9 @@ class Mixture(Stages):
             )
         else:
             middle = self.scratch.take((self.rows, inner), dtype)
-            self.steps.append(first(middle, gate, call.gate_up_bias))
+            first(middle, gate=gate, bias=call.gate_up_bias)
         results = _within(self.room, (self.rows, hidden), dtype)
-        self.multiply(middle.narrow(1, 0, inner), call.down, results, call.down_bias)
+        self.multiply(*self.readable(middle.narrow(1, 0, inner), call.down), call.down, results, bias=call.down_bias)
         self.steps.append(kernels.combine(call, results, self.places, weights, self.out, self.target, self.settled))
         return self
 
