@@ -82,7 +82,7 @@ def test_a_modules_fp32_router_is_read_live(device):
         assert before != after == tokens(engine)
 
 
-@pytest.mark.parametrize("changes", [{"scoring_func": "softmax"}, {"topk_method": "greedy"}], ids=str)
-def test_routing_that_transformers_would_ignore_is_refused(changes):
+@pytest.mark.parametrize("changes", [{"scoring_func": "softmax"}, {"topk_method": "greedy"}, {"n_group": 5}], ids=str)
+def test_other_routing_is_refused(changes):
     with pytest.raises(ValueError, match=f"does not implement {next(iter(changes))}"):
         describe(config_of("glm4_moe", **changes))

@@ -92,11 +92,21 @@ def moe(case):
     valid, ids = (ids >= 0) & (ids < count), case.place("ids", ids.to(case.index_dtype("ids")))
     weights = case.normal(*ids.shape).masked_fill(ids < 0, math.nan).masked_fill(ids >= count, 0)
     weights = case.place("weights", weights.to(case.option("weights dtype", case.dtype, FLOAT)))
-    results = case.run(
-        "moe", lambda i: wl.moe(x[i], gate_up.weight, down.weight, ids[i], weights[i], activation=activation)
-    )
+    sizes = {"gate_up_bias": 2 * inner, "down_bias": hidden}
+    options = {name: case.parameter(name, case.normal(count, size), 0.3) for name, size in sizes.items()}
+    options |= {"activation": activation, "interleaved": case.chance("interleaved", 0.3)}
+    residual = case.fresh("residual", tokens, hidden) if case.chance("residual", 0.3) else [None] * case.calls
+    banks = gate_up.weight, down.weight
+    results = case.run("moe", lambda i: wl.moe(x[i], *banks, ids[i], weights[i], residual=residual[i], **options))
 
-    h = gate_up.multiply(x[:, :, None], ids)
-    h = (h[..., :inner].activated(activation) * h[..., inner:]).rounded(case.dtype)
-    terms = (down.multiply(h, ids).rounded(case.dtype) * weights[..., None]).zero_unless(valid[..., None])
-    case.expect("result", results, sum((terms[:, :, j] for j in range(1, top_k)), terms[:, :, 0]))
+    def biased(sums, name):
+        return sums if options[name] is None else sums + options[name][ids.long().clamp(0, count - 1)]
+
+    h = biased(gate_up.multiply(x[:, :, None], ids), "gate_up_bias")
+    gate, up = h[..., :inner], h[..., inner:]
+    if options["interleaved"]:
+        gate, up = h[..., ::2].rounded(case.dtype), h[..., 1::2].rounded(case.dtype)
+    h = biased(down.multiply((gate.activated(activation) * up).rounded(case.dtype), ids), "down_bias")
+    terms = (h.rounded(case.dtype) * weights[..., None]).zero_unless(valid[..., None])
+    total = sum((terms[:, :, j] for j in range(1, top_k)), terms[:, :, 0])
+    case.expect("result", results, total if residual[0] is None else total + residual)

@@ -221,7 +221,9 @@ class Communicator:
         capacity: at least any rank's number of tokens, and the same on all. By default, this rank's number.
         """
         self._check()
-        call = MoeCall(x, None, Gate(activation), unwrap(gate_up), unwrap(down), *[None] * 5, ids, weights)
+        call = MoeCall(
+            x, None, Gate(activation), unwrap(gate_up), unwrap(down), None, None, None, None, None, ids, weights
+        )
         return parallel_moe(call, self, capacity)
 
     @_untraced

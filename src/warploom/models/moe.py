@@ -78,8 +78,8 @@ class Moe(Ffn):
             (_GATE_UP, 2 * self.width, hidden, ("gate_proj", "up_proj")),
             (_DOWN, hidden, self.width, ("down_proj",)),
         ):
-            parts = () if self.gate.interleaved else parts
-            yield Param(name, (self.experts, rows, columns), expert_parts=parts, use=use, transposed=self.transposed)
+            apart = () if self.gate.interleaved else parts
+            yield Param(name, (self.experts, rows, columns), expert_parts=apart, use=use, transposed=self.transposed)
             if self.biased:
                 yield Param(f"{name}_bias", (self.experts, rows), use=use, dense=True)
 

@@ -65,7 +65,11 @@ def deepseek_ffn(config: Any, index: int, *, sigmoid: bool) -> Ffn:
         scale=config.routed_scaling_factor,
         fp32=True,
     )
-    shared = mlp(config, width=width * config.n_shared_experts, name="shared_experts")
+    try:
+        router.routing({}).check_choice(experts.size)
+    except ValueError as error:
+        raise unsupported(f"n_group {groups} and topk_group {top_groups}: {error}") from error
+    shared = mlp(config, width=width * count, name="shared_experts") if (count := config.n_shared_experts) else None
     return Moe("mlp", router, experts, width, Gate(activation(config)), shared=shared)
 
 

@@ -105,7 +105,7 @@ def moe(
     weights: [..., top_k], of x's dtype or fp32.
     activation: "relu", "gelu", "gelu_tanh" or "silu".
     alpha, limit, up_offset: each does nothing by default. gpt-oss has 1.702, 7 and 1.
-    interleaved: the even rows of gate_up are the gate's, and the odd ones the other half's.
+    interleaved: the even rows of gate_up are the gate's, and the odd ones up's. Both then round to x's dtype.
     gate_up_bias, down_bias: [experts, 2 * I] and [experts, H], of x's dtype or fp32.
     shared: gate_up [2 * J, H] and down [H, J] of an expert that every token meets. Its gate is a plain `activation`.
     shared_gate: [1, H]. That expert's weight is then sigmoid(x @ shared_gate.T), and not 1.
@@ -161,7 +161,7 @@ class RouteCall(Call):
     def check(self) -> None:
         check_tensor("logits", self.logits, FLOATS)
         checks.check_axes("logits", self.logits, "...", "experts")
-        self.routing.check(self.logits.shape[-1], self.logits.dtype, self.logits.device)
+        self.routing.check(self.logits)
 
     def check_limits(self) -> None:
         checks.check_matrix_extents("logits", self.logits)
@@ -345,7 +345,7 @@ class RoutedCall(_ExpertsCall):
 
     def check(self) -> None:
         super().check()
-        self.routing.check(self.logits.shape[-1], self.logits.dtype, self.logits.device)
+        self.routing.check(self.logits)
 
     def fallback_reason(self) -> str | None:
         return super().fallback_reason() or _routing_fallback_reason(self.logits, self.routing)

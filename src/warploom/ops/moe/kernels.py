@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from warploom.formats.packed import parts_of
+from warploom.formats.packed import rows_of
 from warploom.gemm.program import Program
 from warploom.ops.moe.routing import LEAST_TOTAL
 from warploom.ops.norm.plan import MAX_ROW_WARPS, norm_layout, row_arguments
@@ -117,7 +117,7 @@ def dispatch(
 ) -> Launch:
     """`route`, `arrange` and `plan_norm` as one launch, for the layouts of a call. rows: the last one's options."""
     constants, fields = row_arguments(call.x, norm_layout(call.norm), out, warps=MAX_ROW_WARPS, **rows)
-    first = _first_bytes(parts_of(call.gate_up)[0], out.rows)
+    first = _first_bytes(rows_of(call.gate_up, 0, call.gate_up.shape[1])[0], out.rows)
     fields |= _routing(call.logits, call.routing, held) | _tiles(table, len(held), tile_rows)
     arguments = Record("Arguments", **fields, weights=Address.of(weights), first=first)
     kernel, packed = assemble("dispatch_tokens", "ops/moe/dispatch.cuh", constants | _NO_ROW, arguments)

@@ -82,7 +82,8 @@ def moe(call: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """call: has the experts, and what else is added."""
 
     def apply(rows: Tensor, expert: int) -> Tensor:
-        middle = call.gate(_multiply(rows, call.gate_up, expert, call.gate_up_bias))
+        sums = _multiply(rows, call.gate_up, expert, call.gate_up_bias)
+        middle = call.gate(sums.to(x.dtype).to(sums.dtype) if call.gate.interleaved else sums)
         return _multiply(middle.to(x.dtype), call.down, expert, call.down_bias)
 
     experts, tokens = call.down.shape[0], math.prod(x.shape[:-1])

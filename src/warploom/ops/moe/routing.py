@@ -39,20 +39,22 @@ class Routing:
         """Logits rank as their scores do, and no rounding has tied them."""
         return self.bias is None and (self.group_top == 1 or self.top_groups == self.groups)
 
-    def check(self, experts: int, dtype: torch.dtype, device: torch.device) -> None:
+    def check(self, logits: torch.Tensor) -> None:
+        experts = logits.shape[-1]
         checks.choice("score", self.score, ("softmax", "sigmoid"))
         if self.bias is not None:
-            checks.check_tensor("bias", self.bias, (*checks.FLOATS[:3], dtype), device, "logits")
+            checks.check_tensor("bias", self.bias, (*checks.FLOATS[:3], logits.dtype), logits.device, "logits")
             checks.check_shape("bias", self.bias, (experts,), "one for each expert")
+        self.check_choice(experts)
+
+    def check_choice(self, experts: int) -> None:
         if self.groups < 1 or experts % self.groups:
             raise ValueError(f"groups is {self.groups}, but must divide logits' {experts} experts")
         size = experts // self.groups
-        allowed = (
-            f"logits' {experts}" if self.top_groups == self.groups else f"the top groups' {size * self.top_groups}"
-        )
+        whose = "logits'" if self.top_groups == self.groups else "the top groups'"
         for name, value, most, meaning in (
             ("top_groups", self.top_groups, self.groups, f"the {self.groups} groups"),
-            ("top_k", self.top_k, size * self.top_groups, f"{allowed} experts"),
+            ("top_k", self.top_k, size * self.top_groups, f"{whose} {size * self.top_groups} experts"),
             ("group_top", self.group_top, size, f"a group's {size} experts"),
         ):
             if not 1 <= value <= most:
