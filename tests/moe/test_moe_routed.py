@@ -24,7 +24,7 @@ def routed(x, gate_up, down, logits, top_k, norm, first=0):
     ("tokens", "held", "top_k", "hidden", "scheme", "launches"),
     [(1, range(8), 2, 256, "dense", 4), (32, range(2, 5), 8, 256, "dense", 4), (33, range(2, 5), 2, 256, "dense", 6),
      (17, range(500), 30, 77, "dense", 4), (5, range(8), 2, 256, "fp8", 5), (2, range(8), 2, 4160, "mxfp4", 4),
-     (3, range(8), 2, 256, "int4_ordered", 6)],
+     (3, range(8), 2, 256, "int4_ordered", 5)],
     ids=str,
 )  # fmt: skip
 def test_it_is_its_parts(device, tokens, held, top_k, hidden, scheme, launches):

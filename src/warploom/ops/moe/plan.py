@@ -157,10 +157,8 @@ class Mixture(Stages):
         if call.gate.interleaved:
             pitch = row_pitch(inner, dtype)
             pairs, middle = (self.scratch.take((self.rows, width), dtype) for width in (2 * pitch, pitch))
-            self.steps += (
-                first(pairs.narrow(1, 0, 2 * inner), None, call.gate_up_bias),
-                kernels.gate(pairs, gate, middle),
-            )
+            first(pairs.narrow(1, 0, 2 * inner), bias=call.gate_up_bias)
+            self.steps.append(kernels.gate(pairs, gate, middle))
         else:
             middle = self.scratch.take((self.rows, inner), dtype)
             first(middle, gate=gate, bias=call.gate_up_bias)
