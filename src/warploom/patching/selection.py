@@ -38,6 +38,12 @@ def _stock(config: Any) -> str:
     return str(config._attn_implementation).removeprefix(f"{NAME}+")
 
 
+def _head_reason(config: Any) -> str | None:
+    width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
+    size = getattr(config, "head_dim", None) or (isinstance(width, int) and isinstance(heads, int) and width // heads)
+    return head_fallback_reason(size, size) if size and isinstance(size, int) else None
+
+
 def _fallback_reason(model: Any) -> str | None:
     config, weight = model.config, next((item for item in model.parameters() if item.dim() > 1), None)
     # Those that take FlashAttention do not count on a particular implementation.
@@ -50,11 +56,10 @@ def _fallback_reason(model: Any) -> str | None:
         return 'it was given "eager", which returns attention weights; load it with "sdpa" to get warploom\'s'
     if config.output_attentions:
         return "its config asks for output_attentions"
-    width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
-    size = getattr(config, "head_dim", None) or (isinstance(width, int) and isinstance(heads, int) and width // heads)
-    return fallback_reason("attention", weight) or (
-        head_fallback_reason(size, size) if size and isinstance(size, int) else None
-    )
+    # Each call that the kernel cannot take goes to the stock function, so one layer that it can is enough.
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    reasons = list(map(_head_reason, layers))
+    return fallback_reason("attention", weight) or (reasons[0] if all(reasons) else None)
 
 
 class Selection:
