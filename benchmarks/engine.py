@@ -34,7 +34,7 @@ def tokens_a_second(engine: wl.Engine, batch: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("schemes", nargs="*", default=["bf16", "w8a16", "w8a8", "fp8"], help="default: all four")
+    parser.add_argument("schemes", nargs="*", default=["bf16", "w8a16", "w8a8", "fp8", "w4a16"], help="default: all")
     parser.add_argument("--size", choices=SIZES, default="8B")
     arguments = parser.parse_args()
     with torch.device("cuda"):

@@ -14,6 +14,7 @@ zero_all = torch._foreach_zero_
 
 # Only the benchmarks and probes use these.
 scaled_mm, int_mm, grouped_mm = torch._scaled_mm, torch._int_mm, torch._grouped_mm
+int4_pack, int4_mm = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
 addmm_activation = torch._addmm_activation
 cslt_compress, cslt_sparse_mm = torch._cslt_compress, torch._cslt_sparse_mm
 spin = torch.cuda._sleep  # keeps the current stream busy for so many clock cycles

@@ -16,11 +16,12 @@ from warploom.bench.timing import Function
 from warploom.formats.api import unwrap
 from warploom.formats.packed import PackedWeight
 from warploom.formats.quantized import quantize_rows
-from warploom.formats.registry import FORMATS
+from warploom.formats.registry import FORMATS, quantized_format
 from warploom.runtime.integers import ceil_div
 from warploom.torch_private import aten
 
 BLOCK, ONE_IN = 128, 4
+GROUP, TINYGEMM_ROWS = 128, 64  # beyond those rows, PyTorch's INT4 kernel is far slower than cuBLAS
 
 
 def _ours(format: str, x: Tensor, dense: Tensor, *parts: Tensor) -> Tensor:
@@ -71,6 +72,35 @@ def quantised(scheme: str, random: Random, m: int, n: int, k: int) -> Case:
     )
 
 
+def four_bit(scheme: str, random: Random, m: int, n: int, k: int) -> Case:
+    """The dense weight has the rounded values. For INT4, the last two inputs hold them as PyTorch's kernel reads them."""
+    format, peers = quantized_format(scheme), dict[str, Function](cublas=_cublas)
+    supported = random.device == "cuda" and random.dtype is torch.bfloat16 and n % 8 == k % GROUP == 0
+    if scheme == "w4a16" and supported and m <= TINYGEMM_ROWS:
+        peers["tinygemm"] = lambda x, *weights: aten.int4_mm(x, weights[-2], GROUP, weights[-1])
+
+    def inputs() -> tuple[Tensor, ...]:
+        weight = wl.quantize(random(n, k, std=k**-0.5), scheme)
+        theirs = _for_tinygemm(weight) if "tinygemm" in peers else ()
+        return random(m, k), weight.dequantize(random.dtype), *unwrap(weight).parts, *theirs
+
+    return Case(
+        inputs=inputs,
+        ours=lambda *tensors: _ours(format.name, *tensors[: 2 + len(format.parts)]),
+        peers=peers,
+        flops=2 * m * n * k,
+        elements=m * k + n * k * 17 // 64 + m * n,
+    )
+
+
+def _for_tinygemm(weight: wl.QuantizedWeight) -> tuple[Tensor, Tensor]:
+    """It takes two values to a byte, and computes (value - 8) * scale + offset."""
+    values, scales, zeros = weight.data, weight.scales, weight.zeros
+    assert zeros is not None
+    groups = torch.stack([scales, (8 - zeros.to(scales.dtype)) * scales], -1).transpose(0, 1).contiguous()
+    return aten.int4_pack(values[:, 0::2] << 4 | values[:, 1::2], 8), groups
+
+
 def two_of_four(random: Random, m: int, n: int, k: int) -> Case:
     """The last input is the weight in cuSPARSELt's format. FLOP/s count the zeros too, as NVIDIA's do."""
     peers: dict[str, Function] = {"cublas": _cublas}
@@ -113,6 +143,12 @@ def quarter(random: Random, m: int, n: int, k: int) -> Case:
 
 _SMALL_M = [(m, *layer) for m in (1, 16) for layer in LLAMA_LAYERS[2:]]
 _LARGE_M = [(32, 4096, 14336), (4096, 4096, 4096), (8192, 8192, 8192)]
+_MANY_M = [(m, *layer) for m in (64, 256, 4096) for layer in LLAMA_LAYERS[2:]]
+_DECODE = [(m, *layer) for m in (1, 16) for layer in LLAMA_LAYERS]
+W4A16 = Suite("MxNxK", {"plain": Variant(partial(four_bit, "w4a16"), _DECODE)})
+W4A16_MANY = Suite("MxNxK", {"plain": Variant(partial(four_bit, "w4a16"), _MANY_M)})
+MXFP4 = Suite("MxNxK", {"plain": Variant(partial(four_bit, "mxfp4"), _SMALL_M)})
+W8A16_MANY = Suite("MxNxK", {"plain": Variant(partial(quantised, "w8a16"), _MANY_M)})
 W8A16 = Suite("MxNxK", {"plain": Variant(partial(quantised, "w8a16"), _SMALL_M)})
 W8A8 = Suite("MxNxK", {"plain": Variant(partial(quantised, "w8a8"), _LARGE_M)})
 FP8 = Suite("MxNxK", {"plain": Variant(partial(quantised, "fp8"), _LARGE_M)})
