@@ -59,12 +59,14 @@ def routed(device, tokens=7):
         ("qwen3_moe", {}, None),
         ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, None),
         ("mixtral", {"hidden_act": "relu2"}, "the model's experts have a gate or activation of their own"),
-        ("gpt_oss", {}, "the model's experts have biases"),
+        ("gpt_oss", {}, None),
     ],
 )
 @torch.no_grad()
 def test_a_layer_is_as_accurate_as_stock(device, reasons, family, changes, reason):
     module = build(family, initializer_range=0.1, **changes).model.layers[0].mlp.experts.to(device, torch.bfloat16)
+    for bias in (each for each in module.parameters() if each.dim() == 2):
+        bias.normal_()
     stock, (x, ids, weights) = copy.deepcopy(module), routed(device)
     stock.config._experts_implementation = "eager"
     weights, before = weights.bfloat16(), wl.stats()

@@ -107,12 +107,11 @@ def read_only(dense: Tensor) -> ReadOnly:
 class PackedTensor(_Protected):
     """It has the dense weight's shape and dtype. A cast changes only that dtype, and never a stored value or scale.
 
-    transposed: it stands for the weight's transpose [K, N], as GPT-2's layers hold it.
+    transposed: it stands for the weight's transpose [..., K, N], as GPT-2's layers and gpt-oss's experts hold it.
     """
 
     def __new__(cls, weight: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> Any:
-        shape = weight.shape[::-1] if transposed else weight.shape
-        return subclasses.make_wrapper(cls, shape, dtype=dtype, device=weight.device)
+        return subclasses.make_wrapper(cls, _turned(weight.shape, transposed), dtype=dtype, device=weight.device)
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> None:
         self.format_name, self.transposed = weight.format.name, transposed
@@ -131,7 +130,7 @@ class PackedTensor(_Protected):
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "PackedTensor":
         name, dtype, transposed = context
         parts = tuple(inner[attribute] for attribute in sorted(inner))
-        return PackedTensor(PackedWeight(FORMATS[name], parts, shape[::-1] if transposed else shape), dtype, transposed)
+        return PackedTensor(PackedWeight(FORMATS[name], parts, _turned(shape, transposed)), dtype, transposed)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedTensor({self.format_name}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -179,6 +178,10 @@ class PackedTensor(_Protected):
 torch.serialization.add_safe_globals([PackedTensor])
 
 
+def _turned(shape: Any, transposed: bool) -> Any:
+    return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+
+
 def _layout(tensor: Tensor) -> Any:
     if not isinstance(tensor, PackedTensor):
         return None
@@ -194,7 +197,7 @@ def _outside_inference_mode() -> Any:
 # Functions, because Dynamo takes a subclass's methods for Tensor's.
 def packed_of(tensor: PackedTensor) -> PackedWeight:
     parts, shape = [getattr(tensor, name) for name in tensor.part_names], tuple(tensor.shape)
-    return PackedWeight(FORMATS[tensor.format_name], tuple(parts), shape[::-1] if tensor.transposed else shape)
+    return PackedWeight(FORMATS[tensor.format_name], tuple(parts), _turned(shape, tensor.transposed))
 
 
 def dense_of(tensor: Tensor) -> Tensor:
@@ -203,4 +206,4 @@ def dense_of(tensor: Tensor) -> Tensor:
         return tensor.dense if isinstance(tensor, ReadOnly) else tensor
     with _outside_inference_mode():
         dense = packed_of(tensor).dequantize(tensor.dtype)
-        return dense.T.contiguous() if tensor.transposed else dense
+        return dense.mT.contiguous() if tensor.transposed else dense

@@ -15,6 +15,7 @@ from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.compiler.masks import count_fallback
 from warploom.formats.blockwise import FP8_BLOCKWISE
 from warploom.formats.packed import PackedWeight, Weight
+from warploom.formats.tensor import PackedTensor, packed_of
 from warploom.ops.gradients import wanting_gradients
 from warploom.ops.moe.api import moe
 from warploom.runtime.precision import autocast
@@ -34,6 +35,7 @@ _FLAGS = (
 IN_PLACE_OF = {name: f"warploom+{name}" for name in ("auto", "eager", "grouped_mm", "batched_mm")}
 _QUANTIZED = "warploom+quantized"
 CHOICE = "_experts_implementation_internal"  # the config's field that holds one of these names
+_GPT_OSS = "transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts"
 _FP8_GATE_OPTIONS = "swiglu_alpha", "limit", "gate_softcap"
 
 
@@ -45,13 +47,30 @@ def _activation(module: Any) -> str | None:
     return None if function is None or not name or hooks(function) else name
 
 
+def _is_gpt_oss(module: Any) -> bool:
+    """Its experts are unusual in every way, and wl.moe has an option for each."""
+    return (type(module).__module__, type(module).__name__) == _GPT_OSS
+
+
+def _options(module: Any) -> dict[str, Any] | None:
+    """For wl.moe, or None if it does not have the module's activation."""
+    if not _is_gpt_oss(module):
+        return {"activation": name} if (name := _activation(module)) else None
+    biases = {"gate_up_bias": autocast(module.gate_up_proj_bias), "down_bias": autocast(module.down_proj_bias)}
+    return {"alpha": module.alpha, "limit": module.limit, "up_offset": 1.0, "interleaved": True, **biases}
+
+
+def _wants_gradients(module: Any, x: Tensor, weights: Tensor) -> bool:
+    return bool(wanting_gradients((x, weights, *module.parameters())))
+
+
 def _fallback_reason(module: Any, plain_gate: bool, x: Tensor, weights: Tensor) -> str | None:
-    for flag, usual, meaning in _FLAGS:
+    for flag, usual, meaning in () if _is_gpt_oss(module) else _FLAGS:
         if getattr(module, flag, usual) != usual:
             return f"the model's experts {meaning}"
-    if not plain_gate or "_apply_gate" in vars(module) or not _activation(module):
+    if not (plain_gate or _is_gpt_oss(module)) or "_apply_gate" in vars(module) or not _options(module):
         return "the model's experts have a gate or activation of their own"
-    if module.training and wanting_gradients((x, weights, module.gate_up_proj, module.down_proj)):
+    if module.training and _wants_gradients(module, x, weights):
         return "the model is training, and the kernels have no gradient"
     return None
 
@@ -64,9 +83,15 @@ def module_fallback_reason(module: Any) -> str | None:
     return reason or fallback_reason("moe", module.down_proj)
 
 
+def _transposed(weight: Any) -> Weight:
+    return packed_of(weight) if isinstance(weight, PackedTensor) and weight.transposed else weight.mT
+
+
 def _on_kernels(module: Any, x: Tensor, gate_up: Weight, down: Weight, ids: Tensor, weights: Tensor) -> Tensor:
     weights = weights if weights.dtype is x.dtype else weights.float()
-    return moe(x, gate_up, down, ids, weights, activation=str(_activation(module)))
+    if _is_gpt_oss(module):
+        gate_up, down = _transposed(gate_up), _transposed(down)
+    return moe(x, gate_up, down, ids, weights, **_options(module) or {})
 
 
 def _dense_fallback_reason(module: Any, x: Tensor, weights: Tensor) -> str | None:
@@ -89,7 +114,7 @@ def _experts_if_able(
     """An optimised model keeps its gradients in any mode, and what the kernels cannot take is no fallback."""
     x, ids, weights = hidden_states, top_k_index, top_k_weights
     unable = _dense_fallback_reason(module, x, weights) or fallback_reason("moe", x)
-    if not (unable or wanting_gradients((x, weights, module.gate_up_proj, module.down_proj))):
+    if not (unable or _wants_gradients(module, x, weights)):
         return _on_kernels(module, x, module.gate_up_proj, module.down_proj, ids, weights)
     if former == "eager":
         return inspect.unwrap(type(module).forward)(module, x, ids, weights)
@@ -98,7 +123,7 @@ def _experts_if_able(
 
 def _quantized_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     x, ids, weights = autocast(hidden_states), top_k_index, top_k_weights
-    if not _activation(module):  # it has since been replaced, or given a hook
+    if not _options(module):  # it has since been replaced, or given a hook
         x = count_fallback(x, "the model's experts have an activation of their own", "moe")
         return inspect.unwrap(type(module).forward)(module, x, ids, weights)
     return _on_kernels(module, x, module.gate_up_proj, module.down_proj, ids, weights).to(hidden_states.dtype)
