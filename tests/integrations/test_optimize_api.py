@@ -388,3 +388,12 @@ def test_bad_input():
     wl.optimize(model[1])
     with pytest.raises(ValueError, match="part '1' is already optimised"):
         wl.optimize(model)
+
+
+def test_a_config_whose_layers_have_heads_of_their_own_size():
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "vocab_size_per_layer_input": 32}
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    config = transformers.Gemma4TextConfig(head_dim=32, global_head_dim=1024, **sizes, **layers)
+    model = transformers.Gemma4ForCausalLM(config).bfloat16()
+    wl.optimize(model)
+    assert model.config._attn_implementation == "warploom+sdpa"

@@ -34,39 +34,47 @@ def block():
     return nn.Sequential(nn.Linear(WIDTH, 64), nn.ReLU(), nn.Linear(64, WIDTH)).bfloat16()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
-def test_quantised_layers_get_the_fusions_of_dense_ones(name, graphs):
-    model, stock, report = quantized(name)
+@pytest.mark.parametrize(("name", "scheme"), [("llama", "w4a16"), ("gpt2", "w8a16"), ("bert", "w8a16")])
+def test_quantised_layers_get_the_fusions_of_dense_ones(name, scheme, graphs):
+    model, stock, report = quantized(name, scheme)
     check_model(model, stock, example(name))
     assert calls(graphs[0]) == EXPECTED[name]
     data, tied = report.as_dict(), name != "bert"
     assert data["unquantized"] == [{"name": "lm_head", "reason": "its weight is tied to another module's"}] * tied
     assert set(data["quantized"]) < {"lm_head", *(row["name"] for row in data["replaced"])}
-    assert sum("w8a16" in node.args for node in graphs[0].nodes) == sum("linear" in c for c in EXPECTED[name]) - tied
-    assert "quantised to w8a16" in str(report) and ("Not quantised" in str(report)) == tied
+    assert sum(scheme in str(n.args) for n in graphs[0].nodes) == sum("linear" in c for c in EXPECTED[name]) - tied
+    assert f"quantised to {scheme}" in str(report) and ("Not quantised" in str(report)) == tied
 
 
-def test_the_halves_of_one_weight_in_either_order(graphs):
+@pytest.mark.parametrize(
+    ("scheme", "rows", "wanted"),
+    [
+        ("w8a16", 48, "linear2+bias+silu+gate"),
+        ("w4a16", 64, "linear2+bias+silu+gate"),
+        ("w4a16", 48, "linear+bias"),  # the second half begins inside a strip of 16 rows
+    ],
+)
+def test_the_halves_of_one_weight_in_either_order(scheme, rows, wanted, graphs):
     class Gate(nn.Module):
         def __init__(self):
             super().__init__()
-            self.both = nn.Linear(WIDTH, 48)
+            self.both = nn.Linear(WIDTH, rows)
 
         def forward(self, x):
             up, gate = self.both(x).chunk(2, -1)
             return nn.functional.silu(gate) * up
 
     model, stock = Gate().bfloat16(), Gate().bfloat16()
-    wl.optimize(model, quantize="w8a16")
+    wl.optimize(model, quantize=scheme)
     stock.load_state_dict(model.state_dict())
     check_model(model, stock, {"x": torch.randn(3, WIDTH).bfloat16()})
-    assert calls(graphs[0]) == ["linear2+bias+silu+gate"]
+    assert calls(graphs[0]) == [wanted]
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
-def test_generate_replays_its_steps(name, device, captures, on_kernels):  # noqa: F811
+@pytest.mark.parametrize(("name", "scheme"), [("llama", "w8a16"), ("mixtral", "w4a16")])
+def test_generate_replays_its_steps(name, scheme, device, captures, on_kernels):  # noqa: F811
     changes = {"num_local_experts": 2} if name == "mixtral" else {}  # both are chosen, so no near tie matters
-    model, stock, report = quantized(name, device=device, num_hidden_layers=1, **changes)
+    model, stock, report = quantized(name, scheme, device=device, num_hidden_layers=1, **changes)
     check_generate(model, stock, 5, LEFT)
     assert captures == [3]
     assert [row["name"] for row in report.as_dict()["left"] if row["operator"] != "norm"] == ["model.embed_tokens"]
@@ -99,10 +107,41 @@ def test_gradients_go_through_a_models_former_experts(former):
 
 
 def test_experts_of_another_kind_are_left_and_listed():
-    model = build("gpt_oss", num_hidden_layers=1)
+    model = build("mixtral", num_hidden_layers=1, hidden_act="relu2")
     before, report = model.config._experts_implementation, wl.optimize(model, quantize="fp8")
     assert model.config._experts_implementation == before and "keeps its experts_implementation" in str(report)
     assert [row["name"] for row in report.as_dict()["unquantized"]] == ["model.layers.0.mlp.experts"]
+
+
+def test_w4a16_leaves_the_head_in_int8():
+    model, _, report = quantized("qwen3", "w4a16", num_hidden_layers=1)
+    assert packed_of(model.lm_head.weight).format.name == "w8a16" and wl.optimize(model, quantize="w4a16") is report
+    assert "7 of 8 layers are quantised to w4a16.\n1 of 8 layers are quantised to w8a16." in str(report)
+
+
+def test_mxfp4_takes_only_experts(device, graphs, on_kernels):
+    model = build("gpt_oss", device=device, num_hidden_layers=1)
+    stock, name = copy.deepcopy(model), "model.layers.0.mlp.experts"
+    stock.set_experts_implementation("eager")
+    report, experts = wl.optimize(model, quantize="mxfp4"), stock.get_submodule(name)
+    for weight in experts.gate_up_proj, experts.down_proj:
+        weight.copy_(wl.quantize(weight.mT, "mxfp4").dequantize().mT)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), atol=0, rtol=0, check_device=False)
+    check_model(model, stock, example("gpt_oss", device=device))
+    data = report.as_dict()
+    assert data["quantized"] == [name] and {"name": name, "operator": "moe", "fusions": []} in data["replaced"]
+    with pytest.raises(ValueError, match=r"quantize can do nothing.*mxfp4 is only for experts"):
+        wl.optimize(block(), quantize="mxfp4")
+
+
+def test_four_bit_weights_load_their_own_state_unchanged_and_round_any_other():
+    model, other = block().half(), block().float()
+    wl.optimize(model, quantize="w4a16")
+    before = packed_of(model[0].weight).dequantize()
+    model.load_state_dict(model.state_dict())
+    assert torch.equal(packed_of(model[0].weight).dequantize(), before)
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(model[0].weight, wl.quantize(other[0].weight.half(), "w4a16").dequantize(torch.float16))
 
 
 def test_the_16_bit_weights_are_freed_even_after_compiling():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from warploom.bench import Refusal
+from warploom.formats.schemes import SCHEMES
 from warploom.planner.units import parse_size
 from warploom.runtime.files import check_writable
 
@@ -66,9 +67,4 @@ def add_model(parser: argparse.ArgumentParser, default: str = "bfloat16 if the c
 
 
 def add_quantize(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--quantize",
-        type=str.lower,
-        choices=("w8a16", "w8a8", "fp8", "w4a16", "mxfp4"),
-        help="store the weights in 8 or 4 bits (default: no)",
-    )
+    parser.add_argument("--quantize", type=str.lower, choices=SCHEMES, help="quantise 16-bit weights (default: no)")

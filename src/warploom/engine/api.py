@@ -16,7 +16,7 @@ from warploom.engine.request import Request, Result
 from warploom.engine.startup import Limits, make_core, prepare
 from warploom.engine.text import find_codec
 from warploom.engine.tp_group import join
-from warploom.formats.registry import SCHEMES
+from warploom.formats.schemes import SCHEMES
 from warploom.models.live import ModelWatch
 from warploom.models.loader import open_source
 from warploom.runtime.checks import choice

@@ -7,12 +7,12 @@ from warploom.formats.blockwise import FP8_BLOCKWISE
 from warploom.formats.four_bit import FOUR_BIT
 from warploom.formats.quantized import QuantizedFormat
 from warploom.formats.rowwise import FP8, W8A8, W8A16, W8A16_FP8
+from warploom.formats.schemes import SCHEMES
 from warploom.formats.two_four import TWO_FOUR
 from warploom.runtime.checks import choice
 
 FORMATS = {each.name: each for each in (W8A16, W8A8, FP8, FP8_BLOCKWISE, W8A16_FP8, *FOUR_BIT, TWO_FOUR, BLOCK_SPARSE)}
 QUANTIZED = [each for each in FORMATS.values() if isinstance(each, QuantizedFormat)]
-SCHEMES = list(dict.fromkeys(each.scheme for each in QUANTIZED))  # what quantize= takes
 
 
 def quantized_format(scheme: Any, block: Any = None) -> QuantizedFormat:

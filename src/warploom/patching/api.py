@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
 from warploom.attributes import temporarily
-from warploom.formats.registry import SCHEMES
+from warploom.formats.schemes import SCHEMES
 from warploom.patching import quantized
 from warploom.patching.accuracy import Comparison, largest_error, padded_positions, run_apart, without_padding
 from warploom.patching.patches import Decoding, Forward, Session
@@ -23,41 +23,61 @@ _SESSION = "_warploom_session"
 def optimize(model: nn.Module, *, quantize: str | None = None) -> Report:
     """Make the model's `forward` and `generate` compile with warploom's backend, each on its first call.
 
-    A Transformers model also gets warploom's attention and experts. Optimising a model again returns the same report.
+    A Transformers model also gets warploom's attention and experts. If it was loaded from a quantised checkpoint, its
+    layers' values are repacked for warploom's kernels, for good. Optimising a model again returns the same report.
 
     model: any nn.Module that has not been through torch.compile or TorchScript. It is changed in place.
-    quantize: "w8a16", "w8a8" or "fp8" replaces the layers' weights, for good. Without it none is replaced or copied.
+    quantize: a scheme of `wl.quantize`, which replaces the layers' weights, for good. "w4a16" puts the LM head in INT8,
+        and "mxfp4" takes only experts. Without it no 16-bit weight is replaced or copied.
     """
     _check_model(model)
+    session, earlier = _session(model), quantized.scheme_of(model)
     if quantize is not None:
         choice("quantize", quantize, SCHEMES)
-    session, earlier = _session(model), quantized.scheme_of(model)
+        if (session and session.imported) or any(map(quantized.is_imported, model.modules())):
+            raise ValueError(f"quantize is {quantize!r}, but the model's checkpoint is quantised: leave quantize out")
     if quantize and earlier not in (None, quantize):
         raise ValueError(f"quantize is {quantize!r}, but the model is already quantised to {earlier}: load it again")
     for name, module in () if session else model.named_modules():
         if _session(module):
             raise ValueError(f"model's part {name!r} is already optimised; call wl.restore on that part first")
-    chosen, skipped = quantized.choose(model) if quantize else ({}, {})  # an interrupted call may have left some
-    quantized.check_values(chosen)
+    chosen, skipped = quantized.choose(model, quantize) if quantize else ({}, {})  # an interrupted call may leave some
+    for path, (module, _) in chosen.items():
+        quantized.check_values(path, module)
     session = session or _patch(model)
-    if not (quantize and chosen):
+    if not chosen:
         return session.report
     for patch in session.patches:
         patch.forget()
-    for module in chosen.values():
-        quantized.convert(module, quantize)
+    for module, scheme in chosen.values():
+        quantized.convert(module, scheme)
     session.unquantized = skipped
     session.forecast()
     return session.report
 
 
+def _import_layers(model: nn.Module, session: Session) -> None:
+    for part in [module for module in model.modules() if vars(module).get("hf_quantizer")]:
+        if any(map(quantized.is_imported, part.modules())):
+            require("transformers")
+            from warploom.patching.imported import take  # others need not wait for Transformers to load
+
+            if note := take(part):
+                session.notes.append(note)
+            else:
+                session.imported = True
+                session.unquantized = dict.fromkeys(quantized.unpacked_layers(model), "it was loaded in 16 bits")
+
+
 def _patch(model: nn.Module) -> Session:
     session = Session(model)
+    _import_layers(model, session)
     if any(hasattr(type(module), "set_attn_implementation") for module in model.modules()):
         require("transformers")
         from warploom.patching.selection import Selection  # others need not wait for Transformers to load
 
         session.selection = Selection(model)
+        session.notes += session.selection.notes
     for module in _entry_points(model):
         vars(module)[_SESSION] = session
         forward = Forward(module, session)

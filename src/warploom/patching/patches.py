@@ -35,10 +35,12 @@ class Session:
 
     selection: "Selection | None" = None
     unquantized: Mapping[str, str] = {}  # why, by name
+    imported = False  # whether its quantised layers hold a checkpoint's values
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.active = True
+        self.notes: list[str] = []
         self.patches: list[Patch] = []
         self._report: Report | None = None
         self._users: list[tuple[int, bool]] = []  # each call's thread, and whether it needs the model alone
@@ -47,7 +49,7 @@ class Session:
     def report(self) -> Report:
         if self._report is None:
             self._report = Report(self.model)
-            for note in self.selection.notes if self.selection else ():
+            for note in self.notes:
                 self._report._note(note)
             self.forecast()
         return self._report

@@ -14,11 +14,17 @@ from warploom.compiler.fusion.outcome import fallback_reason
 from warploom.formats.api import quantize, unwrap, wrap
 from warploom.formats.chunks import check_finite
 from warploom.formats.packed import PackedWeight
+from warploom.formats.schemes import layer_scheme
 from warploom.formats.tensor import OVERRIDES, PackedTensor, ReadOnly, dense_of, packed_of
 from warploom.ops.linear.api import linear
 from warploom.runtime.precision import autocast
 from warploom.torch_private import modules
 from warploom.torch_private.pytree import tree_map_only
+
+_QUANTIZERS = (
+    "gptqmodel.",
+    *(f"transformers.integrations.{each}" for each in ("compressed_tensors", "finegrained_fp8", "mxfp4")),
+)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -42,6 +48,38 @@ def _weight_names(module: nn.Module) -> tuple[str, ...]:
     return ("gate_up_proj", "down_proj") if is_experts(module) else ()
 
 
+def weight_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    """By name, as the operators take them."""
+    return {name: tuple(_arranged(module, getattr(module, name)).shape) for name in _weight_names(module)}
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return _is_conv1d(module) or (is_experts(module) and getattr(module, "is_transposed", False))
+
+
+def _arranged(module: nn.Module, weight: Tensor) -> Tensor:
+    return weight.mT if _is_transposed(module) else weight
+
+
+def is_imported(module: nn.Module) -> bool:
+    """Whether it is a layer of a quantised checkpoint, as Transformers loads one."""
+    if getattr(getattr(module, "quantization_scheme", None), "weights", None):  # compressed-tensors keeps the class
+        return True
+    return type(module).__module__.startswith(_QUANTIZERS) and any(
+        map(len, (modules.parameters(module), modules.buffers(module)))
+    )
+
+
+def own_forward(module: nn.Module) -> str | None:
+    """Why a layer may not be the matrix product that it stands for."""
+    forward = vars(module).get("forward")
+    if getattr(forward, "covered", forward):  # wl.optimize's own is the only one that is known to call the class's
+        return "its forward has been replaced"
+    if is_imported(module) or (isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward):
+        return f"it is a {type(module).__name__}, with a forward of its own"
+    return None
+
+
 def packed_weights(module: nn.Module) -> dict[str, PackedTensor]:
     return {name: tensor for name, tensor in modules.buffers(module).items() if isinstance(tensor, PackedTensor)}
 
@@ -51,24 +89,28 @@ def _scheme(tensor: PackedTensor) -> str:
 
 
 def scheme_of(model: nn.Module) -> str | None:
+    """That of its first quantised layer."""
     return next((_scheme(tensor) for tensor in model.buffers() if isinstance(tensor, PackedTensor)), None)
 
 
-def _why_not(module: nn.Module, owners: Counter[int]) -> str | None:
+def stock_reason(module: nn.Module, device: torch.device) -> str | None:
+    """Why no module of this kind and dtype can run packed weights there."""
     if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
         return f"it is a {type(module).__name__}, and no plain Linear"
     if is_experts(module) and (reason := _experts().module_fallback_reason(module)):
         return reason
+    like = getattr(module, _weight_names(module)[0]).new_empty(0, device=device)
+    return fallback_reason("moe" if is_experts(module) else "linear", like)
+
+
+def _why_not(module: nn.Module, owners: Counter[int]) -> str | None:
     for weight in map(modules.parameters(module).get, _weight_names(module)):
         if type(weight) is not nn.Parameter or weight.is_meta or not weight.numel():
             return "its weight is not a plain parameter in memory"
         if owners[id(weight)] > 1:
             return "its weight is tied to another module's"
-        if reason := fallback_reason("moe" if is_experts(module) else "linear", weight):
-            return reason
-    # wl.optimize's own is the only one that is known to call the class's.
-    forward = vars(module).get("forward")
-    return "its forward has been replaced" if getattr(forward, "covered", forward) else None
+        device = weight.device
+    return stock_reason(module, device) or own_forward(module)
 
 
 def _spared(model: nn.Module) -> dict[nn.Module, str]:
@@ -83,27 +125,32 @@ def _spared(model: nn.Module) -> dict[nn.Module, str]:
     return spared
 
 
-def choose(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
-    """By name, the modules to quantise, and why each other that might be is not. It reads no weight."""
+def unpacked_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: each for path, each in model.named_modules() if _weight_names(each) and not packed_weights(each)}
+
+
+def choose(model: nn.Module, scheme: str) -> tuple[dict[str, tuple[nn.Module, str]], dict[str, str]]:
+    """By name, the modules to quantise with their schemes, and why each other is left. It reads no weight."""
     owners = Counter(id(weight) for module in model.modules() for weight in modules.parameters(module).values())
     chosen, skipped, spared = {}, {}, _spared(model)
-    for path, module in model.named_modules():
-        if not _weight_names(module) or packed_weights(module):
-            continue
-        if reason := spared.get(module) or _why_not(module, owners):
-            skipped[path or type(model).__name__] = reason
+    outputs = (each.get_output_embeddings() for each in model.modules() if hasattr(type(each), "get_output_embeddings"))
+    heads = {part for head in outputs if head is not None for part in head.modules()}
+    for path, module in unpacked_layers(model).items():
+        own = layer_scheme(scheme, head=module in heads, experts=is_experts(module))
+        reason = spared.get(module) or _why_not(module, owners)
+        if own and not reason:
+            chosen[path] = module, own
         else:
-            chosen[path] = module
+            skipped[path or type(model).__name__] = reason or f"{scheme} is only for experts"
     if not chosen and not scheme_of(model):
         why = next((f"{name} is left because {reason}" for name, reason in skipped.items()), "it has no linear layer")
         raise ValueError(f"quantize can do nothing for this model: {why}")
     return chosen, skipped
 
 
-def check_values(chosen: dict[str, nn.Module]) -> None:
-    for path, module in chosen.items():
-        for name, weight in module.named_parameters(path, recurse=False):
-            check_finite(name, weight.detach())
+def check_values(path: str, module: nn.Module) -> None:
+    for name, weight in module.named_parameters(path, recurse=False):
+        check_finite(name, weight.detach())
 
 
 def _pack(weight: Tensor, scheme: str) -> PackedWeight:
@@ -112,16 +159,19 @@ def _pack(weight: Tensor, scheme: str) -> PackedWeight:
 
 @torch.inference_mode(False)  # or load_state_dict could not write to the results
 def convert(module: nn.Module, scheme: str, pack: Callable[[Tensor, str], PackedWeight] = _pack) -> None:
+    install(module, {name: pack(_arranged(module, getattr(module, name)), scheme) for name in _weight_names(module)})
+
+
+def install(module: nn.Module, packed: dict[str, PackedWeight]) -> None:
     """The weights become buffers: nothing can train them, and `Module.to` cannot swap a compiled subclass parameter."""
-    dense, transposed = {name: getattr(module, name) for name in _weight_names(module)}, _is_conv1d(module)
-    packed = {name: pack(weight.T if transposed else weight, scheme) for name, weight in dense.items()}
     if is_experts(module):
         _experts().select_quantized(module)
     module.register_state_dict_post_hook(_save)
     module.register_load_state_dict_pre_hook(_load)
-    for name, weight in dense.items():
+    for name, weight in packed.items():
+        dtype = getattr(module, name).dtype
         delattr(module, name)
-        module.register_buffer(name, PackedTensor(packed[name], weight.dtype, transposed))
+        module.register_buffer(name, PackedTensor(weight, dtype, _is_transposed(module)))
 
 
 def _save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -133,6 +183,19 @@ def _save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) 
         state[prefix + "bias"] = state.pop(prefix + "bias")  # behind the weight, as it was
 
 
+def _like(old: PackedTensor, module: nn.Module, values: Tensor) -> PackedTensor:
+    """Its own values stay as they are packed, since rounding them again could move them."""
+    if not values.is_meta and not old.is_meta and torch.equal(values, dense_of(old)):
+        return old
+    before = packed_of(old)
+    scales = before.parts[1]
+    values = values.to(scales.dtype) if scales.element_size() == 2 else values  # which INT4's scales follow
+    packed = _pack(_arranged(module, values), _scheme(old))
+    if packed.format is not before.format or packed.parts[1].dtype != scales.dtype:
+        raise ValueError(f"it holds a checkpoint's {before.format.name}, which rounding does not give")
+    return PackedTensor(packed, old.dtype, old.transposed)
+
+
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Packs the loader's own copy of the state, whole, before PyTorch copies any of a weight."""
     errors = rest[-1]
@@ -140,9 +203,7 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> 
         if not isinstance(values := state.get(prefix + name), Tensor) or values.shape != old.shape:
             continue  # PyTorch says what is wrong
         try:
-            values = dense_of(values).to(values.device if old.is_meta else old.device)
-            packed = _pack(values.T if old.transposed else values, _scheme(old))
-            state[prefix + name] = PackedTensor(packed, old.dtype, old.transposed)
+            state[prefix + name] = _like(old, module, dense_of(values).to(values.device if old.is_meta else old.device))
         except (TypeError, ValueError) as error:
             errors.append(f"cannot quantise {prefix}{name}: {error}")
             state[prefix + name] = old

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from warploom.compiler.fusion.outcome import Outcome, convolution_fallback_reason, fallback_reason
-from warploom.patching.quantized import is_experts, packed_weights, scheme_of
+from warploom.patching.quantized import is_experts, is_imported, own_forward, packed_weights, scheme_of
 from warploom.torch_private.subclasses import inner_tensors
 
 _UNMET = "no graph has used it: the calls so far skipped it, or torch.compile could not trace it"
@@ -31,10 +31,14 @@ def _forecast(module: nn.Module, experts: Collection[nn.Module]) -> _Row | None:
     """What should become of a module, from its own parameters alone. experts: those that have been switched."""
     if packed_weights(module) or module in experts:
         return _Row("moe" if is_experts(module) else "linear")
+    if (is_imported(module) or _is_linear(module)) and (reason := own_forward(module)):
+        return _Row("moe" if hasattr(module, "num_experts") else "linear", reason=reason)
     matrices = [item for item in module.parameters(recurse=False) if nn.parameter.is_lazy(item) or item.dim() > 1]
     if not matrices:
         return None
     if _is_linear(module):
+        if len(inner_tensors(matrices[0])) > 1:  # values and scales, as torchao's are
+            return _Row("linear", reason=f"its weight is a {type(matrices[0]).__name__}, with operators of its own")
         return _Row("linear", reason=fallback_reason("linear", matrices[0]))
     if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
         return _Row("conv2d", reason=convolution_fallback_reason(matrices[0], module.groups, module.transposed))
@@ -65,7 +69,9 @@ class Report:
         modules = dict(model.named_modules())
         self._rows = {name: _forecast(module, experts) for name, module in modules.items()}
         self._scheme, self._unquantized = scheme_of(model), unquantized
-        self._quantized = [name or self._title for name, module in modules.items() if packed_weights(module)]
+        self._quantized = {
+            name or self._title: scheme_of(each) for name, each in modules.items() if packed_weights(each)
+        }
         self._met: set[str] = set()
         self._graphs = 0
         self._attention: Counter[str | None] = Counter()  # by reason, the most calls in any one graph
@@ -139,9 +145,10 @@ class Report:
         lines += _table("Left", "Why", [(name, row.reason) for name, row in rows if row.reason])
         notes = [] if self._graphs else ["Fusions and attention are listed once the first call has compiled."]
         lines += _table("Not quantised", "Why", list(self._unquantized.items()))
-        if self._scheme:
-            count = len(self._quantized)
-            notes.append(f"{count} of {count + len(self._unquantized)} layers are quantised to {self._scheme}.")
+        for scheme, count in Counter(self._quantized.values()).items():
+            notes.append(
+                f"{count} of {len(self._quantized) + len(self._unquantized)} layers are quantised to {scheme}."
+            )
         for reason, calls in self._attention.items():
             fate = f"left to PyTorch: {reason}" if reason else "on warploom"
             notes.append(f"{calls} attention call{'s' * (calls != 1)} {fate}.")

@@ -48,7 +48,8 @@ class _GemmEpilogue(EpilogueParser):
         if len(sides) == 1:
             h, block = sides[0]
             users = self.users.get(h, [])
-            if len(users) == 2 and {term.args[1] for term in users if term.name == PART} == {0, 1}:
+            halves = {term.args[1] for term in users if term.name == PART}
+            if len(users) == 2 and halves == {0, 1} and block.gemm.has_halves:
                 sides = [(term, block._replace(half=term.args[1])) for term in users]
         activated = [(*self._activated(h), block) for h, block in sides]
         activated.sort(key=lambda side: (side[1] is None, side[2].half or 0))

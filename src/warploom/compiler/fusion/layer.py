@@ -38,8 +38,15 @@ class Gemm(NamedTuple):
     @property
     def family(self) -> Any:
         """What GEMMs must share to become one call."""
-        format = self.weight.format if isinstance(self.weight, PackedWeight) else None
-        return nodes.origin(self.x), format, self.fast_accumulation
+        weight = self.weight
+        storage = None if isinstance(weight, Node) else (weight.format, *(value(part).dtype for part in self.parts))
+        return nodes.origin(self.x), storage, self.fast_accumulation
+
+    @property
+    def has_halves(self) -> bool:
+        """Whether each half of its rows is a view."""
+        weight = self.weight
+        return isinstance(weight, Node) or weight.format.can_narrow(ROWS, (fixed(self.width) or 0) // 2)
 
 
 def packed_weights(node: Node) -> tuple[Any, ...]:
@@ -56,8 +63,6 @@ def _read_packed(node: Node, weight: PackedWeight) -> Gemm | None:
     if call.gated or call.constant_weight or any(each is not None for each in fusions):
         return None
     if value(x).dim() != 2 or any(value(each).dtype is not value(x).dtype for each in (node, bias) if each):
-        return None
-    if not weight.format.can_narrow(ROWS, 1):  # the halves of a gate may begin at any row
         return None
     return Gemm(node, x, weight, bias, call.fast_accumulation)
 
