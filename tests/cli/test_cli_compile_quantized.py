@@ -14,7 +14,7 @@ import warploom as wl
 from warploom.bench import models, precompile
 from warploom.cli import main
 from warploom.formats import rowwise
-from warploom.formats.registry import SCHEMES
+from warploom.formats.schemes import SCHEMES
 from warploom.patching.generation import LONG_ANSWER
 from warploom.runtime.plan import dry_run
 from warploom.runtime.settings import settings
@@ -24,13 +24,13 @@ from warploom.torch_private.inductor import interpreted
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 DECODER = {**SIZES, "vocab_size": 96, "num_key_value_heads": 1}
 TINY = {
-    # Its tied head stays in 16 bits, only an uncompiled prompt has a bare product, and its 8-bit rows need padding.
+    # Its tied head stays in 16 bits, only an uncompiled prompt has a bare product, and its last group is short.
     "qwen2": (transformers.Qwen2ForCausalLM, {**DECODER, "intermediate_size": 136, "tie_word_embeddings": True}),
     # Transposed weights with biases.
     "gpt2": (transformers.GPT2LMHeadModel, {"n_embd": 64, "n_layer": 1, "n_head": 2, "vocab_size": 97}),
     "mixtral": (transformers.MixtralForCausalLM, {**DECODER, "num_local_experts": 4}),
 }
-CASES = [("qwen2", "w8a16"), ("gpt2", "w8a8"), ("mixtral", "fp8")]
+CASES = [("qwen2", "w4a16"), ("gpt2", "w8a8"), ("mixtral", "fp8")]
 RESNET = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1], "num_labels": 16, "image_size": 16}
 
 

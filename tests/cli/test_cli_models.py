@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 import warploom as wl
-from warploom.bench import models, trial
+from warploom.bench import models, quantized, trial
 from warploom.cli import main, model_kernels, try_model
 from warploom.runtime.cache import read_entry
 from warploom.runtime.plan import dry_run
@@ -18,6 +19,7 @@ from warploom.runtime.settings import settings
 from warploom.runtime.target import H100
 from warploom.torch_private.inductor import interpreted
 
+CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY = {
     "bert": (transformers.BertModel, {**SIZES, "vocab_size": 96, "max_position_embeddings": 48}),
@@ -82,6 +84,31 @@ def test_try_shows_what_a_scheme_costs(saved, no_gpu, capsys):
     assert any("With fp8, warploom's error is" in str(part) for part in try_model._figures(data))
 
 
+def test_try_runs_a_quantised_checkpoint_without_its_tool(no_gpu, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
+    folder = str(CHECKPOINTS / "ct-act-order")
+    assert main(["try", folder, "--json"]) == 0
+    data = json.loads(capsys.readouterr().out)
+    assert data["report"]["quantize"] == "w4a16" and "model.layers.0.mlp.experts" in data["report"]["quantized"]
+    assert 0 < data["errors"]["warploom"] < 3 * data["errors"]["eager"]
+    for command in "try", "compile":
+        assert main([command, folder, "--quantize", "fp8"]) == 2
+        assert "already quantised, and runs as it is" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "gptq-dynamic", "awq", "ct-mxfp4", "ct-mixed", "modelopt"])
+def test_a_checkpoint_gives_its_tools_logits_and_its_headers_give_its_layouts(name):
+    checkpoint = models.find(str(CHECKPOINTS / name), "bfloat16", quantized=True)
+    (model, packed), (_, blank) = (quantized.load(checkpoint, device) for device in ("cpu", "meta"))
+    found, wanted = (
+        [(w.format, [(p.shape, p.stride(), p.dtype) for p in w.parts]) for each in layers for w in each.values()]
+        for layers in (blank.values(), packed.values())
+    )
+    expected = torch.load(CHECKPOINTS / name / "expected.pt")
+    error = model(expected["tokens"][None]).logits[0] - expected["logits"]
+    assert found == wanted != [] and error.norm() < 0.03 * expected["logits"].norm()  # of bf16's rounding
+
+
 def test_the_text_report_names_the_model_and_claims_nothing(saved, no_gpu, capsys):
     assert main(["try", saved["bert"]]) == 0
     out = capsys.readouterr().out
@@ -112,7 +139,8 @@ def test_only_a_mask_that_hides_nothing_is_left_out(window):
         ('{"model_type": "nothing-known"}', "nothing-known"),
         ('{"model_type": "t5"}', "encoder-decoder"),
         ('{"model_type": "wav2vec2"}', "neither text nor images"),
-        ('{"model_type": "bert", "quantization_config": {"bits": 4}}', "quantised"),
+        ('{"model_type": "bert", "quantization_config": {"bits": 4}}', "quant_method is None"),
+        ('{"model_type": "bert", "quantization_config": {"quant_method": "fp8"}}', "'bert'"),
         ('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}', "code of its own"),
     ],
 )

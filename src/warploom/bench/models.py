@@ -9,10 +9,16 @@ import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
 from torch import nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING
+from transformers.initialization import no_init_weights
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_MAPPING,
+)
 
 from warploom.bench import Refusal, one_line, refusing
-from warploom.runtime.versions import require
+from warploom.models.families import describe
+from warploom.models.importers import find_importer
 
 ENCODER, CAUSAL, IMAGE = "text encoder", "causal language model", "image model"
 _SUPPORTED = "text encoders, causal language models and image models are supported"
@@ -25,10 +31,18 @@ class Checkpoint:
     model_class: Any
     kind: str
     dtype: torch.dtype
+    quant_method: str | None = None  # with one, it is the text model alone, and the engine's loader reads it
 
     def load(self) -> Any:
         with refusing(Exception, prefix=f"cannot load the weights of {self.name}: "):  # each format has its own errors
             return self.model_class.from_pretrained(self.name, dtype=self.dtype, trust_remote_code=False).eval()
+
+    def unwritten(self, model_class: Any) -> Any:
+        """Its weights take no room, and may hold anything. A constructor can fail in any way on a bad configuration."""
+        with refusing(Exception, prefix=f"cannot build {self.name} from its config.json: "), no_init_weights():
+            model = model_class._from_config(self.config, dtype=self.dtype).eval()
+        model.tie_weights()  # which no_init_weights skips, though a tied head is not quantised
+        return model
 
     @property
     def dtype_name(self) -> str:
@@ -122,13 +136,20 @@ def _kind(name: str, config: Any, model_class: Any) -> str:
 
 
 def find(name: str, dtype: str | None, *, quantized: bool = False) -> Checkpoint:
-    """Reads only the configuration. quantized: whether the caller will judge a quantised checkpoint for itself."""
-    require("transformers")
+    """Reads only the configuration. quantized: whether the caller takes a quantised checkpoint."""
     name = os.path.expanduser(name)
     config = _read_config(name)
-    if getattr(config, "quantization_config", None) and not quantized:
-        raise Refusal(f"{name} is quantised, and this command takes only floating-point weights")
-    model_class = _model_class(name, config)
     default = torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
     chosen = getattr(torch, dtype) if dtype else default
-    return Checkpoint(name, config, model_class, _kind(name, config, model_class), chosen)
+    with refusing(ValueError):
+        importer = find_importer(config, name)
+        if not importer:
+            model_class = _model_class(name, config)
+            return Checkpoint(name, config, model_class, _kind(name, config, model_class), chosen)
+        if not quantized:
+            raise Refusal(f"{name} is quantised, and this command takes only floating-point weights")
+        if describe(config).overflows_fp16 and not dtype:
+            chosen = torch.bfloat16
+    text = config.get_text_config()
+    vars(text).pop("quantization_config", None)
+    return Checkpoint(name, text, MODEL_FOR_CAUSAL_LM_MAPPING[type(text)], CAUSAL, chosen, importer.method)

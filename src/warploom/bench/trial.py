@@ -12,10 +12,11 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 import warploom as wl
 from warploom.attributes import temporarily
-from warploom.bench import Refusal, one_line, progress, refusing, timing
+from warploom.bench import Refusal, one_line, progress, quantized, refusing, timing
 from warploom.bench.machine import why_no_kernels
 from warploom.bench.models import IMAGE, Checkpoint, has_convolutions, lay_out
 from warploom.patching.accuracy import largest_error, run_apart
+from warploom.patching.quantized import install
 from warploom.patching.report import Report
 from warploom.torch_private.inductor import interpreted
 
@@ -83,10 +84,12 @@ def _try_channels_last(model: Any, inputs: dict[str, torch.Tensor]) -> bool:
 
 @torch.no_grad()
 def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None, quantize: str | None = None) -> Trial:
+    quantized.check_scheme(checkpoint, quantize)
     reason = why_no_kernels()
     device = "cpu" if reason else "cuda"
     batch, length = batch or (1 if reason else 32 if checkpoint.kind == IMAGE else 8), checkpoint.length(length)
-    model, inputs = checkpoint.load(), checkpoint.inputs(batch, length, device)
+    model, packed = quantized.load(checkpoint, device) if checkpoint.quant_method else (checkpoint.load(), {})
+    inputs = checkpoint.inputs(batch, length, device)
     try:
         exact = run_apart(model.to(device), (), inputs, exact=True)
     except torch.OutOfMemoryError as error:
@@ -98,6 +101,8 @@ def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None, qua
 
     # All three share the weights, but optimize changes the attention and the layers of the modules that it is given.
     stock = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}).forward
+    for module, weights in packed.items():
+        install(module, weights)
     with refusing(ValueError):
         report = wl.optimize(model, quantize=quantize)
     contenders: dict[str, timing.Function] = {"eager": partial(stock, **inputs)}
@@ -116,6 +121,10 @@ def run_trial(checkpoint: Checkpoint, batch: int | None, length: int | None, qua
         trial = Trial(
             report, batch, length, errors, after.launches - before.launches, after.fallbacks - before.fallbacks
         )
+        if checkpoint.quant_method:
+            trial.notes.append(
+                f"warploom ran the {checkpoint.quant_method} weights, and the others their dequantised values."
+            )
         if channels_last:
             trial.notes.append("The images and the convolutions' weights are channels-last for every contender.")
         if reason:

@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from warploom.bench import machine, models, precompile
 
     start, target, nvrtc = time.perf_counter(), machine.target_named(arguments.card), machine.nvrtc_release()
-    checkpoint = models.find(arguments.model, arguments.dtype)
+    checkpoint = models.find(arguments.model, arguments.dtype, quantized=True)
     folder, dtype = precompile.writable_cache(arguments.cache), checkpoint.dtype_name
 
     from warploom.cli.model_kernels import kernels_for

@@ -1,4 +1,4 @@
-"""Finding the kernels and the calls that a model needs, from its configuration alone.
+"""Finding the kernels and the calls that a model needs, from its configuration and a quantised one's file headers.
 
 Unwritten weights take no room, and may hold anything, NaN included. So nothing here reads or writes one.
 """
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Interpreter
-from transformers.initialization import no_init_weights
 
 import warploom as wl
 import warploom.compiler.masks  # which defines operators
-from warploom.bench import Refusal, one_line, progress, refusing
+from warploom.bench import Refusal, one_line, progress
 from warploom.bench.models import CAUSAL, IMAGE, Checkpoint, base_class, has_convolutions, lay_out
+from warploom.bench.quantized import check_scheme, load
 from warploom.formats.api import unwrap
 from warploom.formats.packed import PackedWeight
 from warploom.models.weights import meta_twin
@@ -66,8 +66,8 @@ def _optimize(model: nn.Module, scheme: str | None) -> None:
     """The layers that are quantised are those that `wl.optimize` would choose in the loaded model."""
     wl.optimize(model)
     if scheme:
-        for module in quantized.choose(model)[0].values():
-            quantized.convert(module, scheme, _blank)
+        for module, own in quantized.choose(model, scheme)[0].values():
+            quantized.convert(module, own, _blank)
 
 
 def _in_both_layouts(model: Any, inputs: dict[str, Tensor]) -> None:
@@ -113,11 +113,12 @@ def _perform(checkpoint: Checkpoint, title: str, runs: dict[str, Callable[[], An
 
 
 def _unwritten(checkpoint: Checkpoint, model_class: Any) -> Any:
-    """A model's constructor can fail in any way on a bad configuration."""
-    with refusing(Exception, prefix=f"cannot build {checkpoint.name} from its config.json: "), no_init_weights():
-        model = model_class._from_config(checkpoint.config, dtype=checkpoint.dtype).eval()
-    model.tie_weights()  # which no_init_weights skips, though a tied head is not quantised
-    return model
+    if not checkpoint.quant_method:
+        return checkpoint.unwritten(model_class)
+    model, packed = load(checkpoint, "meta")
+    for module, weights in packed.items():
+        quantized.install(module, tree_map_only(Tensor, _empty_like, weights))
+    return model if model_class is checkpoint.model_class else model.base_model
 
 
 @torch.no_grad()
@@ -135,13 +136,16 @@ def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int
                 continue  # only its head can be quantised
             runs = _runs(checkpoint, model, batches, lengths)
             _perform(checkpoint, model_class.__name__, runs)
-            if quantize:  # such layers launch kernels outside a graph too, as for the prompt of a long answer
+            if quantized.scheme_of(
+                model
+            ):  # such layers launch kernels outside a graph too, as for the prompt of a long answer
                 with torch.compiler.set_stance("force_eager"), _PlanOnlyMode():
                     _perform(checkpoint, f"{model_class.__name__}, uncompiled", runs)
 
 
 def kernels_for(checkpoint: Checkpoint, target: Target, quantize: str | None = None) -> set[Kernel]:
     """For any batch and length, after `wl.optimize(model, quantize=quantize)`."""
+    check_scheme(checkpoint, quantize)
     with dry_run(target) as kernels:
         _trace(checkpoint, BATCHES, (checkpoint.length(None),) if checkpoint.kind == IMAGE else LENGTHS, quantize)
     return kernels

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     import warploom as wl
     from warploom.bench import machine, models
 
-    checkpoint, host = models.find(arguments.model, arguments.dtype), machine.describe_machine()
+    checkpoint, host = models.find(arguments.model, arguments.dtype, quantized=True), machine.describe_machine()
 
     from warploom.bench.trial import run_trial
 

@@ -117,8 +117,8 @@ class Checkpoint:
     def _matrix(self, name: str, dtype: torch.dtype) -> Weight:
         if not (found := self._quantized.get(name)):
             return self._stored[name].read(self.device, dtype)
-        with self._refusing():
-            return found.pack(lambda key: self._stored[key].read(self.device))
+        with self._refusing():  # an activation order decides the format, so it is read even for a meta weight
+            return found.pack(lambda key: self._stored[key].read("cpu" if key.endswith("g_idx") else self.device))
 
     def read(self, param: Param) -> Weight:
         """Onto the device."""
@@ -135,7 +135,8 @@ class Checkpoint:
         if not self.spec.tied or self._quantized.keys() & {self._embedding, self._head}:
             return False
         pair: Any = self._stored[self._embedding], self._stored[self._head]
-        return pair[0] == pair[1] or torch.equal(*(each.read(self.device, self.dtype) for each in pair))
+        device = "cpu" if self.device.type == "meta" else self.device
+        return pair[0] == pair[1] or torch.equal(*(each.read(device, self.dtype) for each in pair))
 
 
 def _check_unused(name: str, tensor: Stored, quantized: bool) -> None:

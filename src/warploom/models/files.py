@@ -30,6 +30,8 @@ class Stored(NamedTuple):
     def read(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Tensor:
         """Through a small buffer. safetensors would map the file, and the host would come to hold all that is read."""
         values = torch.empty(math.prod(self.shape), dtype=dtype or self.dtype, device=device)
+        if values.is_meta:
+            return values.view(self.shape)
         buffer = torch.empty(min(len(values) * self.dtype.itemsize, _BUFFER_BYTES), dtype=torch.uint8, device="cpu")
         with Path(self.file).open("rb") as file:
             file.seek(self.offset)

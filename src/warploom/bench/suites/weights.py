@@ -73,7 +73,7 @@ def quantised(scheme: str, random: Random, m: int, n: int, k: int) -> Case:
 
 
 def four_bit(scheme: str, random: Random, m: int, n: int, k: int) -> Case:
-    """The dense weight has the rounded values. For INT4, the last two inputs hold them as PyTorch's kernel reads them."""
+    """The dense weight has the rounded values. The last two inputs may hold them for PyTorch's INT4 kernel."""
     format, peers = quantized_format(scheme), dict[str, Function](cublas=_cublas)
     supported = random.device == "cuda" and random.dtype is torch.bfloat16 and n % 8 == k % GROUP == 0
     if scheme == "w4a16" and supported and m <= TINYGEMM_ROWS:
