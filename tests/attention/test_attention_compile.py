@@ -219,8 +219,9 @@ def test_one_dry_run_covers_every_packed_batch():
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("prefill", (2, 4, 2, 37, 64)), ("paged_decode", (2, 4, 2, 37, 64)), ("paged_skew", (3, 4, 2, 99, 7, 64))],
-)
+    [("prefill", (2, 4, 2, 37, 64)), ("paged_decode", (2, 4, 2, 37, 64)), ("paged_skew", (3, 4, 2, 99, 7, 64)),
+     ("latent_decode", (2, 4, 37))],
+)  # fmt: skip
 def test_each_benchmark_computes_what_its_peers_do(device, name, shape):
     for entry in suite.select([name], [shape]):
         race = entry.build(suite.Random(torch.bfloat16, device), *shape)

@@ -5,10 +5,19 @@ import math
 import pytest
 import torch
 from attention_inputs import BF, HALF, dense, indices, normal, paged, place, random_ranges, rms_pair, rope
-from attention_oracle import assert_same_bits, check_append, check_attention, check_paged
+from attention_oracle import (
+    PACKED_AXES,
+    assert_accurate,
+    assert_same_bits,
+    check_append,
+    check_attention,
+    check_paged,
+    watched,
+)
 from traps import ON_GPU
 
 import warploom as wl
+from warploom.ops.attention.heads import linear_by_head
 from warploom.runtime.plan import dry_run
 from warploom.runtime.target import H100
 
@@ -112,6 +121,22 @@ def test_a_page_outside_a_latent_cache_spoils_only_its_sequence(device):
     call = paged(device, [300, 200, 70], ratio=16, **DEEPSEEK)
     call["page_table"][1, 3] = len(call["k_pages"])
     assert check_paged(**call).isnan().all(-1).all(-1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "tokens", [1, 19, pytest.param(300, marks=pytest.mark.gpu), pytest.param(2050, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(("heads", "plain", "rank"), [(16, 128, 512), (3, 40, 72)], ids=str)
+def test_a_matrix_for_each_head(device, tokens, heads, plain, rank):
+    """As a layer uses them: views of a projection's result, and of the halves of one weight."""
+    to_keys, to_values = normal(device, heads, 2 * plain, rank).chunk(2, 1)
+    queries, results = place(normal(device, tokens, heads, plain), "slice"), normal(device, tokens, heads, rank)
+    for x, weight, by_token in (queries, to_keys.mT, False), (results, to_values, True):
+        with watched(x, weight, launches=x.is_cuda):
+            got = linear_by_head(x, weight, by_token=by_token)
+        exact = torch.einsum("thk,hnk->thn", x.double(), weight.double())
+        assert_accurate(got, exact.to(BF).double(), exact, PACKED_AXES)
+        assert (got if by_token else got.transpose(0, 1)).is_contiguous()
 
 
 @pytest.mark.parametrize(

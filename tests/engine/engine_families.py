@@ -35,6 +35,9 @@ GROUPED = {
     "routed_scaling_factor": 2.5,
 }
 GROUPED |= {"moe_intermediate_size": 128, "n_shared_experts": 2}
+LATENT = GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "rms_norm_eps": 1e-4}
+DEEPSEEK_V2 = {"q_lora_rank": None, "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
+DEEPSEEK_V3 = {"q_lora_rank": 128, "rope_parameters": YARN | {"mscale": 0.5, "mscale_all_dim": 1.0}}
 
 # A name, and then a model type and its options beyond the shared shape. A multimodal model's are in `text_config`.
 FAMILIES = {
@@ -49,6 +52,8 @@ FAMILIES = {
     "qwen2_moe": ("qwen2_moe", EXPERTS | WINDOW | {"shared_expert_intermediate_size": 256, "use_sliding_window": True}),
     "gpt_oss": ("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5}),
     "glm4_moe": ("glm4_moe", BIASED | GROUPED | {"use_qk_norm": True}),
+    "deepseek_v2": ("deepseek_v2", LATENT | DEEPSEEK_V2 | {"topk_method": "group_limited_greedy"}),
+    "deepseek_v3": ("deepseek_v3", LATENT | DEEPSEEK_V3 | BIASED),
     "gemma2": ("gemma2", WINDOW | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3", IMAGES | {"text_config": GEMMA3, "mm_tokens_per_image": 4}),
     "gemma4_e": ("gemma4", {"text_config": GEMMA4 | SHARING | INPUTS}),

@@ -10,7 +10,7 @@ SUITES = {
     **dict.fromkeys(("fused", "norm"), "fused"),
     **dict.fromkeys(("w4a16", "w4a16_many", "mxfp4", "w8a16", "w8a16_many", "w8a8", "fp8"), "weights"),
     **dict.fromkeys(("two_four", "block_sparse"), "weights"),
-    **dict.fromkeys(("prefill", "paged_decode", "paged_skew"), "attention"),
+    **dict.fromkeys(("prefill", "paged_decode", "paged_skew", "latent_decode"), "attention"),
     **{name: name for name in ("moe", "conv", "sparse_conv3d", "lstm")},
 }
 

@@ -37,7 +37,7 @@ def _x_maps(problem: Problem, tiling: Tiling) -> list[TensorMap]:
     heights = (rows,) if problem.grouped else box_heights(problem.rows, rows)
     if isinstance(problem.taps, Window):
         return [TensorMap(x, height, piece_of(x), traversal=problem.taps.traversal(x)) for height in heights]
-    return [TensorMap(x, height, LINE_BYTES // x.dtype.itemsize) for height in heights]
+    return [TensorMap(x, height, LINE_BYTES // x.dtype.itemsize, (1,) * problem.batched) for height in heights]
 
 
 def _channels(problem: Problem, channels: Channels) -> Record:
@@ -110,7 +110,8 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
         "segments": segments,
         **{f"operand{index}": record for index, record in enumerate(operand_views(problem, shape))},
         "numbers": [Number(slot) for slot in range(len(problem.program.numbers))],
-        "grid": _grid(tiling, grouped),
+        "grid": _grid(tiling, grouped and not problem.batched),
+        "batches": divisor(problem.experts) if problem.batched else None,
         "row_count": None,
         "row_vectors": None,
         "rows": problem.rows,

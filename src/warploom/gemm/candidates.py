@@ -121,7 +121,8 @@ def _tilings(problem: Problem, variant: Variant, target: Target) -> Iterator[Til
         if high > (tile_rows if variant.b.multicasts else 1) or wide > tile_columns:
             continue
         unit_rows, unit_columns = ceil_div(tile_rows, high), ceil_div(tile_columns, wide)
-        most_rows = most_row_tiles(problem.x.rows, problem.experts, shape.rows) if problem.grouped else unit_rows
+        routed = problem.grouped and not problem.batched
+        most_rows = most_row_tiles(problem.x.rows, problem.experts, shape.rows) if routed else unit_rows
         units = most_rows * unit_columns
         band = 1 if problem.grouped else min(unit_rows, BAND_ROWS // (shape.rows * high))
         for splits in SPLITS:

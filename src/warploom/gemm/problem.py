@@ -43,6 +43,7 @@ class Problem:
     constant_weight: bool = False
     x_scales: Layout | None = None  # once x has been quantised
     row_tiles: Layout | None = None  # the table of a grouped GEMM: see policies/grouped.cuh
+    batched: bool = False  # grouped, with x and the result [groups, rows, columns] in place of that table
     taps: Window | Neighbours | None = None  # with these, x is only the source of the rows
     channels: Channels | None = None  # a convolution's, applied ahead of the program
     residual: Layout | None = None  # added between the two; laid out as TMA would need, and as wide as the result
@@ -50,6 +51,8 @@ class Problem:
     @cached_property
     def a(self) -> operand_a.OperandA:
         """Short of a fused norm."""
+        if self.batched:
+            return operand_a.Batched()
         if self.taps:
             return operand_a.for_taps(self.x, self.taps)
         return operand_a.Scaled() if self.b.activations and not self.channels else operand_a.OperandA()
@@ -60,7 +63,7 @@ class Problem:
 
     @property
     def schedule(self) -> str:
-        return "Grouped" if self.grouped else self.b.schedule
+        return "Batched" if self.batched else "Grouped" if self.grouped else self.b.schedule
 
     @property
     def rows(self) -> int:
@@ -90,6 +93,8 @@ class Problem:
     @property
     def busy_experts(self) -> int:
         """How many have any rows, if those fall at random."""
+        if self.batched:
+            return self.experts
         return max(1, round(self.experts * (1 - (1 - 1 / self.experts) ** self.x.rows)))
 
     @property
@@ -115,15 +120,15 @@ class Problem:
     @cached_property
     def copies_x(self) -> bool:
         """Whether, short of a fused norm, a first kernel must normalise, quantise or pack x."""
-        if self.channels:
+        if self.channels or self.batched:
             return False
         return bool(self.norm) or bool(self.b.activations and not self.x_scales) or not TensorMap.can_address(self.x)
 
     def likely_row_tiles(self, tile_rows: int) -> int:
         """Experts' rows are taken to spread by chance, and by ROUTER_SPREAD more."""
         rows, busy = self.rows, self.busy_experts
-        if self.experts == 1:
-            return ceil_div(rows, tile_rows)
+        if self.experts == 1 or self.batched:
+            return busy * ceil_div(rows // busy, tile_rows)
         each = NormalDist(rows / busy, math.sqrt(rows / busy) + ROUTER_SPREAD * rows / busy)
         if each.stdev > tile_rows:  # the last tile is then half empty, on average
             return round(rows / tile_rows + busy / 2)

@@ -10,6 +10,7 @@ MOST_SPLIT_ACCUMULATORS = 128 * 160  # larger tiles seldom gain from split-K, wh
 CLUSTERS = {  # by schedule, in tiles high and wide
     "Persistent": ((1, 1), (2, 1), (1, 2)),
     "Grouped": ((1, 1), (1, 2)),  # tiles one above the other may be different experts'
+    "Batched": ((1, 1),),
     "BlockSparse": ((1, 1), (2, 1)),  # tiles side by side may skip different blocks
 }
 

@@ -128,7 +128,7 @@ class Checkpoint:
         if param.transposed and isinstance(rows[0][0], torch.Tensor):
             return rows[0][0].mT
         weight = rows[0][0] if rows[0][0].shape == param.shape else stacked(param.name, rows, dtype)
-        return dequantized(weight, dtype) if param.is_table or param.fp32 else weight
+        return dequantized(weight, dtype) if param.is_table or param.fp32 or param.dense else weight
 
     def is_tied(self) -> bool:
         """As in Transformers, a head that is stored beside the embedding is tied only if the two are equal."""

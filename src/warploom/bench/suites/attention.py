@@ -15,6 +15,7 @@ from warploom.bench.suite import Case, Random, Suite, Variant
 from warploom.runtime.integers import ceil_div
 
 PAGE_SIZE = 16
+LATENT, ROTARY = 512, 64  # DeepSeek's columns
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash2": SDPBackend.FLASH_ATTENTION}
 
 
@@ -104,9 +105,31 @@ def skewed(random: Random, batch: int, heads: int, kv_heads: int, long: int, sho
     )
 
 
+def latent(random: Random, batch: int, heads: int, length: int) -> Case:
+    """DeepSeek's decoding, against two matmuls on contiguous latents. PyTorch's fused kernels take no such head."""
+    dim = LATENT + ROTARY
+
+    def inputs() -> tuple[Tensor, ...]:
+        pages, _, table, lengths = shuffled_cache(random, [length] * batch, 1, dim)
+        return random(batch, heads, dim), gather(pages, table, length)[:, 0], pages, table, lengths
+
+    def matmuls(q: Tensor, latents: Tensor, *_: Tensor) -> Tensor:
+        return (q @ latents.mT * dim**-0.5).softmax(-1) @ latents[..., :LATENT]
+
+    return Case(
+        inputs=inputs,
+        ours=lambda q, _, pages, *indices: wl.paged_attention(q, pages, pages[..., :LATENT], *indices),
+        peers={"matmuls": matmuls},
+        flops=2 * batch * heads * length * (dim + LATENT),
+        elements=batch * (length * dim + heads * (dim + LATENT)),
+        stock=matmuls,
+    )
+
+
 _CAUSAL = Variant(partial(prefill, causal=True), [(8, 32, 8, 512, 128), (4, 32, 8, 4096, 128), (1, 32, 8, 16384, 128)])
 _FULL = Variant(partial(prefill, causal=False), [(16, 32, 8, 1024, 64), (4, 32, 8, 4096, 128)])
 _DECODE_SHAPES = [(1, 32, 8, 1024, 128), (1, 32, 8, 32768, 128), (16, 32, 8, 2048, 64), (64, 32, 8, 4096, 128)]
 PREFILL = Suite("BxHxKVxLxD", {"causal": _CAUSAL, "full": _FULL})
 PAGED_DECODE = Suite("BxHxKVxLxD", {"plain": Variant(decode, _DECODE_SHAPES)})
+LATENT_DECODE = Suite("BxHxL", {"plain": Variant(latent, [(128, 16, 4096), (64, 128, 4096)])})
 PAGED_SKEW = Suite("BxHxKVxLONGxSHORTxD", {"one_long": Variant(skewed, [(64, 32, 8, 32768, 128, 128)])})

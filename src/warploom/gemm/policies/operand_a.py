@@ -57,6 +57,10 @@ class Scaled(OperandA):
     name = "ScaledA"
 
 
+class Batched(OperandA):
+    name = "BatchedA"
+
+
 class Im2col(OperandA):
     name = "Im2colA"
 

@@ -1,0 +1,17 @@
+// Schedule: a grouped GEMM whose groups are equally long, such as the heads of a batch of tokens, and so need no table.
+#pragma once
+#include "gemm/policies/grouped.cuh"
+
+template <class C> struct Batched : Grouped<C> {
+  static constexpr bool READS_TABLE = false;
+
+  static INLINE int units(const Arguments& a) { return a.grid.units; }
+  static INLINE WorkTile locate(const Arguments& a, const Block& block, int unit) {
+    const auto place = Batched::rasterise(block, unit);
+    const int rows = a.rows / a.batches;
+    WorkTile tile = Batched::tile_at(a, block, place);
+    tile.expert = place.tile_row % a.batches;
+    tile.row = tile.expert * rows + place.tile_row / a.batches * C::Tile::M, tile.end = (tile.expert + 1) * rows;
+    return tile;
+  }
+};
