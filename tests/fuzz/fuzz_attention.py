@@ -13,7 +13,7 @@ import warploom as wl
 HUGE = 8  # times a query or a key, so that the bound on a weight's error stays finite
 PROMISES = "constant_tables", "constant_cache"
 PREPARATIONS = "plain", "rope", "qk_norm", "qk_norm+rope"
-DIMS = (32, 40, 64, 64, 72, 80, 96, 128, 128, 128, 136, 192, 256)
+DIMS = (32, 40, 64, 64, 72, 80, 96, 128, 128, 128, 136, 192, 256, 328, 512)
 
 
 def attend(dtype, q, k, v, seen, scale, softcap, sinks):
@@ -32,8 +32,8 @@ def attend(dtype, q, k, v, seen, scale, softcap, sinks):
     error = torch.where(seen, errors, 0).amax(-1) + FUNCTION * (8 + (softcap or 0))
     share = torch.expm1(2 * error)[..., None] + limits.eps / 2 + 2 * summing(keys)
     flushed = (seen.double() @ sizes).repeat_interleave(ratio, -3) * max(limits.tiny * limits.eps / 2, UNDERFLOW)
-    radius = both[..., dim:] * share * (1 + limits.eps) + flushed + UNDERFLOW
-    return Ball.of(both[..., :dim], radius), Ball.of(lse, error + summing(keys) + STEP * lse.abs())
+    radius = both[..., v.shape[-1] :] * share * (1 + limits.eps) + flushed + UNDERFLOW
+    return Ball.of(both[..., : v.shape[-1]], radius), Ball.of(lse, error + summing(keys) + STEP * lse.abs())
 
 
 def _heads(case):
@@ -77,14 +77,14 @@ def attention(case):
     used = seen.any(-2)
     outside = ((used.cumsum(-1) == 0) | (used.flip(-1).cumsum(-1).flip(-1) == 0))[..., None]
 
-    def cache(name, huge):
-        values = case.values(name, (case.calls, batch, kv_heads, keys, dim), huge=huge)
+    def cache(name, huge, width):
+        values = case.values(name, (case.calls, batch, kv_heads, keys, width), huge=huge)
         return case.place(name, values.masked_fill(outside, case.random.choice(SPECIALS)), order=order)
 
     q = case.fresh("q", batch, kv_heads * ratio, queries, dim, huge=HUGE, order=order)
     k, v, scoring, with_lse = (
-        cache("k", HUGE),
-        cache("v", None),
+        cache("k", HUGE, dim),
+        cache("v", None, case.option("value_dim", *DIMS) if case.chance("own value_dim", 0.2) else dim),
         _scoring(case, kv_heads * ratio),
         case.chance("lse", 0.3),
     )
