@@ -11,6 +11,7 @@ from gemm.launch_twin import config
 
 import warploom as wl
 from warploom.gemm.program import PRIMITIVES
+from warploom.ops.attention.heads import linear_by_head
 from warploom.ops.norm.api import add_norm
 from warploom.runtime.arguments import Record
 from warploom.runtime.compiler import CompilerError, Kernel, compile_kernel
@@ -97,6 +98,8 @@ ATTENTION = {
     "packed 128": lambda: paged(M, 128, 4, fused=True),
     "packed 512": lambda: paged(M, 512, 8, fused=True),
     "latent decode": lambda: paged(3, 64, 16, value_dim=512, qv=empty(3, 32, 512)),
+    "by head, 1 token": lambda: linear_by_head(empty(1, 16, 128), empty(16, 128, 512).mT, by_token=False),
+    "by head": lambda: linear_by_head(empty(M, 16, 512), empty(16, 128, 512), by_token=True),
     "192 and 128": lambda: wl.attention(empty(2, 4, M, 192), empty(2, 4, M, 192), empty(2, 4, M, 128), causal=True),
     "append": lambda: wl.append_kv(half(M, 2, 40), half(M, 2, 40), half(9, 16, 2, 40), half(9, 16, 2, 40), whole(M)),
     "rope": lambda: wl.Rope(half(99, 10), half(99, 10), interleaved=True)(half(2, M, 4, 80), whole(M)),

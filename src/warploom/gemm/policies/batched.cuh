@@ -1,11 +1,10 @@
 // Schedule: a grouped GEMM whose groups are equally long, such as the heads of a batch of tokens, and so need no table.
 #pragma once
-#include "gemm/policies/grouped.cuh"
+#include "gemm/policies/persistent.cuh"
 
-template <class C> struct Batched : Grouped<C> {
-  static constexpr bool READS_TABLE = false;
+template <class C> struct Batched : Persistent<C> {
+  static constexpr bool GROUPED = true;
 
-  static INLINE int units(const Arguments& a) { return a.grid.units; }
   static INLINE WorkTile locate(const Arguments& a, const Block& block, int unit) {
     const auto place = Batched::rasterise(block, unit);
     const int rows = a.rows / a.batches;
@@ -14,4 +13,8 @@ template <class C> struct Batched : Grouped<C> {
     tile.row = tile.expert * rows + place.tile_row / a.batches * C::Tile::M, tile.end = (tile.expert + 1) * rows;
     return tile;
   }
+  static INLINE Box3 b_box(const TensorMap& map, const WorkTile& tile, int column, int row) {
+    return {map, column, row, tile.expert};
+  }
+  static void of_expert() = delete;  // so B must be dense, and come by TMA
 };

@@ -12,10 +12,6 @@ struct Box3 {
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "l"(policy) : "memory");
   }
-  INLINE void prefetch(u64 policy) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
-                 ::"l"(&map), "r"(column), "r"(row), "r"(matrix), "l"(policy) : "memory");
-  }
 };
 
 // A TMA box of a tensor with four axes, innermost first.
