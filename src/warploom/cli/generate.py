@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -83,18 +84,18 @@ def _encode(codec: "Codec", prompt: Prompt, context: int, arguments: argparse.Na
 
 
 def _limit(model: Any, results: list[dict[str, Any]], max_batch: int) -> float | None:
-    """Tokens a second, if decoding took only the time to read the weights each step and each token's keys."""
-    from warploom.engine.cache import page_bytes
-    from warploom.engine.sequence import PAGE_TOKENS
+    """Tokens a second, if decoding took only the time to read the weights each step and each token's state."""
+    from warploom.engine.layout import step_bytes
     from warploom.runtime.target import describe
 
     counts = [len(result["token_ids"]) - 1 for result in results]
     if model.device.type != "cuda" or not sum(counts):
         return None
     steps = max(*counts, sum(counts) / max_batch)
-    keys = sum(n * (result["prompt_tokens"] + (n + 1) / 2) for n, result in zip(counts, results, strict=True))
-    token_bytes = page_bytes(model.spec.state_specs(model.shard), model.dtype) / PAGE_TOKENS
-    read = steps * model.step_bytes(sum(counts) / steps) + keys * token_bytes
+    lengths = Counter(r["prompt_tokens"] + n for r in results for n in range(1, len(r["token_ids"])))
+    layers = Counter(model.spec.state_specs(model.shard))
+    state = sum(layers[spec] * lengths[n] * step_bytes(spec, n, model.dtype) for spec in layers for n in lengths)
+    read = steps * model.step_bytes(sum(counts) / steps) + state
     return sum(counts) * describe(model.device.index).read_bandwidth / read
 
 

@@ -1,187 +1,145 @@
-"""The KV cache: its memory, which sequence holds what, and the prefixes that can be found again.
+"""Which sequence holds which blocks of the cache, and the prefixes that can be found again. It has no tensor.
 
-Steps run in order, so a page counts as written, or can go to a new owner, as soon as the step that uses it is launched.
+Steps run in order, so a block counts as written, or can go to a new owner, as soon as the step that uses it is launched.
+
+A prefix ends with a page, and needs of each group of layers what its next token would read: all pages, those of the
+window, or a snapshot, which is the recurrent state at that point. A sequence lets go of the last two as it passes them.
+They are then the first to be overwritten, except at its checkpoints, from which other requests are likely to go on.
 """
 
-from collections import OrderedDict
+import hashlib
+from array import array
 from collections.abc import Iterable
-from itertools import takewhile
-from typing import Any, NamedTuple
+from itertools import product
 
-import torch
-from torch import Tensor
-
-from warploom.engine.sequence import PAGE_TOKENS, Chunk, Sequence, pages_for
-from warploom.ops.attention.paged import paged_attention
-
-
-def page_bytes(kv_shapes: Iterable[tuple[int, int]], dtype: torch.dtype) -> int:
-    """Of one page's keys and values, in all the layers."""
-    return sum(PAGE_TOKENS * heads * (k + v) for heads, k, v, _ in kv_shapes) * dtype.itemsize
-
-
-class PagedBatch(NamedTuple):
-    """What one forward pass sees of the cache. Only `KVCache.fence` makes one."""
-
-    tokens: Tensor
-    layers: list[tuple[Tensor, ...]]
-    block_table: Tensor
-    lengths: Tensor
-    query_starts: Tensor | None  # None when each sequence has one token
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        cached = *self.layers[layer], self.block_table, self.lengths
-        return paged_attention(q, *cached, query_starts=self.query_starts, k=k, v=v, constant_cache=True, **options)
-
-
-class PagePool:
-    """A page is written only by the one sequence that took it. Once full it may be published, and so shared.
-
-    After a gap, in which the weights may have been written, older pages are not shared until the weights are checked.
-    """
-
-    def __init__(self, pages: int) -> None:
-        self.holders = [0] * pages
-        self.free = OrderedDict.fromkeys(range(pages))  # next to be taken first; published ones keep their contents
-        self.by_digest: dict[bytes, int] = {}
-        self.digests: dict[int, bytes] = {}
-        self.checked = True
-        self.fresh: set[int] = set()  # published since the last gap, and before the check
-        self.orphans: set[int] = set()  # whose weights were never checked before the next gap
-
-    def take(self) -> int:
-        page, _ = self.free.popitem(last=False)
-        self._unpublish(page)
-        self.holders[page] = 1
-        return page
-
-    def share(self, page: int) -> int:
-        self.free.pop(page, None)
-        self.holders[page] += 1
-        return page
-
-    def release(self, pages: Iterable[int]) -> None:
-        """Published pages are overwritten last, in the order of their release."""
-        for page in pages:
-            self.holders[page] -= 1
-            if not self.holders[page]:
-                self.free[page] = None
-                self.free.move_to_end(page, last=page in self.digests)
-
-    def publish(self, page: int, digest: bytes) -> None:
-        if self.by_digest.setdefault(digest, page) == page:
-            self.digests[page] = digest
-            if not self.checked:
-                self.fresh.add(page)
-
-    def _unpublish(self, page: int) -> None:
-        if page in self.digests:
-            del self.by_digest[self.digests.pop(page)]
-            self.fresh.discard(page)
-            self.orphans.discard(page)
-
-    def withdraw(self, digests: Iterable[bytes]) -> None:
-        """Whoever holds these pages keeps them, but nobody finds them again."""
-        for digest in digests:
-            if (page := self.by_digest.get(digest)) is not None:
-                self._unpublish(page)
-                if page in self.free:
-                    self.free.move_to_end(page, last=False)
-
-    def may_share(self, page: int) -> bool:
-        return self.checked or page in self.fresh
-
-    def note_gap(self) -> None:
-        self.orphans |= self.fresh
-        self.checked, self.fresh = False, set()
-
-    def note_check(self, *, same_weights: bool) -> None:
-        """same_weights: as at the check before."""
-        stale = self.orphans if same_weights else self.digests.keys() - self.fresh
-        self.withdraw([self.digests[page] for page in stale])
-        self.checked, self.fresh = True, set()
-
-
-def _known_pages(chunk: Chunk) -> int:
-    """How many pages are full after the chunk, of tokens that the host has."""
-    return (chunk.end - (chunk.source is not None)) // PAGE_TOKENS
-
-
-def _completes(chunk: Chunk, index: int, digest: bytes) -> bool:
-    return chunk.sequence.published <= index < _known_pages(chunk) and chunk.sequence.digest(index) == digest
+from warploom.engine.layout import WHOLE, Layout
+from warploom.engine.pool import BlockPool, Key
+from warploom.engine.sequence import NO_BLOCK, Chunk, Sequence
 
 
 class KVCache:
-    def __init__(self, kv_shapes: Iterable[tuple[int, int]], pages: int, like: Tensor, prefix_cache: bool = True):
-        """kv_shapes: each layer's KV heads and head size. like: has the dtype and the device."""
-        self.layers = [
-            [like.new_empty(pages, PAGE_TOKENS, heads, dim) for dim in dims] for heads, *dims, _ in kv_shapes
-        ]
-        self.pool, self.prefix_cache = PagePool(pages), prefix_cache
-
-    def fence(
-        self, ids: Tensor, sources: Tensor, block_table: Tensor, lengths: Tensor, query_starts: Tensor | None
-    ) -> PagedBatch:
-        """Begin a forward pass of the tokens `ids[sources]`.
-
-        Our kernels overlap by PDL, and with `constant_cache` attention reads pages before the kernel ahead has ended.
-        So an ordinary kernel, which waits for all earlier writes, must part two passes. The gather is that kernel.
-        """
-        return PagedBatch(ids.index_select(0, sources), self.layers, block_table, lengths, query_starts)
+    def __init__(self, layout: Layout, blocks: int, prefix_cache: bool = True) -> None:
+        self.layout, self.pool, self.prefix_cache = layout, BlockPool(blocks), prefix_cache
+        self.page_tokens, self.paged = layout.page_tokens, len(layout.reaches)
+        self.reaches = layout.reaches + [1] * layout.state_blocks  # a snapshot goes by the name of the page before it
+        self.windows = [(group, reach) for group, reach in enumerate(layout.reaches) if reach != WHOLE]
+        self.recurrent = range(self.paged, len(self.reaches))
 
     def usage(self) -> float:
-        return 1 - len(self.pool.free) / len(self.pool.holders)
+        return 1 - self.pool.free / len(self.pool.holders)
 
     def clear(self) -> None:
-        self.pool = PagePool(len(self.pool.holders))
+        self.pool = BlockPool(len(self.pool.holders))
 
-    def reserve(self, sequence: Sequence) -> bool:
-        """Make room for all of its tokens, if there is enough."""
-        if (count := pages_for(sequence.length) - len(sequence.block_table)) > len(self.pool.free):
+    def admit(self, sequence: Sequence, beside: list[Chunk], step_tokens: int) -> bool:
+        """Give it its cached prefix, unless it had better wait. beside: the step so far, of at most step_tokens."""
+        pool, blocks = self.pool, self.layout.blocks
+        pages, branch, found = self._find(sequence)
+        if not pool.checked and not all(map(pool.may_share, found.values())):
             return False
-        sequence.block_table.extend(self.pool.take() for _ in range(count))
-        sequence.reserved = len(sequence.block_table) * PAGE_TOKENS
+        if pages < self._shareable(sequence):
+            digest = self._digest(sequence, pages)
+            if any(self._completes(chunk, pages, digest) for chunk in beside):
+                return False  # it can share that page in the next step
+        # Those that run already get the rest of their prompts and a spare page, or the newcomer would soon be preempted.
+        owed = len(beside) * self.paged + sum(
+            blocks(other.length, step_tokens) - blocks(end, step_tokens) for other, _, end, _ in beside if end < other.length
+        )
+        held = sum(pool.holders[block] > 0 for (_, group), block in found.items() if group < self.paged)
+        if blocks(sequence.length, step_tokens) - held + owed > pool.free:
+            return False
+        sequence.block_table = array("i", [NO_BLOCK]) * (pages * self.paged)
+        for (page, group), block in found.items():
+            if group < self.paged:
+                sequence.block_table[page * self.paged + group] = pool.share(block)
+            else:
+                sequence.state.append(pool.share(block))
+        sequence.checkpoints |= {pages, branch, self._shareable(sequence)}
+        sequence.complete = sequence.borrowed = sequence.snapshot = pages
+        sequence.computed = sequence.reserved = pages * self.page_tokens
+        sequence.first_own = min(sequence.first_own, pages)
+        sequence.reused_tokens += sequence.computed
         return True
 
-    def admit(self, sequence: Sequence, beside: list[Chunk]) -> bool:
-        """Give it its cached prefix and room for the rest, unless it had better wait. beside: the step so far."""
-        pool, found = self.pool, self._find(sequence)
-        if not pool.checked and not all(map(pool.may_share, found)):
-            return False
-        if (index := len(found)) < self._shareable(sequence) and any(
-            _completes(chunk, index, sequence.digest(index)) for chunk in beside if self._shares(chunk.sequence)
-        ):
-            return False  # it can share that page in the next step
-        # A spare page for each that runs already, or the newcomer would soon be preempted.
-        if pages_for(sequence.length) + len(beside) - sum(pool.holders[page] > 0 for page in found) > len(pool.free):
-            return False
-        sequence.block_table.extend(map(pool.share, found))
-        sequence.published = sequence.borrowed = len(found)
-        sequence.computed, sequence.first_own = len(found) * PAGE_TOKENS, min(sequence.first_own, len(found))
-        sequence.reused_tokens += sequence.computed
-        return self.reserve(sequence)
+    def chunk_end(self, sequence: Sequence, budget: int) -> int:
+        """A snapshot can be taken only where a chunk ends, so that is at a checkpoint, or if possible with a page."""
+        start, page = sequence.computed, self.page_tokens
+        end = min(sequence.length, start + budget)
+        if not (self.recurrent and self._shares(sequence)):
+            return end
+        stops = sequence.checkpoints | ({end // page} if end < sequence.length else set())
+        return min([end, *(stop * page for stop in stops if stop * page > start)])
 
-    def commit(self, chunks: list[Chunk]) -> list[bytes]:
+    def reserve(self, sequence: Sequence, end: int) -> bool:
+        """Make room for a chunk that goes past what is reserved, if there is enough."""
+        pool, pages, state = self.pool, self.layout.pages(end), sequence.state
+        count = pages * self.paged - len(sequence.block_table)
+        # At the end of a page the state stays behind as a snapshot, if there is room or another sequence reads it.
+        moves = not state or (sequence.computed == sequence.reserved and self._shares(sequence))
+        if state and count + len(state) > pool.free and all(pool.holders[block] == 1 for block in state):
+            moves = False
+        if count + moves * len(self.recurrent) > pool.free:
+            return False
+        sequence.block_table.extend(pool.take() for _ in range(count))
+        sequence.reserved = pages * self.page_tokens
+        if moves:
+            sequence.source, sequence.state = state, [pool.take() for _ in self.recurrent]
+        else:
+            for block in state:
+                pool.unpublish(block)
+        return True
+
+    def commit(self, chunks: list[Chunk]) -> list[Key]:
         """Take the chunks as computed. Returns what to withdraw, should their step prove worthless."""
-        published = []
+        published: list[Key] = []
+        page = self.page_tokens
         for chunk in chunks:
             sequence = chunk.sequence
             sequence.computed = end = chunk.end
-            if sequence.published < end // PAGE_TOKENS and self._shares(sequence):
-                for index in range(sequence.published, _known_pages(chunk)):
-                    self.pool.publish(sequence.block_table[index], sequence.digest(index))
-                    published.append(sequence.digest(index))
-                    sequence.published += 1
+            if sequence.complete < end // page and sequence.complete < (pages := self._known_pages(chunk)):
+                if self._shares(sequence):
+                    published += self._publish(chunk, pages)
+                self._slide(sequence, pages)
+            if sequence.source:
+                self._leave_snapshot(sequence, chunk.start // page)
         return published
 
+    def _publish(self, chunk: Chunk, pages: int) -> list[Key]:
+        sequence, boundary = chunk.sequence, pages * self.page_tokens
+        keys = self._keys(sequence, range(sequence.complete, pages), range(self.paged))
+        blocks = sequence.block_table[sequence.complete * self.paged : pages * self.paged].tolist()
+        # In decoding, the host has a page's last token only a step after it was computed.
+        if snapshot := sequence.state if chunk.end == boundary else sequence.source if chunk.start == boundary else []:
+            keys += self._keys(sequence, [pages - 1], self.recurrent)
+        for block, key in zip(blocks + snapshot, keys, strict=True):
+            self.pool.publish(block, key)
+        return keys
+
+    def _leave_snapshot(self, sequence: Sequence, pages: int) -> None:
+        """The newest is kept, for a preemption or the next turn of a chat, in place of the one before."""
+        if sequence.snapshot not in sequence.checkpoints:
+            self.pool.demote(self._keys(sequence, [sequence.snapshot - 1], self.recurrent))
+        self.pool.release(sequence.source)
+        sequence.source, sequence.snapshot = [], pages
+
+    def _slide(self, sequence: Sequence, pages: int) -> None:
+        """So many of its pages are now complete. It lets go of those that the next one does not see."""
+        table = sequence.block_table
+        for group, reach in self.windows:
+            for page in range(max(0, sequence.complete - reach), pages - reach):
+                passed = not any(stop - reach <= page < stop for stop in sequence.checkpoints)
+                self.pool.release([table[page * self.paged + group]], passed=passed)
+                table[page * self.paged + group] = NO_BLOCK
+        sequence.complete = pages
+
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(reversed(sequence.block_table))  # a page is of no use without those before it
-        del sequence.block_table[:]
-        sequence.reserved = 0
+        blocks = (*sequence.block_table, *sequence.state)
+        self.pool.release(block for block in reversed(blocks) if block != NO_BLOCK)  # a page needs those before it
+        sequence.block_table, sequence.state = array("i"), []
 
     def confirm(self, sequence: Sequence) -> None:
         """Its logits were finite. If they were not with borrowed pages, then those pages were the cause."""
-        self.pool.withdraw(map(sequence.digest, range(sequence.suspected)))
+        self._withdraw(sequence, range(sequence.suspected))
         sequence.borrowed = sequence.suspected = 0
 
     def reject(self, sequence: Sequence) -> bool:
@@ -190,22 +148,62 @@ class KVCache:
         A NaN spoils even the earlier positions of its chunk, as 0 x NaN, so no page that it wrote can be trusted. Nor
         can it be blamed while it borrows: a page is shared before the logits of its writer are known, if they ever are.
         """
-        self.pool.withdraw(map(sequence.digest, range(sequence.first_own, sequence.published)))
+        if self._shares(sequence):
+            self._withdraw(sequence, range(sequence.first_own, sequence.complete))
         sequence.suspected, sequence.borrowed = sequence.borrowed, 0
         return bool(sequence.suspected)
 
     def awaits_check(self, sequence: Sequence) -> bool:
-        """Whether it would share a page whose weights have yet to be checked."""
-        return not all(map(self.pool.may_share, self._find(sequence)))
+        """Whether it would share a block whose weights have yet to be checked."""
+        *_, found = self._find(sequence)
+        return not all(map(self.pool.may_share, found.values()))
+
+    def _withdraw(self, sequence: Sequence, pages: range) -> None:
+        self.pool.withdraw(self._keys(sequence, pages, range(len(self.reaches))))
 
     def _shares(self, sequence: Sequence) -> bool:
         return self.prefix_cache and not sequence.suspected
 
     def _shareable(self, sequence: Sequence) -> int:
         """Of its pages. The last token is always computed, for its logits, and so never lies in a shared page."""
-        return (sequence.length - 1) // PAGE_TOKENS if self._shares(sequence) else 0
+        return (sequence.length - 1) // self.page_tokens if self._shares(sequence) else 0
 
-    def _find(self, sequence: Sequence) -> list[int]:
-        """The published pages that it begins with."""
-        known, digests = self.pool.by_digest, map(sequence.digest, range(self._shareable(sequence)))
-        return [known[digest] for digest in takewhile(known.__contains__, digests)]
+    def _known_pages(self, chunk: Chunk) -> int:
+        """How many pages are full after the chunk, of tokens that the host has."""
+        return (chunk.end - (chunk.source is not None)) // self.page_tokens
+
+    def _completes(self, chunk: Chunk, page: int, digest: bytes) -> bool:
+        sequence = chunk.sequence
+        writes = sequence.complete <= page < self._known_pages(chunk) and self._shares(sequence)
+        return writes and self._digest(sequence, page) == digest
+
+    def _digest(self, sequence: Sequence, page: int) -> bytes:
+        """Stands for all the tokens up to the end of that page."""
+        digests = sequence.digests
+        while (known := len(digests)) <= page:
+            tokens = sequence.tokens[known * self.page_tokens : (known + 1) * self.page_tokens]
+            digests.append(hashlib.sha256((digests[-1] if known else b"") + tokens.tobytes()).digest())
+        return digests[page]
+
+    def _keys(self, sequence: Sequence, pages: Iterable[int], groups: range) -> list[Key]:
+        return list(product([self._digest(sequence, page) for page in pages], groups))
+
+    def _find(self, sequence: Sequence) -> tuple[int, int, dict[tuple[int, int], int]]:
+        """The pages of its longest cached prefix; those that full attention alone would allow, after which it branches
+        off from an earlier request; and the prefix's blocks, by page and group.
+        """
+        groups, known = list(enumerate(self.reaches)), self.pool.by_key
+        branch = self._longest(sequence, self._shareable(sequence), [each for each in groups if each[1] == WHOLE])
+        pages = self._longest(sequence, branch, [each for each in groups if each[1] != WHOLE])
+        needed = ((page, group) for group, reach in groups for page in range(max(0, pages - reach), pages))
+        return pages, branch, {(page, group): known[sequence.digests[page], group] for page, group in needed}
+
+    def _longest(self, sequence: Sequence, pages: int, groups: list[tuple[int, int]]) -> int:
+        """The most pages, up to so many, after which each of these groups has all that it reaches."""
+        known = self.pool.by_key
+        while True:
+            needed = ((page, group) for group, reach in groups for page in range(max(0, pages - reach), pages))
+            missing = next((page for page, group in needed if (self._digest(sequence, page), group) not in known), None)
+            if missing is None:
+                return pages
+            pages = missing

@@ -10,6 +10,7 @@ import torch
 
 from warploom.engine.guard import WeightGuard
 from warploom.engine.messages import Abort, Add, Finished, FinishReason, Message, Outputs, RequestId, Signal
+from warploom.engine.pool import Key
 from warploom.engine.runner import Runner
 from warploom.engine.scheduler import Scheduler, Step
 from warploom.engine.sequence import Sequence
@@ -19,7 +20,7 @@ from warploom.engine.sequence import Sequence
 class _Launched:
     step: Step
     slot: int
-    published: list[bytes]
+    published: list[Key]
     sampled: list[list[int]] | None = None  # once the device has finished
 
 

@@ -34,7 +34,7 @@ _first_token = _seconds("time_to_first_token", "From a request's submission to i
 _later_tokens = _seconds("time_per_token", "A request's mean time for each token after its first")
 _preemptions = _meter.create_counter("warploom.engine.preemptions", "{preemption}", "Requests that gave up their pages")
 _gauge("queue_length", "{request}", "Requests that wait to run", lambda s: len(s.waiting))
-_gauge("cache_use", "1", "The share of pages that requests hold", lambda s: s.cache.usage())
+_gauge("cache_use", "1", "The share of the cache that requests hold", lambda s: s.cache.usage())
 
 
 class Monitor:

@@ -1,5 +1,6 @@
 """A planned step on the device: one upload, the programs for its padded size, and one download."""
 
+import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable
@@ -11,9 +12,10 @@ import numpy as np
 import torch
 
 from warploom.engine.cache import KVCache
+from warploom.engine.layout import PAGE_TOKENS, Arena, Layout
 from warploom.engine.queues import SLOTS, Queue
 from warploom.engine.scheduler import Step
-from warploom.engine.sequence import Chunk, Sequence, pages_for
+from warploom.engine.sequence import NO_BLOCK, Chunk, Sequence
 from warploom.models.decoder import Decoder
 from warploom.ops.sample.api import sample
 from warploom.ops.sample.choice import BYTE_BITS, CHOICE, WORDS
@@ -27,11 +29,12 @@ _FIELD_WORDS = 4  # every field starts at a multiple of 16 bytes
 
 
 class Sizes(NamedTuple):
-    pages: int
+    blocks: int
     context: int
     max_batch: int
     max_step_tokens: int
     prefix_cache: bool = True
+    page_tokens: int = PAGE_TOKENS
 
 
 def buckets(smallest: int, grain: int, largest: int) -> list[int]:
@@ -56,6 +59,7 @@ class Fields(NamedTuple):
     last_tokens: Any
     lengths: Any
     choices: Any
+    states: Any
     table_columns: Any  # the block tables transposed, so that an upload ends with the longest sequence's pages
 
 
@@ -94,21 +98,33 @@ class SeenTokens:
 class Runner:
     def __init__(self, decoder: Decoder, sizes: Sizes, queue: Queue) -> None:
         self.decoder, self.sizes, self.queue = decoder, sizes, queue
-        rows, tokens, self.width = sizes.max_batch, sizes.max_step_tokens, pages_for(sizes.context)
+        self.layout = layout = Layout(decoder.largest_state_specs, decoder.embedding.dtype, sizes.page_tokens)
+        rows, tokens, self.width = sizes.max_batch, sizes.max_step_tokens, self._columns(sizes.context)
         self.row_buckets, self.token_buckets = buckets(1, ROW_GRAIN, rows), buckets(FEWEST_TOKENS, TOKEN_GRAIN, tokens)
-        counts = Fields(rows * _OUTCOME_WORDS, tokens, tokens, rows + 1, rows, rows, rows * WORDS, self.width * rows)
-        *starts, words = accumulate((count + -count % _FIELD_WORDS for count in counts), initial=0)
+        shapes = Fields(
+            sampled=(rows, _OUTCOME_WORDS),
+            tokens=(tokens,),
+            sources=(tokens,),
+            query_starts=(rows + 1,),
+            last_tokens=(rows,),
+            lengths=(rows,),
+            choices=(rows * WORDS,),
+            states=(2, layout.state_blocks, rows),
+            table_columns=(self.width, rows),
+        )
+        *starts, words = accumulate((count + -count % _FIELD_WORDS for count in map(math.prod, shapes)), initial=0)
         self.starts = Fields(*starts)
 
         def split(buffer: Any) -> Fields:
-            fields = Fields(*(buffer[start : start + count] for start, count in zip(starts, counts, strict=True)))
-            sampled, table_columns = fields.sampled.reshape(rows, -1), fields.table_columns.reshape(-1, rows)
-            return fields._replace(sampled=sampled, table_columns=table_columns)
+            places = zip(starts, shapes, strict=True)
+            return Fields(*(buffer[start : start + math.prod(shape)].reshape(shape) for start, shape in places))
 
-        self.cache = KVCache(decoder.kv_shapes, sizes.pages, decoder.embedding, sizes.prefix_cache)
+        self.cache = KVCache(layout, sizes.blocks, sizes.prefix_cache)
+        self.arena = Arena(layout, decoder.state_specs, sizes.blocks, decoder.embedding.device)
         self.buffer = decoder.embedding.new_zeros(words, dtype=torch.int32)
         self.hidden = decoder.embedding.new_zeros(tokens, decoder.embedding.shape[1])
         self.device = split(self.buffer)
+        self.device.states.fill_(NO_BLOCK)
         # The host fills one while the device may still be reading the other.
         self.staging = [queue.staging(words) for _ in range(SLOTS)]
         self.hosts = [split(staging.numpy()) for staging in self.staging]
@@ -118,6 +134,9 @@ class Runner:
         self.own_places = np.arange(tokens, dtype=np.int32) + self.starts.tokens
         self.graphs: Programs = {}
         self.slot = 0
+
+    def _columns(self, tokens: int) -> int:
+        return self.layout.pages(tokens) * len(self.layout.reaches)
 
     def programs(self) -> Programs:
         """Every one that a step can need, the largest first. Before the first step, they find only empty sequences."""
@@ -131,8 +150,8 @@ class Runner:
             hidden = self.hidden.index_select(0, fields.last_tokens[:size])
         else:
             rows, query_starts = (size, None) if kind == DECODE else (self.sizes.max_batch, fields.query_starts)
-            sequences = fields.table_columns[:width, :rows].T, fields.lengths[:rows], query_starts
-            self.decoder(self.cache.fence(self.buffer, fields.sources[:size], *sequences), hidden)
+            sequences = fields.table_columns[:width, :rows].T, fields.states[..., :rows], fields.lengths[:rows]
+            self.decoder(self.arena.fence(self.buffer, fields.sources[:size], *sequences, query_starts), hidden)
         if kind != MIXED:
             choices = fields.choices[: size * WORDS].view(size, WORDS)
             sample(self.decoder.logits(hidden), choices, self.seen.bitmaps, fields.sampled[:size])
@@ -169,7 +188,7 @@ class Runner:
         return b"".join(choices)
 
     def _write_sequences(self, host: Fields, step: Step) -> int:
-        """Padding is sequences of length 0, and whatever valid tokens were there. Returns the most pages in use."""
+        """Padding is sequences of length 0, and whatever valid tokens were there. Returns the widest table."""
         host.sources[:] = self.own_places
         place, lengths, block_tables = 0, [], self.block_tables[self.slot]
         for row, (sequence, start, end, source) in enumerate(step.chunks):
@@ -182,7 +201,16 @@ class Runner:
             lengths.append(end)
             place += end - start
         host.lengths[: len(lengths)], host.lengths[len(lengths) :] = lengths, 0
-        return pages_for(max(lengths))
+        if self.layout.state_blocks:
+            self._write_states(host.states, step.chunks)
+        return self._columns(max(lengths))
+
+    def _write_states(self, states: Any, chunks: list[Chunk]) -> None:
+        states[:] = NO_BLOCK
+        for row, (sequence, start, _, _) in enumerate(chunks):
+            states[0, :, row] = sequence.state
+            if start:
+                states[1, :, row] = sequence.source or states[0, :, row]
 
     def collect(self, slot: int) -> list[list[int]]:
         """A token for each row of the step, and whether its logits were not finite. Only rows that sampled count."""

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from warploom.engine.cache import KVCache
+from warploom.engine.pool import Key
 from warploom.engine.sequence import Chunk, Sequence
 
 
@@ -26,15 +27,15 @@ class Scheduler:
 
     def __init__(self, cache: KVCache, max_batch: int, max_step_tokens: int) -> None:
         self.cache, self.max_batch, self.max_step_tokens = cache, max_batch, max_step_tokens
-        # Both in order of arrival. Only the last that is running can have more than one token left to compute.
-        self.running: list[Sequence] = []
+        self.running: list[Sequence] = []  # in order of arrival, as are those that wait
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.reserved:
+        if sequence.running:
+            sequence.running = False
             self.running.remove(sequence)
             self.cache.release(sequence)
         self.waiting.pop(sequence, None)
@@ -58,36 +59,36 @@ class Scheduler:
 
     def plan(self) -> Step:
         """The tokens of every step but the last one launched must have been appended to their sequences."""
-        preempted = self._grow()
+        running, cache = self.running, self.cache
         chunks: list[Chunk] = []
-        budget = self.max_step_tokens
-        while budget and (len(chunks) < len(self.running) or (not preempted and self._admit(chunks))):
-            sequence = self.running[len(chunks)]
+        budget, preempted, unfinished = self.max_step_tokens, 0, 0
+        while len(chunks) < len(running) or (budget and not preempted and self._admit(chunks)):
+            sequence = running[len(chunks)]
             start, end = sequence.computed, sequence.length
-            if end - start > budget:
-                end = start + budget
-            source = sequence.row if end > len(sequence.tokens) else None
-            chunks.append(Chunk(sequence, start, end, source))
+            if end - start > 1:  # it leaves a token for each that follows
+                end = cache.chunk_end(sequence, budget - (len(running) - len(chunks) - 1))
+            if end > sequence.reserved and not cache.reserve(sequence, end):
+                preempted += 1
+                running[-1].preemptions += 1
+                self.requeue(running[-1])  # perhaps this very one
+                continue
+            chunks.append(Chunk(sequence, start, end, sequence.row if end > len(sequence.tokens) else None))
             budget -= end - start
-        sampled = len(chunks) - any(last.end < last.sequence.length for last in chunks[-1:])
-        return Step(chunks, self.max_step_tokens - budget, sampled, preempted)
-
-    def _grow(self) -> int:
-        """Give each running sequence room for its next token. Returns how many had to be preempted."""
-        before = len(self.running)
-        for sequence in self.running:  # which shrinks from its end, perhaps by this very one
-            while 0 < sequence.reserved < sequence.length and not self.cache.reserve(sequence):
-                self.running[-1].preemptions += 1
-                self.requeue(self.running[-1])
-        return before - len(self.running)
+            unfinished += end < sequence.length
+        if unfinished:
+            chunks.sort(key=lambda chunk: chunk.end < chunk.sequence.length)
+        return Step(chunks, self.max_step_tokens - budget, len(chunks) - unfinished, preempted)
 
     def _admit(self, chunks: list[Chunk]) -> bool:
-        if self.waiting and len(chunks) < self.max_batch and self.cache.admit(next(iter(self.waiting)), chunks):
-            self.running.append(self.waiting.popitem(last=False)[0])
-            return True
-        return False
+        first = next(iter(self.waiting), None)
+        if first is None or len(chunks) == self.max_batch or not self.cache.admit(first, chunks, self.max_step_tokens):
+            return False
+        del self.waiting[first]
+        self.running.append(first)
+        first.running = True
+        return True
 
-    def advance(self, step: Step) -> list[bytes]:
+    def advance(self, step: Step) -> list[Key]:
         """Take the planned step as computed, as `KVCache.commit` does. Launch it first, so the device need not wait."""
         published = self.cache.commit(step.chunks)
         for row, chunk in enumerate(step.chunks[: step.sampled]):

@@ -1,16 +1,11 @@
 """A request as the core sees it, and the part of it that one step computes."""
 
-import hashlib
 from array import array
 from typing import NamedTuple
 
 from warploom.engine.messages import Add, Finished, FinishReason
 
-PAGE_TOKENS = 16
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+NO_BLOCK = -1
 
 
 class Sequence:
@@ -22,28 +17,24 @@ class Sequence:
         self.final_length = self.length + request.max_new_tokens
         self.row = 0  # in the last step that sampled for it
         self.preemptions = self.reused_tokens = 0
-        self.finished = False
+        self.running = self.finished = False
         # The cache writes the rest.
-        self.reserved = 0  # tokens that it has room for; none unless it is running
-        self.computed = 0  # tokens whose keys and values are there
-        self.block_table = array("i")
-        self.published = 0  # of its pages
+        self.reserved = 0  # tokens that it has room for
+        self.computed = 0  # tokens that the cache stands for
+        self.block_table = array("i")  # for each page, a block or NO_BLOCK for each group of attention layers
+        self.state: list[int] = []  # a block for each group of recurrent layers
+        self.source: list[int] = []  # the snapshot that the planned step reads in place of those, if any
+        self.complete = 0  # of its pages, those that are full of tokens that the host has
         self.borrowed = 0  # of those, the first ones, if it found them and has yet to get a token from them
-        self.first_own = pages_for(self.final_length)  # the first that it has ever written itself
+        self.first_own = self.final_length  # the first that it has ever written itself
         self.suspected = 0  # as many, once they have given it logits that are not finite; it then shares nothing
-        self._digests: list[bytes] = []
+        self.checkpoints: set[int] = set()  # in pages: its cached prefix, where it branched off, and its prompt
+        self.snapshot = 0  # in pages: the last that it left behind
+        self.digests: list[bytes] = []
 
     def finish(self, reason: FinishReason, error: str | None = None) -> Finished:
         self.finished = True
         return Finished(self.id, reason, error, self.reused_tokens, self.preemptions)
-
-    def digest(self, index: int) -> bytes:
-        """Stands for all the tokens up to the end of that page."""
-        while (known := len(self._digests)) <= index:
-            before = self._digests[-1] if known else b""
-            tokens = self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS]
-            self._digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
-        return self._digests[index]
 
 
 class Chunk(NamedTuple):

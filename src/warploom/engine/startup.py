@@ -2,18 +2,18 @@
 
 import hashlib
 import os
+from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from warploom.engine.cache import page_bytes
 from warploom.engine.core import EngineCore
 from warploom.engine.guard import WeightGuard
+from warploom.engine.layout import Layout
 from warploom.engine.queues import CudaQueue, LocalQueue, Queue
 from warploom.engine.runner import DECODE, Runner, Sizes
-from warploom.engine.sequence import PAGE_TOKENS, pages_for
 from warploom.engine.tp_group import TPGroup
 from warploom.formats.packed import Weight, parts_of
 from warploom.models.decoder import Decoder, ShardedDecoder
@@ -33,6 +33,7 @@ from warploom.runtime.target import Target, describe, free_bytes, unsupported
 
 MOST_BATCH, MOST_STEP_TOKENS = 1024, 65536
 _CPU_CACHE_BYTES = 1 << 30
+_SNAPSHOTS = 2  # of a recurrent state, that a request leaves: at the end of its prompt, and of its answer
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")  # in a configuration
 
 
@@ -54,21 +55,24 @@ class Limits(NamedTuple):
 
 
 def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
-    """The same on every rank, since pages are taken to be as large as those of rank 0, which has the most KV heads."""
+    """The same on every rank, since blocks are taken to be as large as those of rank 0, which has the most heads."""
     (max_batch, kv_cache_bytes, max_step_tokens, prefix_cache), context = limits, model.spec.context
-    each = page_bytes(model.spec.state_specs(Shard(0, model.shard.ranks)), model.dtype)
+    layout = Layout.fitting(model.spec.state_specs(Shard(0, model.shard.ranks)), model.dtype)
+    each, needed = layout.block_bytes, partial(layout.blocks, step_tokens=max_step_tokens)
     if kv_cache_bytes is None:
         most = room // 2 if model.device.type == "cuda" else _CPU_CACHE_BYTES
-        kv_cache_bytes = min(most, max_batch * pages_for(context) * each)
+        kv_cache_bytes = min(most, max_batch * (needed(context) + _SNAPSHOTS * layout.state_blocks) * each)
     elif kv_cache_bytes > room:
         raise ValueError(f"kv_cache_bytes is {kv_cache_bytes}, but {model.device} has room for at most {room}")
-    if not 1 <= (pages := kv_cache_bytes // each) <= MAX_EXTENT // PAGE_TOKENS:
+    least, most = needed(1), MAX_EXTENT // layout.page_tokens
+    if not least <= (blocks := kv_cache_bytes // each) <= most:
         raise ValueError(
-            f"kv_cache_bytes is {kv_cache_bytes}, but must hold 1 to {MAX_EXTENT // PAGE_TOKENS} pages, "
+            f"kv_cache_bytes is {kv_cache_bytes}, but must hold {least} to {most} blocks, "
             f"which take {each} bytes each in this model"
         )
-    context = min(context, pages * PAGE_TOKENS)
-    return Sizes(pages, context, max_batch, min(max_step_tokens, max_batch * context), prefix_cache)
+    context = bisect_right(range(1, context + 1), blocks, key=needed)  # so one sequence alone always fits
+    max_step_tokens = min(max_step_tokens, max_batch * context)
+    return Sizes(blocks, context, max_batch, max_step_tokens, prefix_cache, layout.page_tokens)
 
 
 def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | None) -> tuple[Model, Sizes]:

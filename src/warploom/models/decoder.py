@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warploom.comm.api import Communicator
 from warploom.models.loader import Model
-from warploom.models.shard import Vocabulary
+from warploom.models.shard import Shard, Vocabulary
 from warploom.models.spec import Site, projection
 from warploom.models.state import Batch
 
@@ -24,7 +24,8 @@ class Decoder:
     def __init__(self, model: Model, positions: int) -> None:
         spec, weights, self.shard = model
         self.embedding, self.vocabulary = weights[spec.embedding.name], spec.vocabulary
-        self.kv_shapes = spec.state_specs(self.shard)
+        self.state_specs = spec.state_specs(self.shard)
+        self.largest_state_specs = spec.state_specs(Shard(0, self.shard.ranks))
         capped = {} if spec.softcap is None else {"epilogue": _soft_cap, "operands": (float(spec.softcap),)}
         self.head = projection(weights, spec.head, norm=spec.norm.bind(weights), **capped)
         ropes = [layer.rope for layer in spec.layers]
