@@ -11,9 +11,8 @@ import torch
 import transformers
 
 import warploom as wl
-from warploom.engine import cache as kv_cache
+from warploom.engine.layout import Arena, Layout
 from warploom.engine.queues import Queue
-from warploom.engine.sequence import pages_for
 from warploom.models.families import describe
 from warploom.models.loader import load, open_source
 from warploom.models.shard import Shard
@@ -80,7 +79,9 @@ def loaded(model_or_name, rank=0, ranks=1, scheme=None):
 
 
 def page_bytes(model):
-    return kv_cache.page_bytes(describe(model.config).state_specs(Shard()), model.dtype)
+    """Of a page in every layer, and a recurrent state."""
+    layout = Layout.fitting(describe(model.config).state_specs(Shard()), model.dtype)
+    return layout.block_bytes * len(layout.groups)
 
 
 def engine_for(model, pages=64, **options):
@@ -100,9 +101,12 @@ def stock_tokens(model, prompt, new, **options):
 
 def whole_prompt(decoder, tokens):
     """The batch of one prefill, in a cache of its own."""
-    pages, starts = pages_for(len(tokens)), torch.tensor([0, len(tokens)])
-    cache = kv_cache.KVCache(decoder.kv_shapes, pages, decoder.embedding)
-    return cache.fence(tokens, torch.arange(len(tokens)), torch.arange(pages)[None], starts[1:], starts)
+    layout = Layout(decoder.largest_state_specs, decoder.embedding.dtype)
+    starts, count = torch.tensor([0, len(tokens)], device=tokens.device), layout.blocks(len(tokens), len(tokens))
+    arena, blocks = Arena(layout, decoder.state_specs, count, tokens.device), torch.arange(count, device=tokens.device)
+    table, state = blocks.split([count - layout.state_blocks, layout.state_blocks])
+    states = torch.stack([state, torch.full_like(state, -1)])[..., None]
+    return arena.fence(tokens, torch.arange(len(tokens), device=tokens.device), table[None], states, starts[1:], starts)
 
 
 def pages_held(engine):

@@ -34,7 +34,7 @@ def generate(model, graphed=True, **options):
     with engine_for(model, **options) as engine:
         assert bool(engine._client.core.runner.graphs) == (graphed and model.device.type == "cuda")
         with torch.inference_mode():
-            for keys, values in engine._client.core.runner.cache.layers:
+            for keys, values in engine._client.core.runner.arena.layers:
                 keys.fill_(torch.nan), values.fill_(torch.nan)
         states = watch_requests(engine)
         return ids(engine.generate(PROMPTS, NEW, seed=SEEDS)), states

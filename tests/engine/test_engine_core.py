@@ -17,11 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from warploom.engine.cache import KVCache
 from warploom.engine.core import EngineCore
 from warploom.engine.guard import WeightGuard
+from warploom.engine.layout import PAGE_TOKENS, Layout
 from warploom.engine.messages import Abort, Add, Signal
 from warploom.engine.queues import Queue
 from warploom.engine.runner import SAMPLE, Runner, Sizes
-from warploom.engine.sequence import PAGE_TOKENS
 from warploom.models.decoder import Decoder
+from warploom.models.state import KvSpec
 
 
 def pickled(value):
@@ -36,7 +37,7 @@ class LateDevice:
     """In place of a runner. A step reads the weights only once it is waited for, and a slot remembers which."""
 
     def __init__(self, sizes):
-        self.sizes, self.cache = sizes, KVCache([], sizes.pages, None)
+        self.sizes, self.cache = sizes, KVCache(Layout([KvSpec(1, 1, 1)], torch.half), sizes.blocks)
         self.weights, self.slots, self.queued, self.results = 0, {}, deque(), [[]]
 
     def launch(self, step):

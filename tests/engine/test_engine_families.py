@@ -75,17 +75,19 @@ def stock_logits(model, prompts, tokens):
 def preempt_once(engine):
     """The newest sequence, when it has two tokens of its own. A full cache would do so at a family's own time."""
     scheduler = engine._client.core.scheduler
-    grow = scheduler._grow
+    plan = scheduler.plan
 
     def preempting():
         for newest in scheduler.running[-1:]:
             if newest.length == newest.final_length - NEW + 2 and not newest.preemptions:
                 newest.preemptions += 1
                 scheduler.requeue(newest)
-                return grow() + 1
-        return grow()
+                admit, scheduler._admit = scheduler._admit, lambda chunks: False  # as in any step that preempts
+                step, scheduler._admit = plan(), admit
+                return step
+        return plan()
 
-    scheduler._grow = preempting
+    scheduler.plan = preempting
 
 
 def test_every_family_has_a_tiny_model():

@@ -189,7 +189,7 @@ def test_a_folder_of_safetensors(tmp_path):
 
 
 def test_the_sampler_is_among_the_kernels_found_ahead_and_compiles_cleanly():
-    sizes, found = runner.Sizes(pages=8, context=128, max_batch=1, max_step_tokens=1), []
+    sizes, found = runner.Sizes(blocks=8, context=128, max_batch=1, max_step_tokens=1), []
     for dtype, vocabulary in (torch.bfloat16, 512), (torch.float16, 509):
         model = loaded(tiny(vocab_size=vocabulary).to(dtype))
         found += [k for k in kernels_for(model, sizes, H100) if k.name == "sample_rows"]

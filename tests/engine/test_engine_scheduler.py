@@ -6,16 +6,28 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
+import torch
 
 from warploom.engine.cache import KVCache
+from warploom.engine.layout import PAGE_TOKENS, WHOLE, Layout
 from warploom.engine.messages import Add
 from warploom.engine.runner import buckets
 from warploom.engine.scheduler import Scheduler
-from warploom.engine.sequence import PAGE_TOKENS, Sequence, pages_for
+from warploom.engine.sequence import NO_BLOCK, Sequence
+from warploom.models.state import KvSpec, RecurrentSpec
+
+FULL, STATE = KvSpec(1, 8, 8), RecurrentSpec((((PAGE_TOKENS, 16), None),))  # each fills a block
+MODELS = {
+    "full": [FULL],
+    "window": [FULL._replace(window=24)],
+    "windows": [FULL._replace(window=1), FULL._replace(window=17), FULL],
+    "recurrent": [STATE, STATE, FULL],
+    "everything": [STATE, FULL._replace(window=33), FULL],
+}
 
 
-def scheduler_for(pages, max_batch, max_step_tokens, prefix_cache=True):
-    return Scheduler(KVCache([], pages, None, prefix_cache), max_batch, max_step_tokens)
+def scheduler_for(blocks, max_batch, max_step_tokens, prefix_cache=True, model="full"):
+    return Scheduler(KVCache(Layout(MODELS[model], torch.half), blocks, prefix_cache), max_batch, max_step_tokens)
 
 
 def sequence_of(prompt, max_new_tokens, kind=Sequence):
@@ -27,46 +39,64 @@ def following(tokens):
 
 
 class Device:
-    """A slot holds the whole prefix that its keys depend on."""
+    """A slot of a page holds the whole prefix that its keys depend on, and so does a state."""
 
-    def __init__(self):
-        self.slots, self.sampled = {}, []
+    def __init__(self, scheduler, model):
+        specs = [MODELS[model][layer] for (layer,) in scheduler.cache.layout.groups]
+        self.windows = [spec.window or WHOLE for spec in specs if isinstance(spec, KvSpec)]
+        self.blocks, self.sampled = {}, []
+
+    def slots(self, sequence, start, end):
+        """Those that the chunk reads, and those that it writes: a block, a place in it, and the tokens it means."""
+        reads = [(block, "state", start) for block in sequence.source or sequence.state if start]
+        writes = [(block, "state", end) for block in sequence.state]
+        for group, window in enumerate(self.windows):
+            table = sequence.block_table[group :: len(self.windows)]
+            for at in range(max(0, start + 1 - window), end):
+                (reads if at < start else writes).append((table[at // PAGE_TOKENS], at % PAGE_TOKENS, at + 1))
+        assert all(block != NO_BLOCK for block, _, _ in reads + writes)
+        return reads, writes
 
     def run(self, step):
-        written = [{c.sequence.block_table[at // PAGE_TOKENS] for at in range(c.start, c.end)} for c in step.chunks]
-        users = Counter(page for chunk in step.chunks for page in chunk.sequence.block_table)
-        assert all(users[page] == 1 for pages in written for page in pages), "a page that is written has another user"
+        slots = [self.slots(*chunk[:3]) for chunk in step.chunks]
+        users = Counter(block for reads, writes in slots for block in {block for block, _, _ in reads + writes})
+        assert all(users[block] == 1 for _, writes in slots for block, _, _ in writes), (
+            "a written block has another user"
+        )
         answers = []
-        for sequence, start, end, source in step.chunks:
+        for (sequence, start, end, source), (reads, writes) in zip(step.chunks, slots, strict=True):
             new = sequence.tokens[start:end].tolist() if source is None else [self.sampled[source]]
             tokens = sequence.tokens[:start].tolist() + new
             assert len(tokens) == end
-            for at in range(end):
-                slot, prefix = (
-                    (sequence.block_table[at // PAGE_TOKENS], at % PAGE_TOKENS),
-                    hash(tuple(tokens[: at + 1])),
-                )
-                if at >= start:
-                    self.slots[slot] = prefix
-                assert self.slots[slot] == prefix
+            assert all(self.blocks[block][place] == tokens[:length] for block, place, length in reads)
+            for block, place, length in writes:
+                if place in (0, "state"):
+                    self.blocks[block] = {}
+                self.blocks[block][place] = tokens[:length]
             answers.append(following(tokens))
         self.sampled = answers[: step.sampled]
         return self.sampled
 
 
-def check_pages(scheduler):
-    pool, held = scheduler.cache.pool, Counter(page for sequence in scheduler.running for page in sequence.block_table)
-    assert pool.holders == [held[page] for page in range(len(pool.holders))]
-    assert sorted(pool.free) == [page for page, count in enumerate(pool.holders) if not count]
-    assert pool.by_digest == {digest: page for page, digest in pool.digests.items()}
-    assert not any(sequence.block_table for sequence in scheduler.waiting)
+def check_blocks(scheduler):
+    cache, pool, held = scheduler.cache, scheduler.cache.pool, Counter()
+    for sequence in scheduler.running:
+        own = [block for block in (*sequence.block_table, *sequence.state) if block != NO_BLOCK]
+        assert len(own) <= cache.layout.blocks(sequence.length, scheduler.max_step_tokens)
+        held.update(own + sequence.source)
+    assert pool.holders == [held[block] for block in range(len(pool.holders))]
+    assert sorted([*pool.blank, *pool.passed, *pool.kept]) == [block for block, n in enumerate(pool.holders) if not n]
+    assert pool.keys.keys() >= {*pool.passed, *pool.kept} and pool.keys.keys().isdisjoint(pool.blank)
+    assert pool.by_key == {key: block for block, key in pool.keys.items()}
+    assert not any(sequence.block_table or sequence.state for sequence in scheduler.waiting)
 
 
-def simulate(seed):
+def simulate(seed, model):
     rng = random.Random(seed)
-    pages, batch = rng.randint(2, 12), rng.randint(1, 6)
-    budget, room = batch + rng.choice([0, 3, 16, 200]), min(pages * PAGE_TOKENS, 100)
-    scheduler, device, seen = scheduler_for(pages, batch, budget, bool(seed % 5)), Device(), Counter()
+    blocks, batch = rng.randint(2, 12) * len(MODELS[model]) - rng.randrange(len(MODELS[model])), rng.randint(1, 6)
+    budget, seen = batch + rng.choice([0, 3, 16, 200]), Counter()
+    device = Device(scheduler := scheduler_for(blocks, batch, budget, bool(seed % 5), model), model)
+    room = max(length for length in range(101) if scheduler.cache.layout.blocks(length, budget) <= blocks)
     stems = [[rng.randrange(3) for _ in range(room)] for _ in range(2)]
     live, flight, to_come = {}, None, 25  # each live sequence's length at which it stops, in order of arrival
 
@@ -77,7 +107,7 @@ def simulate(seed):
 
     while to_come or live or flight:
         while to_come and rng.random() < 0.3:
-            length, to_come = rng.randint(1, room - 1), to_come - 1
+            length, to_come = rng.randint(1, rng.choice([PAGE_TOKENS, room]) - 1), to_come - 1
             shared = rng.choice([length, rng.randint(0, length)])
             prompt = rng.choice(stems)[:shared] + [rng.randrange(3) for _ in range(length - shared)]
             sequence = sequence_of(prompt, rng.randint(1, room - length))
@@ -87,10 +117,14 @@ def simulate(seed):
             end(rng.choice(list(live)))
         oldest = next((sequence for sequence in live if sequence.length < sequence.final_length), None)
         step = scheduler.plan()
-        assert oldest is None or step.chunks[0].sequence is oldest, "the oldest request must run in every step"
+        assert oldest is None or oldest in (c.sequence for c in step.chunks), (
+            "the oldest request must run in every step"
+        )
         assert len(step.chunks) <= batch and step.tokens == sum(c.end - c.start for c in step.chunks) <= budget
-        assert all(c.start < c.end and pages_for(c.end) <= len(c.sequence.block_table) for c in step.chunks)
-        check_pages(scheduler)
+        assert all(
+            c.start < c.end and (c.end == c.sequence.length) == (n < step.sampled) for n, c in enumerate(step.chunks)
+        )
+        check_blocks(scheduler)
         before, flight = flight, (step.chunks, device.run(step)) if step.chunks else None
         scheduler.advance(step)
         for chunk, token in zip(*before or ((), ()), strict=False):
@@ -101,25 +135,27 @@ def simulate(seed):
             sequence.tokens.append(token)
             if len(sequence.tokens) == live[sequence]:
                 end(sequence)
-    assert len(scheduler.cache.pool.free) == pages and not scheduler.running and not scheduler.waiting
+    assert scheduler.cache.pool.free == blocks and not scheduler.running and not scheduler.waiting
     return seen
 
 
-def test_no_page_leaks_or_has_two_writers_and_nothing_starves():
-    seen = sum(map(simulate, range(80)), Counter())
-    assert min(seen["preemptions"], seen["reused"], seen["surplus"]) > 50
+@pytest.mark.parametrize("model", MODELS)
+def test_no_block_leaks_or_has_two_writers_and_nothing_starves(model):
+    seen = sum((simulate(seed, model) for seed in range(30)), Counter())
+    assert min(seen["preemptions"], seen["reused"], seen["surplus"]) > 20
 
 
-def simulate_overflows(seed):
+def simulate_overflows(seed, model):
     """A bad token spoils its whole chunk and whatever reads that. Only sequences that hold one may fail."""
     rng, bad = random.Random(seed), 9
-    scheduler, spoiled, seen = scheduler_for(rng.randint(7, 20), 4, rng.choice([20, 40, 200])), {}, Counter()
+    scheduler = scheduler_for(rng.randint(7, 20) * len(MODELS[model]), 4, rng.choice([20, 40, 200]), model=model)
+    device, spoiled, seen = Device(scheduler, model), {}, Counter()
     stem, live, flight, to_come = [rng.randrange(3) for _ in range(80)], set(), [], 30
 
     def run(sequence, start, end, _):
-        slots = [(sequence.block_table[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(end)]
-        failed = bad in sequence.tokens[start:end] or any(spoiled[slot] for slot in slots[:start])
-        spoiled.update(dict.fromkeys(slots[start:], failed))
+        reads, writes = device.slots(sequence, start, end)
+        failed = bad in sequence.tokens[start:end] or any(spoiled[slot[:2]] for slot in reads)
+        spoiled.update({slot[:2]: failed for slot in writes})
         return sequence, end, failed
 
     def end(sequence, how):
@@ -135,7 +171,7 @@ def simulate_overflows(seed):
         if scheduler.running and rng.random() < 0.1:
             end(rng.choice(scheduler.running), "cancelled")
         step = scheduler.plan()
-        check_pages(scheduler)
+        check_blocks(scheduler)
         before, flight = flight, [run(*chunk) for chunk in step.chunks][: step.sampled]
         scheduler.advance(step)
         for sequence, length, failed in before:
@@ -156,9 +192,10 @@ def simulate_overflows(seed):
     return seen
 
 
-def test_an_overflow_fails_no_other_sequence():
-    seen = sum(map(simulate_overflows, range(160)), Counter())
-    assert min(seen[how] for how in ("healthy reruns", "failed", "finished", "cancelled")) > 50
+@pytest.mark.parametrize(("model", "least"), [("full", 50), ("everything", 5)])
+def test_an_overflow_fails_no_other_sequence(model, least):
+    seen = sum((simulate_overflows(seed, model) for seed in range(160)), Counter())
+    assert min(seen[how] for how in ("healthy reruns", "failed", "finished", "cancelled")) > least
 
 
 def test_leaving_the_queue_looks_at_no_other_sequence():
@@ -199,6 +236,51 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
     for last in range(4):
         scheduler.add(sequence_of([*range(64), last], 1))
     assert [stepped(scheduler).tokens for _ in range(3)] == [65, 3, 0]
+
+
+def answer(scheduler, prompt, new):
+    """Runs one request alone. Returns it, and the most blocks that were held."""
+    scheduler.add(sequence := sequence_of(prompt, new))
+    most = 0
+    while len(sequence.tokens) < sequence.final_length:
+        late = sequence.length - len(sequence.tokens)
+        step = scheduler.plan()
+        most = max(most, sum(scheduler.cache.pool.holders))
+        scheduler.advance(step)
+        sequence.tokens.extend([prompt[0]] * late)
+    return sequence, most
+
+
+def test_a_window_costs_only_itself_and_a_chunk():
+    _, most = answer(scheduler_for(1000, 1, 32, model="window"), [*range(1000)], 1000)
+    assert most == 4
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("dropped", [0, 200])
+def test_chats_that_take_turns_hit_the_cache_though_it_cannot_keep_all_that_they_pass(model, dropped):
+    """A template may drop an answer's reasoning, so that the next turn goes on from the prompt before."""
+    chats, asked, turns = [[chat] for chat in range(4)], [0] * 4, 3
+    scheduler = scheduler_for(4 * (turns * 500 // PAGE_TOKENS * (model != "window") + 24), 1, 48, model=model)
+    for _ in range(turns):
+        for index, chat in enumerate(chats):
+            known = asked[index] if dropped else len(chat) - 2  # the last two tokens of an answer come too late
+            sequence, _ = answer(scheduler, prompt := [*chat, *range(10, 309)], 200)
+            assert sequence.reused_tokens >= known - PAGE_TOKENS
+            chats[index], asked[index] = sequence.tokens[: len(sequence.tokens) - dropped].tolist(), len(prompt)
+
+
+def test_a_state_is_kept_where_prompts_were_seen_to_branch():
+    scheduler = scheduler_for(100, 4, 1000, model="recurrent")
+    reused = [answer(scheduler, [*range(70), *[last] * 50], 1)[0].reused_tokens for last in range(3)]
+    assert reused == [0, 0, 64]
+
+
+def test_prompts_that_stop_for_a_snapshot_still_share_a_step():
+    scheduler = scheduler_for(100, 4, 1000, model="recurrent")
+    for first in range(4):
+        scheduler.add(sequence_of([first] * 40, 1))
+    assert [stepped(scheduler).tokens for _ in range(3)] == [4 * 32, 4 * 8, 0]
 
 
 @pytest.mark.parametrize("largest", [1, 5, 64, 2304, 65536])

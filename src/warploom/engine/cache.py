@@ -1,6 +1,6 @@
 """Which sequence holds which blocks of the cache, and the prefixes that can be found again. It has no tensor.
 
-Steps run in order, so a block counts as written, or can go to a new owner, as soon as the step that uses it is launched.
+Steps run in order, so a block counts as written, or can go to a new owner, once the step that uses it is launched.
 
 A prefix ends with a page, and needs of each group of layers what its next token would read: all pages, those of the
 window, or a snapshot, which is the recurrent state at that point. A sequence lets go of the last two as it passes them.
@@ -41,9 +41,11 @@ class KVCache:
             digest = self._digest(sequence, pages)
             if any(self._completes(chunk, pages, digest) for chunk in beside):
                 return False  # it can share that page in the next step
-        # Those that run already get the rest of their prompts and a spare page, or the newcomer would soon be preempted.
+        # Those that run get the rest of their prompts and a spare page, or the newcomer would soon be preempted.
         owed = len(beside) * self.paged + sum(
-            blocks(other.length, step_tokens) - blocks(end, step_tokens) for other, _, end, _ in beside if end < other.length
+            blocks(other.length, step_tokens) - blocks(end, step_tokens)
+            for other, _, end, _ in beside
+            if end < other.length
         )
         held = sum(pool.holders[block] > 0 for (_, group), block in found.items() if group < self.paged)
         if blocks(sequence.length, step_tokens) - held + owed > pool.free:

@@ -145,7 +145,9 @@ class PagedBatch(NamedTuple):
         k_pages, v_pages = arena.layers[layer]
         cached = k_pages, v_pages, self.block_tables[:, arena.group_of[layer] :: arena.paged], self.lengths
         unwritten = k is not None  # otherwise another layer has appended to these pages in this pass
-        return paged_attention(q, *cached, query_starts=self.query_starts, k=k, v=v, constant_cache=unwritten, **options)
+        return paged_attention(
+            q, *cached, query_starts=self.query_starts, k=k, v=v, constant_cache=unwritten, **options
+        )
 
     def recurrent(self, layer: int) -> Recurrent:
         slots, sources = self.states[:, self.arena.group_of[layer] - self.arena.paged]
