@@ -87,8 +87,8 @@ def test_the_kernels_compile_cleanly_and_serve_every_batch():
             wl.gated_delta_net(**layer("cpu", lengths))
             wl.gated_delta_net(**layer("cpu", [1] * len(lengths), ragged=False))
 
-    def all_five(kernels):
-        assert len(kernels) == 5
+    def all_four(kernels):
+        assert len(kernels) == 4
         return list(kernels)
 
-    assert_clean(calls, all_five)
+    assert_clean(calls, all_four)

@@ -14,6 +14,7 @@ from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Mutable, Runtime
 from warploom.ops.op import op
 from warploom.runtime.checks import FLOATS, INDICES, check_axes, check_eps, check_extent, check_shape, check_tensor
+from warploom.runtime.launch import signature
 from warploom.runtime.layout import VECTOR_BYTES, Layout
 from warploom.runtime.plan import Plan
 from warploom.runtime.precision import exact_dtype
@@ -159,7 +160,8 @@ class DeltaCall(Call):
             return f"the convolution's width is {width}, and the kernels take {WIDTHS}"
         if (group := heads // self.q.shape[1]) > LARGEST_GROUP:
             return f"a key head has {group} value heads, and the kernels take up to {LARGEST_GROUP}"
-        if not (_aligned(self.conv_state, 2) and _aligned(self.state, 3)):
+        readable = signature((self.conv_state, self.state), [])  # if not, that is the reason
+        if readable and not (_aligned(self.conv_state, 2) and _aligned(self.state, 3)):
             return f"a slot of conv_state or state is not contiguous, or not aligned to {VECTOR_BYTES} bytes"
         return None
 

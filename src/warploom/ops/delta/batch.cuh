@@ -31,7 +31,10 @@ template <class A, class Count, class Work> INLINE void for_each_item(const A& a
     work(find_sequence(a, index, index, 1), blockIdx.x % count(1));
   } else {
     int sequences = a.sequences;
-    const auto start = [&](int i) { return i < 0 ? 0 : i > sequences ? a.tokens : index_at(a.starts, i); };
+    const auto start = [&](int i) {
+      const i64 given = index_at(a.starts, min(max(i, 0), a.sequences));
+      return i < 0 ? 0 : i > sequences ? a.tokens : given;
+    };
     bool ascend = true;
     ROLLED for (int i = threadIdx.x - 1; i <= sequences; i += blockDim.x) ascend &= start(i) <= start(i + 1);
     if (!__syncthreads_and(ascend)) sequences = -1;
@@ -48,6 +51,7 @@ template <class A, class Count, class Work> INLINE void for_each_item(const A& a
       const int first = theirs(own_first), tokens = theirs(own_tokens), end = theirs(own_end);
       if (lane == LANES) {
         base += LANES, next -= end;
+        if (first + tokens == start(sequences)) base = max(base, sequences);  // a graph's batch is mostly empty
       } else {
         const Sequence padding{first, tokens, -1, -1, sequences < 0 ? not_a_number() : 0};
         const bool given = index >= 0 && index < sequences;

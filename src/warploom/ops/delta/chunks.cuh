@@ -6,8 +6,8 @@
 // `reads` and `writes` hold the chunk's triangular solve and its decays, and no element of them exceeds about 1. The
 // usual form rounds the delta rule's corrections to 16 bits instead, and those cancel each other where keys repeat.
 #pragma once
-#include "include/mma/warp_mma.cuh"
 #include "ops/delta/batch.cuh"
+#include "ops/delta/squares.cuh"
 
 constexpr int CHUNK = LANES, CHUNK_SQUARES = CHUNK / SIDE, KEY_SQUARES = KEY_DIM / SIDE;
 

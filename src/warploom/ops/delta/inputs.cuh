@@ -42,11 +42,11 @@ template <int TOKENS> struct Window {
     const auto load = [&](const Element* from, bool exists) {
       return head.real && exists ? *reinterpret_cast<const Channels*>(from) : Channels{};
     };
-    UNROLL for (int i = 0; i < HISTORY + TOKENS; i++) {
-      const int at = position + i - HISTORY;
+    const Element* input = head.input + (sequence.first + position - HISTORY) * head.token_stride;
+    UNROLL for (int i = 0, at = position - HISTORY; i < HISTORY + TOKENS; i++, at++, input += head.token_stride) {
       const bool earlier = i < HISTORY && at < 0;
-      rows[i] = earlier ? load(head.remembered(a, sequence.source, HISTORY + at), sequence.source >= 0)
-                        : load(head.input + (sequence.first + at) * head.token_stride, at < sequence.tokens);
+      rows[i] = load(earlier ? head.remembered(a, sequence.source, HISTORY + at) : input,
+                     earlier ? sequence.source >= 0 : at < sequence.tokens);
     }
     UNROLL for (int i = 0; i < WIDTH; i++) weights[i] = load(head.weights + i * LANE_CHANNELS, true);
   }

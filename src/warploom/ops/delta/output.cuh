@@ -5,22 +5,32 @@
 
 constexpr int HEAD_VECTORS = VALUE_DIM / VECTOR;
 
-// By a block, for so many of a token's heads. load(i) gives vector i of their results.
-template <class Load>
-INLINE void write_heads(const Arguments& a, const Sequence& sequence, int token, int first, int heads, Load load) {
+template <class T> INLINE auto vector_at(const T* from) { return *reinterpret_cast<const Pack<T, VECTOR>*>(from); }
+
+// By a block, for so many heads from `first`, of the sequence's next TOKENS tokens from `position` or as many as it has.
+// results(token) is where their results lie.
+template <int TOKENS, class Results>
+INLINE void write_heads(const Arguments& a, const Sequence& sequence, int position, int first, int heads, Results results) {
   const int vectors = heads * HEAD_VECTORS;
   ROLLED for (int own = threadIdx.x; own - lane_index() < vectors; own += THREADS) {
-    const int at = min(own, vectors - 1), head = first + at / HEAD_VECTORS, column = at % HEAD_VECTORS * VECTOR;
-    const auto results = load(at);
-    const auto gate = *reinterpret_cast<const Pack<Element, VECTOR>*>(
-        head_start(a.gate, token, head / GROUP, head % GROUP) + column);
+    const u32 at = min(own, vectors - 1), head = first + at / HEAD_VECTORS, column = at % HEAD_VECTORS * VECTOR;
     const auto gains = load_vector(a.norm_weight, a.norm_weight.data, column, VALUE_DIM);
-    float squares = 0, values[VECTOR];
-    UNROLL for (int i = 0; i < VECTOR; i++) squares += results[i] * results[i];
-    // The queries were never divided by the root of KEY_DIM, which only eps can tell.
-    const float scale = rsqrtf(sum_over<HEAD_VECTORS>(squares) / VALUE_DIM + a.eps * KEY_DIM);
-    UNROLL for (int i = 0; i < VECTOR; i++)
-      values[i] = sequence.live() ? results[i] * scale * gains[i] * gate[i] * sigmoid(gate[i]) : sequence.filler;
-    if (own < vectors) store_narrowed(out_start(a, token, head) + column, values);
+    decltype(vector_at(results(0))) xs[TOKENS];
+    Pack<Element, VECTOR> gates[TOKENS];
+    UNROLL for (int t = 0; t < TOKENS; t++) {
+      const int token = sequence.first + min(position + t, sequence.tokens - 1);
+      xs[t] = vector_at(results(token) + at * VECTOR);
+      gates[t] = vector_at(head_start(a.gate, token, head / GROUP, head % GROUP) + column);
+    }
+    UNROLL for (int t = 0; t < TOKENS; t++) {
+      float squares = 0, values[VECTOR];
+      UNROLL for (int i = 0; i < VECTOR; i++) squares += xs[t][i] * xs[t][i];
+      // The queries were never divided by the root of KEY_DIM, which only eps can tell.
+      const float scale = rsqrtf(sum_over<HEAD_VECTORS>(squares) / VALUE_DIM + a.eps * KEY_DIM);
+      UNROLL for (int i = 0; i < VECTOR; i++)
+        values[i] = sequence.live() ? xs[t][i] * scale * gains[i] * gates[t][i] * sigmoid(gates[t][i]) : sequence.filler;
+      if (own < vectors && position + t < sequence.tokens)
+        store_narrowed(out_start(a, sequence.first + position + t, head) + column, values);
+    }
   }
 }

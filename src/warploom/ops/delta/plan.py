@@ -1,4 +1,4 @@
-"""Gated DeltaNet's launches: the recurrent kernel, and three chunked ones if a sequence can have several tokens."""
+"""Gated DeltaNet's launches: the recurrent kernel, after two chunked ones if a sequence can have several tokens."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from warploom.runtime.target import Target
 HEAD_SIZES, WIDTHS, LARGEST_GROUP = (16, 32, 64, 128), (2, 3, 4), 8
 CHUNK, SIDE = 32, 16  # tokens, and the side of a warp's MMA
 SLICE_WARPS, COPYING_WARPS, STAGES = 4, 4, 4
-OCCUPANCY = {"step": (256, 2), "prepare": (256, 2), "finish": (128, 10)}  # a block's threads, and an SM's blocks
-STEP_BATCH = 8  # rows of the state in flight a thread
+PREPARE_THREADS, PREPARE_BLOCKS = 128, 4  # for each SM
+STEP_THREADS, STEP_BATCH, STEP_RUN = 512, 8, 4  # a thread has so many rows of the state, or tokens, in flight
 
 
 def _heads(layout: Layout, group: int, head_axes: int) -> Record:
@@ -72,10 +72,10 @@ def plan_delta(call: Any, out: Layout, target: Target) -> Plan:
         return Launch(kernel, packed, min(items, per_sm * target.sms) if ragged else items, threads, shared_bytes)
 
     items = tokens * key_heads
-    step = launch("step", items, *OCCUPANCY["step"], BATCH=STEP_BATCH)
+    step = launch("step", items, STEP_THREADS, 1, BATCH=STEP_BATCH // (1 + ragged), RUN=STEP_RUN)
     if not ragged:
         return Plan((step,))
-    prepare, finish = (launch(name, items, *OCCUPANCY[name]) for name in ("prepare", "finish"))
+    prepare = launch("prepare", items, PREPARE_THREADS, PREPARE_BLOCKS)
     pipeline = {"SLICE_WARPS": slice_warps, "STAGES": STAGES, "STAGE_BYTES": stage}
     scan = launch("scan", target.sms, (slice_warps + COPYING_WARPS) * LANES, 1, STAGES * stage, **pipeline)
-    return Plan((step, prepare, scan, finish), scratch.nbytes)
+    return Plan((prepare, scan, step), scratch.nbytes)

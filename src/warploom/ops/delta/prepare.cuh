@@ -8,31 +8,32 @@ constexpr int EFFECTS = KEY_DIM + CHUNK;
 
 struct Shared {
   KeyRow<f16> rows[CHUNK];  // unit vectors fit in fp16, which is finer than bf16
-  // A token's key, its products with the queries from its own on, and its products with the keys.
-  alignas(VECTOR_BYTES) float terms[CHUNK][EFFECTS + CHUNK + PATCH_COLUMNS];
+  // Of each token's key: with the queries from its own on, and with the keys.
+  alignas(VECTOR_BYTES) float products[FIRST_VALUE][CHUNK][CHUNK + PATCH_COLUMNS];
   Gates gates[GROUP][CHUNK];
 };
 
 struct Chunk { int key_head, position, first, tokens; };
+
+// So that a warp waits for memory once, and not once for each of its runs.
+INLINE void prefetch_inputs(const Arguments& a, Chunk chunk, int part) {
+  const int kind = min(part, FIRST_VALUE), token = chunk.first + min(lane_index(), chunk.tokens - 1);
+  for (int column = 0; column < (part < FIRST_VALUE ? KEY_DIM : VALUE_DIM); column += SLAB)
+    prefetch_line(head_start(a.inputs[kind], token, chunk.key_head, part - kind) + column);
+}
 
 INLINE void convolve_run(const Arguments& a, Shared& shared, const Sequence& sequence, Chunk chunk, int part, int run) {
   const Head head(a, chunk.key_head, part);
   float values[RUN][LANE_CHANNELS];
   Window<RUN>(a, head, sequence, chunk.position + run * RUN).convolve(head, values);
   if (!head.real) return;
-  const int column = part * KEY_DIM + Head::column();
-  Element* const to = head.normalised
-      ? key_rows(a, chunk.key_head, chunk.first)->columns + column
-      : out_start(a, chunk.first, chunk.key_head * GROUP + part - FIRST_VALUE) + Head::column();
-  const i64 pitch = head.normalised ? KEY_ROW_BYTES / sizeof(Element) : a.key_heads * GROUP * VALUE_DIM;
-  UNROLL for (int i = 0, token = run * RUN; i < RUN; i++, token++) {
-    if (token < chunk.tokens) store_narrowed(to + token * pitch, values[i]);
+  const int column = part * KEY_DIM + Head::column(), first = chunk.first + run * RUN;
+  Element* to = head.normalised ? key_rows(a, chunk.key_head, first)->columns + column
+                                : out_start(a, first, chunk.key_head * GROUP + part - FIRST_VALUE) + Head::column();
+  const int pitch = head.normalised ? KEY_ROW_BYTES / sizeof(Element) : a.key_heads * GROUP * VALUE_DIM;
+  UNROLL for (int i = 0, token = run * RUN; i < RUN; i++, token++, to += pitch) {
+    if (token < chunk.tokens) store_narrowed(to, values[i]);
     if (head.normalised) store_narrowed(shared.rows[token].columns + column, values[i]);
-    // As rounded, since the solve cancels it against its products.
-    if (part == KEY) {
-      const auto key = reinterpret_cast<const Pack<f16, LANE_CHANNELS>&>(shared.rows[token].columns[column]);
-      reinterpret_cast<float4&>(shared.terms[token][Head::column()]) = {key[0], key[1], key[2], key[3]};
-    }
   }
 }
 
@@ -56,7 +57,7 @@ INLINE void multiply(Shared& shared, int part, int row, int column) {
   }
   UNROLL for (int i = 0; i < 2 * PATCH_VALUES; i++) {
     const int token = row + Square::row(i), other = column + Square::column(i) + i % 2;
-    shared.terms[token][KEY_DIM + part * CHUNK + other] = part == KEY || other >= token ? products.values[i] : 0;
+    shared.products[part][token][other] = part == KEY || other >= token ? products.values[i] : 0;
   }
 }
 
@@ -65,23 +66,29 @@ INLINE void multiply(Shared& shared, int part, int row, int column) {
 INLINE void solve(const Arguments& a, const Shared& shared, Chunk chunk, int member, int column) {
   const int reader = column < KEY_DIM ? CHUNK : column - KEY_DIM;
   Element* const to = effect_rows(a, chunk.key_head * GROUP + member, chunk.first)->effects + column;
-  float2 left[CHUNK], decay{1, 1};
-  UNROLL for (int token = 0; token < CHUNK; token++)
-    left[token] = reinterpret_cast<const float2&>(shared.terms[token][column]);
+  float sums[2][CHUNK], decays[] = {1, 1};
+  const auto fill = [&](auto pair_of) {
+    UNROLL for (int token = 0; token < CHUNK; token++) {
+      const auto pair = *pair_of(token);
+      sums[0][token] = pair[0], sums[1][token] = pair[1];
+    }
+  };
+  if (column < KEY_DIM)
+    fill([&](int t) { return reinterpret_cast<const Pack<f16, 2>*>(&shared.rows[t].columns[KEY * KEY_DIM + column]); });
+  else fill([&](int t) { return reinterpret_cast<const Pack<float, 2>*>(&shared.products[QUERY][t][reader]); });
   UNROLL for (int token = CHUNK - 1; token >= 0; token--) {
     const Gates gates = shared.gates[member][token];
-    const float2 effect{left[token].x * gates.beta, left[token].y * gates.beta};
-    if (token < chunk.tokens)
-      store_narrowed(to + token * (EFFECT_ROW_BYTES / sizeof(Element)), {effect.x * decay.x, effect.y * decay.y});
-    if (token <= reader) decay.x *= gates.decay;
-    if (token <= reader + 1) decay.y *= gates.decay;
-    const auto* const overlaps = reinterpret_cast<const Pack<float, 4>*>(&shared.terms[token][EFFECTS]);
-    UNROLL for (int first = 0; first < CHUNK; first += 4) {
-      if (first >= token) continue;
-      const Pack<float, 4> four = overlaps[first / 4];
-      UNROLL for (int i = 0; i < 4; i++)
-        if (first + i < token) left[first + i].x -= effect.x * four[i], left[first + i].y -= effect.y * four[i];
+    const auto* const overlaps = reinterpret_cast<const Pack<float, 4>*>(shared.products[KEY][token]);
+    float effects[2];
+    UNROLL for (int c = 0; c < 2; c++) {
+      const float effect = sums[c][token] * gates.beta;
+      UNROLL for (int other = 0; other < CHUNK; other++)
+        if (other < token) sums[c][other] -= effect * overlaps[other / 4][other % 4];
+      effects[c] = effect * decays[c];
+      if (token <= reader + c) decays[c] *= gates.decay;
     }
+    pin(sums[0]), pin(sums[1]);
+    if (token < chunk.tokens) store_narrowed(to + token * (EFFECT_ROW_BYTES / sizeof(Element)), effects);
   }
 }
 
@@ -96,6 +103,7 @@ void delta_prepare(const __grid_constant__ Arguments a) {
     if (!sequence.live()) return;
     const int position = item / a.key_heads * CHUNK;
     const Chunk chunk{item % a.key_heads, position, sequence.first + position, min(sequence.tokens - position, CHUNK)};
+    ROLLED for (int part = warp; part < PARTS; part += WARPS) prefetch_inputs(a, chunk, part);
     ROLLED for (int member = WARPS - 1 - warp; member < GROUP; member += WARPS) find_decays(a, shared, chunk, member);
     ROLLED for (int job = warp; job < PARTS * RUNS; job += WARPS)
       convolve_run(a, shared, sequence, chunk, job / RUNS, job % RUNS);

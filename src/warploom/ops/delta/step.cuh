@@ -1,11 +1,15 @@
 // The whole layer for sequences of one token, in fp32. An item is a key head with all its values, since they share the
 // convolution's history, which changes in place.
+//
+// It also ends the longer sequences of a ragged batch. There an item saves a key head's history, which `delta_prepare`
+// no longer needs, or applies the gated norm to a run of tokens' results in `out`.
 #include "ops/delta/inputs.cuh"
 #include "ops/delta/output.cuh"
 
 // Neighbouring lanes share a row of the state, two vectors each. A thread has BATCH rows in flight.
 constexpr int FOUR = VECTOR_BYTES / sizeof(float), ROW_LANES = KEY_DIM / (2 * FOUR), SWEEP = THREADS / ROW_LANES;
 constexpr int ROWS = GROUP * VALUE_DIM;
+static_assert(PARTS < WARPS);
 using Four = Pack<float, FOUR>;
 
 struct Shared {
@@ -16,7 +20,7 @@ struct Shared {
 INLINE void prefetch_head(const Arguments& a, i64 source, int key_head) {
   constexpr int LINE_VALUES = LINE_BYTES / sizeof(float);
   if (source < 0 || source >= a.capacity) return;
-  for (int part = threadIdx.x / LANES; part < PARTS; part += WARPS)
+  if (const int part = threadIdx.x / LANES; part < PARTS)
     if (const Head head(a, key_head, part); head.real) {
       prefetch_line(head.weights);
       UNROLL for (int i = 0; i < HISTORY; i++) prefetch_line(head.remembered(a, source, i));
@@ -28,7 +32,7 @@ INLINE void prefetch_head(const Arguments& a, i64 source, int key_head) {
 INLINE void read_token(const Arguments& a, Shared& shared, const Sequence& sequence, int key_head) {
   if (const int member = THREADS - 1 - threadIdx.x; member < GROUP)
     shared.gates[member] = find_gates(a, sequence.first, key_head, member);
-  ROLLED for (int part = warp_index(); part < PARTS; part += WARPS) {
+  if (const int part = warp_index(); part < PARTS) {
     const Head head(a, key_head, part);
     const Window<1> window(a, head, sequence, 0);
     float values[1][LANE_CHANNELS];
@@ -75,6 +79,17 @@ INLINE void apply_delta_rule(const Arguments& a, Shared& shared, const Sequence&
   }
 }
 
+INLINE void step(const Arguments& a, Shared& shared, const Sequence& sequence, int key_head) {
+  if (sequence.live()) {
+    if (RAGGED) prefetch_head(a, sequence.source, key_head);
+    read_token(a, shared, sequence, key_head);
+    __syncthreads();
+    apply_delta_rule(a, shared, sequence, key_head);
+    __syncthreads();
+  }
+  write_heads<1>(a, sequence, 0, key_head * GROUP, GROUP, [&](int) { return shared.results; });
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
 void delta_step(const __grid_constant__ Arguments a) {
   __shared__ Shared shared;
@@ -82,16 +97,16 @@ void delta_step(const __grid_constant__ Arguments a) {
   // A source that the previous kernel has yet to write costs only a useless prefetch.
   if (!RAGGED) prefetch_head(a, __ldcg(row_start(a.sources, blockIdx.x / a.key_heads)), blockIdx.x % a.key_heads);
   wait_for_previous_kernel();
-  const auto count = [&](int tokens) { return tokens == 1 ? a.key_heads : 0; };
-  for_each_item(a, count, [&](const Sequence& sequence, int key_head) {
-    if (sequence.live()) {
-      if (RAGGED) prefetch_head(a, sequence.source, key_head);
-      read_token(a, shared, sequence, key_head);
-      __syncthreads();
-      apply_delta_rule(a, shared, sequence, key_head);
-      __syncthreads();
+  const auto count = [&](int tokens) { return (tokens ? a.key_heads : 0) + (tokens > 1 ? (tokens + RUN - 1) / RUN : 0); };
+  for_each_item(a, count, [&](const Sequence& sequence, int item) {
+    if (!RAGGED || sequence.tokens == 1) {
+      step(a, shared, sequence, item);
+    } else if (item >= a.key_heads) {
+      const auto results = [&](int token) { return out_start(a, token, 0); };
+      write_heads<RUN>(a, sequence, (item - a.key_heads) * RUN, 0, a.key_heads * GROUP, results);
+    } else if (const int part = warp_index(); part < PARTS && sequence.live()) {
+      const Head head(a, item, part);
+      Window<1>(a, head, sequence, sequence.tokens - 1).remember(a, head, sequence.slot);
     }
-    const auto load = [&](int i) { return reinterpret_cast<const Pack<float, VECTOR>*>(shared.results)[i]; };
-    write_heads(a, sequence, sequence.first, key_head * GROUP, GROUP, load);
   });
 }

@@ -1,6 +1,7 @@
 // A warp's MMAs (mma.sync) on squares of 16 x 16, whose operands come from registers or row-major shared memory.
 #pragma once
 #include "include/internal.cuh"
+#include "include/mma/mma_sync.cuh"
 
 constexpr int SIDE = 16;
 
@@ -54,17 +55,7 @@ INLINE u32 transpose(u32 word) {
   return word;
 }
 
-#define WARP_MMA(type)                                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, " \
-      "{%8, %9}, {%0, %1, %2, %3};"                                                                      \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                   \
-      : "r"(left.words[0]), "r"(left.words[1]), "r"(left.words[2]), "r"(left.words[3]), "r"(b[0]), "r"(b[1]))
-
 template <class T> INLINE void add_product(Square& sums, const Fragment& left, const Fragment& right) {
-  UNROLL for (int patch = 0; patch < 2; patch++) {
-    float* const c = sums.values + patch * PATCH_VALUES;
-    const u32* const b = right.words + 2 * patch;
-    if constexpr (SAME<T, f16>) WARP_MMA("f16");
-    else WARP_MMA("bf16");
-  }
+  UNROLL for (int patch = 0; patch < 2; patch++)
+    mma_sync<T>(sums.values + patch * PATCH_VALUES, left.words, right.words + 2 * patch);
 }
