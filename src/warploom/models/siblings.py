@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -61,8 +61,7 @@ def together(weights: Sequence[Weight], biases: Sequence[Any], **options: Any) -
         return partial(call, weight=whole, bias=bias, **options)
     if alike:
         return partial(call, weight=tuple(weights), bias=bias, **options)
-    calls = [
-        partial(call, weight=weight, bias=each)
-        for weight, each in zip(weights, bias or [None] * len(weights), strict=True)
-    ]
-    return partial(_apart, calls, heights, **options)
+    pairs = zip(weights, bias or [None] * len(weights), strict=True)
+    runs = [list(zip(*run, strict=True)) for _, run in groupby(pairs, lambda pair: kind_of(pair[0]))]
+    heights = [sum(weight.shape[0] for weight in run) for run, _ in runs]
+    return partial(_apart, [together(*run) for run in runs], heights, **options)
