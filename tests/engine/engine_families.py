@@ -38,6 +38,10 @@ GROUPED |= {"moe_intermediate_size": 128, "n_shared_experts": 2}
 LATENT = GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "rms_norm_eps": 1e-4}
 DEEPSEEK_V2 = {"q_lora_rank": None, "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
 DEEPSEEK_V3 = {"q_lora_rank": 128, "rope_parameters": YARN | {"mscale": 0.5, "mscale_all_dim": 1.0}}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+HYBRID |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 256}
+VISION = {"vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}}
 
 # A name, and then a model type and its options beyond the shared shape. A multimodal model's are in `text_config`.
 FAMILIES = {
@@ -49,11 +53,14 @@ FAMILIES = {
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"rope_parameters": YARN}),
     "qwen3_moe": ("qwen3_moe", EXPERTS),
-    "qwen2_moe": ("qwen2_moe", EXPERTS | WINDOW | {"shared_expert_intermediate_size": 256, "use_sliding_window": True}),
+    "qwen2_moe": ("qwen2_moe", SHARED | WINDOW | {"use_sliding_window": True}),
     "gpt_oss": ("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5}),
     "glm4_moe": ("glm4_moe", BIASED | GROUPED | {"use_qk_norm": True}),
     "deepseek_v2": ("deepseek_v2", LATENT | DEEPSEEK_V2 | {"topk_method": "group_limited_greedy"}),
     "deepseek_v3": ("deepseek_v3", LATENT | DEEPSEEK_V3 | BIASED),
+    "qwen3_next": ("qwen3_next", HYBRID | SHARED | BIASED | {"mlp_only_layers": [1]}),
+    "qwen3_5": ("qwen3_5", VISION | {"text_config": HYBRID, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe", VISION | {"text_config": HYBRID | SHARED}),
     "gemma2": ("gemma2", WINDOW | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3", IMAGES | {"text_config": GEMMA3, "mm_tokens_per_image": 4}),
     "gemma4_e": ("gemma4", {"text_config": GEMMA4 | SHARING | INPUTS}),
@@ -70,7 +77,7 @@ FAMILIES = {
 
 
 # On a GPU each costs a set of kernels, so only those that ranks divide in a way of their own.
-SHARDED_ON_A_GPU = "gemma4_moe", "olmo2", "phi3"
+SHARDED_ON_A_GPU = "gemma4_moe", "olmo2", "phi3", "qwen3_5"
 
 
 def config_of(name, **changes):
@@ -98,4 +105,8 @@ def model_of(name, **changes):
     for module in model.modules():
         if getattr(module, "scaling", None) == 1:  # Gemma 4's gains do that job
             module.q_norm.weight /= 16
+        if hasattr(
+            module, "dt_bias"
+        ):  # as made, Gated DeltaNet forgets within a token, and a lost state would not show
+            module.dt_bias.copy_(torch.arange(-8, 0))
     return model
