@@ -89,12 +89,12 @@ def lay_out(model: nn.Module, inputs: dict[str, torch.Tensor], layout: torch.mem
     return {name: item.contiguous(memory_format=layout) if item.dim() == 4 else item for name, item in inputs.items()}
 
 
-def _read_config(name: str) -> Any:
+def _read_config(name: str, revision: str | None) -> Any:
     path = Path(name)
     if (path.exists() or name.startswith((".", "/", "~"))) and not (path / "config.json").is_file():
         raise Refusal(f"{name} is not a folder with a config.json, as save_pretrained writes")
     try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # from the hub, the file system, JSON, or the configuration's own checks
         if isinstance(error.__cause__, GatedRepoError):
             raise Refusal(f"{name} is gated: accept its terms on huggingface.co, and run `hf auth login`") from error
@@ -135,14 +135,14 @@ def _kind(name: str, config: Any, model_class: Any) -> str:
     return CAUSAL if model_class.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() else ENCODER
 
 
-def find(name: str, dtype: str | None, *, quantized: bool = False) -> Checkpoint:
+def find(name: str, dtype: str | None, *, quantized: bool = False, revision: str | None = None) -> Checkpoint:
     """Reads only the configuration. quantized: whether the caller takes a quantised checkpoint."""
     name = os.path.expanduser(name)
-    config = _read_config(name)
+    config = _read_config(name, revision)
     default = torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
     chosen = getattr(torch, dtype) if dtype else default
     with refusing(ValueError):
-        importer = find_importer(config, name)
+        importer = find_importer(config, name, revision)
         if not importer:
             model_class = _model_class(name, config)
             return Checkpoint(name, config, model_class, _kind(name, config, model_class), chosen)

@@ -25,6 +25,7 @@ EXAMPLE = "Explain in a few sentences why the sky is blue."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, "float16 if the checkpoint is, else bfloat16; float32 on a CPU")
+    parser.add_argument("--revision", help="a branch, tag or commit of a Hugging Face name")
     options.add_quantize(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated (default: an example)")
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="carry on past the model's end token")
     add("--without", action="append", default=[], metavar="NAME", help="turn off one, such as min_p; may be repeated")
+    parser.add_argument("--max-context", type=options.positive, metavar="N", help="in tokens (default: the model's)")
     parser.add_argument("--max-batch", type=options.positive, default=64, metavar="N", help="default: 64")
     parser.add_argument("--kv-cache-bytes", type=options.positive, metavar="N", help="default: as in wl.Engine")
     parser.set_defaults(stdout=sys.stdout)  # while a command runs, sys.stdout is stderr
@@ -143,16 +145,18 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     from warploom.engine import generation_config
     from warploom.engine.api import Engine
     from warploom.engine.inputs import InputProcessor
+    from warploom.engine.startup import context_of
     from warploom.engine.text import Codec, load_tokenizer
     from warploom.models.checkpoint import Checkpoint
 
     # All that can be refused without the weights, before the wait for them.
-    name = models.find(arguments.model, arguments.dtype, quantized=True).name
-    checkpoint = Checkpoint(name, dtype=arguments.dtype and getattr(torch, arguments.dtype))
-    context, generation = checkpoint.spec.context, generation_config.read(name)
-    codec, encoded = Codec(tokenizer := load_tokenizer(name)), []
+    revision, max_context = arguments.revision, arguments.max_context
+    name = models.find(arguments.model, arguments.dtype, quantized=True, revision=revision).name
+    checkpoint = Checkpoint(name, dtype=arguments.dtype and getattr(torch, arguments.dtype), revision=revision)
+    context, generation = context_of(checkpoint, max_context), generation_config.read(name, revision)
+    codec, encoded = Codec(tokenizer := load_tokenizer(name, revision)), []
     with refusing(TypeError):  # of a value in the generation_config
-        inputs = InputProcessor(checkpoint.config, generation, codec, context, context)
+        inputs = InputProcessor(checkpoint.config, generation, codec, context, context, max_context)
     for prompt in prompts:
         with _refusing(prompt):
             encoded.append(_encode(codec, prompt, context, arguments))
@@ -160,7 +164,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
 
     progress(f"Loading {name}, and starting the engine ...")
     batch = min(arguments.max_batch, len(prompts))
-    sizes = {"max_batch": batch, "kv_cache_bytes": arguments.kv_cache_bytes}
+    sizes = {"max_batch": batch, "kv_cache_bytes": arguments.kv_cache_bytes, "max_context": max_context}
     with Engine(checkpoint, quantize=arguments.quantize, tokenizer=tokenizer, **sizes) as engine:
         model, requests, start = engine._model, [], time.perf_counter()
         for prompt, tokens in zip(prompts, encoded, strict=True):

@@ -30,7 +30,10 @@ class Engine:
 
     model_or_name: a loaded Transformers model, whose weights are shared, or a name or folder of safetensors.
     group: a process group or `Communicator` for tensor parallelism. Each rank makes the same engine and the same calls.
-    quantize: "w8a16", "w8a8" or "fp8". The engine then runs a snapshot of its own, and shares nothing.
+    dtype: in which a name or folder loads. By default fp16 if the checkpoint is, or else bf16, and fp32 on the CPU.
+    revision: a branch, tag or commit of a Hugging Face name.
+    max_context: the most tokens of a prompt and its answer, up to the model's own context, which is the default.
+    quantize: "w8a16", "w8a8", "fp8", "w4a16" or "mxfp4". The engine then runs a snapshot, and shares nothing.
     tokenizer: the engine keeps a copy. By default that of the model's name or folder; with none, prompts are token ids.
     max_batch: the most requests that run at once, up to 1024. Others wait.
     kv_cache_bytes: on each rank. By default enough for `max_batch` full contexts, but at most half of the GPU's free
@@ -44,6 +47,9 @@ class Engine:
         model_or_name: Any,
         *,
         group: "torch.distributed.ProcessGroup | Communicator | None" = None,
+        dtype: torch.dtype | str | None = None,
+        revision: str | None = None,
+        max_context: int | None = None,
         quantize: str | None = None,
         tokenizer: Any = None,
         max_batch: int = 64,
@@ -57,12 +63,18 @@ class Engine:
                 choice("quantize", quantize, SCHEMES)
             if tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
                 raise TypeError(f"tokenizer must be a Transformers tokenizer, not {type(tokenizer).__name__}")
-            limits = Limits.checked(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache)
-            source = open_source(model_or_name, tp.comm.device if tp and tp.comm else None)
-            generation = source.module.generation_config if source.module else generation_config.read(source.name)
+            limits = Limits.checked(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, max_context)
+            source = open_source(model_or_name, tp.comm.device if tp and tp.comm else None, dtype, revision)
+            generation = (
+                source.module.generation_config
+                if source.module
+                else generation_config.read(source.name, source.revision)
+            )
             model, sizes = prepare(source, quantize, limits, tp)
-            codec = find_codec(tokenizer, source.name)
-            self._inputs = InputProcessor(source.config, generation, codec, model.spec.context, sizes.context)
+            codec = find_codec(tokenizer, source.name, source.revision)
+            self._inputs = InputProcessor(
+                source.config, generation, codec, model.spec.context, sizes.context, limits.max_context
+            )
             watch = ModelWatch(source.module) if source.module and not quantize else None
             core = make_core(model, sizes, watch, tp)
         self._model: Any = model

@@ -27,10 +27,10 @@ NEW_TOKENS = 256
 _KEYS = {"stop": "stop_strings"}  # where ours has another name
 
 
-def read(name: str) -> Any:
+def read(name: str, revision: str | None = None) -> Any:
     """Transformers would pass over a damaged file in silence. Without one, the keys are in config.json, as of old."""
-    found = cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False)
-    path = Path(found or cached_file(name, CONFIG_NAME) or "")
+    found = cached_file(name, GENERATION_CONFIG_NAME, revision=revision, _raise_exceptions_for_missing_entries=False)
+    path = Path(found or cached_file(name, CONFIG_NAME, revision=revision) or "")
     try:
         keys = json.loads(path.read_bytes())
     except ValueError as error:

@@ -63,12 +63,23 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
 
 
 class InputProcessor:
-    def __init__(self, config: Any, generation: Any, codec: Codec | str, context: int, cache_tokens: int) -> None:
+    def __init__(
+        self,
+        config: Any,
+        generation: Any,
+        codec: Codec | str,
+        context: int,
+        cache_tokens: int,
+        max_context: int | None = None,
+    ) -> None:
         """generation: the model's generation_config. codec: or why there is none."""
         text = config.get_text_config()  # a multimodal model's own eos_token_id comes first
         self.defaults, self.vocabulary, self.context = Defaults(generation), text.vocab_size, context
         self.codec, self.why_no_codec = codec if isinstance(codec, Codec) else None, codec
-        self.limits = {"the model's context is": context, "kv_cache_bytes holds": cache_tokens}
+        self.limits = {
+            "max_context is" if max_context else "the model's context is": context,
+            "kv_cache_bytes holds": cache_tokens,
+        }
         eos = getattr(config, "eos_token_id", text.eos_token_id)
         name, eos = "the model's eos_token_id", self.defaults.keys.get("eos_token_id", eos)
         eos = eos.tolist() if hasattr(eos, "tolist") else eos

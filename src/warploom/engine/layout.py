@@ -66,14 +66,14 @@ class Layout:
             if size := sum(self.sizes[layer]):
                 kinds[spec.window or WHOLE if isinstance(spec, KvSpec) else math.inf][layer] = size
 
-        def padding(block: int) -> float:
-            used = (sum(kind.values()) / (len(_packed(kind, block)) * block) for kind in kinds.values())
-            return max(_PADDING, 1 - min(used))
+        def cost(block: int) -> tuple[float, int, int]:
+            counts = [len(_packed(kind, block)) for kind in kinds.values()]
+            used = min(sum(kind.values()) / (n * block) for kind, n in zip(kinds.values(), counts, strict=True))
+            return max(_PADDING, 1 - used), sum(counts), block
 
         largest = max(map(sum, self.sizes))
         choices = {size for kind in kinds.values() for size in (largest, *accumulate(kind.values())) if size >= largest}
-        self.block_bytes = min(choices, key=lambda block: (padding(block), -block))
-        self.padding = padding(self.block_bytes)
+        self.padding, _, self.block_bytes = min(map(cost, choices))
         groups = [(window, group) for window in sorted(kinds) for group in _packed(kinds[window], self.block_bytes)]
         self.groups = [group for _, group in groups]
         # For each group of attention layers, how many pages back the first token of a page can see.

@@ -4,6 +4,7 @@ import hashlib
 import os
 from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from warploom.runtime.settings import settings
 from warploom.runtime.target import Target, describe, free_bytes, unsupported
 
 MOST_BATCH, MOST_STEP_TOKENS = 1024, 65536
+_SHORTEST = 2  # context: a token of prompt, and one of answer
 _CPU_CACHE_BYTES = 1 << 30
 _SNAPSHOTS = 2  # of a recurrent state, that a request leaves: at the end of its prompt, and of its answer
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")  # in a configuration
@@ -42,21 +44,31 @@ class Limits(NamedTuple):
     kv_cache_bytes: int | None
     max_step_tokens: int
     prefix_cache: bool
+    max_context: int | None
 
     @classmethod
-    def checked(cls, max_batch: Any, kv_cache_bytes: Any, max_step_tokens: Any, prefix_cache: Any) -> "Limits":
+    def checked(
+        cls, max_batch: Any, kv_cache_bytes: Any, max_step_tokens: Any, prefix_cache: Any, max_context: Any
+    ) -> "Limits":
         max_batch = whole("max_batch", max_batch, 1, MOST_BATCH + 1)
         max_step_tokens = whole("max_step_tokens", max_step_tokens, 1, MOST_STEP_TOKENS + 1)
         if max_step_tokens < max_batch:
             raise ValueError(f"max_step_tokens is {max_step_tokens}, but must be at least max_batch, {max_batch}")
         kv_cache_bytes = None if kv_cache_bytes is None else whole("kv_cache_bytes", kv_cache_bytes, 1)
         check_flag("prefix_cache", prefix_cache)
-        return cls(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache)
+        max_context = None if max_context is None else whole("max_context", max_context, _SHORTEST)
+        return cls(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, max_context)
+
+
+def context_of(source: Source, max_context: int | None) -> int:
+    if max_context and max_context > source.spec.context:
+        raise ValueError(f"max_context is {max_context}, but the model's context is {source.spec.context} tokens")
+    return max_context or source.spec.context
 
 
 def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
     """The same on every rank, since blocks are taken to be as large as those of rank 0, which has the most heads."""
-    (max_batch, kv_cache_bytes, max_step_tokens, prefix_cache), context = limits, model.spec.context
+    (max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, _), context = limits, model.spec.context
     layout = Layout.fitting(model.spec.state_specs(Shard(0, model.shard.ranks)), model.dtype)
     each, needed = layout.block_bytes, partial(layout.blocks, step_tokens=max_step_tokens)
     if kv_cache_bytes is None:
@@ -77,8 +89,9 @@ def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
 
 def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | None) -> tuple[Model, Sizes]:
     """Raises unless every rank has the same settings and model. The cache fits the rank with the least room."""
+    spec = replace(source.spec, context=context_of(source, limits.max_context))
     if not tp:
-        model = load(source, Shard(), scheme)
+        model = load(source, Shard(), scheme)._replace(spec=spec)
         return model, _sizes(model, limits, free_bytes(model.device))
     if tp.comm and tp.comm.device != source.device:
         raise ValueError(f"the model is on {source.device}, but group is a communicator on {tp.comm.device}")
@@ -87,7 +100,7 @@ def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | No
     def note(weight: Weight) -> None:
         digest.update(b"%d," % int(checksum([tensor.to(source.device) for tensor in parts_of(weight)])))
 
-    model = load(source, Shard(tp.rank, tp.size), scheme, note)
+    model = load(source, Shard(tp.rank, tp.size), scheme, note)._replace(spec=spec)
     facts = {**limits._asdict(), "the kind of device": model.device.type}
     facts["quantize"] = None if source.importer else scheme
     facts |= {f"config.{name}": value for name, value in source.config.to_dict().items() if name not in _INCIDENTAL}

@@ -12,14 +12,15 @@ _REPLACEMENT = "\ufffd"  # what bytes decode to that are no character, or not ye
 _UNFINISHED_BYTES = 3  # the most that an unfinished character has, each of which may decode to U+FFFD
 _CONTEXT = 2 * _UNFINISHED_BYTES + 2  # characters, enough though both ends cut one and a first space is dropped
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # end gpt-oss's turn, though its first checkpoints list only the one
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
     """Raises ValueError, with the cause, if there is none."""
     if not name:
         raise ValueError("the model has no name or folder to load one from")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # from the hub, the file system, or the reader of any of several formats
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"{name} has no tokenizer that loads ({cause})") from error
@@ -43,6 +44,8 @@ class Codec:
         tokenizer.encode("", verbose=False)  # clears truncation and padding now, so that no later call writes
         vocabulary = tokenizer.get_vocab()
         self.end_tokens: frozenset[int] = frozenset({tokenizer.eos_token_id} - {None})
+        if vocabulary.keys() >= _HARMONY_ENDS:
+            self.end_tokens |= {vocabulary[name] for name in _HARMONY_ENDS}
         self._longest_token = max(map(len, vocabulary))
         self._size = max(len(tokenizer), max(vocabulary.values()) + 1)  # a model's head may be wider
         self._special = set(tokenizer.all_special_ids)
@@ -141,14 +144,14 @@ class Codec:
         return found
 
 
-def find_codec(tokenizer: Any, name: str) -> Codec | str:
+def find_codec(tokenizer: Any, name: str, revision: str | None = None) -> Codec | str:
     """Of the caller's tokenizer, or else of the model's name or folder; or why there is none."""
     try:
         own = copy.deepcopy(tokenizer)  # its truncation and padding are state, which any thread's call changes
     except Exception as error:  # the Rust library raises no narrower class
         raise TypeError(f"tokenizer cannot be copied, and the engine needs one of its own: {error}") from error
     try:
-        return Codec(load_tokenizer(name) if own is None else own)
+        return Codec(load_tokenizer(name, revision) if own is None else own)
     except ValueError as error:
         return str(error)
 

@@ -30,13 +30,21 @@ class Checkpoint:
 
     module = None
 
-    def __init__(self, name: str, device: torch.device | None = None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+    ) -> None:
         """device: where the weights go, by default the current GPU. dtype: in place of the engine's choice."""
         if (Path(name).exists() or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
             raise FileNotFoundError(f"model is {name!r}, which is not a folder with a config.json")
-        self.name, self.device, self._dtype = name, device or checked_device(), dtype
-        self.config = config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        self.spec, self.importer = describe(config), find_importer(config, name)
+        if revision is not None and Path(name).exists():
+            raise ValueError(f"revision is {revision!r}, but {name} is a folder, and only a Hugging Face name has any")
+        self.name, self.revision, self.device, self._dtype = name, revision, device or checked_device(), dtype
+        self.config = config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        self.spec, self.importer = describe(config), find_importer(config, name, revision)
         if config.architectures and FAMILIES[config.model_type].architecture not in config.architectures:
             raise unsupported(config.architectures[0], architectures())
         self._embedding, self._head = self.spec.embedding.name, self.spec.head.weight
@@ -57,7 +65,7 @@ class Checkpoint:
     def _stored(self) -> dict[str, Stored]:
         """Every tensor, by the name that the spec gives it."""
         stored = {}
-        for key, tensor in headers(self.name, self.config).items():
+        for key, tensor in headers(self.name, self.config, self.revision).items():
             name = key
             for pattern, replacement in self.spec.renames:
                 name = re.sub(pattern, replacement, name)

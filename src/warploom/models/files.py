@@ -43,15 +43,15 @@ class Stored(NamedTuple):
         return values.view(self.shape)
 
 
-def _files(name: str, config: Any) -> list[str]:
+def _files(name: str, config: Any, revision: str | None) -> list[str]:
     """Those that `from_pretrained` would read."""
-    if find_adapter_config_file(name):
+    if find_adapter_config_file(name, revision=revision):
         raise unsupported(f"the PEFT adapter that {name} holds: merge it first")
     chosen = getattr(config, "transformers_weights", None)
     if chosen and (Path(chosen).is_absolute() or ".." in Path(chosen).parts):
         raise ValueError(f"transformers_weights is {chosen!r}, which is not a file of {name}")
     for each in (choices := [chosen] if chosen else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]):
-        if file := cached_file(name, each, _raise_exceptions_for_missing_entries=False):
+        if file := cached_file(name, each, revision=revision, _raise_exceptions_for_missing_entries=False):
             break
     else:
         raise OSError(f"{name} has {'no' if chosen else 'neither'} {' nor '.join(choices)}")
@@ -61,13 +61,13 @@ def _files(name: str, config: Any) -> list[str]:
         parts = sorted(set(json.loads(Path(file).read_bytes())["weight_map"].values()))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"cannot load the weights of {name}: its {each} is damaged") from error
-    return cached_files(name, parts) or []
+    return cached_files(name, parts, revision=revision) or []
 
 
-def headers(name: str, config: Any) -> dict[str, Stored]:
+def headers(name: str, config: Any, revision: str | None = None) -> dict[str, Stored]:
     """Every tensor of a name or folder, by its key."""
     found = {}
-    for path in _files(name, config):
+    for path in _files(name, config, revision):
         try:
             with safe_open(path, "numpy") as checked, Path(path).open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))

@@ -25,7 +25,7 @@ _DROPOUTS = "p", "attention_dropout"
 
 
 class LiveModule:
-    importer = None
+    importer = revision = None
 
     def __init__(self, module: Any) -> None:
         _check_class(module)

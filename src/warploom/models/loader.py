@@ -19,9 +19,11 @@ from warploom.models.shard import Experts, Fused, Shard, Split
 from warploom.models.siblings import kind_of
 from warploom.models.spec import ModelSpec, Param, Weights, unsupported
 from warploom.models.weights import blocks, meta_twin, part_of
+from warploom.runtime.checks import choice
 from warploom.torch_private.pytree import tree_map_only
 
 Source = Checkpoint | LiveModule
+_DTYPES = "bfloat16", "float16", "float32"
 
 
 class Model(NamedTuple):
@@ -51,11 +53,22 @@ class Model(NamedTuple):
         return self._replace(spec=replace(self.spec, layers=(first, *kinds.values())), weights=weights)
 
 
-def open_source(model_or_name: Any, device: torch.device | None = None) -> Source:
-    """device: for the weights of a name or folder. A module's stay where they are."""
+def open_source(
+    model_or_name: Any, device: torch.device | None = None, dtype: Any = None, revision: str | None = None
+) -> Source:
+    """device: for the weights of a name or folder. A module's stay where they are, and as they are."""
+    if dtype is not None:
+        dtype = getattr(torch, choice("dtype", str(dtype).removeprefix("torch."), _DTYPES))
+    if revision is not None and not isinstance(revision, str):
+        raise TypeError(f"revision must be a string, not {type(revision).__name__}")
     if isinstance(model_or_name, str | os.PathLike):
-        return Checkpoint(os.path.expanduser(model_or_name), device)
-    return model_or_name if isinstance(model_or_name, Checkpoint) else LiveModule(model_or_name)
+        return Checkpoint(os.path.expanduser(model_or_name), device, dtype, revision)
+    source = model_or_name if isinstance(model_or_name, Checkpoint) else LiveModule(model_or_name)
+    if revision is not None:
+        raise ValueError(f"revision is {revision!r}, but the model is loaded already: give that to from_pretrained")
+    if dtype and dtype != source.dtype:
+        raise ValueError(f"dtype is {dtype}, but the model is loaded in {source.dtype}: give that to from_pretrained")
+    return source
 
 
 def _scheme_of(param: Param, spec: ModelSpec, scheme: str) -> str | None:

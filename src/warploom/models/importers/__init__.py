@@ -113,9 +113,9 @@ class Importer:
         return found.pack(tensors.__getitem__)
 
 
-def _file(folder: str, name: str) -> Settings | None:
+def _file(folder: str, name: str, revision: str | None) -> Settings | None:
     quiet = {f"_raise_exceptions_for_{each}": False for each in ("missing_entries", "connection_errors", "gated_repo")}
-    if not (path := cached_file(folder, name, **quiet)):
+    if not (path := cached_file(folder, name, revision=revision, **quiet)):
         return None
     try:
         return dict(json.loads(Path(path).read_bytes()))
@@ -123,13 +123,13 @@ def _file(folder: str, name: str) -> Settings | None:
         raise ValueError(f"its {name} is damaged: {error}") from error
 
 
-def _settings(config: Any, folder: str | None) -> Settings:
+def _settings(config: Any, folder: str | None, revision: str | None) -> Settings:
     """Those of config.json, and whatever a tool's own file adds."""
     places = [(config, "quantization_config"), (config.get_text_config(), "quantization_config")]
     found = next(filter(None, (getattr(*place, None) for place in [*places, (config, "compression_config")])), {})
     own = found if isinstance(found, dict) else found.to_dict()
     for method, name in _FILES.items() if folder else ():
-        if given(own, "quant_method") in (method, None) and (more := _file(folder or "", name)):
+        if given(own, "quant_method") in (method, None) and (more := _file(folder or "", name, revision)):
             own = {key: each for key, each in own.items() if each is not None}
             # Nothing in the tensors need show which of two versions of GPTQ is meant.
             if len(versions := {given(each, "checkpoint_format") for each in (own, more)} - {None}) > 1:
@@ -138,10 +138,10 @@ def _settings(config: Any, folder: str | None) -> Settings:
     return own
 
 
-def find_importer(config: Any, folder: str | None = None) -> Importer | None:
+def find_importer(config: Any, folder: str | None = None, revision: str | None = None) -> Importer | None:
     """folder: the model's name or folder, where more settings may lie."""
     try:
-        if not (settings := _settings(config, folder)):
+        if not (settings := _settings(config, folder, revision)):
             return None
         method = one_of(settings, "quant_method", among=IMPORTERS)
         return Importer(method, IMPORTERS[method](settings))
