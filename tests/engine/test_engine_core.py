@@ -11,18 +11,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from engine_blocks import MODELS, cache_for, slots
 from engine_helpers import VOCABULARY, loaded, prompts_of, stock_tokens, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from warploom.engine.cache import KVCache
 from warploom.engine.core import EngineCore
 from warploom.engine.guard import WeightGuard
-from warploom.engine.layout import PAGE_TOKENS, Layout
 from warploom.engine.messages import Abort, Add, Signal
 from warploom.engine.queues import Queue
 from warploom.engine.runner import SAMPLE, Runner, Sizes
 from warploom.models.decoder import Decoder
-from warploom.models.state import KvSpec
 
 
 def pickled(value):
@@ -36,19 +34,18 @@ def following(weights, tokens):
 class LateDevice:
     """In place of a runner. A step reads the weights only once it is waited for, and a slot remembers which."""
 
-    def __init__(self, sizes):
-        self.sizes, self.cache = sizes, KVCache(Layout([KvSpec(1, 1, 1)], torch.half), sizes.blocks)
+    def __init__(self, sizes, model="full"):
+        self.sizes, self.model, self.cache = sizes, model, cache_for(model, sizes.blocks)
         self.weights, self.slots, self.queued, self.results = 0, {}, deque(), [[]]
 
     def launch(self, step):
-        self.queued.append([(s.block_table[:], s.tokens.tolist(), *chunk) for s, *chunk in step.chunks])
+        self.queued.append([(*slots(self.model, *c[:3]), c.sequence.tokens[: c.end], c.source) for c in step.chunks])
         return len(self.results) + len(self.queued) - 1
 
-    def _run(self, table, tokens, start, end, source):
-        tokens = tokens[:end] if source is None else [*tokens, self.results[-1][source][0]]
-        slots = [(table[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(end)]
-        self.slots |= {slot: (self.weights, token) for slot, token in zip(slots[start:], tokens[start:], strict=True)}
-        sound = [self.slots[slot] for slot in slots] == [(self.weights, token) for token in tokens]
+    def _run(self, reads, writes, tokens, source):
+        tokens = [*tokens] if source is None else [*tokens, self.results[-1][source][0]]
+        sound = all(self.slots[block, place] == (self.weights, tokens[:length]) for block, place, length in reads)
+        self.slots |= {(block, place): sound and (self.weights, tokens[:length]) for block, place, length in writes}
         return following(self.weights, tokens) if sound else VOCABULARY, False
 
     def collect(self, slot):
@@ -61,17 +58,19 @@ class LateDevice:
         return [self.weights]
 
 
-def guarded_core(sizes, nbytes):
-    core = EngineCore(LateDevice(sizes))
+def guarded_core(sizes, nbytes, model):
+    core = EngineCore(LateDevice(sizes, model))
     core.guard = WeightGuard(core.scheduler, core.runner.checksums, nbytes, sharded=False)
     return core
 
 
 def simulate(seed):
     """A caller submits, cancels, pauses and writes the weights at random, also while the core is waiting."""
-    rng, seen = random.Random(seed), Counter()
-    sizes, nbytes = Sizes(rng.randint(6, 9), 96, rng.randint(1, 4), rng.choice([8, 40])), rng.choice([0, 1 << 30])
-    core, twin = guarded_core(sizes, nbytes), guarded_core(sizes, nbytes)
+    rng, seen, model = random.Random(seed), Counter(), [*MODELS][seed % len(MODELS)]
+    step_tokens, nbytes = rng.choice([8, 40]), rng.choice([0, 1 << 30])
+    blocks = cache_for(model, 1).layout.blocks(96, step_tokens) + rng.randint(0, 3)
+    sizes = Sizes(blocks, 96, rng.randint(1, 4), step_tokens)
+    core, twin = guarded_core(sizes, nbytes, model), guarded_core(sizes, nbytes, model)
     stems = [[rng.randrange(4) for _ in range(60)] for _ in range(2)]
     adds, tokens, wanted, inbox = {}, {}, set(), []
     paused, cancelling = False, rng.choice([0.003, 0.1, 0.3])
@@ -115,7 +114,7 @@ def simulate(seed):
 
 
 def test_pickled_messages_give_the_same_outputs_and_no_token_comes_from_other_weights():
-    seen = sum(map(simulate, range(150)), Counter())
+    seen = sum(map(simulate, range(200)), Counter())
     assert min(seen[what] for what in ("stop", "length", "cancelled", "reused", "preempted")) > 10
 
 

@@ -72,7 +72,7 @@ def test_no_two_tensors_overlap_in_blocks_of_their_own(seed):
     assert sum(storages.values()) <= len(layout.groups) * layout.block_bytes
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4_e"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4_e", "qwen3_5"])
 def test_a_tight_cache_that_is_full_of_nan(name, device, monkeypatch):
     """Blocks pass from one kind of layer to another, with steps in flight."""
     model, logits = model_of(name), Logits(monkeypatch, device)
@@ -80,7 +80,7 @@ def test_a_tight_cache_that_is_full_of_nan(name, device, monkeypatch):
     prompts = prompts_of(31, 47, 140)
     prompts.append(prompts[-1] + prompts[0][:9])
     layout = Layout.fitting(describe(model.config).state_specs(Shard()), module.dtype)
-    nbytes = (layout.blocks(160, 32) + layout.state_blocks) * layout.block_bytes
+    nbytes = (layout.blocks(160, 32) + 2 * layout.state_blocks) * layout.block_bytes
     with wl.Engine(module, max_batch=4, max_step_tokens=32, kv_cache_bytes=nbytes) as engine:
         with torch.inference_mode():
             for tensors in engine._client.core.runner.arena.layers:

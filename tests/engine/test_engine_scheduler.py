@@ -6,28 +6,17 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
-import torch
+from engine_blocks import MODELS, cache_for, slots
 
-from warploom.engine.cache import KVCache
-from warploom.engine.layout import PAGE_TOKENS, WHOLE, Layout
+from warploom.engine.layout import PAGE_TOKENS
 from warploom.engine.messages import Add
 from warploom.engine.runner import buckets
 from warploom.engine.scheduler import Scheduler
 from warploom.engine.sequence import NO_BLOCK, Sequence
-from warploom.models.state import KvSpec, RecurrentSpec
-
-FULL, STATE = KvSpec(1, 8, 8), RecurrentSpec((((PAGE_TOKENS, 16), None),))  # each fills a block
-MODELS = {
-    "full": [FULL],
-    "window": [FULL._replace(window=24)],
-    "windows": [FULL._replace(window=1), FULL._replace(window=17), FULL],
-    "recurrent": [STATE, STATE, FULL],
-    "everything": [STATE, FULL._replace(window=33), FULL],
-}
 
 
 def scheduler_for(blocks, max_batch, max_step_tokens, prefix_cache=True, model="full"):
-    return Scheduler(KVCache(Layout(MODELS[model], torch.half), blocks, prefix_cache), max_batch, max_step_tokens)
+    return Scheduler(cache_for(model, blocks, prefix_cache), max_batch, max_step_tokens)
 
 
 def sequence_of(prompt, max_new_tokens, kind=Sequence):
@@ -41,30 +30,17 @@ def following(tokens):
 class Device:
     """A slot of a page holds the whole prefix that its keys depend on, and so does a state."""
 
-    def __init__(self, scheduler, model):
-        specs = [MODELS[model][layer] for (layer,) in scheduler.cache.layout.groups]
-        self.windows = [spec.window or WHOLE for spec in specs if isinstance(spec, KvSpec)]
-        self.blocks, self.sampled = {}, []
-
-    def slots(self, sequence, start, end):
-        """Those that the chunk reads, and those that it writes: a block, a place in it, and the tokens it means."""
-        reads = [(block, "state", start) for block in sequence.source or sequence.state if start]
-        writes = [(block, "state", end) for block in sequence.state]
-        for group, window in enumerate(self.windows):
-            table = sequence.block_table[group :: len(self.windows)]
-            for at in range(max(0, start + 1 - window), end):
-                (reads if at < start else writes).append((table[at // PAGE_TOKENS], at % PAGE_TOKENS, at + 1))
-        assert all(block != NO_BLOCK for block, _, _ in reads + writes)
-        return reads, writes
+    def __init__(self, model):
+        self.model, self.blocks, self.sampled = model, {}, []
 
     def run(self, step):
-        slots = [self.slots(*chunk[:3]) for chunk in step.chunks]
-        users = Counter(block for reads, writes in slots for block in {block for block, _, _ in reads + writes})
-        assert all(users[block] == 1 for _, writes in slots for block, _, _ in writes), (
+        touched = [slots(self.model, *chunk[:3]) for chunk in step.chunks]
+        users = Counter(block for reads, writes in touched for block in {block for block, _, _ in reads + writes})
+        assert all(users[block] == 1 for _, writes in touched for block, _, _ in writes), (
             "a written block has another user"
         )
         answers = []
-        for (sequence, start, end, source), (reads, writes) in zip(step.chunks, slots, strict=True):
+        for (sequence, start, end, source), (reads, writes) in zip(step.chunks, touched, strict=True):
             new = sequence.tokens[start:end].tolist() if source is None else [self.sampled[source]]
             tokens = sequence.tokens[:start].tolist() + new
             assert len(tokens) == end
@@ -95,7 +71,7 @@ def simulate(seed, model):
     rng = random.Random(seed)
     blocks, batch = rng.randint(2, 12) * len(MODELS[model]) - rng.randrange(len(MODELS[model])), rng.randint(1, 6)
     budget, seen = batch + rng.choice([0, 3, 16, 200]), Counter()
-    device = Device(scheduler := scheduler_for(blocks, batch, budget, bool(seed % 5), model), model)
+    scheduler, device = scheduler_for(blocks, batch, budget, bool(seed % 5), model), Device(model)
     room = max(length for length in range(101) if scheduler.cache.layout.blocks(length, budget) <= blocks)
     stems = [[rng.randrange(3) for _ in range(room)] for _ in range(2)]
     live, flight, to_come = {}, None, 25  # each live sequence's length at which it stops, in order of arrival
@@ -149,11 +125,11 @@ def simulate_overflows(seed, model):
     """A bad token spoils its whole chunk and whatever reads that. Only sequences that hold one may fail."""
     rng, bad = random.Random(seed), 9
     scheduler = scheduler_for(rng.randint(7, 20) * len(MODELS[model]), 4, rng.choice([20, 40, 200]), model=model)
-    device, spoiled, seen = Device(scheduler, model), {}, Counter()
+    spoiled, seen = {}, Counter()
     stem, live, flight, to_come = [rng.randrange(3) for _ in range(80)], set(), [], 30
 
     def run(sequence, start, end, _):
-        reads, writes = device.slots(sequence, start, end)
+        reads, writes = slots(model, sequence, start, end)
         failed = bad in sequence.tokens[start:end] or any(spoiled[slot[:2]] for slot in reads)
         spoiled.update({slot[:2]: failed for slot in writes})
         return sequence, end, failed
@@ -281,6 +257,17 @@ def test_prompts_that_stop_for_a_snapshot_still_share_a_step():
     for first in range(4):
         scheduler.add(sequence_of([first] * 40, 1))
     assert [stepped(scheduler).tokens for _ in range(3)] == [4 * 32, 4 * 8, 0]
+
+
+def test_a_snapshot_is_never_the_cause_of_a_preemption():
+    """All four pass the end of a page in one step, with just the room for their new pages."""
+    scheduler, sequences = scheduler_for(4 * 4, 4, 100, model="recurrent"), [sequence_of([n] * 9, 20) for n in range(4)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    for _ in range(20):
+        assert stepped(scheduler).sampled == 4
+        for sequence in sequences:
+            sequence.tokens.append(0)
 
 
 @pytest.mark.parametrize("largest", [1, 5, 64, 2304, 65536])

@@ -72,24 +72,31 @@ class KVCache:
         stops = sequence.checkpoints | ({end // page} if end < sequence.length else set())
         return min([end, *(stop * page for stop in stops if stop * page > start)])
 
-    def reserve(self, sequence: Sequence, end: int) -> bool:
-        """Make room for a chunk that goes past what is reserved, if there is enough."""
+    def reserve(self, sequence: Sequence, end: int, later: int) -> bool:
+        """Make room for a chunk that goes past what is reserved, if there is enough. later: chunks still to plan."""
         pool, pages, state = self.pool, self.layout.pages(end), sequence.state
         count = pages * self.paged - len(sequence.block_table)
         # At the end of a page the state stays behind as a snapshot, if there is room or another sequence reads it.
         moves = not state or (sequence.computed == sequence.reserved and self._shares(sequence))
-        if state and count + len(state) > pool.free and all(pool.holders[block] == 1 for block in state):
-            moves = False
+        if state and count + len(state) + later * self.paged > pool.free:
+            moves = any(pool.holders[block] > 1 for block in state)
         if count + moves * len(self.recurrent) > pool.free:
             return False
-        sequence.block_table.extend(pool.take() for _ in range(count))
-        sequence.reserved = pages * self.page_tokens
-        if moves:
-            sequence.source, sequence.state = state, [pool.take() for _ in self.recurrent]
-        else:
+        if not moves:
             for block in state:
                 pool.unpublish(block)
+        elif self.recurrent:
+            self._leave_snapshot(sequence)
+        sequence.block_table.extend([pool.take() for _ in range(count)])
+        sequence.reserved = pages * self.page_tokens
         return True
+
+    def _leave_snapshot(self, sequence: Sequence) -> None:
+        """The newest is kept, for a preemption or the next turn of a chat, in place of the one before."""
+        if sequence.snapshot not in sequence.checkpoints:
+            self.pool.demote(self._keys(sequence, [sequence.snapshot - 1], self.recurrent))
+        sequence.snapshot = sequence.computed // self.page_tokens
+        sequence.source, sequence.state = sequence.state, [self.pool.take() for _ in self.recurrent]
 
     def commit(self, chunks: list[Chunk]) -> list[Key]:
         """Take the chunks as computed. Returns what to withdraw, should their step prove worthless."""
@@ -103,7 +110,8 @@ class KVCache:
                     published += self._publish(chunk, pages)
                 self._slide(sequence, pages)
             if sequence.source:
-                self._leave_snapshot(sequence, chunk.start // page)
+                self.pool.release(sequence.source)
+                sequence.source = []
         return published
 
     def _publish(self, chunk: Chunk, pages: int) -> list[Key]:
@@ -116,13 +124,6 @@ class KVCache:
         for block, key in zip(blocks + snapshot, keys, strict=True):
             self.pool.publish(block, key)
         return keys
-
-    def _leave_snapshot(self, sequence: Sequence, pages: int) -> None:
-        """The newest is kept, for a preemption or the next turn of a chat, in place of the one before."""
-        if sequence.snapshot not in sequence.checkpoints:
-            self.pool.demote(self._keys(sequence, [sequence.snapshot - 1], self.recurrent))
-        self.pool.release(sequence.source)
-        sequence.source, sequence.snapshot = [], pages
 
     def _slide(self, sequence: Sequence, pages: int) -> None:
         """So many of its pages are now complete. It lets go of those that the next one does not see."""

@@ -65,16 +65,17 @@ class Scheduler:
         while len(chunks) < len(running) or (budget and not preempted and self._admit(chunks)):
             sequence = running[len(chunks)]
             start, end = sequence.computed, sequence.length
-            if end - start > 1:  # it leaves a token for each that follows
-                end = cache.chunk_end(sequence, budget - (len(running) - len(chunks) - 1))
-            if end > sequence.reserved and not cache.reserve(sequence, end):
-                preempted += 1
-                running[-1].preemptions += 1
-                self.requeue(running[-1])  # perhaps this very one
-                continue
+            if end - start > 1 or end > sequence.reserved:
+                later = len(running) - len(chunks) - 1
+                end = cache.chunk_end(sequence, budget - later)  # which leaves a token for each
+                if end > sequence.reserved and not cache.reserve(sequence, end, later):
+                    preempted += 1
+                    running[-1].preemptions += 1
+                    self.requeue(running[-1])  # perhaps this very one
+                    continue
+                unfinished += end < sequence.length
             chunks.append(Chunk(sequence, start, end, sequence.row if end > len(sequence.tokens) else None))
             budget -= end - start
-            unfinished += end < sequence.length
         if unfinished:
             chunks.sort(key=lambda chunk: chunk.end < chunk.sequence.length)
         return Step(chunks, self.max_step_tokens - budget, len(chunks) - unfinished, preempted)
