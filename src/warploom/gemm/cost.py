@@ -2,7 +2,8 @@
 
 Times are in microseconds. The constants were fitted to about 5,000 timings of tilings on an H100 SXM, for the best
 choices first and accurate times second. GATHER_LINE, UNALIGNED_STORE and LONE_WARPGROUP are estimates. PROMOTION and
-the times of B's policies were read off a few dozen timings. Those for convolutions were fitted to about 1,200.
+the times of B's policies were read off a few dozen timings. Those for convolutions were fitted to about 1,200, and
+those for weight-only formats to about 1,500.
 """
 
 from collections.abc import Sequence
@@ -33,15 +34,15 @@ GATHER_LINE = 1.2e-2
 PROMOTION, LONE_WARPGROUP = 1.1, 1.5
 READ_ONCE = 0.885  # times the memory's time, for an evict-first weight
 UNHIDDEN = 0.096  # of the mainloops' time, which adds to the slowest limit
-DEQUANTISED_MULTIPLY, DEQUANTISED_ITERATION = 1.51e-5, 0.025
-UPCAST_ROWS, LONE_UPCAST_ROWS, MMA_SYNC_UPCAST_ROWS = 30, 50, 50
-PAIRED_STORE = 0.9
+# For a weight-only B, in place of those:
+DEQUANTISED_ITERATION, DEQUANTISED_MULTIPLY = 0.025, 1.51e-5
+UPCAST_ROWS, LONE_UPCAST_ROWS = 30, 50  # upcasting takes as long as so many more rows; more, for a lone warpgroup
 # For one tile:
 EPILOGUE_START = 0.29
 RESTART = 1.0  # of the tensor cores, after an epilogue that no other consumer covered
 # For 128 x 128 results, with two warpgroups at work:
 RESULTS = 128 * 128
-STORE, UNALIGNED_STORE, MATRIX_OPERAND, SPLIT_SUM = 0.36, 2.0, 1.08, 2.13
+STORE, PAIRED_STORE, UNALIGNED_STORE, MATRIX_OPERAND, SPLIT_SUM = 0.36, 0.9, 2.0, 1.08, 2.13
 CHEAP_STEP, COSTLY_STEP = 0.05, 1.5
 # For a convolution's tile:
 CHANNELS_START = 1.6
@@ -88,22 +89,17 @@ def _busy_share(problem: Problem, tiling: Tiling) -> float:
     return min(1, problem.likely_row_tiles(shape.rows // shape.groups) / (tiling.unit_rows * shape.groups))
 
 
-def _dequantising(problem: Problem, tiling: Tiling, target: Target) -> float:
-    """A K block of a weight-only B, which takes longer to upcast and multiply than to load.
-
-    Behind another kernel, small-M blocks land two to an SM however few they are, so their number does not matter here.
-    """
-    shape = tiling.variant.shape
+def _dequantising_iteration(variant: Variant, target: Target) -> float:
+    """A weight-only B takes longer to upcast and multiply than to load."""
+    shape = variant.shape
     rows = shape.rows + (UPCAST_ROWS if shape.groups > 1 else LONE_UPCAST_ROWS)
-    if not tiling.variant.in_flight:
-        rows = shape.rows + MMA_SYNC_UPCAST_ROWS
-    return rows * shape.columns * DEQUANTISED_MULTIPLY / target.tensor_rate
+    return shape.k_blocks * rows * shape.columns * DEQUANTISED_MULTIPLY / target.tensor_rate + DEQUANTISED_ITERATION
 
 
 def _iteration(problem: Problem, tiling: Tiling, target: Target) -> float:
     shape = tiling.variant.shape
     if problem.b.dequantises:
-        return shape.k_blocks * _dequantising(problem, tiling, target) + DEQUANTISED_ITERATION
+        return _dequantising_iteration(tiling.variant, target)
     x_lines = min(shape.rows, problem.rows)
     weight_lines = shape.columns / problem.b.compression
     band = tiling.unit_rows / tiling.experts if problem.grouped else tiling.band
@@ -144,6 +140,9 @@ def predict(problem: Problem, tiling: Tiling, target: Target) -> float:
     if not shape.small_m:  # blocks that share an SM share its tensor cores
         loop *= ceil_div(tiling.clusters * tiling.cluster_blocks, target.sms)
     later_tiles = ceil_div(tiling.unit_rows * tiling.unit_columns, tiling.clusters) - 1
+    if problem.b.dequantises and shape.small_m:
+        # Among a model's other kernels, the shortest mainloop wins: blocks land two to an SM however few they are.
+        return loop * (1 + later_tiles) + split
     if problem.channels:  # the loop may be so short that the consumers' epilogues overlap one another
         whole = CHANNELS_START + loop + epilogue
         each = _slowest(loop, whole / shape.teams) if shape.teams > 1 else whole

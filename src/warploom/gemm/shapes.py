@@ -85,6 +85,7 @@ DEQUANTISED = tuple(
         *((192, 128, 2), (128, 256, 2), (64, 256, 2), (64, 128, 1), (128, 128, 1)),
     )
 )
+DEQUANTISED_SMALL_M = (8, 8), (16, 4), (TALLER_ROWS, 4)  # rows, and the most K blocks in a stage
 MMA_SYNC_ROWS = 16  # up to which it is multiplied by mma.sync
 # Few blocks read each tile of an expert's weight, so L2's bandwidth binds, and large tiles gain more than usual.
 GROUPED = (

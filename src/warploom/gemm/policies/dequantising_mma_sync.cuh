@@ -9,7 +9,7 @@ template <class C, class T, class Accumulator, bool SWAPPED, int BLOCKS>
 struct DequantisingMmaSync : Wgmma<C, T, Accumulator, SWAPPED, BLOCKS, 0> {
   using Base = DequantisingMmaSync::Wgmma;
   static constexpr int VALUES = Base::VALUES, PATCHES = VALUES / PATCH_VALUES;
-  static constexpr int LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, MMA_VECTORS = MMA_DEPTH / VECTOR;
+  static constexpr int MATRICES = 4, MMA_VECTORS = MMA_DEPTH / VECTOR;  // that load_matrices takes, and an MMA
 
   static INLINE void accumulate(Base::Accumulators& acc, auto loop) {
     UNROLL for (auto& block : acc) UNROLL for (float& sum : block) sum = 0;
@@ -24,9 +24,10 @@ struct DequantisingMmaSync : Wgmma<C, T, Accumulator, SWAPPED, BLOCKS, 0> {
     typename B::Stored stored[BLOCKS];
     float partial[BLOCKS][CHAINS][VALUES] = {};
     UNROLL for (int k_block = 0; k_block < C::Tile::K_BLOCKS; k_block++) {
-      u32 rows[PATCHES][LINE_VECTORS / 4][4];
-      UNROLL for (int p = 0; p < PATCHES; p++) UNROLL for (int half = 0; half < LINE_VECTORS / 4; half++) {
-        const int row = p * PATCH_COLUMNS + lane_index() % PATCH_COLUMNS, vector = 4 * half + lane_index() / PATCH_COLUMNS;
+      u32 rows[PATCHES][2][MATRICES];  // of x: a load holds two MMAs' worth
+      UNROLL for (int p = 0; p < PATCHES; p++) UNROLL for (int half = 0; half < 2; half++) {
+        const int row = p * PATCH_COLUMNS + lane_index() % PATCH_COLUMNS;
+        const int vector = half * MATRICES + lane_index() / PATCH_COLUMNS;
         load_matrices(rows[p][half], shared_address(x.vector_offset(now, k_block, row, vector)));
       }
       UNROLL for (int b = 0; b < BLOCKS; b++) weight.read(stored[b], now, b, k_block);

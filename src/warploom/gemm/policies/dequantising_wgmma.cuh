@@ -8,7 +8,7 @@ template <class C, class T, class Accumulator, bool SWAPPED, int BLOCKS>
 class DequantisingWgmma : public Wgmma<C, T, Accumulator, SWAPPED, BLOCKS, 1> {
   using P = Pair<T>;
   static constexpr int K_BLOCKS = C::Tile::K_BLOCKS, STEPS = BLOCKS * K_BLOCKS;
-  static constexpr int BATCH = STEPS == 1 ? K_BLOCK_MMAS / 2 : K_BLOCK_MMAS;  // an iteration needs two sets of registers
+  static constexpr int BATCH = STEPS == 1 ? K_BLOCK_MMAS / 2 : K_BLOCK_MMAS;  // an iteration needs at least two
 
   template <class B> static INLINE u32 dequantise(const B::Stored& stored, int k, int i) {
     const u32 value = B::upcast(stored, k, i);

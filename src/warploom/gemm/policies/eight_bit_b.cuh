@@ -1,4 +1,4 @@
-// B: INT8 or FP8 in plain rows, by a 16-bit A. Every value is upcast exactly, and its row's scale is applied to the sums.
+// B: INT8 or FP8 in plain rows, by a 16-bit A. A value is upcast exactly, and its row's scale multiplies the sums.
 #pragma once
 #include "gemm/policies/dequantised_b.cuh"
 #include "gemm/policies/scaled_b.cuh"
@@ -24,13 +24,16 @@ template <class C, class Value> struct EightBitB : DequantisedB<RowsOfBytes<C>> 
   u32 rows[2];  // where the thread's first pair of each lies in a stage
 
   INLINE explicit EightBitB(WarpPlace place) : EightBitB::DequantisedB(place) {
-    UNROLL for (int turn = 0; turn < 2; turn++)
-      rows[turn] = swizzle<PITCH>((this->warp_row() + 2 * patch_row() + (turn ^ first_loaded())) * PITCH + patch_column());
+    UNROLL for (int turn = 0; turn < 2; turn++) {
+      const u32 row = this->warp_row() + 2 * patch_row() + (turn ^ first_loaded());
+      rows[turn] = swizzle<PITCH>(row * PITCH + patch_column());
+    }
     pin(rows);  // or they are worked out again in every iteration
   }
 
   INLINE void read(Stored& stored, const Iteration& now, int block, int k_block) const {
-    const int first = k_block * C::Tile::K_BLOCK, line = first / PITCH * this->K_BLOCK_BYTES + this->row_of(block) * PITCH;
+    const int first = k_block * C::Tile::K_BLOCK;
+    const int line = first / PITCH * this->K_BLOCK_BYTES + this->row_of(block) * PITCH;
     UNROLL for (int turn = 0; turn < 2; turn++) UNROLL for (int k = 0; k < K_BLOCK_MMAS; k++) {
       const u8* const at = now.stage.data<BTile, u8>() + line + (rows[turn] ^ (first % PITCH + k * MMA_DEPTH));
       UNROLL for (int half = 0; half < 2; half++)

@@ -15,10 +15,14 @@ template <class C, int GROUP, class Scale, bool ZEROS> struct Strips : DenseB<C>
   using Strips::DenseB::DenseB;
   static constexpr bool WHOLE_BOXES = true;
   static constexpr int N = Tile::N, PARTS = Tile::PARTS, UNIT_BYTES = LANES * VECTOR_BYTES;  // a strip's K block
-  static constexpr int BOX_UNITS = Tile::K_BLOCKS < 4 ? Tile::K_BLOCKS : 4, BOXES = Tile::K_BLOCKS / BOX_UNITS;
+  static constexpr int MOST_UNITS = 4;  // across a box
+  static constexpr int BOX_UNITS = Tile::K_BLOCKS < MOST_UNITS ? Tile::K_BLOCKS : MOST_UNITS;
+  static constexpr int BOXES = Tile::K_BLOCKS / BOX_UNITS;
   static constexpr int BOX_BYTES = N / WARP_ROWS * BOX_UNITS * UNIT_BYTES;
   static constexpr int GROUPS = Tile::K < 2 * GROUP ? 2 : Tile::K / GROUP;
   static constexpr int SCALES_AT = BOXES * PARTS * BOX_BYTES, ZEROS_AT = SCALES_AT + PARTS * N * GROUPS * sizeof(Scale);
+
+  enum Map { VALUES, SCALES, ZERO_POINTS };
 
   static INLINE int omitted_rows(int) { return 0; }
   static INLINE void each_box(const auto& load, int i, auto use) {
@@ -29,10 +33,11 @@ template <class C, int GROUP, class Scale, bool ZEROS> struct Strips : DenseB<C>
       const auto& maps = load.a.weight_maps[tile.segment][part];
       UNROLL for (int box = 0; box < BOXES; box++) {
         const int words = (k_tile * BOXES + box) * (BOX_UNITS * UNIT_BYTES / sizeof(u64));
-        use(C::Schedule::b_box(maps[0], tile, words, strip), (box * PARTS + part) * BOX_BYTES);
+        use(C::Schedule::b_box(maps[VALUES], tile, words, strip), (box * PARTS + part) * BOX_BYTES);
       }
-      use(C::Schedule::b_box(maps[1], tile, groups, strip), SCALES_AT + part * N * GROUPS * sizeof(Scale));
-      if constexpr (ZEROS) use(C::Schedule::b_box(maps[2], tile, groups, strip), ZEROS_AT + part * N * GROUPS);
+      use(C::Schedule::b_box(maps[SCALES], tile, groups, strip), SCALES_AT + part * N * GROUPS * sizeof(Scale));
+      if constexpr (ZEROS)
+        use(C::Schedule::b_box(maps[ZERO_POINTS], tile, groups, strip), ZEROS_AT + part * N * GROUPS);
     }
   }
 };
@@ -70,5 +75,8 @@ template <class C, int GROUP, class Scale, bool ZEROS> struct FourBitB : Dequant
   }
 
   // A row's byte of the two in `bytes`, in each half of a register.
-  static INLINE u32 spread_byte(u32 bytes, int row) { return permute_bytes(bytes, 0, row ? 0x4141 : 0x4040); }
+  static INLINE u32 spread_byte(u32 bytes, int row) {
+    constexpr u32 FIRST_TWICE = 0x4040, SECOND_TWICE = 0x4141;
+    return permute_bytes(bytes, 0, row ? SECOND_TWICE : FIRST_TWICE);
+  }
 };

@@ -23,5 +23,7 @@ template <class C, int GROUP, class Scale, bool ZEROS> struct Int4B : FourBitB<C
     const u32 power = P::power_of_two(P::MANTISSA_BITS - place);
     return P::add(mask_and_set(bytes, mask, power), (zero << place) + (P::SIGNS | power));
   }
-  static INLINE float scale(const auto& stored, int k, int row) { return stored.group(k).scales[row] * (1 << row * SHRINK); }
+  static INLINE float scale(const auto& stored, int k, int row) {
+    return stored.group(k).scales[row] * (1 << row * SHRINK);
+  }
 };

@@ -168,8 +168,10 @@ class Dequantising(Packed):
     dequantises = True
 
     def shapes(self, small: Shape) -> tuple[Shape, ...]:
-        small = small._replace(k_blocks=min(4, small.k_blocks * self.compression))
-        return *(small._replace(rows=rows) for rows in (8, 16, shapes.TALLER_ROWS)), *shapes.DEQUANTISED
+        """A small-M stage holds as many bytes as of a dense weight, if that leaves room for as many stages of x."""
+        deepest = small.k_blocks * self.compression
+        few = (small._replace(rows=rows, k_blocks=min(deepest, most)) for rows, most in shapes.DEQUANTISED_SMALL_M)
+        return *few, *shapes.DEQUANTISED
 
 
 class Scaled(Packed):

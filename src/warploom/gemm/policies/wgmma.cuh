@@ -19,8 +19,8 @@ template <class C, class T, class Accumulator, bool SWAPPED, int BLOCK_COUNT, in
   using Accumulators = float[BLOCKS][VALUES];
 
   static INLINE WarpPlace place() {
-    const int warp = SWAP_AB && Consumer::TEAMS == 1 ? Consumer::warp() : Consumer::warp_in_team();
-    const int group = Tile::SMALL_M && Consumer::WARPS == GROUP_WARPS ? 0 : warp / GROUP_WARPS * PART_BLOCKS * MMA_ROWS;
+    const int warp = SWAP_AB ? Consumer::warp() : Consumer::warp_in_team();
+    const int group = Tile::SMALL_M ? 0 : warp / GROUP_WARPS * PART_BLOCKS * MMA_ROWS;
     if constexpr (SWAP_AB) return {{0, group}, warp, 0};
     else return {{group, 0}, warp, group + warp % GROUP_WARPS * WARP_ROWS};
   }
