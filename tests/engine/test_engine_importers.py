@@ -258,13 +258,8 @@ def test_every_matrix_of_a_family_in_gptq(name, tmp_path):
     save_file({key: tensor.contiguous() for key, tensor in stored.items()}, tmp_path / "model.safetensors")
     wanted = logits_of(loaded(tmp_path), tokens)
     save_file(quantized, tmp_path / "model.safetensors")
-    settings = {
-        "bits": 4,
-        "group_size": 96,
-        "sym": False,
-        "format": "gptq_v2",
-        "dynamic": {r"-:.*experts\.\d\.gate": {}},
-    }
+    left = {r"-:.*experts\.\d\.gate": {}} if name == "mixtral" else {}  # its files call them w1
+    settings = {"bits": 4, "group_size": 96, "sym": False, "format": "gptq_v2", "dynamic": left}
     (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
     torch.testing.assert_close(logits_of(loaded(tmp_path), tokens), wanted, atol=1e-4, rtol=0)
 
