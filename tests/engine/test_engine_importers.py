@@ -68,12 +68,27 @@ def assert_near(logits, wanted, stock):
     assert error <= 2 * stock_error + 1e-4 < wanted.std()
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+def on(device, name):
+    return load(Checkpoint(str(FOLDER / name), torch.empty(0, device=device).device), Shard(), None)
+
+
+def cases(on_the_cpu, on_a_gpu):
+    """Few on a GPU, since each compiles kernels of its own."""
+    return [(name, "cpu") for name in on_the_cpu] + [
+        pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in on_a_gpu
+    ]
+
+
+@pytest.mark.parametrize("name, device", cases(SCHEMES, ["gptq-dynamic", "ct-mixed", "modelopt"]))
 def test_a_tools_checkpoint_gives_the_logits_of_its_own_weights(name, device):
-    (stock, tokens, wanted), fallbacks = exact(name), wl.stats().fallbacks
-    model = load(Checkpoint(str(FOLDER / name), torch.empty(0, device=device).device), Shard(), None)
+    (stock, tokens, wanted), model, fallbacks = exact(name), on(device, name), wl.stats().fallbacks
     assert_near(logits_of(model, tokens), wanted, as_stock_would(stock, model.dtype, SCHEMES[name])(tokens[None])[0][0])
     assert wl.stats().fallbacks == fallbacks
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_tools_values_stay_packed(name, device):
+    stock, model = exact(name)[0], on(device, name)
     packed = {path: weight for path, weight in model.weights.items() if format_of(weight)}
     assert {weight.format.scheme for weight in packed.values()} == set(SCHEMES[name].split())
     assert all(weight.dequantize().cpu().equal(stock.get_parameter(path)) for path, weight in packed.items())
@@ -85,13 +100,7 @@ def test_a_tools_checkpoint_gives_the_logits_of_its_own_weights(name, device):
 
 @pytest.mark.parametrize(
     "name, device",
-    [
-        *(
-            (name, "cpu")
-            for name in ("gptq-dynamic", "gptq-act-order", "ct-act-order", "ct-mxfp4", "ct-mixed", "modelopt")
-        ),
-        pytest.param("gptq-act-order", "cuda", marks=pytest.mark.gpu),
-    ],
+    cases(["gptq-dynamic", "gptq-act-order", "ct-act-order", "ct-mxfp4", "ct-mixed", "modelopt"], ["gptq-act-order"]),
 )
 def test_two_ranks(name, device, monkeypatch):
     stock, tokens, _ = exact(name)
