@@ -102,7 +102,7 @@ def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | No
 
     model = load(source, Shard(tp.rank, tp.size), scheme, note)._replace(spec=spec)
     facts = {**limits._asdict(), "the kind of device": model.device.type}
-    facts["quantize"] = None if source.importer else scheme
+    facts["quantize"] = None if source.importer and source.importer.schemes else scheme
     facts |= {f"config.{name}": value for name, value in source.config.to_dict().items() if name not in _INCIDENTAL}
     facts |= {"the weights' dtype": model.dtype, "the weights": digest.digest()}
     return model, _sizes(model, limits, tp.settle(facts, model.device, free_bytes(model.device)))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -125,8 +126,8 @@ def _file(folder: str, name: str, revision: str | None) -> Settings | None:
 
 def _settings(config: Any, folder: str | None, revision: str | None) -> Settings:
     """Those of config.json, and whatever a tool's own file adds."""
-    places = [(config, "quantization_config"), (config.get_text_config(), "quantization_config")]
-    found = next(filter(None, (getattr(*place, None) for place in [*places, (config, "compression_config")])), {})
+    places = product(("quantization_config", "compression_config"), (config, config.get_text_config()))
+    found: Any = next(filter(None, (getattr(owner, key, None) for key, owner in places)), {})
     own = found if isinstance(found, dict) else found.to_dict()
     for method, name in _FILES.items() if folder else ():
         if given(own, "quant_method") in (method, None) and (more := _file(folder or "", name, revision)):
