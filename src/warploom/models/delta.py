@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ class GatedDeltaNet(Mixer):
     channels: Fused  # of q, k and v
     value_heads: KeyHeads
     key_dim: int
+    value_dim: int
     width: int  # of the convolution
 
     def contents(self) -> Iterator[Param]:
@@ -40,7 +42,7 @@ class GatedDeltaNet(Mixer):
 
     def state_spec(self, shard: Shard) -> RecurrentSpec:
         history = self.width - 1, sum(map(len, self.channels.parts(shard)))
-        state = len(self.value_heads.part(shard)), self.norm.width, self.key_dim
+        state = len(self.value_heads.part(shard)), self.value_dim, self.key_dim
         return RecurrentSpec(((history, None), (state, torch.float32)))
 
     def split(self, projected: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
@@ -51,9 +53,9 @@ class GatedDeltaNet(Mixer):
     def bind(self, weights: Weights, site: Site) -> Sublayer:
         project, output = projection(weights, *self.inputs), projection(weights, self.output)
         group = self.value_heads.size // self.value_heads.heads
-        sizes = self.key_dim, self.key_dim, group * self.norm.width, group * self.norm.width, group, group
+        sizes = self.key_dim, self.key_dim, group * self.value_dim, group * self.value_dim, group, group
         columns = sum(sizes) * len(self.value_heads.part(site.shard)) // group
-        parameters = {
+        parameters: dict[str, Any] = {
             "conv_weights": [block[:, 0] for block in weights["conv1d.weight"]],
             "a_log": weights["A_log"],
             "dt_bias": weights["dt_bias"],
@@ -65,9 +67,9 @@ class GatedDeltaNet(Mixer):
             projected = project(x, norm=norm, out=x.new_empty(len(x), row_pitch(columns, x.dtype))[:, :columns])
             q, k, v, gate, b, a = self.split(projected, sizes)
             v, gate = v.unflatten(2, (group, -1)), gate.unflatten(2, (group, -1))
-            pools, slots, sources, starts = batch.recurrent(site.index)
+            (history, state), slots, sources, starts = batch.recurrent(site.index)
             mixed = gated_delta_net(
-                q, k, v, gate, a, b, *pools, slots, sources=sources, query_starts=starts, **parameters
+                q, k, v, gate, a, b, history, state, slots, sources=sources, query_starts=starts, **parameters
             )
             return output(mixed.flatten(1), residual=residual, out=out)
 

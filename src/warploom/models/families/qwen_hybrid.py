@@ -32,7 +32,7 @@ def _delta_net(config: Any, *, grouped: bool) -> Mixer:
     )
     norm, output = RmsNorm("norm", value_dim, config.rms_norm_eps), Linear("out_proj", hidden, values)
     kind = GroupedDeltaNet if grouped else GatedDeltaNet
-    return kind("linear_attn", inputs, norm, output, channels, gates, key_dim, config.linear_conv_kernel_dim)
+    return kind("linear_attn", inputs, norm, output, channels, gates, key_dim, value_dim, config.linear_conv_kernel_dim)
 
 
 def _gated_attention(config: Any) -> Mixer:
@@ -40,7 +40,7 @@ def _gated_attention(config: Any) -> Mixer:
     plain = attention(config, None, qkv_bias=bias, output_bias=bias, qk_norm=True, offset=1.0)
     q, k, v = plain.qkv
     q = replace(q, outputs=QueryHeads(2 * heads * plain.head_dim, heads, plain.kv))
-    return GatedAttention(**vars(plain) | {"qkv": (q, k, v)})
+    return replace(GatedAttention(**vars(plain)), qkv=(q, k, v))
 
 
 def _hybrid(config: Any, ffn: Callable[[int], Ffn], *, grouped: bool) -> ModelSpec:
