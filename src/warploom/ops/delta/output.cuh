@@ -7,10 +7,11 @@ constexpr int HEAD_VECTORS = VALUE_DIM / VECTOR;
 
 template <class T> INLINE auto vector_at(const T* from) { return *reinterpret_cast<const Pack<T, VECTOR>*>(from); }
 
-// By a block, for so many heads from `first`, of the sequence's next TOKENS tokens from `position` or as many as it has.
+// By a block, for so many heads from `first`, of up to TOKENS of the sequence's tokens from `position`.
 // results(token) is where their results lie.
 template <int TOKENS, class Results>
-INLINE void write_heads(const Arguments& a, const Sequence& sequence, int position, int first, int heads, Results results) {
+INLINE void write_heads(const Arguments& a, const Sequence& sequence, int position, int first, int heads,
+                        Results results) {
   const int vectors = heads * HEAD_VECTORS;
   ROLLED for (int own = threadIdx.x; own - lane_index() < vectors; own += THREADS) {
     const u32 at = min(own, vectors - 1), head = first + at / HEAD_VECTORS, column = at % HEAD_VECTORS * VECTOR;
@@ -27,8 +28,10 @@ INLINE void write_heads(const Arguments& a, const Sequence& sequence, int positi
       UNROLL for (int i = 0; i < VECTOR; i++) squares += xs[t][i] * xs[t][i];
       // The queries were never divided by the root of KEY_DIM, which only eps can tell.
       const float scale = rsqrtf(sum_over<HEAD_VECTORS>(squares) / VALUE_DIM + a.eps * KEY_DIM);
-      UNROLL for (int i = 0; i < VECTOR; i++)
-        values[i] = sequence.live() ? xs[t][i] * scale * gains[i] * gates[t][i] * sigmoid(gates[t][i]) : sequence.filler;
+      UNROLL for (int i = 0; i < VECTOR; i++) {
+        const float gate = gates[t][i];
+        values[i] = sequence.live() ? xs[t][i] * scale * gains[i] * gate * sigmoid(gate) : sequence.filler;
+      }
       if (own < vectors && position + t < sequence.tokens)
         store_narrowed(out_start(a, sequence.first + position + t, head) + column, values);
     }

@@ -13,8 +13,8 @@ from warploom.runtime.target import Target
 HEAD_SIZES, WIDTHS, LARGEST_GROUP = (16, 32, 64, 128), (2, 3, 4), 8
 CHUNK, SIDE = 32, 16  # tokens, and the side of a warp's MMA
 SLICE_WARPS, COPYING_WARPS, STAGES = 4, 4, 4
-PREPARE_THREADS, PREPARE_BLOCKS = 128, 4  # for each SM
-STEP_THREADS, STEP_BATCH, STEP_RUN = 512, 8, 4  # a thread has so many rows of the state, or tokens, in flight
+PREPARE_THREADS, PREPARE_BLOCKS = 256, 2  # so many blocks fit on an SM
+STEP_THREADS = 512  # and one block an SM: the states that more would prefetch evict each other from L2
 
 
 def _heads(layout: Layout, group: int, head_axes: int) -> Record:
@@ -72,7 +72,7 @@ def plan_delta(call: Any, out: Layout, target: Target) -> Plan:
         return Launch(kernel, packed, min(items, per_sm * target.sms) if ragged else items, threads, shared_bytes)
 
     items = tokens * key_heads
-    step = launch("step", items, STEP_THREADS, 1, BATCH=STEP_BATCH // (1 + ragged), RUN=STEP_RUN)
+    step = launch("step", items, STEP_THREADS, 1)
     if not ragged:
         return Plan((step,))
     prepare = launch("prepare", items, PREPARE_THREADS, PREPARE_BLOCKS)

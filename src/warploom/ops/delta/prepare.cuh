@@ -87,7 +87,7 @@ INLINE void solve(const Arguments& a, const Shared& shared, Chunk chunk, int mem
       effects[c] = effect * decays[c];
       if (token <= reader + c) decays[c] *= gates.decay;
     }
-    pin(sums[0]), pin(sums[1]);
+    pin(sums[0]), pin(sums[1]);  // or the compiler defers the updates, and spills their operands
     if (token < chunk.tokens) store_narrowed(to + token * (EFFECT_ROW_BYTES / sizeof(Element)), effects);
   }
 }

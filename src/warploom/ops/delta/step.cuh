@@ -6,9 +6,10 @@
 #include "ops/delta/inputs.cuh"
 #include "ops/delta/output.cuh"
 
-// Neighbouring lanes share a row of the state, two vectors each. A thread has BATCH rows in flight.
+// Neighbouring lanes share a row of the state, two vectors each. A thread has BATCH rows in flight, or RUN tokens.
 constexpr int FOUR = VECTOR_BYTES / sizeof(float), ROW_LANES = KEY_DIM / (2 * FOUR), SWEEP = THREADS / ROW_LANES;
 constexpr int ROWS = GROUP * VALUE_DIM;
+constexpr int BATCH = RAGGED ? 4 : 8, RUN = 4;
 static_assert(PARTS < WARPS);
 using Four = Pack<float, FOUR>;
 
@@ -97,7 +98,7 @@ void delta_step(const __grid_constant__ Arguments a) {
   // A source that the previous kernel has yet to write costs only a useless prefetch.
   if (!RAGGED) prefetch_head(a, __ldcg(row_start(a.sources, blockIdx.x / a.key_heads)), blockIdx.x % a.key_heads);
   wait_for_previous_kernel();
-  const auto count = [&](int tokens) { return (tokens ? a.key_heads : 0) + (tokens > 1 ? (tokens + RUN - 1) / RUN : 0); };
+  const auto count = [&](int n) { return n > 1 ? a.key_heads + (n + RUN - 1) / RUN : n * a.key_heads; };
   for_each_item(a, count, [&](const Sequence& sequence, int item) {
     if (!RAGGED || sequence.tokens == 1) {
       step(a, shared, sequence, item);
