@@ -238,8 +238,8 @@ def _a_step_fails_on_one_rank():
 
     with sharded() as engine:
         if is_last():
-            sublayers = engine._client.core.runner.decoder.sublayers
-            sublayers[2] = sublayers[2][0], fail
+            steps = engine._client.core.runner.decoder.steps
+            steps[2] = steps[2]._replace(sublayer=fail)
         with pytest.raises(RuntimeError, match="no room" if is_last() else "has lost rank") as caught:
             engine.generate(PROMPTS, 5)
         dist.barrier()
