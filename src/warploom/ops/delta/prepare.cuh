@@ -77,6 +77,7 @@ INLINE void solve(const Arguments& a, const Shared& shared, Chunk chunk, int mem
     fill([&](int t) { return reinterpret_cast<const Pack<f16, 2>*>(&shared.rows[t].columns[KEY * KEY_DIM + column]); });
   else fill([&](int t) { return reinterpret_cast<const Pack<float, 2>*>(&shared.products[QUERY][t][reader]); });
   UNROLL for (int token = CHUNK - 1; token >= 0; token--) {
+    if (token >= chunk.tokens) continue;
     const Gates gates = shared.gates[member][token];
     const auto* const overlaps = reinterpret_cast<const Pack<float, 4>*>(shared.products[KEY][token]);
     float effects[2];
@@ -87,8 +88,7 @@ INLINE void solve(const Arguments& a, const Shared& shared, Chunk chunk, int mem
       effects[c] = effect * decays[c];
       if (token <= reader + c) decays[c] *= gates.decay;
     }
-    pin(sums[0]), pin(sums[1]);  // or the compiler defers the updates, and spills their operands
-    if (token < chunk.tokens) store_narrowed(to + token * (EFFECT_ROW_BYTES / sizeof(Element)), effects);
+    store_narrowed(to + token * (EFFECT_ROW_BYTES / sizeof(Element)), effects);
   }
 }
 
