@@ -2,6 +2,7 @@
 
 import copy
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,13 +20,12 @@ from warploom.bench import models, quantized
 from warploom.formats.tensor import PackedTensor, packed_of
 
 pytestmark = pytest.mark.usefixtures("graphs")
+with_tool = pytest.mark.skipif(not find_spec("compressed_tensors"), reason="needs compressed-tensors")
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 
 
-def load(name, device="cpu", **options):
-    if name.startswith("ct-"):
-        pytest.importorskip("compressed_tensors")
-    return hf.AutoModelForCausalLM.from_pretrained(CHECKPOINTS / name, dtype=torch.bfloat16, **options).to(device)
+def load(name, device="cpu"):
+    return hf.AutoModelForCausalLM.from_pretrained(CHECKPOINTS / name, dtype=torch.bfloat16).to(device)
 
 
 def dequantized(name, device="cpu"):
@@ -41,6 +41,7 @@ def tokens(device="cpu"):
     return {"input_ids": torch.randint(64, (2, 7), device=device), "use_cache": False}
 
 
+@with_tool
 def test_the_forecast_for_compressed_tensors_comes_true(device, graphs, on_kernels, tmp_path):
     report = wl.optimize(model := load("ct-w4a16-asym", device))
     assert "8 of 8 linear layers will run" in str(report) and "7 of 8 layers are quantised to w4a16" in str(report)
@@ -53,6 +54,7 @@ def test_the_forecast_for_compressed_tensors_comes_true(device, graphs, on_kerne
 
 
 @pytest.mark.parametrize("name", ["ct-mixed", "ct-mxfp4", "ct-fp8-static", "ct-fp8-block"])
+@with_tool
 def test_the_layers_hold_the_checkpoints_values(name):
     layer = (model := load(name)).model.layers[0].self_attn.q_proj
     wl.optimize(model)
@@ -61,8 +63,8 @@ def test_the_layers_hold_the_checkpoints_values(name):
     torch.testing.assert_close({key: model.state_dict()[key] for key in wanted}, wanted, atol=0, rtol=0)
 
 
+@with_tool
 def test_the_layers_of_transformers_own_fp8_kernel(monkeypatch):
-    pytest.importorskip("compressed_tensors")
     monkeypatch.setattr(CompressedTensorsHfQuantizer, "validate_environment", lambda *_, **__: None)  # it wants a GPU
     monkeypatch.setattr(CompressedTensorsHfQuantizer, "use_fp8_kernel", True, raising=False)
     layer = (model := load("ct-fp8-static")).model.layers[0].mlp.up_proj
@@ -71,6 +73,7 @@ def test_the_layers_of_transformers_own_fp8_kernel(monkeypatch):
     assert torch.equal(layer.weight, dequantized("ct-fp8-static").model.layers[0].mlp.up_proj.weight)
 
 
+@with_tool
 def test_a_model_that_has_been_expanded_is_left_and_says_so():
     (model := load("ct-w4a16-asym"))(**tokens())
     report = str(wl.optimize(model))
@@ -78,6 +81,7 @@ def test_a_model_that_has_been_expanded_is_left_and_says_so():
     assert model.config.quantization_config
 
 
+@with_tool
 def test_an_adapter_and_a_hook_are_kept():
     peft = pytest.importorskip("peft")
     options, both = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False), []
@@ -158,3 +162,19 @@ def test_the_forecast_counts_no_layer_with_another_forward():
     assert "1 of 3 linear layers will run" in str(report)
     model(torch.randn(2, 8).half())
     assert "1 of 3 linear layers run" in str(report)
+
+
+def test_gpt_oss_gets_its_checkpoints_values_back_by_either_way_in(tmp_path):
+    model = build("gpt_oss", num_hidden_layers=1)
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.save_pretrained(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    for key in [key for key in stored if key.endswith("_proj")]:
+        experts, columns, rows = stored.pop(key).shape
+        blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        blocks[:, ::2] &= 0xBB  # these have no value above 1.5
+        stored |= {f"{key}_blocks": blocks, f"{key}_scales": torch.randint(115, 125, blocks.shape[:-1]).byte()}
+    save_file({key: each.clone() for key, each in stored.items()}, tmp_path / "model.safetensors", {"format": "pt"})
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=hf.Mxfp4Config(dequantize=True))
+    assert wl.optimize(model, quantize="mxfp4").as_dict()["quantized"] == ["model.layers.0.mlp.experts"]
+    assert_has_the_values_of(str(tmp_path), model)
