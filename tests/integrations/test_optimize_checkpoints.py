@@ -77,7 +77,7 @@ def test_the_layers_of_transformers_own_fp8_kernel(monkeypatch):
 def test_a_model_that_has_been_expanded_is_left_and_says_so():
     (model := load("ct-w4a16-asym"))(**tokens())
     report = str(wl.optimize(model))
-    assert "0 of 8 linear layers will run" in report and "already been expanded to 16 bits" in report
+    assert "0 of 8 linear layers will run" in report and "q_proj is in 16 bits" in report
     assert model.config.quantization_config
 
 

@@ -43,9 +43,8 @@ def _is_altered(module: nn.Module) -> bool:
     """By anyone but its quantiser."""
     forward = vars(module).get("forward")
     home = getattr(forward, "__globals__", {}).get("__name__", "")  # its __module__ is that of what it wraps
-    return bool(
-        getattr(module, "adapter", None) or (forward and not home.startswith("compressed_tensors.quantization."))
-    )
+    replaced = forward and not home.startswith("compressed_tensors.quantization.")
+    return bool(replaced or getattr(module, "adapter", None))  # GPTQModel's own kind of LoRA
 
 
 def _packers(path: str, module: Any, stock: nn.Module | None, importer: Importer) -> Packers:
@@ -55,7 +54,7 @@ def _packers(path: str, module: Any, stock: nn.Module | None, importer: Importer
         raise ValueError(f"{path} is a {kind}; {_REMEDIES.get(importer.method, 'warploom cannot read its values')}")
     tensors = module.state_dict(prefix=f"{path}.")
     if kind != _ROW_SCALED and not all(importer.find(f"{path}.{n}", tensors, shape) for n, shape in shapes.items()):
-        raise ValueError(f"{path} has already been expanded to 16 bits, as by the model's first call")
+        raise ValueError(f"{path} is in 16 bits, to which compressed-tensors expands it on the model's first call")
     if _is_altered(module) or any(type(tensor) is not torch.Tensor or tensor.is_meta for tensor in tensors.values()):
         raise ValueError(f"{path} is offloaded or sharded, or its forward has been replaced")
     if reason := quantized.stock_reason(stock, next(iter(tensors.values())).device):
@@ -89,21 +88,19 @@ def take(model: Any) -> str | None:
     """All of a Transformers model's quantised layers, or else none and why: a mixture could be saved in no format."""
     with torch.device("meta"):
         stock = dict(type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype).named_modules())
-    layers = [(path.replace(".base_layer", ""), each) for path, each in model.named_modules()]  # PEFT wraps them
+    paths = ((path.replace(".base_layer", ""), each) for path, each in model.named_modules())  # PEFT wraps them
+    layers = [(path, module) for path, module in paths if quantized.is_imported(module)]
     try:
         importer = _importer(model)
-        found = [
-            (module, stock.get(path), _packers(path, module, stock.get(path), importer))
-            for path, module in layers
-            if quantized.is_imported(module)
-        ]
+        found = [(path, module, _packers(path, module, stock.get(path), importer)) for path, module in layers]
     except ValueError as error:
         return f"{type(model).__name__} keeps its quantised layers as Transformers loaded them: {error}."
-    for module, plain, packers in found:
+    for path, module, packers in found:
         packed = {name: pack() for name, pack in packers.items()}
-        _become(module, plain)
+        _become(module, stock[path])
         quantized.install(module, packed)
     if compressor := getattr(model.hf_quantizer, "compressor", None):
         compressor.remove_decompression_hook(model)
     model.hf_quantizer.remove_quantization_config(model)  # its state dict is now a 16-bit model's
+    vars(model.config.get_text_config()).pop("quantization_config", None)
     return None

@@ -1,6 +1,7 @@
 """Quantises a model's weights where they are: each becomes a PackedTensor, and its module stays as it was."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,10 +22,7 @@ from warploom.runtime.precision import autocast
 from warploom.torch_private import modules
 from warploom.torch_private.pytree import tree_map_only
 
-_QUANTIZERS = (
-    "gptqmodel.",
-    *(f"transformers.integrations.{each}" for each in ("compressed_tensors", "finegrained_fp8", "mxfp4")),
-)
+_QUANTIZERS = re.compile(r"gptqmodel\.|transformers\.integrations\.(compressed_tensors|finegrained_fp8|mxfp4)")
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -65,9 +63,7 @@ def is_imported(module: nn.Module) -> bool:
     """Whether it is a layer of a quantised checkpoint, as Transformers loads one."""
     if getattr(getattr(module, "quantization_scheme", None), "weights", None):  # compressed-tensors keeps the class
         return True
-    return type(module).__module__.startswith(_QUANTIZERS) and any(
-        map(len, (modules.parameters(module), modules.buffers(module)))
-    )
+    return bool(_QUANTIZERS.match(type(module).__module__) and (modules.parameters(module) or modules.buffers(module)))
 
 
 def own_forward(module: nn.Module) -> str | None:
@@ -133,8 +129,8 @@ def choose(model: nn.Module, scheme: str) -> tuple[dict[str, tuple[nn.Module, st
     """By name, the modules to quantise with their schemes, and why each other is left. It reads no weight."""
     owners = Counter(id(weight) for module in model.modules() for weight in modules.parameters(module).values())
     chosen, skipped, spared = {}, {}, _spared(model)
-    outputs = (each.get_output_embeddings() for each in model.modules() if hasattr(type(each), "get_output_embeddings"))
-    heads = {part for head in outputs if head is not None for part in head.modules()}
+    models: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
+    heads = {part for each in models if (head := each.get_output_embeddings()) is not None for part in head.modules()}
     for path, module in unpacked_layers(model).items():
         own = layer_scheme(scheme, head=module in heads, experts=is_experts(module))
         reason = spared.get(module) or _why_not(module, owners)

@@ -145,10 +145,8 @@ class Report:
         lines += _table("Left", "Why", [(name, row.reason) for name, row in rows if row.reason])
         notes = [] if self._graphs else ["Fusions and attention are listed once the first call has compiled."]
         lines += _table("Not quantised", "Why", list(self._unquantized.items()))
-        for scheme, count in Counter(self._quantized.values()).items():
-            notes.append(
-                f"{count} of {len(self._quantized) + len(self._unquantized)} layers are quantised to {scheme}."
-            )
+        total, schemes = len(self._quantized) + len(self._unquantized), Counter(self._quantized.values())
+        notes += [f"{count} of {total} layers are quantised to {scheme}." for scheme, count in schemes.items()]
         for reason, calls in self._attention.items():
             fate = f"left to PyTorch: {reason}" if reason else "on warploom"
             notes.append(f"{calls} attention call{'s' * (calls != 1)} {fate}.")
