@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from test_engine_quantized import assert_near, by_name, save_fp8
 
 import warploom as wl
-from warploom.engine.sequence import PAGE_TOKENS
+from warploom.engine.layout import PAGE_TOKENS
 from warploom.formats.packed import format_of
 from warploom.models.families import describe
 

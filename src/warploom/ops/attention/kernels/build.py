@@ -23,7 +23,6 @@ MAX_STEPS = 2**30  # that schedules.cuh can count
 MAX_WORKER_BLOCKS = 8
 SECTION_BYTES = 12 << 20  # two sections meet in L2, of which an SM reaches half directly
 COMBINED_ROWS_PER_STEP, MIN_COMBINED_ROWS = 40, 4  # partial rows that a block combines in the time of a step
-MAX_WIDE_MMA = 192  # columns: ptxas fits each instruction in the registers of the launch, which for 512 threads are 128
 PARTIAL_ROW_PADDING = 4  # floats after the accumulators in combine.cuh's PartialRow
 
 
@@ -76,6 +75,8 @@ def _whole_tiles(call: Any, shape: TileShape, target: Target) -> tuple[int, dict
     batch, kv_heads, keys, dim = call.k.shape
     head_bytes = max(keys, 1) * (dim + call.v.shape[3]) * call.k.dtype.itemsize
     min_sections = ceil_div(batch * kv_heads, max(1, SECTION_BYTES // head_bytes))
+    if call.causal:  # a section that is one round long would give a block the same length of tile in every round
+        min_sections = min(min_sections, max(1, round(count_tiles(call, shape) / (2 * target.sms))))
     section_heads = ceil_div(batch * kv_heads, min_sections)
     section = section_heads * gqa_ratio(call) // _packed_heads(call, shape)
     fields = {"section": section, "sections": ceil_div(batch * kv_heads, section_heads)}
@@ -116,15 +117,11 @@ def _sources(call: Any, shape: TileShape) -> dict[str, Any]:
     return maps | {"q": TensorMap(named["q"], pack, SLAB, (1, shape.block_m // pack))}
 
 
-EXTRA: list[str] = []
-
-
 def build(call: Any, shape: TileShape, target: Target, scratch: Scratch, qkv: Record | None = None) -> Launch:
     heads, dim, dtype = call.q.shape[1], call.q.shape[-1], call.q.dtype
     ratio, pack, value_dim = gqa_ratio(call), _packed_heads(call, shape), _tensors(call)[2].shape[-1]
     wide = shape.head.wide
     acc_columns = shape.head.value_slabs * SLAB // 2 if wide else value_dim
-    pv_columns = acc_columns // 2 if wide and acc_columns > MAX_WIDE_MMA else acc_columns
     grid, schedule = _stream_k(call, shape, target, scratch) if shape.split_kv else _whole_tiles(call, shape, target)
     arguments = Record(
         "Arguments",
@@ -154,7 +151,6 @@ def build(call: Any, shape: TileShape, target: Target, scratch: Scratch, qkv: Re
         "VALUE_DIM": value_dim,
         "WIDE": wide,
         "ACC_COLUMNS": acc_columns,
-        "PV_COLUMNS": pv_columns,
         "BLOCK_M": shape.block_m,
         "BLOCK_N": shape.block_n,
         "PACK": pack,
@@ -169,11 +165,10 @@ def build(call: Any, shape: TileShape, target: Target, scratch: Scratch, qkv: Re
     }
     plan = pipeline_of(shape)
     qk = mma_source(dtype, shape.block_n, None if shape.queries_in_registers else False, False, "mma_qk")
-    pv = mma_source(dtype, pv_columns, False if wide else None, True, "mma_pv")
+    pv = mma_source(dtype, acc_columns // (1 + wide), False if wide else None, True, "mma_pv")
     mainloop = f'#include "ops/attention/kernels/{"wide_" * wide}mainloop.cuh"'
     header = "ops/attention/kernels/flash_attention.cuh"
-    new_kv = "" if shape.fused_append else "using NewKv = Absent;"  # or else it is one of the plan's buffers
-    kernel, packed = assemble(
-        "flash_attention", header, constants, arguments, *EXTRA, plan.source(), new_kv, qk, pv, mainloop
-    )
+    optional = {"NewKv": shape.fused_append, "MoreValues": wide}  # of the plan's buffers
+    absent = " ".join(f"using {name} = Absent;" for name, present in optional.items() if not present)
+    kernel, packed = assemble("flash_attention", header, constants, arguments, plan.source(), absent, qk, pv, mainloop)
     return Launch(kernel, packed, grid, plan.threads, plan.shared_bytes, pipeline=plan)

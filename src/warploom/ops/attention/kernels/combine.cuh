@@ -98,8 +98,8 @@ INLINE void store_partial(const A& a, const WorkTile& work, const float (&acc)[A
     if (row + h * PATCH_HALF >= work.rows) continue;
     PartialRow& partial = partial_rows(a, splits, blockIdx.x)[row + h * PATCH_HALF];
     UNROLL for (int i = 0; i < ACC_VALUES / 2; i += 2)
-      if (is_result(first_column, i / 2 * PATCH_COLUMNS, PATCH_COLUMNS, 0))
-        *reinterpret_cast<float2*>(partial.acc + first_column + i / 2 * PATCH_COLUMNS + patch_column()) = {
+      if (const int column = result_column(i / 2 * PATCH_COLUMNS); is_result(first_column, column, PATCH_COLUMNS, 0))
+        *reinterpret_cast<float2*>(partial.acc + first_column + column + patch_column()) = {
             acc[value_index(h, i)], acc[value_index(h, i + 1)]};
     if (first_column + patch_column() == 0) partial.stats = {stats.row_max, stats.sum};
   }

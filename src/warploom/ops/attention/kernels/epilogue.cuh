@@ -4,7 +4,6 @@
 #include "ops/attention/kernels/softmax.cuh"
 
 constexpr int STAGED_BYTES = WARP_ROWS * LINE_BYTES;  // a warp's
-constexpr int ACC_SLABS = count_slabs(ACC_COLUMNS);
 
 INLINE void store_rows(const Arguments& a, const WorkTile& work, const float (&acc)[ACC_VALUES], const Softmax& softmax,
                        int first_row, int first_column, u32 staging) {
@@ -22,7 +21,8 @@ INLINE void store_rows(const Arguments& a, const WorkTile& work, const float (&a
   UNROLL for (int pass = 0; pass < PASSES; pass++)
     targets[pass] = result_row(a, q_tile, first_row + pass * ROWS_AT_ONCE + below) + first_column + vector * VECTOR;
 
-  UNROLL for (int slab = 0; slab < ACC_SLABS; slab++) {
+  UNROLL for (int slab = 0; slab < count_slabs(ACC_COLUMNS); slab++) {
+    const int column = result_column(slab * SLAB);
     __syncwarp();
     UNROLL for (int patch = 0; patch < LINE_VECTORS; patch += 2) {
       const int first = (slab * LINE_VECTORS + patch) * PATCH_VALUES;
@@ -36,8 +36,8 @@ INLINE void store_rows(const Arguments& a, const WorkTile& work, const float (&a
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       const int row = pass * ROWS_AT_ONCE + below;
       const uint4 values = shared_at<uint4>(staging + vector_offset(row, vector));
-      if (first_row + row < q_tile.rows && is_result(first_column, slab * SLAB, SLAB, vector * VECTOR))
-        *reinterpret_cast<uint4*>(targets[pass] + slab * SLAB) = values;
+      if (first_row + row < q_tile.rows && is_result(first_column, column, SLAB, vector * VECTOR))
+        *reinterpret_cast<uint4*>(targets[pass] + column) = values;
     }
   }
 }

@@ -92,7 +92,8 @@ def _prepare(qkv: Record, q: Layout | None, appending: Any, early: bool = False,
     either = q or k
     assert either and v
     counts = [tensor.shape[-2] if tensor else 0 for tensor in (q, k)]
-    per_warp = 1 if shapes.Head.of(either.shape[-1], v.shape[-1]).wide else HEADS_PER_WARP
+    dim, value_dim = either.shape[-1], v.shape[-1]
+    per_warp = [1 if shapes.Head.of(dim, width).wide else HEADS_PER_WARP for width in (dim, value_dim)]
     first_heads = either._replace(shape=either.shape[:-1], strides=either.strides[:-1])
     arguments = Record(
         "Arguments",
@@ -106,12 +107,13 @@ def _prepare(qkv: Record, q: Layout | None, appending: Any, early: bool = False,
     threads = PREPARE_WARPS * LANES
     constants: Constants = {
         "Element": either.dtype,
-        "HEAD_DIM": either.shape[-1],
-        "VALUE_DIM": v.shape[-1],
-        "HEADS_PER_WARP": per_warp,
+        "HEAD_DIM": dim,
+        "VALUE_DIM": value_dim,
+        "HEADS_PER_WARP": per_warp[0],
+        "KV_HEADS_PER_WARP": per_warp[1],
         "EARLY_SCHEDULE": early,
         "THREADS": threads,
     }
     kernel, packed = assemble("prepare_qkv", "ops/attention/kernels/prepare_qkv.cuh", constants, arguments)
-    warps = first_heads.rows * sum(ceil_div(count, per_warp) for count in counts)
+    warps = first_heads.rows * sum(map(ceil_div, counts, per_warp))
     return Launch(kernel, packed, ceil_div(warps, PREPARE_WARPS), threads)

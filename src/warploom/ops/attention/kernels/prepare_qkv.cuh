@@ -1,5 +1,5 @@
 // QK norm, RoPE and KV append in a launch of their own: wl.Rope, wl.append_kv, and both where attention does not
-// fuse them. Each warp takes HEADS_PER_WARP query heads of one token, or as many KV heads.
+// fuse them. Each warp takes HEADS_PER_WARP query heads of one token, or KV_HEADS_PER_WARP KV heads.
 #include "ops/attention/kernels/norm_rope.cuh"
 
 struct Destination {
@@ -34,8 +34,14 @@ template <class A> INLINE Destination find_destination(const A& a, int token) {
   }
 }
 
+// By a warp. It is read only after the head has been summed, and would otherwise then come from memory.
+template <int DIM, class Norm> INLINE void prefetch_weight(const Norm& norm) {
+  if constexpr (Norm::HAS_WEIGHT) prefetch_line(element(norm.weight, norm.weight.data, lane_index() * DIM / LANES));
+}
+
 template <class A> INLINE void prepare(const A& a) {
-  const int query_sets = ceil_div(a.heads, HEADS_PER_WARP), sets = query_sets + ceil_div(a.kv_heads, HEADS_PER_WARP);
+  const int query_sets = ceil_div(a.heads, HEADS_PER_WARP);
+  const int sets = query_sets + ceil_div(a.kv_heads, KV_HEADS_PER_WARP);
   const u32 warp = blockIdx.x * (THREADS / LANES) + warp_index(), token = warp / sets;
   const int set = warp % sets;
   if (!EARLY_SCHEDULE) wait_for_previous_kernel();
@@ -45,6 +51,7 @@ template <class A> INLINE void prepare(const A& a) {
   if (token >= a.tokens) return;
   const Destination destination = find_destination(a, token);
   const Angles angles(a.qkv.rope, destination.position);
+  if constexpr (EARLY_SCHEDULE && NORMALISES<decltype(a.qkv.v_norm)>) prefetch_weight<VALUE_DIM>(a.qkv.v_norm);
   if (EARLY_SCHEDULE) wait_for_previous_kernel();
   if constexpr (PRESENT<decltype(a.qkv.q)>) {
     const int head = set * HEADS_PER_WARP;
@@ -54,9 +61,9 @@ template <class A> INLINE void prepare(const A& a) {
           .template write<QUERY>(a.qkv.q_norm, angles, store_to(a.qkv.q_out, {0, int(token)}, head));
   }
   if constexpr (PRESENT<decltype(a.qkv.k)>) {
-    const int head = (set - query_sets) * HEADS_PER_WARP;
+    const int head = (set - query_sets) * KV_HEADS_PER_WARP;
     if (set >= query_sets)
-      append_keys<HEADS_PER_WARP>(a, token, head, a.kv_heads - head, destination.loc, angles, [](auto...) {});
+      append_keys<KV_HEADS_PER_WARP>(a, token, head, a.kv_heads - head, destination.loc, angles, [](auto...) {});
   }
 }
 

@@ -9,6 +9,10 @@ constexpr int SLABS = count_slabs(HEAD_DIM), VALUE_SLABS = count_slabs(VALUE_DIM
 // In latent attention the scores are q @ K + qv @ V, and a tile's qv lies after its q.
 template <class A> constexpr bool LATENT = PRESENT<decltype(A::qv)>;
 constexpr u32 QV_OFFSET = SLABS * BLOCK_M * LINE_BYTES;
+// The columns in a stage of keys or values. Those of a wide head's values are divided between two buffers.
+template <class B> constexpr int COLUMNS = HEAD_DIM;
+template <> constexpr int COLUMNS<Values> = VALUE_DIM < ACC_COLUMNS ? VALUE_DIM : ACC_COLUMNS;
+template <> constexpr int COLUMNS<MoreValues> = VALUE_DIM - COLUMNS<Values>;
 constexpr int LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, ROWS_AT_ONCE = LANES / LINE_VECTORS;
 constexpr int LEAD_STEPS = 2;  // of memory-bound work, that are left to load when PDL should start the next kernel
 
@@ -46,12 +50,15 @@ template <int COUNT> struct Rows {
     return starts;
   }
 
-  template <int DIM, class Heads> INLINE void copy(u32 tile, const Heads& tensor, const Starts& starts) const {
+  // Rows from `end` on may keep what they held.
+  template <int DIM, class Heads>
+  INLINE void copy(u32 tile, const Heads& tensor, const Starts& starts, int end = COUNT) const {
     const int vector = lane_index() % LINE_VECTORS, below = lane_index() / LINE_VECTORS;
     const u32 top = tile + vector_offset(first + below, vector);
     UNROLL for (int i = 0; i < LANE_ROWS; i++) {
 #pragma unroll Heads::VECTORS ? LANES / ROWS_AT_ONCE : 1
       for (int row = 0; row < min(LANES, PER_WARP - i * LANES); row += ROWS_AT_ONCE) {
+        if (end < COUNT && first + i * LANES + row >= end) return;
         const auto* start = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, starts.of[i], row + below));
         const u32 line = (top ^ (row & ROWS_AT_ONCE) * VECTOR_BYTES) + (i * LANES + row) * LINE_BYTES;  // swizzled
 #pragma unroll Heads::VECTORS || !WIDE ? count_slabs(DIM) : 1
@@ -67,20 +74,9 @@ template <int COUNT> struct Rows {
 
   // A step's keys or values. If bit i of `unmapped` is set, key own(i) gets a NaN.
   template <class B> INLINE void gather(Writer<Producer, B>& writer, const auto& tensor, auto find, u32 unmapped) const {
-    constexpr int DIM = SAME<B, Keys> ? HEAD_DIM : VALUE_DIM;
     const Starts found = starts(find);
-#ifndef X_NO_PREFETCH
-    // Wide rows leave room for so few stages that they had better be on their way to L2 before one is free.
-    if constexpr (WIDE) UNROLL for (const u64 start : found.of)
-#ifdef X_BULK
-      if (start) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "n"(DIM * 2));
-#else
-      if (start) UNROLL for (int column = 0; column < DIM; column += SLAB)
-        prefetch_line(&column_of(tensor, reinterpret_cast<const Element*>(start), column));
-#endif
-#endif
     const auto stage = writer.acquire();
-    copy<DIM>(stage.template offset<B>(), tensor, found);
+    if constexpr (COLUMNS<B>) copy<COLUMNS<B>>(stage.template offset<B>(), tensor, found);
     if (SAME<B, Keys> && decltype(Arguments::batch)::PAGED && __any_sync(ALL_LANES, unmapped)) {
       wait_for_async_copies();
       __syncwarp();
@@ -98,11 +94,17 @@ template <class R> INLINE auto query_writer(const Pipe& pipe) {
   else return Absent{};
 }
 
+template <class B> INLINE auto optional_writer(const Pipe& pipe) {
+  if constexpr (PRESENT<B>) return Writer<Producer, B>(pipe);
+  else return Absent{};
+}
+
 struct Writers {
   const Pipe& pipe;
   decltype(query_writer<Producer>(pipe)) queries = query_writer<Producer>(pipe);
   Writer<Producer, Keys> keys{pipe};
   Writer<Producer, Values> values{pipe};
+  decltype(optional_writer<MoreValues>(pipe)) more_values = optional_writer<MoreValues>(pipe);
 };
 
 template <class A> INLINE void gather_queries(const A& a, auto& writer, const QueryTile& q_tile) {
@@ -116,10 +118,11 @@ template <class A> INLINE void gather_queries(const A& a, auto& writer, const Qu
     });
   };
   const auto starts = starts_in(a.q);
+  const int end = WIDE ? q_tile.rows : BLOCK_M;  // padding reaches no result, and wide rows take long to zero
   const auto stage = writer.acquire();
-  rows.template copy<HEAD_DIM>(stage.template offset<Queries>(), a.q, starts);
+  rows.template copy<HEAD_DIM>(stage.template offset<Queries>(), a.q, starts, end);
   if constexpr (LATENT<A>)
-    rows.template copy<VALUE_DIM>(stage.template offset<Queries>() + QV_OFFSET, a.qv, starts_in(a.qv));
+    rows.template copy<VALUE_DIM>(stage.template offset<Queries>() + QV_OFFSET, a.qv, starts_in(a.qv), end);
   stage.publish_when_copied();
 }
 
@@ -152,12 +155,15 @@ INLINE void load_by_cp_async(const A& a, auto& writers, const QueryTile& q_tile,
     }
     fetch(key + BLOCK_N, more);
     if (A::SPLIT_KV && steps + later < LEAD_STEPS) let_next_kernel_start();
-    const auto gather = [&](auto& writer, const auto& from) {
-      const auto find = [&](int i) { return locs[i].outer < 0 ? nullptr : head_start(from, locs[i], head); };
+    const auto gather = [&](auto& writer, const auto& from, int column = 0) {
+      const auto find = [&](int i) {
+        return locs[i].outer < 0 ? nullptr : &column_of(from, head_start(from, locs[i], head), column);
+      };
       rows.gather(writer, from, find, unmapped);
     };
     gather(writers.keys, a.k);
     gather(writers.values, a.v);
+    if constexpr (PRESENT<decltype(writers.more_values)>) gather(writers.more_values, a.v, COLUMNS<Values>);
   }
 }
 

@@ -14,6 +14,7 @@ SMALLEST_HEAD, LARGEST_HEAD, LARGEST_VALUE, HEAD_STEP = 32, 576, 512, 8
 DECODE_ROWS, TILE_ROWS, TALL_ROWS = 8, 2 * MMA_ROWS, 3 * MMA_ROWS
 WORK_TILE_BYTES, RANGE_BYTES = 48, 8  # of a WorkTile in work_tile.cuh: its header, and the mask of each row
 WORK_STAGES = 4
+WIDE_PIECES = 4  # of a wide head's values: two warpgroups each take a piece of either half
 ROW_UPDATE_BYTES = 12  # of a RowUpdate in wide_mainloop.cuh
 # By the number of slabs in a head: the largest BLOCK_N for which the registers and two stages are enough.
 _BLOCK_N = {1: 128, 2: 128, 3: 96, 4: 64}
@@ -31,7 +32,7 @@ class Head(NamedTuple):
     @classmethod
     def of(cls, dim: int, value_dim: int, latent: bool = False) -> "Head":
         head = cls(ceil_div(dim, SLAB), ceil_div(value_dim, SLAB), latent)
-        return head._replace(value_slabs=round_up(head.value_slabs, 2)) if head.wide else head
+        return head._replace(value_slabs=round_up(head.value_slabs, WIDE_PIECES)) if head.wide else head
 
     @property
     def slabs(self) -> int:
@@ -61,7 +62,8 @@ class TileShape(NamedTuple):
 
     @property
     def queries_in_registers(self) -> bool:
-        return self.head.slabs <= 2 and self.block_m < TALL_ROWS and not self.head.wide
+        few = self.head.slabs <= 2 or (self.head[:2] == (3, 2) and not self.cp_async)
+        return few and self.block_m < TALL_ROWS and not self.head.wide
 
 
 def split_shape(head: Head, rows: int, *, fused_append: bool = False) -> TileShape:
@@ -131,8 +133,13 @@ def _pipeline(name: str, shape: TileShape, work: Buffer, queries: Buffer, keys: 
 def _wide_pipeline(
     name: str, shape: TileShape, work: Buffer, queries: Buffer, keys: Buffer, values: Buffer
 ) -> Pipeline:
-    """The queries take a third of shared memory. The rest holds two steps' latents, or one step's keys and values."""
-    consumer, scorer = Role("Consumer", 2 * GROUP_WARPS, registers=168), Role("Scorer", GROUP_WARPS, registers=104)
+    """The queries take a third of shared memory. The rest holds two steps' latents, or one step's keys and values.
+
+    With so few stages, the values come and go in halves. A buffer that is first read alone has barriers of its own.
+    """
+    halves = [Buffer(half, values.nbytes // 2) for half in ("Values", "MoreValues")]
+    scored = [keys, *halves] if shape.head.latent else [keys]
+    consumer, scorer = Role("Consumer", 2 * GROUP_WARPS, registers=176), Role("Scorer", GROUP_WARPS, registers=88)
     producer = Role("Producer", 2, registers=72)
     scheduler = Role("Scheduler", registers=producer.registers, beside=producer)
     probs = (
@@ -149,11 +156,12 @@ def _wide_pipeline(
             producer.writes(queries),
             Steps(
                 producer.writes(keys),
-                producer.writes(values),
-                scorer.reads(queries, keys, *[values] * shape.head.latent),
+                *map(producer.writes, halves),
+                *map(scorer.reads, scored),
+                scorer.reads(queries, *scored),
                 scorer.writes(*probs),
-                consumer.reads(values),  # on its own first, so that it does not share the probabilities' barriers
-                consumer.reads(values, *probs),
+                *map(consumer.reads, halves),
+                consumer.reads(*halves, *probs),
             ),
             consumer.reads(work),
         ),

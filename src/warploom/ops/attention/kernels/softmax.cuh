@@ -150,9 +150,13 @@ INLINE float finalise_row(const A& a, const QueryTile& q_tile, int row, Range vi
   return visible.first < visible.end ? not_a_number() : 0;  // it has keys only if all its scores overflowed downwards
 }
 
-// Whether column `at` of a run of a warpgroup's accumulators is one of V's, which is mostly known when compiling.
+// With a wide head, a warpgroup accumulates a piece of each half of the values. This gives the first group's columns.
+constexpr int PIECE_COLUMNS = WIDE ? ACC_COLUMNS / 2 : 0;
+constexpr int result_column(int accumulated) { return accumulated + (accumulated >= PIECE_COLUMNS) * PIECE_COLUMNS; }
+
+// Whether column `at` of a run of those, moved to the group's first column, is one of V's. That is mostly a constant.
 INLINE bool is_result(int first_column, int run, int run_columns, int at) {
-  return (WIDE ? ACC_COLUMNS : 0) + run + run_columns <= VALUE_DIM || first_column + run + at < VALUE_DIM;
+  return PIECE_COLUMNS + run + run_columns <= VALUE_DIM || first_column + run + at < VALUE_DIM;
 }
 
 INLINE Element* result_row(const Arguments& a, const QueryTile& q_tile, int row) {

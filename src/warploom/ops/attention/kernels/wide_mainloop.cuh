@@ -8,45 +8,36 @@ struct RowUpdate {
   float correction;
   RowStats total;  // in a work tile's last step
 };
-static_assert(BLOCK_M * sizeof(RowUpdate) <= RowUpdates::BYTES && BLOCK_N == SLAB);
+static_assert(BLOCK_M * sizeof(RowUpdate) <= RowUpdates::BYTES && BLOCK_M == SLAB && BLOCK_N == SLAB);
+static_assert(Queries::STAGES == 1 && Probs::STAGES == 1);
 
 INLINE int first_row_of_warp() { return warp_index() % GROUP_WARPS * WARP_ROWS; }
 
-template <int DIM> INLINE void issue_scores(float (&scores)[SCORES], u32 query_tile, u32 key_tile, bool accumulate) {
-  const u64 q = slab_descriptor(query_tile), k = slab_descriptor(key_tile);
-  UNROLL for (int i = 0; i < count_mmas(DIM); i++)
-    mma_qk(scores, advance(q, depth_offset(i, BLOCK_M)), advance(k, depth_offset(i, BLOCK_N)), accumulate || i);
-}
+// Descriptors that the compiler knows to be the same in every lane cost no instructions between the wgmmas.
+template <class B> INLINE u32 uniform_offset(const auto& stage) { return uniform(stage.template offset<B>()); }
 
-// With LATENT, it reads the values as more columns of the keys.
-template <class A> class ScorerLoop {
+// It multiplies the queries by the buffers `Scored`, end to end: the keys, and in latent attention the values.
+template <class... Scored> class ScorerLoop : Reader<Scorer, Scored>... {
   Reader<Scorer, WorkTiles> work_tiles;
   Reader<Scorer, Queries> queries;
-  Reader<Scorer, Keys> keys;
   Writer<Scorer, Probs> probs;
   const Scaling scaling;
   const int first_row = first_row_of_warp(), row = first_row + patch_row();
   float scores[SCORES] = {};
 
-  INLINE void multiply(u32 query_tile, auto& values) {
-    const auto k_stage = keys.wait();
-    const auto run = [&](auto issue_rest) {
-      fence_async_proxy();
-      mma_begin();
-      issue_scores<HEAD_DIM>(scores, query_tile, k_stage.template offset<Keys>(), false);
-      issue_rest();
-      mma_commit();
-      mma_wait<0>();
-      pin(scores);
-      keys.release_after_mma(k_stage);
-    };
-    if constexpr (LATENT<A>) {
-      const auto v_stage = values.wait();
-      run([&] { issue_scores<VALUE_DIM>(scores, query_tile + QV_OFFSET, v_stage.template offset<Values>(), true); });
-      values.release_after_mma(v_stage);
-    } else {
-      run([] {});
-    }
+  // Starts on each buffer as soon as it is full, and releases them all at the end.
+  template <class B, class... Rest> INLINE void multiply(u32 query_tile, auto release_earlier) {
+    Reader<Scorer, B>& reader = *this;
+    const auto stage = reader.wait();
+    const u64 q = slab_descriptor(query_tile), k = slab_descriptor(uniform_offset<B>(stage));
+    fence_async_proxy();
+    mma_begin();
+    UNROLL for (int i = 0; i < count_mmas(COLUMNS<B>); i++)
+      mma_qk(scores, advance(q, depth_offset(i, BLOCK_M)), advance(k, depth_offset(i, BLOCK_N)), !SAME<B, Keys> || i);
+    mma_commit();
+    const auto release = [&] { release_earlier(), reader.release_after_mma(stage); };
+    if constexpr (sizeof...(Rest)) multiply<Rest...>(query_tile + B::BYTES, release);
+    else mma_wait<0>(), pin(scores), release();
   }
 
   INLINE void hand_on(const Softmax& softmax, bool last) {
@@ -66,11 +57,10 @@ template <class A> class ScorerLoop {
   }
 
  public:
-  INLINE ScorerLoop(const A& a, const Pipe& pipe)
-      : work_tiles(pipe), queries(pipe), keys(pipe), probs(pipe), scaling(a) {}
+  INLINE ScorerLoop(const Arguments& a, const Pipe& pipe)
+      : Reader<Scorer, Scored>(pipe)..., work_tiles(pipe), queries(pipe), probs(pipe), scaling(a) {}
 
-  // `values` is their Reader, if it reads them.
-  INLINE void run(auto values) {
+  INLINE void run() {
     ROLLED for (;;) {
       const auto stage = work_tiles.wait();
       const WorkTile& work = *stage.template data<WorkTiles, WorkTile>();
@@ -81,7 +71,7 @@ template <class A> class ScorerLoop {
       const auto q_stage = queries.wait();
       Softmax softmax;
       ROLLED for (; steps--; key += BLOCK_N) {
-        multiply(q_stage.template offset<Queries>(), values);
+        multiply<Scored...>(Queries::OFFSET, [] {});
         softmax.exponentiate(scores, scaling, mask, key);
         hand_on(softmax, !steps);
       }
@@ -92,80 +82,92 @@ template <class A> class ScorerLoop {
 
 template <class A> class ValueLoop {
   static constexpr int FIRST_GROUP_BARRIER = 2;  // after the combine's
+  using Piece = float[PIECE_COLUMNS / 2];
   const A& a;
   Reader<Consumer, WorkTiles> work_tiles;
   Reader<Consumer, Values> values;
+  Reader<Consumer, MoreValues> more_values;
   Reader<Consumer, Probs> probs;
   const int group = Consumer::warp() / GROUP_WARPS, first_row = first_row_of_warp();
   float acc[ACC_VALUES];
 
   INLINE int row() const { return first_row + fresh_lane_index() / ROW_LANES; }  // the first of two
-
-  INLINE void multiply(u32 prob_tile, u32 value_tile, const RowUpdate* updates) {
-    Softmax softmax;
-    UNROLL for (int h = 0; h < HALVES; h++) softmax.correction[h] = updates[row() + h * PATCH_HALF].correction;
-    softmax.rescale(acc);
-    const u64 p = slab_descriptor(prob_tile), v = slab_descriptor(value_tile);
-    fence_async_proxy();
-    pin(acc);
-    mma_begin();
-    UNROLL for (int k = 0; k < BLOCK_N / MMA_DEPTH; k++) UNROLL for (int at = 0; at < ACC_COLUMNS; at += PV_COLUMNS) {
-      auto& sums = reinterpret_cast<float(&)[PV_COLUMNS / 2]>(acc[at / 2]);
-      const u32 values_at = at / SLAB * SQUARE_BYTES + k * MMA_DEPTH_BYTES<true>;
-      mma_pv(sums, advance(p, k * MMA_DEPTH_BYTES<false>), advance(v, values_at), 1);
-    }
-    mma_commit();
-    mma_wait<0>();
-    pin(acc);
+  INLINE const RowUpdate& update(int half) const {
+    return (&shared_at<RowUpdate>(RowUpdates::OFFSET))[row() + half * PATCH_HALF];
+  }
+  template <class B> INLINE u32 own_piece(const auto& stage) const {
+    return uniform_offset<B>(stage) + group * B::BYTES / 2;
   }
 
-  // Shared memory is full, so the results leave through the warpgroup's half of the last values.
-  INLINE void finish(const WorkTile& work, u32 value_tile, const RowUpdate* updates) {
+  // In pieces also because ptxas fits each instruction into the registers of the launch, which are 128.
+  INLINE void issue(Piece& sums, u32 value_tile) {
+    const u64 p = slab_descriptor(Probs::OFFSET), v = slab_descriptor(value_tile);
+    UNROLL for (int k = 0; k < BLOCK_N / MMA_DEPTH; k++)
+      mma_pv(sums, advance(p, k * MMA_DEPTH_BYTES<false>), advance(v, k * MMA_DEPTH_BYTES<true>), 1);
+    mma_commit();
+  }
+
+  // Shared memory is full, so the results leave through the warpgroup's piece of the last values.
+  INLINE void finish(const WorkTile& work, u32 value_tile) {
     Softmax softmax;
     UNROLL for (int h = 0; h < HALVES; h++) {
-      softmax.rows[h] = updates[row() + h * PATCH_HALF].total;
+      softmax.rows[h] = update(h).total;
       if (patch_column()) softmax.rows[h].sum = 0;  // a row's lanes add theirs up
     }
     if (!A::SPLIT_KV || uniform(work.splits.count) == 1) {
       sync_warps<GROUP_WARPS>(FIRST_GROUP_BARRIER + group);
-      store_rows(a, work, acc, softmax, first_row, group * ACC_COLUMNS, value_tile + first_row * LINE_BYTES);
+      store_rows(a, work, acc, softmax, first_row, group * PIECE_COLUMNS, value_tile + first_row * LINE_BYTES);
     } else if constexpr (A::SPLIT_KV) {
-      store_partial(a, work, acc, softmax, row(), group * ACC_COLUMNS);
+      store_partial(a, work, acc, softmax, row(), group * PIECE_COLUMNS);
+    }
+  }
+
+  INLINE void run_tile(const WorkTile& work, int steps) {
+    auto& pieces = reinterpret_cast<Piece(&)[2]>(acc);
+    UNROLL for (int i = 0; i < ACC_VALUES; i++) acc[i] = 0;
+    ROLLED for (;;) {
+      const auto first = values.wait();
+      const auto second = more_values.wait();
+      const u32 tiles[] = {own_piece<Values>(first), own_piece<MoreValues>(second)};
+      fence_async_proxy();
+      const auto stage = probs.wait();
+      Softmax softmax;
+      UNROLL for (int h = 0; h < HALVES; h++) softmax.correction[h] = update(h).correction;
+      softmax.rescale(acc);
+      pin(acc);
+      mma_begin();
+      issue(pieces[0], tiles[0]), issue(pieces[1], tiles[1]);
+      mma_wait<1>();
+      values.release_after_mma(first);
+      mma_wait<0>();
+      pin(acc);
+      const auto release = [&] { more_values.release(second), probs.release(stage); };
+      if (!--steps) return finish(work, tiles[1]), release();
+      release();
     }
   }
 
  public:
-  INLINE ValueLoop(const A& a, const Pipe& pipe) : a(a), work_tiles(pipe), values(pipe), probs(pipe) {}
+  INLINE ValueLoop(const A& a, const Pipe& pipe)
+      : a(a), work_tiles(pipe), values(pipe), more_values(pipe), probs(pipe) {}
 
   INLINE void run() {
     ROLLED for (;;) {
       const auto stage = work_tiles.wait();
       const WorkTile& work = *stage.template data<WorkTiles, WorkTile>();
-      int steps = uniform(work.steps);
+      const int steps = uniform(work.steps);
       if (!steps) return;
       if constexpr (A::SPLIT_KV)
         if (threadIdx.x == 0 && work.splits.count > 1) SplitCounter(a, work.splits).open();
       __syncwarp();
-      UNROLL for (int i = 0; i < ACC_VALUES; i++) acc[i] = 0;
-      typename decltype(values)::Stage v_stage;
-      typename decltype(probs)::Stage p_stage;
-      const auto value_tile = [&] { return v_stage.template offset<Values>() + group * ACC_SLABS * SQUARE_BYTES; };
-      const auto updates = [&] { return p_stage.template data<RowUpdates, RowUpdate>(); };
-      const auto release = [&] { values.release(v_stage), probs.release(p_stage); };
-      ROLLED for (;; release()) {
-        v_stage = values.wait(), p_stage = probs.wait();
-        multiply(p_stage.template offset<Probs>(), value_tile(), updates());
-        if (!--steps) break;
-      }
-      finish(work, value_tile(), updates());
-      release();
+      run_tile(work, steps);
       work_tiles.release(stage);
     }
   }
 };
 
-template <class A, class R = Scorer> INLINE void run_consumers(const A& a, const Pipe& pipe) {
+template <class A, class K = Keys> INLINE void run_consumers(const A& a, const Pipe& pipe) {
   if (Consumer::is_mine()) Consumer::run([&] { ValueLoop(a, pipe).run(); });
-  else if constexpr (LATENT<A>) R::run([&] { ScorerLoop(a, pipe).run(Reader<R, Values>(pipe)); });
-  else R::run([&] { ScorerLoop(a, pipe).run(Absent{}); });
+  else if constexpr (LATENT<A>) Scorer::run([&] { ScorerLoop<K, Values, MoreValues>(a, pipe).run(); });
+  else Scorer::run([&] { ScorerLoop<K>(a, pipe).run(); });
 }
