@@ -5,6 +5,7 @@ prefix; by folder and as a module; quantised and sharded.
 import contextlib
 import copy
 import itertools
+import json
 
 import pytest
 import torch
@@ -205,3 +206,9 @@ def test_a_multimodal_checkpoints_unused_weights_are_passed_over(prefix, tmp_pat
     }
     save_file({prefix + name: values for name, values in text.items()} | unused, tmp_path / "model.safetensors")
     torch.testing.assert_close(loaded(tmp_path).weights, loaded(model).weights, atol=0, rtol=0)
+
+
+def test_ministral_as_it_is_published(tmp_path):
+    published = config_of("ministral").to_dict() | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    assert [layer.mixer.window for layer in Checkpoint(str(tmp_path)).spec.layers] == [24, None]

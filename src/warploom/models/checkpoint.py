@@ -14,7 +14,7 @@ import transformers
 from warploom.formats.chunks import check_finite
 from warploom.formats.format import Shape
 from warploom.formats.packed import Weight
-from warploom.models.families import FAMILIES, architectures, describe
+from warploom.models.families import architectures, describe
 from warploom.models.files import Stored, headers
 from warploom.models.importers import Quantized, find_importer
 from warploom.models.spec import Param, unsupported
@@ -45,7 +45,7 @@ class Checkpoint:
         self.name, self.revision, self.device, self._dtype = name, revision, device or checked_device(), dtype
         self.config = config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         self.spec, self.importer = describe(config), find_importer(config, name, revision)
-        if config.architectures and FAMILIES[config.model_type].architecture not in config.architectures:
+        if config.architectures and set(config.architectures).isdisjoint(architectures()):
             raise unsupported(config.architectures[0], architectures())
         self._embedding, self._head = self.spec.embedding.name, self.spec.head.weight
 

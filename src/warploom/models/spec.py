@@ -233,6 +233,8 @@ class ModelSpec(Node):
     def bind(self, weights: Weights, sites: Sequence[Site]) -> tuple[Embed, list[Residual]]:
         """All that comes before the last norm."""
         table, scale = weights[self.embedding.name], self.embedding_scale
+        if scale is not None:  # rounded, as it was in Gemma's training
+            scale = torch.tensor(scale, dtype=table.dtype, device="cpu").item()
 
         def embed(tokens: Tensor, out: Tensor) -> Tensor:
             torch.index_select(table, 0, tokens, out=out)
