@@ -11,6 +11,7 @@ from warploom.models.layers import Attention, Mlp
 from warploom.models.shard import Columns, Fused, KvHeads, QueryHeads, Vocabulary
 from warploom.models.spec import Ffn, LayerSpec, Linear, Mixer, ModelSpec, Param, RmsNorm, RopeSpec, unsupported
 from warploom.ops.sample.choice import MAX_VOCABULARY
+from warploom.runtime.checks import check_number
 
 # Those of a configuration that `decoder`, `attention`, `windows` and `mlp` read.
 FIELDS = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "tie_word_embeddings", "hidden_act"}
@@ -63,10 +64,12 @@ def rope(config: Any, layer_type: str | None = None, *, partial: bool = False, i
     """layer_type: where each has parameters of its own. partial: whether the family obeys `partial_rotary_factor`."""
     if layer_type and (kind := config.rope_parameters.get("rope_type", "default")) != "default":
         raise unsupported(f"rope_type {kind!r} outside a layer type, which Transformers ignores: put it under {FULL}")
-    given = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    given = (config.rope_parameters[layer_type] or {}) if layer_type else config.rope_parameters
     kind, fraction = one_of("rope_type", given.get("rope_type"), _ROPE_TYPES), given.get("partial_rotary_factor") or 1
     if fraction != 1 and not partial and kind != "proportional":  # whose frequencies are zero for the rest
         raise unsupported(f"partial_rotary_factor {fraction}")
+
+    check_number("rope_theta", given.get("rope_theta"))
 
     def parameters(**length: int) -> tuple[tuple[float, ...], float]:
         dim = int(_head_dim(config) * fraction)
