@@ -199,7 +199,7 @@ def test_norms(width):
     wide = empty(width, dtype=torch.float32)
     norms = wl.Norm.rms(half(width), 1e-5), wl.Norm.layer(half(width), half(width), 1e-5), wl.Norm.layer(wide, wide, 0)
     assert_clean(lambda: [norm(half(M, width)) for norm in norms])
-    assert_clean(lambda: add_norm(half(M, width), half(M, width), norms[0], wide[:1] if width > 4096 else None))
+    assert_clean(lambda: add_norm(half(M, width), half(M, width), norms[0], wide[:1], norms[0]))
 
 
 @pytest.mark.parametrize("case", ATTENTION)

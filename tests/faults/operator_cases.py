@@ -45,8 +45,7 @@ def norm(device):
 
 def added_norm(device):
     def function(x, gain, total):
-        add_norm(total := total.clone(), x, wl.Norm.rms(gain, 1e-5))
-        return total
+        return add_norm(total.clone(), x, wl.Norm.rms(gain, 1e-5), None, wl.Norm.rms(gain, 1e-5))
 
     return Case(function, (*norm(device).given, fenced(300, 4096, device=device)))
 

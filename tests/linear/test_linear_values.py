@@ -107,14 +107,17 @@ def test_norm_widths_and_views(make, shape):
 
 
 @pytest.mark.parametrize(("shape", "scale"), [((700, 3840), None), ((5, 3, 77), 0.7), ((2, 20008), 0.7)])
-def test_a_norm_is_added_in_place(make, shape, scale):
-    x, gain, total = make(*shape, pad=8), make(shape[-1]), make(*shape)
-    stock, exact = (
-        (total.to(dtype) + stock_norm(x, "rms", gain, None, 1e-6, 1.0, dtype)) * (scale or 1)
-        for dtype in (BF, torch.float64)
-    )
-    add_norm(total, x, wl.Norm.rms(gain, 1e-6, offset=1.0), scale and torch.tensor([scale], device=x.device))
-    assert_accurate(total, stock, exact)
+@pytest.mark.parametrize("normed", [False, True])
+def test_a_norm_is_added_in_place(make, shape, scale, normed):
+    x, total, gain, next_gain = make(*shape, pad=8), make(*shape), make(shape[-1]), make(shape[-1])
+    dtypes, factor = (BF, torch.float64), scale and torch.tensor([scale], device=x.device)
+    sums = [(total.to(dtype) + stock_norm(x, "rms", gain, None, 1e-6, 1.0, dtype)) * (scale or 1) for dtype in dtypes]
+    norms = wl.Norm.rms(gain, 1e-6, offset=1.0), wl.Norm.rms(next_gain, 0.5, offset=2.0) if normed else None
+    got = add_norm(total, x, norms[0], factor, norms[1])
+    assert_accurate(total, *sums)
+    if normed:
+        assert_accurate(got, *(stock_norm(total, "rms", next_gain, None, 0.5, 2.0, dtype) for dtype in dtypes))
+    assert (got is not total) == normed
 
 
 def test_gemma_adds_its_one_in_fp32(device):

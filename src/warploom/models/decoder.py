@@ -1,7 +1,6 @@
 """A loaded model's forward pass, whole or on one of several ranks."""
 
 import weakref
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from warploom.models.loader import Model
 from warploom.models.shard import Shard, Vocabulary
 from warploom.models.spec import Site, projection
 from warploom.models.state import Batch
+from warploom.ops.norm.api import add_norm
 
 
 def _soft_cap(logits: Tensor, cap: float) -> Tensor:
@@ -19,7 +19,9 @@ def _soft_cap(logits: Tensor, cap: float) -> Tensor:
 
 
 class Decoder:
-    """Each sublayer's first GEMM applies its norm, and its last adds the residual."""
+    """Each sublayer's first GEMM applies its norm, and its last adds the residual. With post-norms, one kernel
+    between two sublayers does all of that instead.
+    """
 
     def __init__(self, model: Model, positions: int) -> None:
         spec, weights, self.shard = model
@@ -33,15 +35,20 @@ class Decoder:
         this = weakref.proxy(self)  # a cycle would hold the weights until the next collection
         sites = [Site(index, tables[rope], self.shard, lambda x: this.reduce(x)) for index, rope in enumerate(ropes)]
         self.embed, self.steps = spec.bind(weights, sites)
+        self.next_norms = [*(step.norm for step in self.steps[1:]), None]
 
     def reduce(self, partial: Tensor) -> Tensor:
         return partial
 
     def __call__(self, batch: Batch, hidden: Tensor) -> None:
         """Leaves the last layer's result in `hidden` [tokens, width], for the head."""
-        self.embed(batch.tokens, hidden)
-        for step in self.steps:
-            step(hidden, batch)
+        x = self.embed(batch.tokens, hidden)
+        for index, (step, next_norm) in enumerate(zip(self.steps, self.next_norms, strict=True)):
+            if step.post_norm:
+                x = step.sublayer(x, batch, None if index else step.norm, None, torch.empty_like(hidden))
+                x = add_norm(hidden, x if step.whole else self.reduce(x), step.post_norm, step.scale, next_norm)
+            else:
+                step.sublayer(hidden, batch, step.norm, hidden, hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
@@ -66,9 +73,8 @@ class ShardedDecoder(Decoder):
             return super().__call__(batch, hidden)
         x: Any = self.embed(batch.tokens, hidden)
         residual, out = hidden, torch.empty_like(hidden)  # they alternate, and each layer ends in `hidden`
-        first_norm, *next_norms = (step.norm for step in self.steps)
-        for index, (step, next_norm) in enumerate(zip_longest(self.steps, next_norms)):
-            x = step.sublayer(x, batch, None if index else first_norm, None, out)
+        for index, (step, next_norm) in enumerate(zip(self.steps, self.next_norms, strict=True)):
+            x = step.sublayer(x, batch, None if index else step.norm, None, out)
             if self.comm:
                 x = self.comm.all_reduce(x, residual=residual, norm=next_norm).normed
             residual, out = out, residual

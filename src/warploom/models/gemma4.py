@@ -20,7 +20,6 @@ from warploom.models.spec import (
     Residual,
     RmsNorm,
     Site,
-    Sublayer,
     Weights,
     projection,
 )
@@ -41,8 +40,8 @@ class Mixture(Moe):
         yield from super().contents()
         yield from (Param(_GAIN, (self.router.inputs,)), Param(_EXPERT_SCALES, (self.experts.size,)))
 
-    def beside(self, mlp: Sublayer, weights: Weights, site: Site) -> Sublayer:
-        """The two, each summed over the ranks."""
+    def beside(self, mlp: Residual, weights: Weights, site: Site) -> Residual:
+        """The two as one sublayer, in which each has its own norms and is summed over the ranks."""
         before, after_mlp, after = (norm.bind(weights) for norm in self.norms)
         gate_up, down, scales = weights["experts.gate_up_proj"], weights["experts.down_proj"], weights[_EXPERT_SCALES]
         router = projection(weights, self.router, norm=Norm.rms(weights[_GAIN], before.eps))
@@ -50,15 +49,12 @@ class Mixture(Moe):
         local_ids = torch.tensor([own.index(n) if n in own else -1 for n in range(count)], device=scales.device)
 
         def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
-            ids, shares = route(
-                router(x, out=x.new_empty(len(x), count, dtype=exact_dtype(x.dtype))), self.router.top_k
-            )
+            ids, shares = route(router(x, out_dtype=exact_dtype(x.dtype)), self.router.top_k)
             mixed = moe(before(x), gate_up, down, local_ids[ids], shares * scales[ids], activation=self.gate.activation)
-            total = after_mlp(site.reduce(mlp(x, batch, norm, None, out)))
-            add_norm(total, site.reduce(mixed), after)
-            return total
+            total = after_mlp(site.reduce(mlp.sublayer(x, batch, mlp.norm, None, out)))
+            return add_norm(total, site.reduce(mixed), after)
 
-        return run
+        return Residual(None, run, mlp.post_norm, whole=True)
 
 
 def _times(h: Tensor, factor: Tensor) -> Tensor:
@@ -81,7 +77,7 @@ class LayerInput(Node):
         def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
             return output(gate(x, operands=(take(),)), out=out)
 
-        return Residual(None, run, self.post_norm.bind(weights))
+        return Residual(None, run, self.post_norm.bind(weights), whole=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +92,7 @@ class Gemma4Layer(LayerSpec):
     def bind(self, weights: Weights, site: Site) -> list[Residual]:
         mixer, ffn = super().bind(weights, site)
         if self.mixture:
-            ffn = ffn._replace(sublayer=self.mixture.beside(ffn.sublayer, weights, site), reduce=None)
+            ffn = self.mixture.beside(ffn, weights, site)
         *steps, last = mixer, ffn, *([self.input.bind(weights, site.inputs.pop)] if self.input else [])
         return [*steps, last._replace(scale=weights[_SCALE])]
 
@@ -120,8 +116,7 @@ class LayerInputs(Node):
 
         def run(tokens: Tensor, embedded: Tensor) -> Tensor:
             inputs = table.index_select(0, tokens).mul_(width**0.5).view(len(tokens), -1, width)
-            add_norm(inputs, project(embedded).view_as(inputs), norm, scale)
-            return inputs
+            return add_norm(inputs, project(embedded).view_as(inputs), norm, scale)
 
         return run
 

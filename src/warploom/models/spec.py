@@ -12,7 +12,7 @@ from warploom.models.siblings import together
 from warploom.models.state import Batch, StateSpec
 from warploom.models.weights import blocks
 from warploom.ops.attention.rope import Rope
-from warploom.ops.norm.api import Norm, add_norm
+from warploom.ops.norm.api import Norm
 
 Weights = Mapping[str, Any]  # tensors by name, of which the matrices may be packed, and fused ones are tuples
 
@@ -153,20 +153,13 @@ class Site(NamedTuple):
 
 
 class Residual(NamedTuple):
-    """hidden += post_norm(sublayer(norm(hidden))). Without a post-norm, the sublayer's last GEMM does the adding."""
+    """hidden += post_norm(sublayer(norm(hidden))). Either every one of a model's has a post-norm, or none has."""
 
     norm: Norm | None
     sublayer: Sublayer
     post_norm: Norm | None = None
-    reduce: Reduce | None = None  # if ranks have only parts of what the post-norm takes
-    scale: Tensor | None = None  # of the sum, after a post-norm
-
-    def __call__(self, hidden: Tensor, batch: Batch) -> None:
-        if self.post_norm is None:
-            self.sublayer(hidden, batch, self.norm, hidden, hidden)
-        else:
-            x = self.sublayer(hidden, batch, self.norm, None, torch.empty_like(hidden))
-            add_norm(hidden, self.reduce(x) if self.reduce else x, self.post_norm, self.scale)
+    whole: bool = False  # every rank has all of the sublayer's result, and not a part of the sum
+    scale: Tensor | None = None  # of the new hidden state
 
 
 Embed = Callable[[Tensor, Tensor], Tensor]  # (tokens, out): returns `out`
@@ -203,7 +196,7 @@ class LayerSpec(Node):
         mixer, ffn = self.mixer.bind(self.mixer.own(weights), site), self.ffn.bind(self.ffn.own(weights), site.shard)
         halves = (self.mixer_norm, mixer, self.mixer_post_norm), (self.ffn_norm, ffn, self.ffn_post_norm)
         return [
-            Residual(before.bind(weights) if before else None, run, after.bind(weights) if after else None, site.reduce)
+            Residual(before.bind(weights) if before else None, run, after.bind(weights) if after else None)
             for before, run, after in halves
         ]
 

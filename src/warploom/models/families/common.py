@@ -68,7 +68,6 @@ def rope(config: Any, layer_type: str | None = None, *, partial: bool = False, i
     kind, fraction = one_of("rope_type", given.get("rope_type"), _ROPE_TYPES), given.get("partial_rotary_factor") or 1
     if fraction != 1 and not partial and kind != "proportional":  # whose frequencies are zero for the rest
         raise unsupported(f"partial_rotary_factor {fraction}")
-
     check_number("rope_theta", given.get("rope_theta"))
 
     def parameters(**length: int) -> tuple[tuple[float, ...], float]:

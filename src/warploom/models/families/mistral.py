@@ -5,6 +5,7 @@ from warploom.models.families.common import FIELDS, FULL, SLIDING, attention, de
 from warploom.models.families.mixtures import MOE_FIELDS, mixtral_ffn
 from warploom.models.families.registry import family, multimodal
 from warploom.models.spec import ModelSpec
+from warploom.runtime.checks import check_number
 
 
 @family("mistral", "MistralForCausalLM", FIELDS)
@@ -19,11 +20,9 @@ def ministral(config: Any) -> ModelSpec:
 
 @family("ministral3", "Ministral3ForCausalLM", FIELDS)
 def ministral3(config: Any) -> ModelSpec:
-    layers, given = (
-        [(attention(config, window), mlp(config)) for window in windows(config, SLIDING)],
-        config.rope_parameters,
-    )
-    query_scale = float(given["llama_4_scaling_beta"]), int(given["original_max_position_embeddings"])
+    layers = [(attention(config, window), mlp(config)) for window in windows(config, SLIDING)]
+    check_number("llama_4_scaling_beta", beta := config.rope_parameters.get("llama_4_scaling_beta"))
+    query_scale = beta, config.rope_parameters["original_max_position_embeddings"]
     return decoder(config, layers, ropes=[replace(rope(config), query_scale=query_scale)] * len(layers))
 
 

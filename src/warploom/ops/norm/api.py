@@ -99,17 +99,26 @@ class NormCall(Call):
         return Plan((plan_norm(layouts.x, norm_layout(layouts.norm), self.result_layout()),))
 
 
-def add_norm(total: torch.Tensor, x: torch.Tensor, norm: Norm, scale: torch.Tensor | None = None) -> None:
-    """total = (total + norm(x)) * scale, for a contiguous `total` and a scale of one element."""
-    dispatch(_AddNormCall(total, x, norm, scale))
+def add_norm(
+    total: torch.Tensor, x: torch.Tensor, norm: Norm, scale: torch.Tensor | None = None, next_norm: Norm | None = None
+) -> torch.Tensor:
+    """total = (total + norm(x)) * scale, for a contiguous `total` and a scale of one element.
+
+    Returns `total`, or what the RMSNorm `next_norm` makes of it.
+    """
+    normed = None if next_norm is None else torch.empty_like(total)
+    dispatch(_AddNormCall(total, normed, x, norm, scale, next_norm))
+    return total if normed is None else normed
 
 
 @op("add_norm", results=0)
 class _AddNormCall(Call):
     total: Mutable[torch.Tensor]
+    normed: Mutable[torch.Tensor | None]
     x: torch.Tensor
     norm: Norm
     scale: torch.Tensor | None
+    next_norm: Norm | None
 
     operator = "norm"
 
@@ -117,8 +126,9 @@ class _AddNormCall(Call):
         check_input(self.x, self.norm)
         check_tensor("total", self.total, (self.x.dtype,), self.x.device)
         check_shape("total", self.total, self.x.shape, "x's")
-        if not self.total.is_contiguous():
-            raise ValueError("total must be contiguous")
+        check_parameters("next_norm", self.next_norm, "x", self.x, "x's last dimension")
+        if not self.total.is_contiguous() or (self.next_norm and self.next_norm._centre):
+            raise ValueError("total must be contiguous, and next_norm an RMSNorm")
 
     def check_limits(self) -> None:
         check_matrix_extents("x", self.x)
@@ -126,10 +136,13 @@ class _AddNormCall(Call):
     def reference(self) -> None:
         result = self.total.to(exact_dtype(self.x.dtype)) + normalise(self.x, self.norm)
         self.total.copy_(result if self.scale is None else result * self.scale)
+        if self.normed is not None and self.next_norm:
+            self.normed.copy_(normalise(self.total, self.next_norm))
 
     def plan(self, target: Target) -> Plan:
         call = self.layouts()
-        return Plan((plan_norm(call.x, norm_layout(call.norm), call.total, adds=True, factor=call.scale),))
+        options = {"factor": call.scale, "next_norm": norm_layout(call.next_norm), "normed": call.normed}
+        return Plan((plan_norm(call.x, norm_layout(call.norm), call.total, adds=True, **options),))
 
     def launch(self, runner: Runner, addresses: list[int]) -> None:
         runner.run(addresses, self.numbers(), self.total)

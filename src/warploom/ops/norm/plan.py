@@ -31,6 +31,8 @@ def row_arguments(
     places: Layout | None = None,
     adds: bool = False,
     factor: Layout | None = None,
+    next_norm: NormLayout | None = None,
+    normed: Layout | None = None,
     warps: int | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The constants and fields that rows.cuh reads, for so many warps to a row, or as few as will do.
@@ -40,12 +42,13 @@ def row_arguments(
     scales: where an 8-bit `out` gets each row's scale.
     places: equally many for each row of x, the rows of `out` that it goes to. A negative one is skipped.
     adds: the result is added to what `out` holds, and the sum is multiplied by `factor`, which has one element.
+    next_norm, normed: an RMSNorm of that sum, and where it goes, laid out as `out` is.
     """
     width = x.shape[-1]
     norm = norm if width else None
-    # Unaligned or fp32 vectors take twice the registers or more.
+    # Unaligned or fp32 vectors take twice the registers or more, as does an addend.
     compact = all(t.whole_vectors(VECTOR) and t.dtype == x.dtype for t in (x, *(norm.parameters if norm else ())))
-    most = MAX_BATCH if compact else MAX_BATCH // 2
+    most = MAX_BATCH if compact and not adds else MAX_BATCH // 2
     sweeps = max(1, ceil_div(width, LANES * VECTOR))
     warps = warps or min(MAX_ROW_WARPS, ceil_div(sweeps, most))
     batch, block_rows = min(most, ceil_div(sweeps, warps)), SHORT_ROWS if warps == 1 else 1
@@ -65,6 +68,8 @@ def row_arguments(
         out=Address.of(out._replace(dtype=torch.uint8) if scales else out),
         addend=view("Addend", out, vector=VECTOR, general=True) if adds else None,
         factor=factor and Address.of(factor),
+        next_norm=next_norm and next_norm.record("Next"),
+        normed=normed and Address.of(normed),
         scales=scales and Address.of(scales),
         places=places and Address.of(places),
         copies=places and places.shape[0] // max(1, x.rows),

@@ -1,6 +1,7 @@
 // ROW_WARPS warps normalise, or merely pack, each row of x into a dense row of `pitch` elements. A row that fits in
 // their registers (ONE_BATCH) costs a single trip to memory; a longer one is read again for each pass. With an
-// OUT_LIMIT, the row is then scaled to that and stored in eight bits. With an addend, that is added to it.
+// OUT_LIMIT, the row is then scaled to that and stored in eight bits. With an addend, that is added to it, and the
+// sum may go through the next RMSNorm too.
 #pragma once
 #include "include/norm.cuh"
 #include "include/view.cuh"
@@ -46,11 +47,21 @@ template <class A, class Use> INLINE void each_copy(const A& a, int row, Use use
   }
 }
 
-// A vector of the addend and the factor of its sum, or nothing.
+template <class Norm> INLINE auto affine_at(const Norm& norm, int column, int width) {
+  return load_affine(norm, [&](const auto& view, bool) { return load_vector(view, view.data, column, width); });
+}
+
+// A vector of the addend, the factor of its sum, and the next norm's parameters there; or nothing.
 template <class A> INLINE auto load_addend(const A& a, int row, int column) {
   if constexpr (PRESENT<decltype(a.addend)>) {
-    struct { decltype(load_vector(a.addend, a.addend.data, 0, 0)) values; float factor; } addend{
-        load_vector(a.addend, row_start(a.addend, row), column, a.width), 1};
+    auto values = load_vector(a.addend, row_start(a.addend, row), column, a.width);
+    auto next = [&] {
+      if constexpr (PRESENT<decltype(a.next_norm)>) return affine_at(a.next_norm, column, a.width);
+      else return Absent{};
+    }();
+    using Values = decltype(values);
+    using Next = decltype(next);
+    struct { Values values; Next next; float factor; } addend{values, next, 1};
     if constexpr (PRESENT<decltype(a.factor)>) addend.factor = widen(*a.factor);
     return addend;
   } else {
@@ -75,16 +86,13 @@ INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
       else write_vector(out, 0, a.pitch, {});
     });
   const auto x_at = [&](int column) { return load_vector(a.x, start, column, a.width); };
-  const auto affine_at = [&](int column) {
-    return load_affine(norm, [&](const auto& view, bool) { return load_vector(view, view.data, column, a.width); });
-  };
   decltype(x_at(0)) values[BATCH];
-  decltype(affine_at(0)) affine[BATCH];
+  decltype(affine_at(norm, 0, 0)) affine[BATCH];
   decltype(load_addend(a, 0, 0)) addends[BATCH];
   const auto load_batch = [&](int first) {
     UNROLL for (int b = 0; b < BATCH; b++) {
       values[b] = x_at(first + b * SWEEP);
-      affine[b] = affine_at(first + b * SWEEP);
+      affine[b] = affine_at(norm, first + b * SWEEP, a.width);
       addends[b] = load_addend(a, row, first + b * SWEEP);
     }
   };
@@ -101,25 +109,38 @@ INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
       UNROLL for (int b = 0; b < BATCH; b++) {
         const int column = first + b * SWEEP, left = XView::VECTORS ? VECTOR : a.width - column;
         if (column < a.width)
-          use(column, plus(normalise<Element>(norm, values[b], affine[b], moments, left), addends[b]));
+          use(column, plus(normalise<Element>(norm, values[b], affine[b], moments, left), addends[b]), addends[b]);
       }
       if (ONE_BATCH) break;
     }
   };
   if constexpr (LIMIT > 0) {
     float amax = 0;
-    each_result([&](int, const auto& result) {
+    each_result([&](int, const auto& result, const auto&) {
       UNROLL for (int i = 0; i < VECTOR; i++) amax = maximum(amax, fabsf(result[i]));
     });
     const RowScale<LIMIT> scale(over_row<Max>(amax));
     each_copy(a, row, [&](auto* out, int place) {
-      each_result([&](int at, const auto& result) { *reinterpret_cast<uint2*>(out + at) = scale.narrow(result); });
+      each_result([&](int at, const auto& result, const auto&) {
+        *reinterpret_cast<uint2*>(out + at) = scale.narrow(result);
+      });
       if (thread == 0) a.scales[place] = scale.value;
       if (thread == 0 && a.pitch - a.width >= VECTOR) *reinterpret_cast<uint2*>(out + a.pitch - VECTOR) = {};
     });
+  } else if constexpr (PRESENT<decltype(a.next_norm)>) {
+    float squares = 0;
+    each_result([&](int column, const auto& sum, const auto&) {
+      UNROLL for (int i = 0; i < VECTOR; i++) squares += OUT_VECTORS || column + i < a.width ? sum[i] * sum[i] : 0;
+    });
+    const Moments next{0, rsqrtf(over_row<Sum>(squares) * __fdividef(1, a.width) + a.next_norm.eps)};
+    const i64 offset = i64{row} * a.pitch;
+    each_result([&](int column, const auto& sum, const auto& addend) {
+      write_vector(a.out + offset, column, a.pitch, sum);
+      write_vector(a.normed + offset, column, a.pitch, normalise<Element>(a.next_norm, sum, addend.next, next, VECTOR));
+    });
   } else {
     each_copy(a, row, [&](auto* out, int) {
-      each_result([&](int column, const auto& result) { write_vector(out, column, a.pitch, result); });
+      each_result([&](int column, const auto& result, const auto&) { write_vector(out, column, a.pitch, result); });
     });
   }
 }
