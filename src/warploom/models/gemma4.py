@@ -90,11 +90,13 @@ class Gemma4Layer(LayerSpec):
         yield Param(_SCALE, (1,), fp32=True)
 
     def bind(self, weights: Weights, site: Site) -> list[Residual]:
-        mixer, ffn = super().bind(weights, site)
+        steps = super().bind(weights, site)
         if self.mixture:
-            ffn = self.mixture.beside(ffn, weights, site)
-        *steps, last = mixer, ffn, *([self.input.bind(weights, site.inputs.pop)] if self.input else [])
-        return [*steps, last._replace(scale=weights[_SCALE])]
+            steps[-1] = self.mixture.beside(steps[-1], weights, site)
+        if self.input:
+            steps.append(self.input.bind(weights, site.inputs.pop))
+        steps[-1] = steps[-1]._replace(scale=weights[_SCALE])
+        return steps
 
 
 @dataclass(frozen=True)

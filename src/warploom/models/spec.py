@@ -110,7 +110,7 @@ class RmsNorm(Node):
             yield Param("weight", (self.width,))
 
     def bind(self, weights: Weights) -> Norm:
-        return Norm.rms(self.width and weights[f"{self.name}.weight"], float(self.eps), offset=self.offset)
+        return Norm.rms(weights.get(f"{self.name}.weight"), float(self.eps), offset=self.offset)
 
 
 @dataclass(frozen=True)

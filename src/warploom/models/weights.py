@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ def dequantized(weight: Weight, dtype: torch.dtype) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize(dtype)
 
 
-def blocks(*weights: Weight | tuple[Weight, ...]) -> list[Weight]:
+def blocks(*weights: Any) -> list[Any]:
     """Of loaded weights, each of which is its own only block unless it is fused."""
     return [block for weight in weights for block in (weight if isinstance(weight, tuple) else (weight,))]
 

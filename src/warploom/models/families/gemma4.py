@@ -80,7 +80,7 @@ def gemma4(config: Any) -> ModelSpec:
     mixture = _mixture(config) if getattr(config, "enable_moe_block", False) else None
     inputs, each = _inputs(config) if getattr(config, "hidden_size_per_layer_input", 0) else (None, None)
     layers = tuple(Gemma4Layer(**vars(layer), mixture=mixture, input=each) for layer in spec.layers)
-    return Gemma4Model(**vars(spec) | {"layers": layers}, inputs=inputs)
+    return Gemma4Model(**vars(replace(spec, layers=layers)), inputs=inputs)
 
 
 multimodal("gemma4", "Gemma4ForConditionalGeneration")
