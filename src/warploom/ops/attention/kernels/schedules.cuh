@@ -62,7 +62,9 @@ template <class A, class Visit> INLINE void schedule_whole_tiles(const A& a, Vis
 }
 
 // A combine takes as long as a few steps, so a short tile that is little more than a worker's partition stays whole.
-constexpr int COMBINE_STEPS = WIDE ? 1 + (PACK + WARP_ROWS - 1) / WARP_ROWS : 4, MAX_UNSPLIT_STEPS = 8;
+// A step of the largest narrow heads is itself as long as the combine of a decoding tile.
+constexpr bool LONG_STEPS = HEAD_DIM > 3 * SLAB && BLOCK_M < WARP_ROWS;
+constexpr int COMBINE_STEPS = WIDE ? 1 + (PACK + WARP_ROWS - 1) / WARP_ROWS : LONG_STEPS ? 1 : 4, MAX_UNSPLIT_STEPS = 8;
 
 // The part of one query tile's keys that lies in a block's partition.
 struct Segment {
