@@ -21,7 +21,6 @@ from warploom.engine import runner
 from warploom.formats.packed import format_of
 from warploom.models import families
 from warploom.models.checkpoint import Checkpoint
-from warploom.models.live import LiveModule
 from warploom.models.weights import blocks
 from warploom.ops.sample.choice import unpack
 
@@ -141,11 +140,12 @@ def test_a_module_quantised_and_sharded(name, device, monkeypatch):
 
 
 @pytest.mark.parametrize("context", [64, 65])
-def test_long_rope_goes_by_the_context(context):
-    rotary = (model := model_of("phi3", num_hidden_layers=1)).model.rotary_emb
-    cos, _ = rotary(torch.empty(0), torch.arange(context)[None])  # which leaves the module with that length's factors
-    tables = LiveModule(model).spec.layers[0].rope.tables(16, model.device, context)
-    torch.testing.assert_close(tables.cos, cos[0, :16, :24])
+def test_long_rope_goes_by_max_context(context, monkeypatch):
+    """The original length is 64. Transformers goes by the longest sequence that it is given."""
+    model, prompts, logits = model_of("phi3"), prompts_of(context - NEW), Logits(monkeypatch, "cpu")
+    model(torch.zeros(1, 70, dtype=torch.long))  # which leaves the long factors in the module
+    with wl.Engine(model, max_context=context, **SIZES) as engine:
+        logits.check(model, prompts, ids(engine.generate(prompts, NEW, ignore_eos=True, seed=[1])))
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4_unified", "glm4"])
