@@ -37,6 +37,10 @@ def assert_has_the_values_of(name, model):
     torch.testing.assert_close(model.state_dict(), dequantized(name).state_dict(), atol=0, rtol=0, check_device=False)
 
 
+def fused(graph):
+    return [call for call in calls(graph) if call != "mm"]  # which some releases' rotary embedding is, on a GPU
+
+
 def tokens(device="cpu"):
     return {"input_ids": torch.randint(64, (2, 7), device=device), "use_cache": False}
 
@@ -47,7 +51,7 @@ def test_the_forecast_for_compressed_tensors_comes_true(device, graphs, on_kerne
     assert "8 of 8 linear layers will run" in str(report) and "7 of 8 layers are quantised to w4a16" in str(report)
     check_model(model, dequantized("ct-w4a16-asym", device), tokens(device))
     assert "8 of 8 linear layers run" in str(report) and len(graphs) == 1
-    assert calls(graphs[0])[:3] == ["rms+linear3+bias", "linear+bias+residual", "rms+linear2+silu+gate"]
+    assert fused(graphs[0])[:3] == ["rms+linear3+bias", "linear+bias+residual", "rms+linear2+silu+gate"]
     model.save_pretrained(tmp_path)
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
     assert_has_the_values_of("ct-w4a16-asym", hf.AutoModelForCausalLM.from_pretrained(tmp_path))
@@ -147,7 +151,7 @@ def test_fp8_layers_and_experts(device, tmp_path, monkeypatch, graphs):
     assert not any(module.training for module in model.modules())
     found, wanted = (each(**inputs).logits for inputs in [tokens(device)] for each in (model, stock.to(device)))
     assert (found - wanted).norm() < 0.15 * wanted.norm()  # both operands are in FP8
-    assert calls(graphs[0])[:2] == ["rms+linear3", "linear+residual"]
+    assert fused(graphs[0])[:2] == ["rms+linear3", "linear+residual"]
     assert {row["operator"] for row in report.as_dict()["left"]} <= {None, "norm"}
 
 

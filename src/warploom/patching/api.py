@@ -66,7 +66,8 @@ def _import_layers(model: nn.Module, session: Session) -> None:
                 session.notes.append(note)
             else:
                 session.imported = True
-                session.unquantized = dict.fromkeys(quantized.unpacked_layers(model), "it was loaded in 16 bits")
+    if quantized.scheme_of(model):
+        session.unquantized = dict.fromkeys(quantized.unpacked_layers(model), "it was loaded in 16 bits")
 
 
 def _patch(model: nn.Module) -> Session:
