@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warploom.ops.call import Call
 from warploom.ops.delta import reference
-from warploom.ops.delta.plan import HEAD_SIZES, LARGEST_GROUP, WIDTHS, plan_delta
+from warploom.ops.delta.plan import HEAD_SIZES, LARGEST_GROUP, SIDE, WIDTHS, plan_delta
 from warploom.ops.dispatch import dispatch
 from warploom.ops.fields import Mutable, Runtime
 from warploom.ops.op import op
@@ -67,22 +67,14 @@ def gated_delta_net(
     if type(eps) is not float or not eps >= 0:
         check_eps("eps", eps)
     indices = slots, slots if sources is None else sources, query_starts
-    return dispatch(
-        DeltaCall(
-            q, k, v, gate, a, b, conv_state, state, *indices, a_log, dt_bias, norm_weight, tuple(conv_weights), eps
-        )
-    )
+    weights = a_log, dt_bias, norm_weight, tuple(conv_weights)
+    return dispatch(DeltaCall(q, k, v, gate, a, b, conv_state, state, *indices, *weights, eps))
 
 
 def _aligned(tensor: Tensor, dense_axes: int) -> bool:
     """Whether its last axes make contiguous blocks that start at whole vectors."""
-    layout, block = Layout.of(tensor, 0), tensor.shape[-dense_axes:]
-    strides = layout.strides[:-dense_axes]
-    if not tensor[(slice(1),) * len(strides)].is_contiguous():
-        return False
-    return layout._replace(shape=(*layout.shape[:-dense_axes], block.numel()), strides=(*strides, 1)).rows_aligned(
-        VECTOR_BYTES
-    )
+    dense = tensor[(slice(1),) * (tensor.dim() - dense_axes)].is_contiguous()
+    return dense and Layout.of(tensor.flatten(-dense_axes), 0).rows_aligned(VECTOR_BYTES)
 
 
 @op("gated_delta_net")
@@ -146,9 +138,8 @@ class DeltaCall(Call):
             check_shape("query_starts", self.query_starts, (slots.shape[0] + 1,), "one more than slots")
 
     def check_limits(self) -> None:
-        check_extent(
-            "q", len(self.q) * self.state.shape[1:3].numel() // min(HEAD_SIZES), "tokens times slices of values"
-        )
+        slices = self.state.shape[1:3].numel() // SIDE
+        check_extent("q", len(self.q) * slices, f"tokens times runs of {SIDE} values")
         check_extent("slots", len(self.slots), "sequences")
         check_extent("state", len(self.state), "slots")
 

@@ -15,13 +15,6 @@ struct Shared {
 
 struct Chunk { int key_head, position, first, tokens; };
 
-// So that a warp waits for memory once, and not once for each of its runs.
-INLINE void prefetch_inputs(const Arguments& a, Chunk chunk, int part) {
-  const int kind = min(part, FIRST_VALUE), token = chunk.first + min(lane_index(), chunk.tokens - 1);
-  for (int column = 0; column < (part < FIRST_VALUE ? KEY_DIM : VALUE_DIM); column += SLAB)
-    prefetch_line(head_start(a.inputs[kind], token, chunk.key_head, part - kind) + column);
-}
-
 INLINE void convolve_run(const Arguments& a, Shared& shared, const Sequence& sequence, Chunk chunk, int part, int run) {
   const Head head(a, chunk.key_head, part);
   float values[RUN][LANE_CHANNELS];
@@ -103,7 +96,6 @@ void delta_prepare(const __grid_constant__ Arguments a) {
     if (!sequence.live()) return;
     const int position = item / a.key_heads * CHUNK;
     const Chunk chunk{item % a.key_heads, position, sequence.first + position, min(sequence.tokens - position, CHUNK)};
-    ROLLED for (int part = warp; part < PARTS; part += WARPS) prefetch_inputs(a, chunk, part);
     ROLLED for (int member = WARPS - 1 - warp; member < GROUP; member += WARPS) find_decays(a, shared, chunk, member);
     ROLLED for (int job = warp; job < PARTS * RUNS; job += WARPS)
       convolve_run(a, shared, sequence, chunk, job / RUNS, job % RUNS);
