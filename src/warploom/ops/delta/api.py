@@ -66,9 +66,9 @@ def gated_delta_net(
         raise TypeError("conv_weights must be three tensors, for q, k and v")
     if type(eps) is not float or not eps >= 0:
         check_eps("eps", eps)
-    indices = slots, slots if sources is None else sources, query_starts
-    weights = a_log, dt_bias, norm_weight, tuple(conv_weights)
-    return dispatch(DeltaCall(q, k, v, gate, a, b, conv_state, state, *indices, *weights, eps))
+    sources = slots if sources is None else sources
+    rest = a_log, dt_bias, norm_weight, tuple(conv_weights), eps
+    return dispatch(DeltaCall(q, k, v, gate, a, b, conv_state, state, slots, sources, query_starts, *rest))
 
 
 def _aligned(tensor: Tensor, dense_axes: int) -> bool:
