@@ -19,8 +19,9 @@ from warploom.pipeline import Pipeline, Plan
 def _variants(b: OperandB) -> Iterator[Variant]:
     """The layout of the result changes only how much is staged, and so at most the number of stages."""
     for parts, small in (1, SMALL_M), (2, SMALL_M_GATED):
-        for shape, out_bytes, many in product(b.shapes(small) or (*TUNABLE, *GROUPED), (2, 4), (False, True)):
-            for a in filter(None, (operand_a.OperandA(), operand_a.for_norm(b, shape))):
+        tiles = b.shapes(small) or (*TUNABLE, *GROUPED)
+        for shape, out_bytes, many in product(dict.fromkeys(tiles + b.expert_shapes(small)), (2, 4), (False, True)):
+            for a in filter(None, (operand_a.OperandA(), operand_a.for_norm(b, shape) if shape in tiles else None)):
                 if candidates.columns_suit(variant := Variant(shape, a, b, parts, out_bytes, many)):
                     yield variant
 

@@ -50,7 +50,7 @@ def variants(problem: Problem) -> list[Variant]:
     taller = small._replace(rows=shapes.TALLER_ROWS)
     if problem.channels:
         return _variants(problem, problem.a.convolution_shapes)
-    if tiles := problem.b.shapes(small):
+    if tiles := (problem.b.expert_shapes if problem.schedule == "Grouped" else problem.b.shapes)(small):
         crowded = not problem.tma_stores if problem.grouped else problem.parts == 2 and problem.has_inputs
         if crowded and problem.b.activations:
             tiles = tuple(shape for shape in tiles if shape.accumulators <= BESIDE_SCALES)
@@ -128,6 +128,8 @@ def _tilings(problem: Problem, variant: Variant, target: Target) -> Iterator[Til
         for splits in SPLITS:
             capacity = target.resident_clusters(high * wide * splits, shape.blocks_per_sm)
             if splits > 1 and (splits > k_tiles or units > capacity or not shape.can_split):
+                continue
+            if shape.blocks_per_sm > 2 and units > capacity:  # with so few stages, it gains only as a single wave
                 continue
             clusters = _clusters(problem, variant, units, capacity, target)
             early = round(prefetch / (clusters * wide * splits)) if unit_rows == 1 else 0

@@ -9,7 +9,7 @@ those for weight-only formats to about 1,500.
 from collections.abc import Sequence
 from functools import lru_cache
 
-from warploom.gemm.candidates import tilings, tilings_of, variants
+from warploom.gemm.candidates import FEWEST_STREAMING_SMS, tilings, tilings_of, variants
 from warploom.gemm.problem import Problem
 from warploom.gemm.tiles import Tiling, Variant
 from warploom.runtime.integers import ceil_div
@@ -37,6 +37,7 @@ UNHIDDEN = 0.096  # of the mainloops' time, which adds to the slowest limit
 # For a weight-only B, in place of those:
 DEQUANTISED_ITERATION, DEQUANTISED_MULTIPLY = 0.025, 1.51e-5
 UPCAST_ROWS, LONE_UPCAST_ROWS = 30, 50  # upcasting takes as long as so many more rows; more, for a lone warpgroup
+ROUTED_UNHIDDEN = 0.5  # small-M experts' blocks start late, and must catch up with what has been prefetched
 # For one tile:
 EPILOGUE_START = 0.29
 RESTART = 1.0  # of the tensor cores, after an epilogue that no other consumer covered
@@ -125,7 +126,9 @@ def _overhead(tiling: Tiling, target: Target) -> float:
     shape = tiling.variant.shape
     crowded = 2 * tiling.clusters > target.resident_clusters(tiling.cluster_blocks, shape.blocks_per_sm)
     if shape.small_m:
-        launch = SMALL_M_LAUNCH + shape.rows * SMALL_M_ROW + SMALL_M_NO_ROOM * (crowded and tiling.splits > 1)
+        # Blocks that normalise first, and are too few to keep the memory busy, gain more from a first split than that.
+        free_splits = 2 if tiling.variant.a.resident and tiling.clusters < FEWEST_STREAMING_SMS * target.sms else 1
+        launch = SMALL_M_LAUNCH + shape.rows * SMALL_M_ROW + SMALL_M_NO_ROOM * (crowded and tiling.splits > free_splits)
     else:
         launch = LAUNCH + NO_ROOM_FOR_NEXT * crowded
     return launch + CLUSTER_PEER * (tiling.cluster_blocks - 1)
@@ -151,7 +154,8 @@ def predict(problem: Problem, tiling: Tiling, target: Target) -> float:
         loops, pauses = loop + later_tiles * max(loop, epilogue), 0.0
     else:
         loops, pauses = loop + later_tiles * loop, later_tiles * (epilogue + RESTART * (not problem.grouped))
-    main = _slowest(loops, _memory(problem, tiling, target)) + UNHIDDEN * loop * (1 + later_tiles)
+    unhidden = ROUTED_UNHIDDEN if shape.small_m and problem.schedule == "Grouped" else UNHIDDEN
+    main = _slowest(loops, _memory(problem, tiling, target)) + unhidden * loop * (1 + later_tiles)
     return _overhead(tiling, target) + main + pauses + split + epilogue
 
 

@@ -43,7 +43,7 @@ class Shape(NamedTuple):
 
     @property
     def can_split(self) -> bool:
-        return self.teams == 1 and self.rows * self.columns <= MOST_SPLIT_ACCUMULATORS
+        return self.teams == 1 and self.blocks_per_sm <= 2 and self.rows * self.columns <= MOST_SPLIT_ACCUMULATORS
 
 
 SMALL_M = Shape(16, 64, k_blocks=2, blocks_per_sm=2, small_m=True)

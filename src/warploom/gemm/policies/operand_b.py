@@ -9,7 +9,7 @@ import torch
 
 from warploom.gemm import shapes
 from warploom.gemm.shapes import Shape
-from warploom.gemm.wgmma import LINE_BYTES, SLAB, WARP_ROWS, mma_source
+from warploom.gemm.wgmma import LINE_BYTES, MMA_ROWS, SLAB, WARP_ROWS, mma_source
 from warploom.pipeline import Buffer
 from warploom.runtime.arguments import Address, Long, TensorMap, view
 from warploom.runtime.integers import ceil_div
@@ -66,6 +66,10 @@ class OperandB:
     def shapes(self, small: Shape) -> tuple[Shape, ...]:
         """Its tiles, given the usual one for small M, or none to leave the choice to the planner."""
         return ()
+
+    def expert_shapes(self, small: Shape) -> tuple[Shape, ...]:
+        """The same, for a grouped GEMM."""
+        return self.shapes(small)
 
     def suits(self, columns: int) -> bool:
         """Whether a part of a tile may be so wide."""
@@ -172,6 +176,11 @@ class Dequantising(Packed):
         deepest = small.k_blocks * self.compression
         few = (small._replace(rows=rows, k_blocks=min(deepest, most)) for rows, most in shapes.DEQUANTISED_SMALL_M)
         return *few, *shapes.DEQUANTISED
+
+    def expert_shapes(self, small: Shape) -> tuple[Shape, ...]:
+        """A third block to an SM spares one token's experts a second wave. They have too many tiles for narrow ones."""
+        tiles = [shape for shape in self.shapes(small) if shape.small_m or shape.columns > MMA_ROWS]
+        return tiles[0]._replace(blocks_per_sm=3), *tiles
 
 
 class Scaled(Packed):
