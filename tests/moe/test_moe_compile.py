@@ -121,8 +121,19 @@ def test_a_layers_kernels_are_clean(scheme, tokens):
 def test_gpt_oss_kernels_are_clean(scheme, tokens):
     x, gate_up, down, *_ = meta_layer(tokens, scheme, 32, 4, 2880, 2880)
     experts = Gate("silu", 1.702, 7.0, 1.0, True), unwrap(gate_up), unwrap(down), empty(32, 5760), empty(32, 2880)
-    choice = empty(tokens, 32, dtype=torch.float32), Routing(4), wl.Norm.rms(empty(2880), 1e-5)
+    logits, router = (empty(tokens, 32, dtype=torch.float), ()) if tokens > 1 else (None, (empty(32, 2880), empty(32)))
+    choice = logits, Routing(4), wl.Norm.rms(empty(2880), 1e-5), 0, *router
     assert_clean(lambda: dispatch(RoutedCall(x, None, *experts, x, None, None, *choice)), every_size=False)
+
+
+@pytest.mark.parametrize(("count", "hidden", "projects"), [(128, 2048, True), (512, 2048, False)])
+def test_the_dispatching_kernel_is_clean(count, hidden, projects):
+    x, gate_up, down, *_ = meta_layer(1, "dense", count, 8, hidden)
+    logits, router = (None, empty(count, hidden)) if projects else (empty(1, count, dtype=torch.float32), None)
+    choice = logits, Routing(8), wl.Norm.rms(empty(hidden), 1e-6), 0, router
+    call = RoutedCall(x, None, Gate("silu"), gate_up, down, None, None, x, None, None, *choice)
+    compiled = compile_kernel(call.plan(H100).launches[0].kernel)
+    assert not compiled.defects and "warning" not in compiled.log
 
 
 def test_the_small_kernels_are_clean():

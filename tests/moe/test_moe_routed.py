@@ -1,5 +1,7 @@
 """The engine's call, which routes and normalises for itself: in one launch at few tokens."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from attention.attention_inputs import normal
@@ -11,7 +13,9 @@ from warploom.formats.api import unwrap
 from warploom.ops.dispatch import dispatch
 from warploom.ops.moe.api import RoutedCall
 from warploom.ops.moe.gate import Gate
+from warploom.ops.moe.kernels import can_project
 from warploom.ops.moe.routing import Routing
+from warploom.runtime.layout import Layout
 from warploom.runtime.target import H100
 
 
@@ -39,6 +43,23 @@ def test_it_is_its_parts(device, tokens, held, top_k, hidden, scheme, launches):
         got = dispatch(call := routed(x, gate_up, down, logits, top_k, norm, held.start))
     assert wl.stats().fallbacks == before.fallbacks and len(call.plan(H100).launches) == launches
     torch.testing.assert_close(got, expected, rtol=2**-7, atol=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "hidden", "biased"), [(1, 128, 2048, False), (8, 37, 2880, True), (3, 8, 72, True)]
+)
+def test_it_may_compute_the_logits_too(device, tokens, count, hidden, biased):
+    """Every expert is chosen, so that a near tie changes nothing and each logit counts."""
+    x, gate_up, down, *_ = layer(device, tokens, count, 1, hidden, 16).values()
+    router, bias = normal(device, count, hidden, scale=hidden**-0.5), normal(device, count) if biased else None
+    norm = wl.Norm.rms(normal(device, hidden, scale=0.3), 1e-6, offset=1.0)
+    call = routed(x * 5, gate_up, down, wl.linear(x * 5, router, bias, norm=norm, out_dtype=torch.float32), count, norm)
+    call.residual = None
+    assert can_project(Layout.of(call.x, 0), Layout.of(router, 0), count)
+    with poisoned():
+        got = dispatch(replace(call, logits=None, router=router, router_bias=bias))
+    expected = dispatch(call)
+    torch.testing.assert_close(got, expected, rtol=0, atol=2**-6 * float(expected.abs().max()))
 
 
 @pytest.mark.gpu

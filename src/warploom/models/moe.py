@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +16,10 @@ from warploom.ops.dispatch import dispatch
 from warploom.ops.linear.api import linear
 from warploom.ops.moe.api import RoutedCall
 from warploom.ops.moe.gate import Gate
+from warploom.ops.moe.kernels import can_project
 from warploom.ops.moe.routing import Routing
 from warploom.ops.norm.api import Norm
+from warploom.runtime.layout import Layout
 from warploom.runtime.precision import exact_dtype
 
 _GATE_UP, _DOWN, _SELECTION_BIAS = "experts.gate_up_proj", "experts.down_proj", "e_score_correction_bias"
@@ -41,14 +45,23 @@ class Router(Linear):
         if self.selection_bias:
             yield Param(_SELECTION_BIAS, (self.outputs,), fp32=True)
 
-    def bind(self, weights: Weights, beside: Linear | None) -> Callable[[Tensor, Norm | None], Tensor]:
-        """From (x, norm) to the logits in fp32, with another layer's after them."""
-        weight, project = weights[self.weight], projection(weights, self, *filter(None, [beside]))
+    def bind(self, weights: Weights, beside: Linear | None, alone: bool) -> Callable[[Tensor, Norm | None], Any]:
+        """From (x, norm) to the fields of a `RoutedCall` that give its logits, and those of the layer beside it.
 
-        def run(x: Tensor, norm: Norm | None) -> Tensor:
+        alone: no other GEMM would hide this one's latency, so the call computes the logits for itself where it can.
+        """
+        weight, bias = weights[self.weight], self.own(weights).get("bias")
+        project, count = projection(weights, self, *filter(None, [beside])), weight.shape[0]
+        offered = alone and isinstance(weight, Tensor) and self.factor is None
+
+        def run(x: Tensor, norm: Norm | None) -> dict[str, Tensor | None]:
+            if offered and norm and can_project(Layout.of(x, 0), Layout.of(weight, 0), self.top_k):
+                return {"logits": None, "shared_logits": None, "router": weight, "router_bias": bias}
             if self.fp32 and weight.dtype != x.dtype:  # at every step, since a module's weights are read live
-                return linear(x, weight.to(x.dtype), norm=norm, out_dtype=exact_dtype(x.dtype))
-            return project(x, norm=norm, out_dtype=exact_dtype(x.dtype))
+                logits = linear(x, weight.to(x.dtype), bias, norm=norm, out_dtype=exact_dtype(x.dtype))
+            else:
+                logits = project(x, norm=norm, out_dtype=exact_dtype(x.dtype))
+            return {"logits": logits[:, :count], "shared_logits": logits[:, count:] if beside else None}
 
         return run
 
@@ -84,16 +97,14 @@ class Moe(Ffn):
                 yield Param(f"{name}_bias", (self.experts, rows), use=use, dense=True)
 
     def bind(self, weights: Weights, shard: Shard) -> Sublayer:
-        router, routing = self.router.bind(weights, self.shared_gate), self.router.routing(weights)
+        router = self.router.bind(weights, self.shared_gate, alone=not self.shared)
         experts = weights[_GATE_UP], weights[_DOWN], weights.get(f"{_GATE_UP}_bias"), weights.get(f"{_DOWN}_bias")
         shared = self.shared.bind(self.shared.own(weights), shard) if self.shared else None
-        count, first = self.experts.size, self.experts.part(shard).start
+        call = partial(RoutedCall, routing=self.router.routing(weights), first=self.experts.part(shard).start)
 
         def run(x: Tensor, batch: Batch, norm: Norm | None, residual: Tensor | None, out: Tensor) -> Tensor:
             logits = router(x, norm)
-            added = residual, shared(x, batch, norm, None, torch.empty_like(x)) if shared else None
-            share = logits[:, count:] if self.shared_gate else None
-            call = RoutedCall(x, out, self.gate, *experts, *added, share, logits[:, :count], routing, norm, first)
-            return dispatch(call)
+            extra = shared(x, batch, norm, None, torch.empty_like(x)) if shared else None
+            return dispatch(call(x, out, self.gate, *experts, residual, extra, norm=norm, **logits))
 
         return run

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.formats.format import ROWS
-from warploom.formats.packed import PackedWeight, Weight, check_weight, format_of
+from warploom.formats.packed import PackedWeight, Weight, check_weight, format_of, multiply
 from warploom.ops.aliasing import overlap, same_elements
 from warploom.ops.call import Call
 from warploom.ops.dispatch import dispatch
@@ -145,10 +145,10 @@ def _fallback_reason(name: str, weight: Weight) -> str | None:
     return kernels.experts_fallback_reason(weight.shape[0])
 
 
-def _routing_fallback_reason(logits: Tensor, routing: Routing) -> str | None:
+def _routing_fallback_reason(experts: int, routing: Routing) -> str | None:
     if routing.top_groups < routing.groups > LANES:
         return f"there are {routing.groups} groups, and the kernel takes up to {LANES}"
-    return kernels.experts_fallback_reason(logits.shape[-1])
+    return kernels.experts_fallback_reason(experts)
 
 
 @op("route", results=2)
@@ -167,7 +167,7 @@ class RouteCall(Call):
         checks.check_matrix_extents("logits", self.logits)
 
     def fallback_reason(self) -> str | None:
-        return _routing_fallback_reason(self.logits, self.routing)
+        return _routing_fallback_reason(self.logits.shape[-1], self.routing)
 
     def plan(self, target: Target) -> Plan:
         layouts, (shape, dtype), slot = self.layouts(), self.result(), len(self.tensors())
@@ -334,23 +334,33 @@ class MoeCall(_ExpertsCall):
 
 @op("routed_moe")
 class RoutedCall(_ExpertsCall):
-    """The engine's: `wl.moe` of `norm(x)`, by `wl.route` of the logits. A selection bias is read early."""
+    """The engine's: `wl.moe` of `norm(x)`, by `wl.route` of the logits. It reads the router and the gain early."""
 
-    logits: Tensor
+    logits: Tensor | None
     routing: Routing
     norm: Norm | None = None
     first: int = 0  # the expert with which gate_up and down begin. Those that they lack add nothing.
+    router: Tensor | None = None  # in place of the logits, where `kernels.can_project` and the norm is RMS, with a gain
+    router_bias: Tensor | None = None
 
     operator, stages = "moe", routed_stages
 
     def check(self) -> None:
         super().check()
-        self.routing.check(self.logits)
+        self.routing.check_choice(self.count)
+
+    @property
+    def count(self) -> int:
+        """Of the experts, held or not."""
+        return cast(Tensor, self.logits).shape[-1] if self.router is None else self.router.shape[0]
 
     def fallback_reason(self) -> str | None:
-        return super().fallback_reason() or _routing_fallback_reason(self.logits, self.routing)
+        return super().fallback_reason() or _routing_fallback_reason(self.count, self.routing)
 
     def reference(self) -> Tensor:
-        ids, weights = reference.route(self.logits, self.routing)
+        x, logits = normalise(self.x, self.norm) if self.norm else self.x, self.logits
+        if self.router is not None:
+            logits = multiply(x, self.router) + (0 if self.router_bias is None else self.router_bias)
+        ids, weights = reference.route(cast(Tensor, logits), self.routing)
         ids = (ids - self.first).masked_fill(ids >= self.first + self.down.shape[0], -1)
-        return reference.moe(self, normalise(self.x, self.norm) if self.norm else self.x, ids, weights)
+        return reference.moe(self, x, ids, weights)

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from warploom.formats.packed import rows_of
+from warploom.formats.packed import WeightLayout, policy_of, rows_of
 from warploom.gemm.program import Program
+from warploom.gemm.wgmma import WARP_ROWS
 from warploom.ops.moe.routing import LEAST_TOTAL
 from warploom.ops.norm.plan import MAX_ROW_WARPS, norm_layout, row_arguments
 from warploom.pipeline.registers import LANES
@@ -17,12 +18,16 @@ from warploom.runtime.target import Target
 
 MOST_THREADS = MAX_EXPERTS = 1024  # a block has a thread for each expert
 ROUTING_WARPS = 4
-PAIRS_IN_FLIGHT, MOST_SORTING_BLOCKS = 4, 8
+PAIRS_IN_FLIGHT, MOST_CLUSTER_BLOCKS = 4, 8
 ZEROED_BYTES = 1 << 16  # of the result, for each block that may have to clear it
 COMBINING_THREADS, ROWS_IN_FLIGHT = 128, 8
 GATING_THREADS = 256
+# Of a router that is computed in registers: the columns of a span, of which each warp has a part, and how many fit.
+SPAN, MOST_SPANS, PROJECTED_TOKENS = MAX_ROW_WARPS * 4 * VECTOR, 6, 8
+# A dispatching block leaves registers for two of a GEMM's up to so many spans and experts, and else for one.
+FEW_SPANS, FEW_EXPERTS, FEW_REGISTERS, MOST_REGISTERS = 4, 128, 64, 104
 # What the memory delivers between the choice of experts and the first GEMM's own loads, and the least for one row.
-PREFETCHED_BYTES, LEAST_PREFETCH = 6 << 20, 256
+PREFETCHED_BYTES, LEAST_PREFETCH, PREFETCHING_BLOCKS = 6 << 20, 256, 14
 _NO_ROW: Constants = {"SKIPPED": -1, "UNKNOWN": -2}  # the place of a pair whose id is negative, or past the last expert
 
 
@@ -34,10 +39,9 @@ def _whole_warps(threads: int) -> int:
     return min(MOST_THREADS, max(1, ceil_div(threads, LANES)) * LANES)
 
 
-def _routing(logits: Layout, routing: Any, held: range) -> dict[str, Any]:
-    """The fields that routing.cuh reads, from the layouts of a Routing."""
-    experts = logits.shape[-1]
-    record = Record(
+def _routing(routing: Any, experts: int, held: range) -> Record:
+    """For routing.cuh, from the layouts of a Routing."""
+    return Record(
         "Routing",
         EXPERTS_A_LANE=ceil_div(experts, LANES),
         SIGMOID=routing.score == "sigmoid",
@@ -54,13 +58,13 @@ def _routing(logits: Layout, routing: Any, held: range) -> dict[str, Any]:
         first_held=held.start,
         held=len(held),
     )
-    return {"logits": view("Logits", logits, general=True), "routing": record}
 
 
 def route(logits: Layout, routing: Any, held: range, ids: Layout, weights: Layout) -> Launch:
     arguments = Record(
         "Arguments",
-        **_routing(logits, routing, held),
+        logits=view("Logits", logits, general=True),
+        routing=_routing(routing, logits.shape[-1], held),
         ids=Address.of(ids),
         weights=Address.of(weights),
         tokens=logits.rows,
@@ -76,7 +80,7 @@ def _tiles(table: Layout, experts: int, tile_rows: int) -> dict[str, Any]:
 
 def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: Layout, target: Target) -> Launch:
     """Sort the (token, id) pairs by expert: each pair's row or one of _NO_ROW, and the table of tiles."""
-    pairs, blocks, most = places.shape[0], 1, min(MOST_SORTING_BLOCKS, target.grain or target.sms)
+    pairs, blocks, most = places.shape[0], 1, min(MOST_CLUSTER_BLOCKS, target.grain or target.sms)
     while blocks * MOST_THREADS * PAIRS_IN_FLIGHT < pairs and 2 * blocks <= most:
         blocks *= 2
     arguments = Record(
@@ -87,42 +91,60 @@ def arrange(ids: Layout, experts: int, tile_rows: int, table: Layout, places: La
         pairs=pairs,
         top_k=ids.shape[-1],
     )
-    constants: Constants = {"MOST_THREADS": MOST_THREADS, "BATCH": PAIRS_IN_FLIGHT, "MOST_BLOCKS": MOST_SORTING_BLOCKS}
+    constants: Constants = {"MOST_THREADS": MOST_THREADS, "BATCH": PAIRS_IN_FLIGHT, "MOST_BLOCKS": MOST_CLUSTER_BLOCKS}
     kernel, packed = assemble("arrange_pairs", "ops/moe/arrange.cuh", constants | _NO_ROW, arguments)
     return Launch(kernel, packed, 1, _whole_warps(max(experts, pairs)), cluster_blocks=blocks)
 
 
-def can_dispatch(logits: Layout, top_k: int) -> bool:
+def can_dispatch(tokens: int, experts: int, top_k: int) -> bool:
     """A word has a bit for each token, and a block a thread for each expert and pair."""
-    return logits.rows <= LANES and max(logits.shape[-1], logits.rows * top_k) <= MAX_ROW_WARPS * LANES
+    return tokens <= LANES and max(experts, tokens * top_k) <= MAX_ROW_WARPS * LANES
 
 
-def _first_bytes(matrices: Layout, pairs: int) -> Record:
-    """The part of the chosen experts that is prefetched. There is none if it would be in pieces too small to pay."""
-    _, rows, columns = matrices.shape
-    size, readable = matrices.dtype.itemsize, TensorMap.can_address_axes(matrices)
-    nbytes = min(columns * size, PREFETCHED_BYTES // (pairs * rows)) // LEAST_PREFETCH * LEAST_PREFETCH * readable
+def can_project(x: Layout, router: Layout, top_k: int) -> bool:
+    """Whether the dispatching kernel can also compute the logits: see projection.cuh."""
+    experts, width = router.shape
+    fits = x.rows <= PROJECTED_TOKENS and experts <= MOST_CLUSTER_BLOCKS * WARP_ROWS and width <= MOST_SPANS * SPAN
+    vectors = router.dtype == x.dtype and x.whole_vectors(VECTOR) and router.whole_vectors(VECTOR)
+    return fits and vectors and can_dispatch(x.rows, experts, top_k)
+
+
+def _first_bytes(experts: WeightLayout, pairs: int) -> Record:
+    """The part of the chosen experts that is prefetched. A GEMM that dequantises could not catch up with it."""
+    matrices = rows_of(experts, 0, experts.shape[1])[0]
+    (_, rows, columns), size = matrices.shape, matrices.dtype.itemsize
+    pays = TensorMap.can_address_axes(matrices) and not policy_of(experts).dequantises
     return Record(
         "FirstBytes",
         data=Address.of(matrices)._replace(dtype=torch.uint8),
         expert_pitch=Long(matrices.strides[0] * size),
         pitch=Long(matrices.strides[1] * size),
         rows=rows,
-        bytes=nbytes,
+        bytes=min(columns * size, PREFETCHED_BYTES // (pairs * rows)) // LEAST_PREFETCH * LEAST_PREFETCH * pays,
     )
 
 
 def dispatch(
-    call: Any, held: range, weights: Layout, out: Layout, tile_rows: int, table: Layout, target: Target, **rows: Any
+    call: Any, held: range, weights: Layout, out: Layout, tile_rows: int, table: Layout, **rows: Any
 ) -> Launch:
     """`route`, `arrange` and `plan_norm` as one launch, for the layouts of a call. rows: the last one's options."""
     constants, fields = row_arguments(call.x, norm_layout(call.norm), out, warps=MAX_ROW_WARPS, **rows)
-    first = _first_bytes(rows_of(call.gate_up, 0, call.gate_up.shape[1])[0], out.rows)
-    fields |= _routing(call.logits, call.routing, held) | _tiles(table, len(held), tile_rows)
-    arguments = Record("Arguments", **fields, weights=Address.of(weights), first=first)
+    spans, cluster = (ceil_div(call.x.shape[-1], SPAN), ceil_div(call.count, WARP_ROWS)) if call.router else (0, 1)
+    constants["REGISTERS"] = FEW_REGISTERS if spans <= FEW_SPANS and call.count <= FEW_EXPERTS else MOST_REGISTERS
+    arguments = Record(
+        "Arguments",
+        WARP_SPANS=spans,
+        **fields | _tiles(table, len(held), tile_rows),
+        logits=call.logits and view("Logits", call.logits, general=True),
+        router=call.router and view("RouterWeight", call.router, vector=VECTOR, general=True),
+        router_bias=call.router_bias and view("RouterBias", call.router_bias, general=True),
+        routing=_routing(call.routing, call.count, held),
+        weights=Address.of(weights),
+        first=(first := _first_bytes(call.gate_up, out.rows)),
+    )
     kernel, packed = assemble("dispatch_tokens", "ops/moe/dispatch.cuh", constants | _NO_ROW, arguments)
-    blocks = max(call.x.rows, target.sms if first.fields["bytes"] else 0)
-    return Launch(kernel, packed, blocks, MAX_ROW_WARPS * LANES)
+    blocks = 1 + call.x.rows + PREFETCHING_BLOCKS * bool(first.fields["bytes"])
+    return Launch(kernel, packed, ceil_div(blocks, cluster), MAX_ROW_WARPS * LANES, cluster_blocks=cluster)
 
 
 def gate(pairs: Layout, program: Program, out: Layout) -> Launch:

@@ -186,8 +186,8 @@ def routed_stages(call: Any, target: Target) -> Stages:
     stages = Mixture(call, call.routing.top_k, target)
     layouts, shape = stages.call, (stages.out.rows, call.routing.top_k)
     held, weights = range(call.first, call.first + stages.experts), stages.scratch.take(shape, torch.float32)
-    if kernels.can_dispatch(layouts.logits, call.routing.top_k):
-        dispatch = partial(kernels.dispatch, target=target, scales=stages.scales, places=stages.places)
+    if kernels.can_dispatch(layouts.x.rows, call.count, call.routing.top_k):
+        dispatch = partial(kernels.dispatch, scales=stages.scales, places=stages.places)
         stages.steps.append(partial(dispatch, layouts, held, weights, stages.sorted))
     else:
         ids = stages.scratch.take(shape, torch.int64)

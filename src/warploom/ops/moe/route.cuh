@@ -8,7 +8,7 @@ void route_tokens(const __grid_constant__ Arguments a) {
   wait_for_previous_kernel();
   if (token >= a.tokens) return;
 
-  Router(a.routing).choose(a.logits, token, [&](int place, int expert, float weight) {
+  Router(a.routing).choose(StoredLogits<Logits>{a.logits}, token, [&](int place, int expert, float weight) {
     const i64 at = static_cast<i64>(token) * a.routing.top_k + place;
     a.ids[at] = expert, a.weights[at] = weight;
   });

@@ -28,6 +28,13 @@ template <int N> INLINE float rank(u32 (&keys)[N], int count) {
   return sum;
 }
 
+template <class View> struct StoredLogits {
+  const View& view;
+
+  INLINE void compute() const {}
+  INLINE float operator()(int token, int expert) const { return widen(*element(view, row_start(view, token), expert)); }
+};
+
 struct Router {
   static constexpr int N = Routing::EXPERTS_A_LANE;
   const Routing& routing;
@@ -60,10 +67,9 @@ struct Router {
 
   // Whichever lane has a chosen expert calls use(place, id, weight). Ids count from the first expert that is held here,
   // and the others' are SKIPPED.
-  INLINE void choose(const Logits& all_logits, int token, auto use) const {
-    const auto start = row_start(all_logits, token);
+  INLINE void choose(const auto& logit_of, int token, auto use) const {
     float logits[N], scores[N], top = Max::identity(), all = 0, chosen = 0;
-    UNROLL for (int i = 0; i < N; i++) logits[i] = widen(*element(all_logits, start, clamped(i)));
+    UNROLL for (int i = 0; i < N; i++) logits[i] = logit_of(token, clamped(i));
     UNROLL for (int i = 0; i < N; i++) top = maximum(top, logits[i]);
     top = ThisWarp().max(top);
     UNROLL for (int i = 0; i < N; i++) {

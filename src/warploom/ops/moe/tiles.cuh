@@ -24,13 +24,13 @@ template <class Join> INLINE Scanned scan(int value, Join join) {
   return {warp ? join(value, before) : value, __shfl_sync(ALL_LANES, warps, LANES - 1)};
 }
 
-// For the whole grid, whose blocks take an expert's tiles in turn. A thread without an expert has no rows.
-INLINE void write_tiles(const Arguments& a, int first, int end) {
+// For the first `blocks` of the grid, which take an expert's tiles in turn. A thread without an expert has no rows.
+INLINE void write_tiles(const Arguments& a, int first, int end, int blocks = gridDim.x) {
   const int own = (end - first + a.tile_rows - 1) / a.tile_rows;
   const Scanned tiles = scan(own, [](int x, int y) { return x + y; });
   int4* const table = reinterpret_cast<int4*>(a.table);
   if (blockIdx.x == 0 && threadIdx.x == 0) table[0] = {tiles.total, 0, 0, 0};
-  ROLLED for (int tile = blockIdx.x; tile < own; tile += gridDim.x) {
+  ROLLED for (int tile = blockIdx.x; tile < own; tile += blocks) {
     const int row = first + tile * a.tile_rows;
     const int expert = threadIdx.x, band = pack_band(tile, own);
     table[1 + tiles.through - own + tile] = {expert, row, min(row + a.tile_rows, end), band};

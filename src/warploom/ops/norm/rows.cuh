@@ -38,10 +38,11 @@ INLINE void write_vector(Element* row, int column, int pitch, const Pack<Element
 }
 
 // Gives `use` the start and the index of each row of `out` that a row of x goes to.
-template <class A, class Use> INLINE void each_copy(const A& a, int row, Use use) {
+template <class A, class Use> INLINE void each_copy(const A& a, int row, const int* places, Use use) {
   if constexpr (PRESENT<decltype(a.places)>) {
+    if (!places) places = a.places + row * a.copies;
     ROLLED for (int copy = 0; copy < a.copies; copy++)
-      if (const int place = a.places[row * a.copies + copy]; place >= 0) use(a.out + i64{place} * a.pitch, place);
+      if (const int place = places[copy]; place >= 0) use(a.out + i64{place} * a.pitch, place);
   } else {
     use(a.out + i64{row} * a.pitch, row);
   }
@@ -78,10 +79,10 @@ template <class Addend> INLINE Pack<Element, VECTOR> plus(Pack<Element, VECTOR> 
 }
 
 template <int LIMIT = OUT_LIMIT, class A, class Norm>
-INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
+INLINE void process_row(const A& a, const Norm& norm, int row, int thread, const int* places) {
   const auto start = row_start(a.x, row);
   if (!NORMALISE && a.width == 0)
-    return each_copy(a, row, [&](auto* out, int place) {
+    return each_copy(a, row, places, [&](auto* out, int place) {
       if constexpr (LIMIT > 0) a.scales[place] = 0, *reinterpret_cast<uint4*>(out) = {};
       else write_vector(out, 0, a.pitch, {});
     });
@@ -120,7 +121,7 @@ INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
       UNROLL for (int i = 0; i < VECTOR; i++) amax = maximum(amax, fabsf(result[i]));
     });
     const RowScale<LIMIT> scale(over_row<Max>(amax));
-    each_copy(a, row, [&](auto* out, int place) {
+    each_copy(a, row, places, [&](auto* out, int place) {
       each_result([&](int at, const auto& result, const auto&) {
         *reinterpret_cast<uint2*>(out + at) = scale.narrow(result);
       });
@@ -139,13 +140,14 @@ INLINE void process_row(const A& a, const Norm& norm, int row, int thread) {
       write_vector(a.normed + offset, column, a.pitch, normalise<Element>(a.next_norm, sum, addend.next, next, VECTOR));
     });
   } else {
-    each_copy(a, row, [&](auto* out, int) {
+    each_copy(a, row, places, [&](auto* out, int) {
       each_result([&](int column, const auto& result, const auto&) { write_vector(out, column, a.pitch, result); });
     });
   }
 }
 
-template <class A> INLINE void process_row(const A& a, int row, int thread) {
-  if constexpr (NORMALISE) process_row(a, a.norm, row, thread);
-  else process_row(a, NoNorm{}, row, thread);
+// places: the row's, if the caller has them nearer than the arguments do.
+template <class A> INLINE void process_row(const A& a, int row, int thread, const int* places = nullptr) {
+  if constexpr (NORMALISE) process_row(a, a.norm, row, thread, places);
+  else process_row(a, NoNorm{}, row, thread, places);
 }
