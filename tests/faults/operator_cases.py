@@ -106,6 +106,11 @@ def paged_attention(device):
     return Case(wl.paged_attention, tuple(paged(device, [6000, 70, 300]).values()))
 
 
+def latent_attention(device):
+    call = paged(device, [6000, 70, 300], kv_heads=1, ratio=16, value_dim=512, latent=True)
+    return Case(lambda q, qv, *cache: wl.paged_attention(q, *cache, qv=qv), tuple(call.values()))
+
+
 def route(device):
     return Case(lambda logits: torch.cat(wl.route(logits, 2), -1), (fenced(37, 8, device=device),))
 
@@ -122,6 +127,7 @@ CASES = {
     "weights, blocks": partial(packed_weight, form="block_sparse", m=300),
     "attention": attention,
     "paged_attention": paged_attention,
+    "paged_attention, latent": latent_attention,
     "route": route,
     "grouped_linear": grouped,
     "moe": experts,

@@ -70,6 +70,14 @@ def attention(queries, keys):
     return lambda: (lambda *qkv: wl.attention(*qkv, causal=True), normal(2, 4, queries, 64), *normal(2, 2, 2, keys, 64))
 
 
+def latent_decode():
+    def step(q, latents, *indices):
+        return wl.paged_attention(q, latents, latents[..., :512], *indices)
+
+    indices = torch.randperm(200).view(2, 100), torch.tensor([1599, 150])
+    return step, normal(2, 16, 576), normal(200, 16, 1, 576), *indices
+
+
 def paged(counts, **options):
     def step(q, k, v, pages, table, lengths, starts, angles):
         rope = wl.Rope(*angles)
@@ -162,6 +170,7 @@ CALLS = {
     "paged decode": paged([1, 1]),
     "paged decode, early": paged([1, 1], constant_cache=True),
     "paged prompts": paged([140, 2]),
+    "latent decode": latent_decode,
     "im2col": convolution(64, 1),
     "im2col, half lines, NCHW": convolution(20, 2, normal),
     "stem": convolution(3, 2),

@@ -119,9 +119,9 @@ struct Softmax {
     if (HALVES == 1) UNROLL for (int i = 0; i < SCORES / 2; i++) scores[value_index(1, i)] = scores[value_index(0, i)];
   }
 
-  INLINE void rescale(float (&acc)[ACC_VALUES]) const {
+  template <int VALUES> INLINE void rescale(float (&acc)[VALUES]) const {
     if (__all_sync(ALL_LANES, correction[0] == 1 && correction[HALVES - 1] == 1)) return;  // no maximum has grown
-    UNROLL for (int i = 0; i < ACC_VALUES; i++) acc[i] *= correction[i / 2 % HALVES];
+    UNROLL for (int i = 0; i < VALUES; i++) acc[i] *= correction[i / 2 % HALVES];
   }
 
   INLINE RowStats whole_row(int half) const {

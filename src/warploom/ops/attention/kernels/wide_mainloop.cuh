@@ -99,12 +99,18 @@ template <class A> class ValueLoop {
     return uniform_offset<B>(stage) + group * B::BYTES / 2;
   }
 
-  // In pieces also because ptxas fits each instruction into the registers of the launch, which are 128.
-  INLINE void issue(Piece& sums, u32 value_tile) {
+  // A piece at a time, which frees the first half sooner. ptxas could not fit a wider wgmma into the 128 registers that
+  // a thread has at launch, either.
+  INLINE void multiply(Piece& sums, const Softmax& softmax, u32 value_tile) {
+    softmax.rescale(sums);
+    pin(sums);
+    mma_begin();
     const u64 p = slab_descriptor(Probs::OFFSET), v = slab_descriptor(value_tile);
     UNROLL for (int k = 0; k < BLOCK_N / MMA_DEPTH; k++)
       mma_pv(sums, advance(p, k * MMA_DEPTH_BYTES<false>), advance(v, k * MMA_DEPTH_BYTES<true>), 1);
     mma_commit();
+    mma_wait<0>();
+    pin(sums);
   }
 
   // Shared memory is full, so the results leave through the warpgroup's piece of the last values.
@@ -133,14 +139,9 @@ template <class A> class ValueLoop {
       const auto stage = probs.wait();
       Softmax softmax;
       UNROLL for (int h = 0; h < HALVES; h++) softmax.correction[h] = update(h).correction;
-      softmax.rescale(acc);
-      pin(acc);
-      mma_begin();
-      issue(pieces[0], tiles[0]), issue(pieces[1], tiles[1]);
-      mma_wait<1>();
+      multiply(pieces[0], softmax, tiles[0]);
       values.release_after_mma(first);
-      mma_wait<0>();
-      pin(acc);
+      multiply(pieces[1], softmax, tiles[1]);
       const auto release = [&] { more_values.release(second), probs.release(stage); };
       if (!--steps) return finish(work, tiles[1]), release();
       release();
