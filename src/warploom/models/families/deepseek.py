@@ -2,7 +2,7 @@ import math
 from typing import Any
 
 from warploom.models.families.common import FIELDS, decoder, rope, windows
-from warploom.models.families.mixtures import DEEPSEEK_FIELDS, deepseek_ffn
+from warploom.models.families.mixtures import DEEPSEEK_FIELDS, deepseek_ffn, predictor_renames
 from warploom.models.families.registry import family
 from warploom.models.latent import LatentAttention
 from warploom.models.shard import KvHeads, QueryHeads
@@ -61,5 +61,5 @@ def deepseek_v2(config: Any) -> ModelSpec:
 @family("deepseek_v3", "DeepseekV3ForCausalLM", _FIELDS | {"rope_interleave", "num_mtp_layers"})
 def deepseek_v3(config: Any) -> ModelSpec:
     """Its checkpoints store a module for multi-token prediction as one more layer."""
-    renames = ((rf"^model\.layers\.{config.num_hidden_layers}\.", "mtp."),)
+    renames = predictor_renames(config)
     return _deepseek(config, sigmoid=True, interleaved=bool(config.rope_interleave), renames=renames)
