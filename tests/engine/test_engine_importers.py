@@ -158,6 +158,18 @@ def test_both_versions_of_gptq_keep_every_zero_point(version, taken, tmp_path):
     assert 0 in nibbles(zeros) and dense_weights(tmp_path)[UP + "weight"].equal(wanted)
 
 
+def test_symmetric_zero_points_as_qwen3_5_stores_them(tmp_path):
+    with editing("gptq", tmp_path) as (_, tensors):
+        tensors |= {key: zeros + ONES for key, zeros in tensors.items() if key.endswith("qzeros")}
+    assert_same(tmp_path, "gptq")
+
+
+def test_llm_compressors_zero_points_for_the_cache_are_passed_over(tmp_path):
+    with editing("ct-fp8-static", tmp_path) as (_, tensors):
+        tensors |= {f"{LAYER}self_attn.{each}_zero_point": torch.zeros(1).to(torch.float8_e4m3fn) for each in "qkv"}
+    assert_same(tmp_path, "ct-fp8-static")
+
+
 def test_awq_keeps_a_zero_point_of_0(tmp_path):
     with editing("awq", tmp_path) as (_, tensors):
         tensors[Q + "qzeros"].zero_(), tensors[Q + "qweight"].fill_(0x76543210), tensors[Q + "scales"].fill_(1)
@@ -193,14 +205,15 @@ def test_settings_in_the_tools_own_file(name, method, file, tmp_path):
         loaded(tmp_path)
 
 
-def test_the_version_of_gptq_may_be_in_either_file_but_must_not_differ(tmp_path):
+@pytest.mark.parametrize("name", ["checkpoint_format", "format"])
+def test_the_version_of_gptq_may_be_in_either_file_but_must_not_differ(name, tmp_path):
     with editing("gptq-act-order", tmp_path) as (settings, tensors):
         tensors |= {key: zeros + ONES for key, zeros in tensors.items() if key.endswith("qzeros")}
         settings["checkpoint_format"] = None
-    (tmp_path / "quantize_config.json").write_text('{"checkpoint_format": "GPTQ_V2"}')
+    (tmp_path / "quantize_config.json").write_text(json.dumps({name: "GPTQ_V2"}))
     assert_same(tmp_path, "gptq-act-order")
     with editing("gptq-act-order", tmp_path) as (settings, _):
-        settings["checkpoint_format"] = "gptq"
+        settings.update({"checkpoint_format": None, name: "gptq"})
     with pytest.raises(ValueError, match=r"disagree.*gptq_v2"):
         loaded(tmp_path)
 
@@ -301,12 +314,13 @@ BAD = [
     ("gptq", setting(group_size=64), r"q_proj\.scales has shape \[2, 128\], but the configuration's is \[1, 128\]"),
     ("gptq", setting(checkpoint_format="marlin"), "checkpoint_format is 'marlin'"),
     ("gptq", setting(checkpoint_format="gptq_v2"), r"q_proj: .*qzeros .* is 7, but the configuration says symmetric"),
+    ("gptq", filled(UP + "qzeros", 0), r"up_proj: .*qzeros .* is 1, but the configuration says symmetric"),
     ("gptq", setting(sym="yes"), "sym is 'yes'"),
     ("gptq", setting(dynamic={"+:.*up_proj": {"bits": 3}}), "bits is 3"),
     ("gptq", setting(dynamic={"-:.*up_proj": {}}), r"up_proj\.qweight is .* but the configuration leaves it in 16"),
     ("gptq", setting(dynamic={"-:(": {}}), r"quantization_config .*missing \)"),
     ("gptq", setting(quant_method="awq"), r"q_proj\.qweight has shape \[8, 128\]"),
-    ("gptq", lambda settings, _: settings.clear(), r"lacks 7 .*down_proj\.weight"),
+    ("gptq", lambda settings, _: settings.clear(), r"lacks 7 .*\.weight, and no quantization_config .*down_proj"),
     ("gptq", replaced(UP + "bias", lambda _: torch.ones(192)), r"holds .*up_proj\.bias"),
     ("gptq", without(UP + "qzeros"), r"up_proj\.qzeros is missing"),
     ("gptq", replaced(UP + "qweight", torch.Tensor.long), r"up_proj\.qweight is torch\.int64"),

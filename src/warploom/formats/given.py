@@ -17,7 +17,7 @@ from warploom.torch_private.tracing import readable
 
 DATA_DTYPES = torch.uint8, torch.int32
 _INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-_WHOLE_ROW = -1  # as GPTQ and AWQ write it
+WHOLE_ROW = -1  # as GPTQ and AWQ write it
 
 
 def group_size(format: FourBit, group: Any) -> int:
@@ -25,9 +25,9 @@ def group_size(format: FourBit, group: Any) -> int:
     size = format.group if group is None else whole("group", group)
     if isinstance(format, Mxfp4) and size != format.group:
         raise ValueError(f"group is {group}, but must be {format.group} for {format.scheme}")
-    if size != _WHOLE_ROW and (size <= 0 or size % min(GROUPS)):
-        raise ValueError(f"group is {group}, but must be a multiple of {min(GROUPS)}, or {_WHOLE_ROW} for a whole row")
-    return MAX_EXTENT if size == _WHOLE_ROW else min(size, MAX_EXTENT)
+    if size != WHOLE_ROW and (size <= 0 or size % min(GROUPS)):
+        raise ValueError(f"group is {group}, but must be a multiple of {min(GROUPS)}, or {WHOLE_ROW} for a whole row")
+    return MAX_EXTENT if size == WHOLE_ROW else min(size, MAX_EXTENT)
 
 
 def given(format: FourBit, data: Tensor, scales: Any, group: Any, zeros: Any, g_idx: Any) -> Source:
@@ -39,7 +39,7 @@ def given(format: FourBit, data: Tensor, scales: Any, group: Any, zeros: Any, g_
         check_tensor("scales", scales, (torch.uint8, torch.float8_e8m0fnu), data.device, "data")
         scales = scales.view(torch.uint8)
     elif group is None:
-        raise TypeError(f"{format.scheme} needs group, the columns that share a scale, or {_WHOLE_ROW} for a whole row")
+        raise TypeError(f"{format.scheme} needs group, the columns that share a scale, or {WHOLE_ROW} for a whole row")
     else:
         check_tensor("scales", scales, format.parts[1].dtypes, data.device, "data")
     size, scales = group_size(format, group), scales.detach()

@@ -22,7 +22,7 @@ from warploom.models.weights import dequantized, stacked
 from warploom.runtime.checks import FLOATS
 from warploom.runtime.target import checked_device
 
-_CACHE_SCALE = re.compile(r"\.self_attn\.([qkv]_proj\.)?(q|k|v|kv|prob|output)_scale$")
+_CACHE_SCALE = re.compile(r"\.self_attn\.([qkv]_proj\.)?(q|k|v|kv|prob|output)_(scale|zero_point)$")
 
 
 class Checkpoint:
@@ -109,7 +109,10 @@ class Checkpoint:
             }
             plain = shapes.keys() - quantized.keys()
             if missing := plain - stored.keys():
-                raise ValueError(f"it lacks {len(missing)} of them, such as {min(missing)}")
+                module = min(missing).removesuffix("weight")
+                other = min((name for name in stored.keys() - plain if name.startswith(module)), default=None)
+                instead = f", and no quantization_config describes {stored[other].key}" if other else ""
+                raise ValueError(f"it lacks {len(missing)} of them, such as {min(missing)}{instead}")
             shapes |= {param.name: param.stored_shape for param in self.spec.params()}
             for name in sorted(plain):
                 _check_plain(stored[name], shapes[name])
@@ -148,8 +151,8 @@ class Checkpoint:
 
 
 def _check_unused(name: str, tensor: Stored, quantized: bool) -> None:
-    """Tools leave scales for an FP8 cache, which the engine's is not, and AutoGPTQ gives every layer a bias."""
-    if quantized and tensor.dtype in FLOATS and _CACHE_SCALE.search(name):
+    """Tools leave what an FP8 cache needs, which the engine's is not, and AutoGPTQ gives every layer a bias."""
+    if quantized and isinstance(tensor.dtype, torch.dtype) and _CACHE_SCALE.search(name):
         check_finite(tensor.key, tensor.read("cpu"))
     elif not (quantized and tensor.dtype in FLOATS and name.endswith(".bias")) or tensor.read("cpu").any():
         raise ValueError(f"it holds {tensor.key}, which its config.json does not describe")

@@ -133,7 +133,7 @@ def _settings(config: Any, folder: str | None, revision: str | None) -> Settings
         if given(own, "quant_method") in (method, None) and (more := _file(folder or "", name, revision)):
             own = {key: each for key, each in own.items() if each is not None}
             # Nothing in the tensors need show which of two versions of GPTQ is meant.
-            if len(versions := {given(each, "checkpoint_format") for each in (own, more)} - {None}) > 1:
+            if len(versions := {given(each, "checkpoint_format", "format") for each in (own, more)} - {None}) > 1:
                 raise ValueError(f"config.json and {name} disagree on the checkpoint_format: {sorted(versions)}")
             return {"quant_method": method, **more, **own}
     return own

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from warploom.formats.format import Shape
+from warploom.formats.given import WHOLE_ROW
 from warploom.formats.nibbles import split_words
 from warploom.formats.packed import PackedWeight
 from warploom.models.importers.eight_bit import BLOCK, BLOCK_SHAPE, ROW, TENSOR, EightBit
-from warploom.models.importers.four_bit import INDICES, SCALES, WHOLE_ROW, WORDS, Int4, group_size, words
+from warploom.models.importers.four_bit import INDICES, SCALES, WORDS, Int4, group_size, words
 from warploom.models.importers.layout import Layout, Role, Rule, Settings, Tensors, flag, given, names, one_of
 from warploom.models.importers.mxfp4 import GROUP, Mxfp4
 from warploom.runtime.integers import ceil_div

@@ -7,25 +7,25 @@ from torch import Tensor
 
 from warploom.formats.api import QuantizedWeight, unwrap
 from warploom.formats.chunks import refuse
-from warploom.formats.nibbles import split_words
+from warploom.formats.four_bit import GROUPS, SYMMETRIC_ZERO
+from warploom.formats.given import WHOLE_ROW
+from warploom.formats.nibbles import IN_A_WORD, split_words
 from warploom.formats.packed import PackedWeight
 from warploom.models.importers.layout import Layout, Settings, given
 from warploom.runtime.integers import ceil_div
 
 WORDS, SCALES = [torch.int32], [torch.float16, torch.bfloat16, torch.float32]
 INDICES = [torch.int32, torch.int64]
-WHOLE_ROW = -1
-_LEAST_GROUP, _PER_WORD, _MIDDLE = 32, 8, 8
 
 
 def words(values: int) -> int:
-    return ceil_div(values, _PER_WORD)
+    return ceil_div(values, IN_A_WORD)
 
 
 def group_size(settings: Settings, *keys: str) -> int:
     group = given(settings, *keys)
-    if type(group) is not int or (group != WHOLE_ROW and (group <= 0 or group % _LEAST_GROUP)):
-        raise ValueError(f"its {keys[0]} is {group!r}, but must be a multiple of {_LEAST_GROUP}, or -1 for a whole row")
+    if type(group) is not int or (group != WHOLE_ROW and (group <= 0 or group % min(GROUPS))):
+        raise ValueError(f"its {keys[0]} is {group!r}, but must be a multiple of {min(GROUPS)}, or -1 for a whole row")
     return group
 
 
@@ -45,8 +45,8 @@ class Int4(Layout):
 
     def check_symmetric(self, name: str, zeros: Tensor) -> None:
         """This is also what tells a file from one that stores its zero points in another way."""
-        why = f"but the configuration says symmetric, which makes it {_MIDDLE}"
-        refuse(f"the zero point in {name} at ", zeros, lambda chunk: chunk != _MIDDLE, why)
+        why = f"but the configuration says symmetric, which makes it {SYMMETRIC_ZERO}"
+        refuse(f"the zero point in {name} at ", zeros, lambda chunk: chunk != SYMMETRIC_ZERO, why)
 
     def check_order(self, name: str, g_idx: Tensor, shuffled: bool) -> None:
         last = self.groups(len(g_idx)) - 1
@@ -59,7 +59,7 @@ class Int4(Layout):
         self, data: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None, columns: int
     ) -> PackedWeight:
         """As `wl.QuantizedWeight` takes them, but that a row's last word may not be full."""
-        if data.dtype in WORDS and columns % _PER_WORD:
+        if data.dtype in WORDS and columns % IN_A_WORD:
             data = split_words(data)[..., :columns]
         g_idx = g_idx if g_idx is None or g_idx.is_meta else g_idx.cpu()
         return unwrap(QuantizedWeight(data, scales, self.scheme, group=self.group, zeros=zeros, g_idx=g_idx))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from warploom.formats.format import Shape
+from warploom.formats.four_bit import SYMMETRIC_ZERO
 from warploom.formats.nibbles import split_words
 from warploom.formats.packed import PackedWeight
 from warploom.models.importers.four_bit import INDICES, SCALES, WORDS, Int4, group_size, words
@@ -34,7 +35,8 @@ class Gptq(Int4):
         return split_words(tensors["qzeros"] + _TAKEN[self.version])[:, :rows]
 
     def check(self, tensors: Tensors, shape: Shape) -> None:
-        if self.symmetric:
+        # Symmetric files, such as Qwen3.5's, may claim the first version and yet store the 8 itself.
+        if self.symmetric and (split_words(tensors["qzeros"])[:, : shape[0]] != SYMMETRIC_ZERO).any():
             self.check_symmetric(f"qzeros (read as {self.version})", self._zeros(tensors, shape[0]))
         if "g_idx" in tensors:
             self.check_order("g_idx", tensors["g_idx"], self.ordered)
