@@ -22,6 +22,7 @@ _AS_STORED = {
     *("Linear", "FP8Linear", "FP8Experts"),
     *("TorchLinear", "TritonV2Linear", "AwqTorchLinear", "AwqGEMMLinear", "AwqGEMMTritonLinear"),
 }
+_EXTRAS = "adapter", "online_full_had", "online_partial_had"  # GPTQModel's own LoRA, and its rotations of the input
 _REMEDIES = {
     "gptq": 'load it with GPTQConfig(bits=4, backend="torch"), or give its name to wl.Engine',
     "awq": 'load it with AwqConfig(backend="torch_awq"), or give its name to wl.Engine',
@@ -44,29 +45,36 @@ def _is_altered(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     home = getattr(forward, "__globals__", {}).get("__name__", "")  # its __module__ is that of what it wraps
     replaced = forward and not home.startswith("compressed_tensors.quantization.")
-    return bool(replaced or getattr(module, "adapter", None))  # GPTQModel's own kind of LoRA
+    return bool(replaced or any(getattr(module, name, None) for name in _EXTRAS))
+
+
+def _read(module: nn.Module, key: str) -> Any:
+    """What its forward reads. The state dict may differ: GPTQModel's can give the zero points as the file had them."""
+    return getattr(module, key.rpartition(".")[2]).detach()
 
 
 def _packers(path: str, module: Any, stock: nn.Module | None, importer: Importer) -> Packers:
-    """It checks the tensors' names, dtypes and shapes, and raises ValueError with why the module must stay."""
+    """It checks all but the values, and raises ValueError with why the module must stay. It holds on to no tensor."""
     kind, shapes = type(module).__name__, quantized.weight_shapes(stock) if stock else {}
-    if kind not in (*_AS_STORED, _ROW_SCALED) or not stock or not shapes:
+    if not stock:
+        raise ValueError(f"{path} is a {kind}, which the 16-bit model does not have; give its name to wl.Engine")
+    if kind not in (*_AS_STORED, _ROW_SCALED) or not shapes:
         raise ValueError(f"{path} is a {kind}; {_REMEDIES.get(importer.method, 'warploom cannot read its values')}")
-    tensors = module.state_dict(prefix=f"{path}.")
-    if kind != _ROW_SCALED and not all(importer.find(f"{path}.{n}", tensors, shape) for n, shape in shapes.items()):
+    own = *module.named_parameters(path, recurse=False), *module.named_buffers(path, recurse=False)
+    tensors, read = {key: tensor.detach() for key, tensor in own}, partial(_read, module)
+    wanted = {} if kind == _ROW_SCALED else shapes
+    found = {name: each for name, shape in wanted.items() if (each := importer.find(f"{path}.{name}", tensors, shape))}
+    if len(found) < len(wanted):
         raise ValueError(f"{path} is in 16 bits, to which compressed-tensors expands it on the model's first call")
     if _is_altered(module) or any(type(tensor) is not torch.Tensor or tensor.is_meta for tensor in tensors.values()):
-        raise ValueError(f"{path} is offloaded or sharded, or its forward has been replaced")
+        raise ValueError(f"{path} is offloaded or sharded, or its forward has been altered")
     if reason := quantized.stock_reason(stock, next(iter(tensors.values())).device):
         raise ValueError(f"at {path}, {reason}")
     if kind == _ROW_SCALED:
         return {"weight": lambda: unwrap(QuantizedWeight(module.weight, module.weight_scale[0], "fp8"))}
-    return {name: partial(_pack, importer, path, module, name, shape) for name, shape in shapes.items()}
-
-
-def _pack(importer: Importer, path: str, module: nn.Module, name: str, shape: tuple[int, ...]) -> Any:
-    """It asks for the tensors afresh, so that those of the layers before it can be freed."""
-    return importer.weight(f"{path}.{name}", module.state_dict(prefix=f"{path}."), shape)
+    for each in found.values():
+        each.check(read)
+    return {name: partial(each.pack, read) for name, each in found.items()}
 
 
 def _become(module: nn.Module, stock: nn.Module) -> None:

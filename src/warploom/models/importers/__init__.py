@@ -16,7 +16,6 @@ from warploom.formats.packed import PackedWeight
 from warploom.models.importers import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from warploom.models.importers.layout import Layout, Rule, Settings, given, one_of
 from warploom.runtime.checks import FLOATS
-from warploom.torch_private.tracing import readable
 
 IMPORTERS: dict[str, Callable[[Settings], list[Rule]]] = {
     "gptq": gptq.rules,
@@ -104,14 +103,6 @@ class Importer:
                 raise ValueError(f"{key} has shape {list(stored)}, but the configuration's is {wanted}")
             keys[role] = key
         return Quantized(name, layout, keys, tuple(shape))
-
-    def weight(self, name: str, tensors: Mapping[str, Tensor], shape: Shape) -> PackedWeight | None:
-        """What `find` finds, checked and packed."""
-        if not (found := self.find(name, tensors, shape)):
-            return None
-        if all(readable(tensors[key]) for key in found.keys.values()):
-            found.check(tensors.__getitem__)
-        return found.pack(tensors.__getitem__)
 
 
 def _file(folder: str, name: str, revision: str | None) -> Settings | None:
