@@ -17,6 +17,7 @@ from transformers.quantizers.quantizer_gptq import GptqHfQuantizer
 
 import warploom as wl
 from warploom.bench import models, quantized
+from warploom.cli import model_kernels
 from warploom.formats.tensor import PackedTensor, packed_of
 
 pytestmark = pytest.mark.usefixtures("graphs")
@@ -78,6 +79,13 @@ def test_the_layers_of_transformers_own_fp8_kernel(monkeypatch):
 
 
 @with_tool
+def test_compile_traces_the_layers_that_transformers_keeps_packed():
+    checkpoint = models.find(str(CHECKPOINTS / "ct-w4a16"), "bfloat16", quantized=True)
+    traced, loaded = model_kernels._unwritten(checkpoint, checkpoint.model_class), load("ct-w4a16")
+    assert wl.optimize(traced).as_dict()["quantized"] == wl.optimize(loaded).as_dict()["quantized"] != []
+
+
+@with_tool
 def test_a_model_that_has_been_expanded_is_left_and_says_so():
     (model := load("ct-w4a16-asym"))(**tokens())
     report = str(wl.optimize(model))
@@ -98,6 +106,11 @@ def test_an_adapter_and_a_hook_are_kept():
         check_model(*both, tokens())
 
 
+def as_the_file_had_them(layer, state, prefix, _):
+    if prefix + "qzeros" in state:
+        state[prefix + "qzeros"] = layer.qzeros - 0x11111111
+
+
 def gptq_model(kind):
     """As GPTQModel would load it: its layers hold buffers, and their zero points are in version 2."""
     layer_class = type(kind, (nn.Module,), {"__module__": "gptqmodel.nn_modules.qlinear"})
@@ -107,6 +120,7 @@ def gptq_model(kind):
         for key in (key for key in stored if key.startswith(f"{path}.")):
             layer.register_buffer(key.rpartition(".")[2], stored[key])
         layer.qzeros += 0x11111111
+        layer.register_state_dict_post_hook(as_the_file_had_them)
     settings = json.loads((CHECKPOINTS / "gptq/config.json").read_text())["quantization_config"]
     model.hf_quantizer = object.__new__(GptqHfQuantizer)
     model.config.quantization_config = model.hf_quantizer.quantization_config = hf.GPTQConfig.from_dict(settings)
@@ -126,11 +140,22 @@ def test_gptq_layers_are_taken_and_their_values_cannot_be_replaced():
     assert_has_the_values_of("gptq", copy.deepcopy(model))
 
 
-def test_layers_that_were_repacked_are_left_with_a_remedy():
-    report = str(wl.optimize(model := gptq_model("MarlinLinear")))
-    assert "1 of 8 linear layers will run" in report and "is a MarlinLinear; load it with GPTQConfig(" in report
+@pytest.mark.parametrize(
+    "kind, last_layer, why",
+    [
+        ("MarlinLinear", {}, "is a MarlinLinear; load it with GPTQConfig("),
+        ("TorchLinear", {"online_full_had": True}, "its forward has been altered"),
+        ("TorchLinear", {"qzeros": torch.zeros(6, 8).int()}, "the configuration says symmetric"),
+    ],
+)
+def test_if_one_layer_cannot_be_taken_all_are_left_with_the_reason(kind, last_layer, why):
+    model = gptq_model(kind)
+    for name, value in last_layer.items():
+        setattr(model.model.layers[0].mlp.down_proj, name, value)
+    report = str(wl.optimize(model))
+    assert "1 of 8 linear layers will run" in report and why in report
     wl.restore(model)
-    assert model.hf_quantizer and type(model.model.layers[0].mlp.up_proj).__name__ == "MarlinLinear"
+    assert model.hf_quantizer and type(model.model.layers[0].mlp.up_proj).__name__ == kind
 
 
 def test_fp8_layers_and_experts(device, tmp_path, monkeypatch, graphs):

@@ -29,7 +29,8 @@ def load(checkpoint: Checkpoint, device: str) -> tuple[Any, Packed]:
     head.weight = model.get_input_embeddings().weight if source.is_tied() else nn.Parameter(head.weight.detach())
     for param in source.spec.params():
         path, _, name = param.name.rpartition(".")
-        module, weight = model.get_submodule(path), source.read(param)
+        # Transformers keeps packed what the engine must expand, such as DeepSeek's kv_b_proj.
+        module, weight = model.get_submodule(path), source.read(param._replace(dense=False))
         if device != "meta":
             dense = dequantized(weight, checkpoint.dtype)
             getattr(module, name).data = dense.mT.contiguous() if param.transposed else dense

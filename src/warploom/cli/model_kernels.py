@@ -116,8 +116,10 @@ def _unwritten(checkpoint: Checkpoint, model_class: Any) -> Any:
     if not checkpoint.quant_method:
         return checkpoint.unwritten(model_class)
     model, packed = load(checkpoint, "meta")
+    expands = checkpoint.quant_method == "compressed-tensors"  # whose experts Transformers loads in 16 bits
     for module, weights in packed.items():
-        quantized.install(module, tree_map_only(Tensor, _empty_like, weights))
+        if not (expands and quantized.is_experts(module)):
+            quantized.install(module, tree_map_only(Tensor, _empty_like, weights))
     return model if model_class is checkpoint.model_class else model.base_model
 
 
