@@ -93,7 +93,7 @@ def _check_class(model: Any) -> None:
     if not family or type(model) is not getattr(transformers, family.architecture):
         raise unsupported(_full_name(type(model)), architectures())
     if getattr(model.config, "quantization_config", None):
-        raise unsupported("a loaded model with a quantization_config: pass an FP8 checkpoint's name or folder")
+        raise unsupported("a loaded model with a quantization_config: pass the checkpoint's name or folder")
     if any(isinstance(tensor, PackedTensor) for tensor in model.buffers()):
         raise unsupported("a model that wl.optimize has quantised: pass the original, or its name, with quantize=")
 
