@@ -105,8 +105,6 @@ def model_of(name, **changes):
     for module in model.modules():
         if getattr(module, "scaling", None) == 1:  # Gemma 4's gains do that job
             module.q_norm.weight /= 16
-        if hasattr(
-            module, "dt_bias"
-        ):  # as made, Gated DeltaNet forgets within a token, and a lost state would not show
+        if hasattr(module, "dt_bias"):  # as made, it forgets within a token, and a lost state would not show
             module.dt_bias.copy_(torch.arange(-8, 0))
     return model

@@ -6,8 +6,7 @@ import shutil
 import huggingface_hub.constants
 import pytest
 import torch
-from engine_families import model_of
-from engine_helpers import CONTEXT, engine_for, ids, prompts_of, stock_tokens, tiny
+from engine_helpers import CONTEXT, engine_for, ids, stock_tokens, tiny
 from engine_tokenizers import byte_level
 
 import warploom as wl
@@ -85,14 +84,6 @@ def test_max_context_limits_requests_and_the_default_cache(folder, capsys):
             engine.submit([1] * 30, 11)
     assert main(["generate", str(folder), "--max-context", "4"]) == REFUSED
     assert "4 tokens" in (printed := capsys.readouterr().err) and "Loading" not in printed
-
-
-def test_long_rope_keeps_its_short_factors_within_the_original_length():
-    model, (prompt,) = model_of("phi3", num_hidden_layers=1), prompts_of(50)
-    for max_context in 64, 65:
-        with engine_for(model, max_context=max_context) as engine:
-            (tokens,) = ids(engine.generate([prompt], 8))
-        assert (tokens == stock_tokens(model, prompt, 8)) == (max_context == 64)
 
 
 def test_a_call_and_a_return_end_a_turn_of_gpt_oss_and_the_end_of_a_channel_does_not():

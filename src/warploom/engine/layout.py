@@ -89,7 +89,7 @@ class Layout:
         return min((cls(specs, dtype, n * PAGE_TOKENS) for n in multiples), key=lambda layout: layout.padding)
 
     def pages(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
+        return ceil_div(tokens, self.page_tokens)
 
     def blocks(self, tokens: int, step_tokens: int) -> int:
         """The most that a sequence needs at once, on its way to that length."""
@@ -104,7 +104,7 @@ class Arena:
         """specs: this rank's."""
         self.paged = len(layout.reaches)
         self.group_of = {layer: index for index, group in enumerate(layout.groups) for layer in group}
-        spans = []
+        spans: list[Any] = []
         for group in layout.groups:
             tensors = [
                 (layer, *each) for layer in group for each in _tensors(specs[layer], layout.page_tokens, layout.dtype)

@@ -10,7 +10,6 @@ from torch import Tensor
 from warploom.models.layers import Attention
 from warploom.models.moe import Moe
 from warploom.models.spec import (
-    Batch,
     Embed,
     LayerSpec,
     Linear,
@@ -23,6 +22,7 @@ from warploom.models.spec import (
     Weights,
     projection,
 )
+from warploom.models.state import Batch
 from warploom.ops.moe.api import moe, route
 from warploom.ops.norm.api import Norm, add_norm
 from warploom.runtime.precision import exact_dtype

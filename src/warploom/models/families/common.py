@@ -19,14 +19,7 @@ FIELDS |= {"num_attention_heads", "num_key_value_heads", "head_dim", "sliding_wi
 FIELDS |= {"max_position_embeddings", "rope_parameters"}
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_ROPE_TYPES = (
-    "default",
-    "linear",
-    "llama3",
-    "yarn",
-    "longrope",
-    "proportional",
-)  # "dynamic" changes with the sequence's length
+_ROPE_TYPES = "default", "linear", "llama3", "yarn", "longrope", "proportional"  # "dynamic" changes with the length
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 # A layer's norms: before and after its mixer, and before and after its feed-forward block.

@@ -26,11 +26,7 @@ def glm4(config: Any) -> ModelSpec:
     return _glm(config, norms=_NORMS, overflows_fp16=True)
 
 
-@family(
-    "glm4_moe",
-    "Glm4MoeForCausalLM",
-    _FIELDS | DEEPSEEK_FIELDS | {"use_qk_norm"},
-)
+@family("glm4_moe", "Glm4MoeForCausalLM", _FIELDS | DEEPSEEK_FIELDS | {"use_qk_norm"})
 def glm4_moe(config: Any) -> ModelSpec:
     """GLM-4.5, whose RoPE is no longer interleaved."""
     bias, each = config.attention_bias, windows(config)
