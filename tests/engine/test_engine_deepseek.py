@@ -32,7 +32,7 @@ V3 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 @pytest.mark.parametrize(
     ("kind", "fields", "billions", "mscale", "overflows"),
     [("deepseek_v2", V2_LITE, 15.7, 0.707, False), ("deepseek_v2", V2, 235.7, 0.707, True),
-     ("deepseek_v3", V3, 671.0, 1.0, False)],
+     ("deepseek_v3", V3, 671.0, 1.0, True)],
     ids=["V2-Lite", "V2", "V3"],
 )  # fmt: skip
 def test_a_published_configuration(kind, fields, billions, mscale, overflows):

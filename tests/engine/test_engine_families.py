@@ -148,7 +148,7 @@ def test_long_rope_goes_by_max_context(context, monkeypatch):
         logits.check(model, prompts, ids(engine.generate(prompts, NEW, ignore_eos=True, seed=[1])))
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4_unified", "glm4"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4_unified", "glm4", "gpt_oss", "deepseek_v3"])
 def test_a_family_that_overflows_never_runs_in_fp16(name, tmp_path):
     (model := model_of(name).half()).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=rf"{name} in torch\.float16, in which it overflows"):

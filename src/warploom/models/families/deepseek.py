@@ -45,21 +45,20 @@ def _attention(config: Any) -> LatentAttention:
     )
 
 
-def _deepseek(config: Any, *, sigmoid: bool, interleaved: bool, **fields: Any) -> ModelSpec:
+def _deepseek(config: Any, *, sigmoid: bool, interleaved: bool) -> ModelSpec:
+    """Of the published models only V2-Lite, which does not scale up its experts, fits fp16."""
     if (period := getattr(config, "moe_layer_freq", 1)) != 1:  # which only the checkpoints' own code obeys
         raise unsupported(f"moe_layer_freq={period}")
     layers = [(_attention(config), deepseek_ffn(config, n, sigmoid=sigmoid)) for n, _ in enumerate(windows(config))]
-    return decoder(config, layers, ropes=[rope(config, interleaved=interleaved)] * len(layers), **fields)
+    ropes, overflows = [rope(config, interleaved=interleaved)] * len(layers), config.routed_scaling_factor > 1
+    return decoder(config, layers, predictor_renames(config) if sigmoid else (), ropes=ropes, overflows_fp16=overflows)
 
 
 @family("deepseek_v2", "DeepseekV2ForCausalLM", _FIELDS)
 def deepseek_v2(config: Any) -> ModelSpec:
-    """The large models scale their experts by 16, which overflows fp16. V2-Lite does not."""
-    return _deepseek(config, sigmoid=False, interleaved=True, overflows_fp16=config.routed_scaling_factor > 1)
+    return _deepseek(config, sigmoid=False, interleaved=True)
 
 
-@family("deepseek_v3", "DeepseekV3ForCausalLM", _FIELDS | {"rope_interleave", "num_mtp_layers"})
+@family("deepseek_v3", "DeepseekV3ForCausalLM", _FIELDS | {"rope_interleave"})
 def deepseek_v3(config: Any) -> ModelSpec:
-    """Its checkpoints store a module for multi-token prediction as one more layer."""
-    renames = predictor_renames(config)
-    return _deepseek(config, sigmoid=True, interleaved=bool(config.rope_interleave), renames=renames)
+    return _deepseek(config, sigmoid=True, interleaved=bool(config.rope_interleave))
