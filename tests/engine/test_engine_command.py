@@ -57,6 +57,13 @@ def test_stdout_is_the_answer_to_the_chat_template(saved, generate):
     assert "9 tokens in" in err and "tokens/s" in err
 
 
+def test_a_template_that_only_the_processor_has_is_used(saved, generate, tmp_path):
+    shutil.copytree(saved.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert generate("--prompt", "hi", folder=tmp_path)[1] == answer(saved, "user:hi;bot:") + "\n"
+
+
 def test_a_scheme_and_a_dtype_reach_the_engine(saved, generate):
     code, out, _ = generate("--prompt", "hello", "--raw", "--quantize", "fp8", "--dtype", "bf16", "--json")
     data = json.loads(out)

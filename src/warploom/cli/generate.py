@@ -155,6 +155,8 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     checkpoint = Checkpoint(name, dtype=arguments.dtype and getattr(torch, arguments.dtype), revision=revision)
     context, generation = context_of(checkpoint, max_context), generation_config.read(name, revision)
     codec, encoded = Codec(tokenizer := load_tokenizer(name, revision)), []
+    if not (codec.chats or arguments.raw):  # a multimodal model's may be only its processor's, as in Mistral Small 3.1
+        tokenizer.chat_template = generation_config.read_json(name, revision, "chat_template.json").get("chat_template")
     with refusing(TypeError):  # of a value in the generation_config
         inputs = InputProcessor(checkpoint.config, generation, codec, context, context, max_context)
     for prompt in prompts:

@@ -27,16 +27,23 @@ NEW_TOKENS = 256
 _KEYS = {"stop": "stop_strings"}  # where ours has another name
 
 
-def read(name: str, revision: str | None = None) -> Any:
-    """Transformers would pass over a damaged file in silence. Without one, the keys are in config.json, as of old."""
-    found = cached_file(name, GENERATION_CONFIG_NAME, revision=revision, _raise_exceptions_for_missing_entries=False)
-    path = Path(found or cached_file(name, CONFIG_NAME, revision=revision) or "")
+def read_json(name: str, revision: str | None, *files: str) -> dict[str, Any]:
+    """The first of these files that a name or folder has, or else no keys."""
+    found = (cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False) for file in files)
+    if not (path := next(map(Path, filter(None, found)), None)):
+        return {}
     try:
         keys = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"the {path.name} of {name} is not valid JSON: {error}") from None
     if not isinstance(keys, dict):
         raise ValueError(f"the {path.name} of {name} must hold a JSON object, not {json.dumps(keys)[:20]}")
+    return keys
+
+
+def read(name: str, revision: str | None = None) -> Any:
+    """Transformers would pass over a damaged file in silence. Without one, the keys are in config.json, as of old."""
+    keys = read_json(name, revision, GENERATION_CONFIG_NAME, CONFIG_NAME)
     config = transformers.GenerationConfig()
     vars(config).update({key: value for key, value in keys.items() if key in vars(config) or key in _LACKING})
     return config
