@@ -58,6 +58,8 @@ FAMILIES = {
     "glm4_moe": ("glm4_moe", BIASED | GROUPED | {"use_qk_norm": True}),
     "deepseek_v2": ("deepseek_v2", LATENT | DEEPSEEK_V2 | {"topk_method": "group_limited_greedy"}),
     "deepseek_v3": ("deepseek_v3", LATENT | DEEPSEEK_V3 | BIASED),
+    # With no router, latent attention is held to the accuracy rule at every position.
+    "deepseek_dense": ("deepseek_v3", LATENT | DEEPSEEK_V3 | BIASED | {"first_k_dense_replace": 2}),
     "qwen3_next": ("qwen3_next", HYBRID | SHARED | BIASED | {"mlp_only_layers": [1]}),
     "qwen3_5": ("qwen3_5", VISION | {"text_config": HYBRID, "tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe", VISION | {"text_config": HYBRID | SHARED}),
@@ -77,7 +79,7 @@ FAMILIES = {
 
 
 # On a GPU each costs a set of kernels, so only those that ranks divide in a way of their own.
-SHARDED_ON_A_GPU = "gemma4_moe", "olmo2", "phi3", "qwen3_5"
+SHARDED_ON_A_GPU = "deepseek_dense", "gemma4_moe", "olmo2", "phi3", "qwen3_5"
 
 
 def config_of(name, **changes):
