@@ -61,6 +61,12 @@ def test_blocks_of_any_heights_and_orders_may_be_gated(device, m):
     Job(inputs(m, 328, device=device), weights, bias, gated=True, residual=hidden, out=hidden).check()
 
 
+def test_the_most_blocks_with_the_most_parts_fit_one_launch(device):
+    """Their tensor maps take over 4 KiB of arguments."""
+    weights = tuple(make("int4", n, 256, device) for n in (16, 48, 80, 112, 32, 64, 96, 96))
+    Job(inputs(3, 256, device=device), weights, gated=True, activation="silu").check()
+
+
 def test_siblings_of_one_order_are_joined_into_one_product(device):
     weight, dense = four_bit("int4_ordered", (256, 328), device)
     joined = wrap(concatenate([unwrap(weight).narrow(0, *rows) for rows in ((0, 72), (72, 184))]))
