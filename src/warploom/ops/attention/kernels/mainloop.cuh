@@ -1,8 +1,8 @@
-// The consumers for heads up to 256, as in FlashAttention-3: each warpgroup takes 64 rows through both GEMMs. P @ V runs
-// one step late, also from one work tile into the next, so that it overlaps the following step's softmax.
+// The consumers for heads up to 256, as in FlashAttention-3: each warpgroup takes 64 rows through both GEMMs. P @ V
+// runs one step late, also from one work tile into the next, so that it overlaps the following step's softmax.
+#include "ops/attention/kernels/combine.cuh"
 #include "ops/attention/kernels/epilogue.cuh"
 #include "ops/attention/kernels/fused_append.cuh"
-#include "ops/attention/kernels/combine.cuh"
 
 using WorkStage = Reader<Consumer, WorkTiles>::Stage;
 

@@ -31,7 +31,8 @@ template <class Rope> struct Angles {
       };
       cos[i] = look_up(rope.cos), sin[i] = look_up(rope.sin);
     }
-    if constexpr (SCALES) query_scale = *element(rope.scales, rope.scales.data, min(max(position, 0), rope.positions - 1));
+    if constexpr (SCALES)
+      query_scale = *element(rope.scales, rope.scales.data, min(max(position, 0), rope.positions - 1));
   }
   INLINE bool rotates(int i) const { return Rope::ROTATES && pair_index(i) < rope.pairs; }
   // Any pairing suits values, but the keys' might reach past a narrower head.

@@ -51,10 +51,9 @@ def plan_dense(call: Any, target: Target) -> Plan:
 def plan_paged(call: Any, target: Target) -> Plan:
     tokens, ratio, head = call.q.shape[0], gqa_ratio(call), head_of(call)
     scratch, launches = Scratch(out_slot(call) + 1), []
-    call = call if call.k and not call.query_starts else replace(call, settled=records.Settled.NOTHING)
-    split = shapes.split_shape(
-        head, MMA_ROWS if call.query_starts else ratio, fused_append=bool(call.k and not call.query_starts)
-    )
+    decodes = bool(call.k) and not call.query_starts
+    call = call if decodes else replace(call, settled=records.Settled.NOTHING)
+    split = shapes.split_shape(head, MMA_ROWS if call.query_starts else ratio, fused_append=decodes)
     if not split.fused_append and (call.k or call.q_norm or call.rope):
         q_out = scratch.take(call.q.shape, call.q.dtype) if call.q_norm or call.rope else None
         q, call = q_out and call.q, replace(call, q=q_out or call.q)

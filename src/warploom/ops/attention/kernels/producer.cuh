@@ -73,7 +73,8 @@ template <int COUNT> struct Rows {
   }
 
   // A step's keys or values. If bit i of `unmapped` is set, key own(i) gets a NaN.
-  template <class B> INLINE void gather(Writer<Producer, B>& writer, const auto& tensor, auto find, u32 unmapped) const {
+  template <class B>
+  INLINE void gather(Writer<Producer, B>& writer, const auto& tensor, auto find, u32 unmapped) const {
     const Starts found = starts(find);
     const auto stage = writer.acquire();
     if constexpr (COLUMNS<B>) copy<COLUMNS<B>>(stage.template offset<B>(), tensor, found);
@@ -163,7 +164,8 @@ INLINE void load_by_cp_async(const A& a, auto& writers, const QueryTile& q_tile,
     };
     gather(writers.keys, a.k);
     gather(writers.values, a.v);
-    if constexpr (PRESENT<decltype(writers.more_values)>) gather(writers.more_values, a.v, COLUMNS<Values>);
+    if constexpr (PRESENT<decltype(writers.more_values)>)
+      gather(writers.more_values, a.v, COLUMNS<Values>);
   }
 }
 
