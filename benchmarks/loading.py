@@ -71,6 +71,7 @@ def measure(folder: Path) -> str:
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
     done.set()
+    torch.cuda.empty_cache()
     held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
     reserved, most = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
     del kept
