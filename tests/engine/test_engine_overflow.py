@@ -81,6 +81,16 @@ def test_an_overflow_past_a_stop_string_is_no_fault():
     assert (result.token_ids, result.finish_reason) == ([the], "stop")
 
 
+def test_a_second_run_replaces_the_spoilt_pages_that_it_borrowed():
+    with engine_for(model := tiny()) as engine:
+        states, wanted = watch_requests(engine), ids(engine.generate([GOOD], 4))
+        with torch.inference_mode():
+            for tensor in engine._client.core.runner.arena.layers[0]:
+                tensor.fill_(torch.nan)
+        assert ids(engine.generate([GOOD], 4)) == ids(engine.generate([GOOD], 4)) == wanted == answers(model, GOOD)
+        assert states[-1].finished.reused_tokens == len(SYSTEM)
+
+
 def test_one_that_is_cancelled_before_its_first_logits_harms_nobody(device):
     model = overflowing(device)
     with engine_for(model, quantize="w8a16", prefix_cache=False) as engine:

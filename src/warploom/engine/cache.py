@@ -142,7 +142,12 @@ class KVCache:
 
     def confirm(self, sequence: Sequence) -> None:
         """Its logits were finite. If they were not with borrowed pages, then those pages were the cause."""
-        self._withdraw(sequence, range(sequence.suspected))
+        if sequence.suspected:
+            self._withdraw(sequence, range(sequence.suspected))
+            keys = self._keys(sequence, range(sequence.complete), range(self.paged))
+            for block, key in zip(sequence.block_table, keys, strict=False):  # its own take their place
+                if block != NO_BLOCK:
+                    self.pool.publish(block, key)
         sequence.borrowed = sequence.suspected = 0
 
     def reject(self, sequence: Sequence) -> bool:
