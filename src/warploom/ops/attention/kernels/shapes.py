@@ -45,7 +45,7 @@ class Head(NamedTuple):
     @property
     def wide(self) -> bool:
         """It takes wide_mainloop.cuh, in which two warpgroups divide the values."""
-        return self.latent or self.slabs not in _BLOCK_N
+        return self.latent or self.slabs > max(_BLOCK_N)
 
 
 class TileShape(NamedTuple):
