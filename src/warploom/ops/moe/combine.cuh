@@ -11,8 +11,8 @@ INLINE auto addend(const auto& view, int token, int column, int width) {
 INLINE float shared_weight(Absent, int token) { return 1; }
 INLINE float shared_weight(const auto& logits, int token) { return sigmoid(widen(*row_start(logits, token))); }
 
-// Told to fill an SM only by half, or less, the compiler keeps all of a batch's loads in flight.
-constexpr int SM_THREADS = PRESENT<decltype(Arguments::shared)> || PRESENT<decltype(Arguments::residual)> ? 768 : 1024;
+// Told to fill less than half of an SM, the compiler keeps all of a batch's loads in flight.
+constexpr int SM_THREADS = 768;
 
 extern "C" __global__ __launch_bounds__(MOST_THREADS, SM_THREADS / MOST_THREADS)
 void combine_rows(const __grid_constant__ Arguments a) {
