@@ -149,7 +149,8 @@ def test_a_fallback_is_counted_and_can_be_captured(device, lenient, monkeypatch,
     assert (wl.stats().launches, wl.stats().fallbacks) == (before.launches, before.fallbacks + 4)
     monkeypatch.setenv("WARPLOOM_STRICT", "1")
     with pytest.raises(wl.FallbackError, match="v's head size is 8"):
-        wl.attention(*inputs[:2], inputs[2][..., :8])
+        q, k, v = dense(device, 5, 9)
+        wl.attention(q, k, v[..., :8])
 
 
 @pytest.mark.parametrize(

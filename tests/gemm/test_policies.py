@@ -47,4 +47,5 @@ def descendants(base):
 @pytest.mark.parametrize("policy", descendants(OperandA) + descendants(OperandB))
 def test_a_python_policy_only_overrides(policy):
     own = {name for name in vars(policy) if not name.startswith("_") and not name.isupper()}
-    assert own - set(dir(policy.__base__)) == ({"fuses"} if policy is FusedNorm else set())
+    fields = vars(policy).get("__annotations__", {})  # of a dataclass
+    assert own - set(dir(policy.__base__)) - set(fields) == ({"fuses"} if policy is FusedNorm else set())

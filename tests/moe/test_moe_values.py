@@ -269,9 +269,8 @@ def test_every_tiling(device, monkeypatch, scheme, share):
         wl.moe(**call)
     (gated, plain), card = asked
     monkeypatch.setattr(candidates, "LIKELY_FULL", len(middle))  # small-M tiles too
-    partners = {
-        variant.shape.rows: candidates.tilings_of(plain, [variant], card)[0] for variant in candidates.variants(plain)
-    }
+    tilings = candidates.tilings_of(plain, candidates.variants(plain), card)
+    partners = {tiling.variant.shape.rows: tiling for tiling in reversed(tilings)}
     offered = [(problem, variant) for problem in (gated, plain) for variant in candidates.variants(problem)]
     usable = [(problem, variant) for problem, variant in offered if variant.shape.rows in partners]
     assert len(usable) >= SHARES

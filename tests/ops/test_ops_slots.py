@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import warploom as wl
 from warploom.ops import dispatch, fallback
+from warploom.ops.norm.api import add_norm
 from warploom.ops.sample.api import sample
 from warploom.runtime import launch
 from warploom.runtime.alarm import Alarm
@@ -36,6 +37,12 @@ def rotation(device):
     return Case(turn, (torch.zeros(5, 2, 64, dtype=torch.bfloat16), torch.arange(5)), (turn.cos, turn.sin))
 
 
+def added_norm(_):
+    total, x, gains = torch.zeros(3, 2, 64, dtype=torch.bfloat16).unbind()
+    norms = [wl.Norm.rms(gain, 1e-5) for gain in gains]
+    return Case(lambda *_: add_norm(total, x, norms[0], None, norms[1]), (total, x, *gains))
+
+
 def sampling(_):
     words, seen = partial(torch.zeros, dtype=torch.int32), torch.zeros(2, 8, dtype=torch.uint8)
     return Case(sample, (torch.zeros(2, 64, dtype=torch.half), words(2, 8), seen, words(2, 2)))
@@ -49,6 +56,7 @@ CASES = operator_cases.CASES | {
     "append_kv": append_kv,
     "rope": rotation,
     "sample": sampling,
+    "norm, added": added_norm,
 }
 del CASES["lstm, step by step"]  # which is the other LSTM, unless a test forces its path
 
