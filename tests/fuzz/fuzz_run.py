@@ -33,9 +33,8 @@ from warploom.runtime.compiler import fingerprint
 KINDS = (
     linear, norm, attention, paged_attention, append_kv, rope, route, grouped_linear, moe, conv2d,
     partial(conv2d, eight_bits=True), sparse_conv3d, lstm, *(partial(linear, form=form) for form in FORMS),
-    partial(linear, form="variant"),
     sample, *(partial(decode, prepare=prepare) for prepare in PREPARATIONS),
-    linear, attention, paged_attention, linear, conv2d, linear, attention,
+    linear, attention, paged_attention, linear, conv2d, linear, attention, partial(linear, form="variant"),
 )  # fmt: skip
 GRACE = 5  # seconds that a case may run on after the time is up
 

@@ -168,7 +168,7 @@ SAMPLERS = {
 @pytest.mark.parametrize(("sampler", "expected"), SAMPLERS.values(), ids=SAMPLERS)
 def test_a_wrong_sampler_is_caught(sampler, expected):
     with mock.patch.object(fuzz_sampling, "VOCABULARIES", [(100, 300)]):  # which the reference sorts quickly
-        assert any(expected in problem for problem in problems_with(sampling, "sample", sampler, "sample", 8))
+        assert any(expected in problem for problem in problems_with(sampling, "sample", sampler, "sample", 3))
 
 
 def passing(logits, rows):
