@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -100,11 +101,13 @@ def test_a_write_to_an_input_is_caught(fault):
     assert "x or its fence changed" in failure_with(fault)
 
 
-def problems_with(owner, name, stand_in, kind, cases):
+def problems_with(owner, name, stand_in, kind, cases, runs=1):
     """What is reported of a kind's first cases, with `stand_in(real, *arguments)` in place of its operator."""
     run, recipe, _ = small(next(each for each in KINDS if name_of(each) == kind))
     with mock.patch.object(owner, name, partial(stand_in, getattr(owner, name))):
-        return [problem for index in range(cases) for _, problem, _ in run_case(run, recipe, index, "cpu").failures]
+        seeds = islice((seed for seed in range(run, 100) if not is_large(seed, recipe)), runs)
+        tallies = [run_case(seed, recipe, index, "cpu") for seed in seeds for index in range(cases)]
+    return [problem for tally in tallies for _, problem, _ in tally.failures]
 
 
 @pytest.mark.parametrize("prepare", PREPARATIONS)
@@ -168,7 +171,8 @@ SAMPLERS = {
 @pytest.mark.parametrize(("sampler", "expected"), SAMPLERS.values(), ids=SAMPLERS)
 def test_a_wrong_sampler_is_caught(sampler, expected):
     with mock.patch.object(fuzz_sampling, "VOCABULARIES", [(100, 300)]):  # which the reference sorts quickly
-        assert any(expected in problem for problem in problems_with(sampling, "sample", sampler, "sample", 3))
+        problems = problems_with(sampling, "sample", sampler, "sample", 2, runs=4)  # a run fixes the layouts
+    assert any(expected in problem for problem in problems)
 
 
 def passing(logits, rows):
