@@ -40,7 +40,7 @@ class Head(NamedTuple):
 
     @property
     def query_slabs(self) -> int:
-        return self.key_slabs + self.latent * self.value_slabs
+        return self.key_slabs + self.value_slabs if self.latent else self.key_slabs
 
     @property
     def wide(self) -> bool:
