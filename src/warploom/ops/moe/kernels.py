@@ -27,7 +27,7 @@ SPAN, MOST_SPANS, PROJECTED_TOKENS = MAX_ROW_WARPS * 4 * VECTOR, 6, 8
 # A dispatching block leaves registers for two of a GEMM's up to so many spans and experts, and else for one.
 FEW_SPANS, FEW_EXPERTS, FEW_REGISTERS, MOST_REGISTERS = 4, 128, 64, 104
 # What the memory delivers between the choice of experts and the first GEMM's own loads, and the least for one row.
-PREFETCHED_BYTES, LEAST_PREFETCH, PREFETCHING_BLOCKS = 6 << 20, 256, 14
+PREFETCHED_BYTES, LEAST_PREFETCH, PREFETCHING_BLOCKS = 12 << 20, 256, 30
 _NO_ROW: Constants = {"SKIPPED": -1, "UNKNOWN": -2}  # the place of a pair whose id is negative, or past the last expert
 
 
