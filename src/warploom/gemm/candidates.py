@@ -21,7 +21,6 @@ BAND_ROWS = 2048
 FEWEST_STREAMING_SMS = 0.7  # the share of them that can keep the memory busy with one small-M block each
 # What all the blocks together prefetch while the previous kernel ends. More would delay their first loads.
 SMALL_M_PREFETCH, TILED_PREFETCH = 12 << 20, 5 << 20
-DEEP_PREFETCH, DEEP_K_BLOCKS = 20 << 20, 8  # for a few rows of four bits, whose stages are so deep and hold little of x
 
 
 def columns_suit(variant: Variant) -> bool:
@@ -90,7 +89,7 @@ def with_stages(variant: Variant, most: int) -> Variant:
 
 def _prefetch_bytes(problem: Problem, shape: Shape) -> int:
     """A norm's loads queue behind the prefetches, which only a long GEMM can make up for."""
-    most = DEEP_PREFETCH if shape.k_blocks == DEEP_K_BLOCKS else SMALL_M_PREFETCH if shape.small_m else TILED_PREFETCH
+    most = SMALL_M_PREFETCH if shape.small_m else TILED_PREFETCH
     return min(most, sum(weight.nbytes for weight in problem.weights) // 4) if problem.copies_x else most
 
 

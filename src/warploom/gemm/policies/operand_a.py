@@ -109,12 +109,6 @@ class ResidentNorm(FusedNorm):
         return {"row_count": divisor(x.rows), "row_vectors": divisor(max(1, x.shape[-1] // VECTOR))}
 
 
-class HalfResidentNorm(ResidentNorm):
-    """For a row or so, by a weight whose consumers gain from every stage that is full before they start."""
-
-    ROWS, BYTES = 8, ResidentNorm.BYTES // 2
-
-
 class StreamedNorm(FusedNorm):
     name = "StreamedNormA"
 
@@ -142,8 +136,6 @@ def for_norm(b: OperandB, shape: Shape) -> FusedNorm | None:
     """The policy that may fuse a norm into such a GEMM. Otherwise that is a kernel of its own."""
     if not (b.fuses_norm and shape.small_m):
         return None
-    if shape.rows <= HalfResidentNorm.ROWS and b.dequantises:
-        return HalfResidentNorm()
     if shape.rows <= ResidentNorm.ROWS:
         return ResidentNorm()
     # Consumers that also dequantise would take longer than the norm's own kernel.
