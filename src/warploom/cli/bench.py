@@ -8,11 +8,12 @@ from pathlib import Path
 
 from warploom.bench import SUITES, Refusal, record
 from warploom.bench.record import OURS, Result, Run
-from warploom.cli import bench_collectives, options
+from warploom.cli import bench_collectives, bench_serve, options
 from warploom.cli.output import Outcome, Part, facts, table
 
 _HEADERS = ("case", "peers, us", "warploom, us", "speed-up", "rate", "extra MiB", "compile, s")
 _SUITE_OPTIONS = ("shape", "save", "load", "baseline", "chart")
+_ALONE = {module.NAME: module for module in (bench_collectives, bench_serve)}  # with their own options and reports
 
 
 def _tolerance(text: str) -> float:
@@ -27,8 +28,8 @@ def _tolerance(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    suites = f"any of {', '.join(SUITES)} (default: all); or {bench_collectives.NAME}, alone"
-    add("suites", nargs="*", type=options.one_of((*SUITES, bench_collectives.NAME)), metavar="SUITE", help=suites)
+    suites = f"any of {', '.join(SUITES)} (default: all); or {' or '.join(_ALONE)}, alone"
+    add("suites", nargs="*", type=options.one_of((*SUITES, *_ALONE)), metavar="SUITE", help=suites)
     add("--shape", type=options.shape, action="append", default=[], help="MxNxK, or a suite's own form; repeatable")
     options.add_dtype(parser, "default: bfloat16", (*options.DTYPES, "float32"))
     add("--save", type=Path, metavar="FILE", help="write the run as JSON")
@@ -36,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--baseline", type=Path, metavar="FILE", help="exit with 1 if anything is worse than in this saved run")
     add("--tolerance", type=_tolerance, default=0.1, help="the fraction by which it may be worse (default: 0.1)")
     add("--chart", type=Path, metavar="FILE", help="draw the speed-ups as .png, .svg or .pdf")
-    bench_collectives.add_arguments(parser)
+    for module in _ALONE.values():
+        module.add_arguments(parser)
 
 
 def _refuse_options(arguments: argparse.Namespace, names: Sequence[str], reason: str) -> None:
@@ -113,12 +115,15 @@ def _write(measured: Run, arguments: argparse.Namespace) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    if bench_collectives.NAME in arguments.suites:
-        if len(set(arguments.suites)) > 1:
-            raise Refusal(f"{bench_collectives.NAME} has a table of its own: run it without the other suites")
-        _refuse_options(arguments, _SUITE_OPTIONS, "does not apply to collectives: keep a run with `--json > FILE`")
-        return bench_collectives.run(arguments)
-    _refuse_options(arguments, bench_collectives.OPTIONS, "applies only to `warploom bench collectives`")
+    alone = next((name for name in _ALONE if name in arguments.suites), None)
+    if alone and len(set(arguments.suites)) > 1:
+        raise Refusal(f"{alone} has a table of its own: run it without the other suites")
+    for name, module in _ALONE.items():
+        if name != alone:
+            _refuse_options(arguments, module.OPTIONS, f"applies only to `warploom bench {name}`")
+    if alone:
+        _refuse_options(arguments, _SUITE_OPTIONS, f"does not apply to {alone}: keep a run with `--json > FILE`")
+        return _ALONE[alone].run(arguments)
     if arguments.dtype == "float32":
         raise Refusal("--dtype float32 applies only to `warploom bench collectives`")
     options.check_outputs(arguments.save, chart=arguments.chart)
