@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import EllipsisType
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from warploom.comm.api import Communicator
 from warploom.engine import generation_config
 from warploom.engine.client import ThreadClient
 from warploom.engine.inputs import InputProcessor, listed
-from warploom.engine.request import Request, Result
+from warploom.engine.request import Request, Result, inside_pause
 from warploom.engine.startup import Limits, make_core, prepare
 from warploom.engine.text import find_codec
 from warploom.engine.tp_group import join
@@ -143,12 +143,22 @@ class Engine:
         self._client.add(requests)
         return Request(requests[0], self._client)
 
-    def paused(self) -> contextlib.AbstractContextManager[None]:
+    def _start(self, prompts: Iterable[Prompt], **options: Any) -> list[Request]:
+        """What `generate` would wait for."""
+        with self._client.checking_call():
+            given = listed("prompts", prompts, "strings or of token-id lists")
+            requests = self._inputs.requests({f"prompts[{at}]": each for at, each in enumerate(given)}, **options)
+        self._client.add(requests)
+        return [Request(request, self._client) for request in requests]
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
         """No step runs inside, so the model's weights may be written in place while there are requests.
 
         Those requests keep their tokens, and go on as if the new weights had read them all.
         """
-        return self._client.paused()
+        with self._client.paused(), inside_pause(self._client):
+            yield
 
     def close(self) -> None:
         """Cancel every request and free the cache. Dropping the engine frees it too, once its requests have ended."""

@@ -16,6 +16,7 @@ from warploom.engine.messages import Abort, Finished, Message, Outputs, RequestI
 from warploom.engine.metrics import Monitor
 from warploom.engine.request import RequestState
 from warploom.engine.tp_group import TPGroup
+from warploom.engine.waking import waking_once
 from warploom.models.live import ModelWatch
 
 CALL, CANCEL, PAUSE, RESUME, ABANDON, CLOSE = range(6)  # what callers ask of the thread
@@ -178,6 +179,7 @@ class ThreadClient:
             self.closing |= order == CLOSE
         return inbox, aborted
 
+    @waking_once()
     def _deliver(self, outputs: Outputs) -> None:
         """Up to two more steps are in flight when a stop string is found, and the request drops their tokens."""
         stopped = []

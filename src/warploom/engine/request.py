@@ -1,13 +1,16 @@
 """A request on its caller's side: its text, its stop strings, and waiting for it."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from warploom.engine.messages import Add, Finished
 from warploom.engine.text import Codec, StopWatcher, StreamedText, before_stop
+from warploom.engine.waking import LoopEvent
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class RequestState:
         self.finished: Finished | None = None
         self.cause: BaseException | None = None  # of a failure of the whole engine
         self.ended = threading.Event()
-        self.listeners: list[threading.Event] = []  # one for each stream; nobody else is woken for a token
+        self.listeners: list[threading.Event | LoopEvent] = []  # the streams; nobody else is woken for a token
+        self.waiters: list[LoopEvent] = []  # the tasks that await the end
         self.submitted_at = self.first_token_at = 0.0  # by time.perf_counter
         self.span: Any = None
 
@@ -56,6 +60,8 @@ class RequestState:
     def end(self, finished: Finished, cause: BaseException | None) -> None:
         self.cause, self.finished = cause, finished
         self.ended.set()
+        for waiter in tuple(self.waiters):
+            waiter.set()
         self._wake()
 
     def _wake(self) -> None:
@@ -70,11 +76,63 @@ class Client(Protocol):
     def check_may_wait(self, request: RequestState) -> None: ...
 
 
+# Other tasks of a paused thread may await requests, so it takes a context to tell who is inside a pause.
+_pauses: ContextVar[tuple[list[Client], ...]] = ContextVar("pauses", default=())
+
+
+@contextlib.contextmanager
+def inside_pause(client: Client) -> Iterator[None]:
+    _pauses.set((*filter(None, _pauses.get()), pause := [client]))
+    try:
+        yield
+    finally:
+        pause.clear()  # in the contexts that were copied from this one too
+
+
+def _whole(state: RequestState) -> Result:
+    assert state.finished
+    if state.finished.error:
+        raise RuntimeError(state.finished.error) from state.cause
+    text = before_stop(state.codec.answer(state.add.prompt, state.tokens), state.stops) if state.codec else None
+    return Result(state.tokens.copy(), text, state.finished.reason)
+
+
+class _Reader:
+    """A stream's place in its request."""
+
+    def __init__(self, state: RequestState) -> None:
+        self.state, self.text = state, state.codec and StreamedText(state.codec, state.add.prompt, state.stops)
+        self.tokens = self.characters = 0
+        self.done = False
+
+    def read(self) -> Result | None:
+        """All that has come since the last piece, if anything has."""
+        if self.state.finished:
+            whole, self.done = _whole(self.state), True
+            text = whole.text and whole.text[self.characters :]
+            return Result(whole.token_ids[self.tokens :], text, whole.finish_reason)
+        if not (new := self.state.tokens[self.tokens :]):
+            return None
+        piece = Result(new, self.text.add(new) if self.text else None, None)
+        self.tokens, self.characters = self.tokens + len(new), self.characters + len(piece.text or "")
+        return piece
+
+
 class Request:
-    """What `Engine.submit` returns. Any thread may use it."""
+    """What `Engine.submit` returns. Any thread may use it, and any task may await it or iterate with `async for`."""
 
     def __init__(self, state: RequestState, client: Client) -> None:
         self._state, self._client = state, client
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self._state.add.prompt.tolist()
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the prefix cache. 0 until the request has ended."""
+        finished = self._state.finished
+        return min(finished.reused_tokens, len(self._state.add.prompt)) if finished else 0
 
     def cancel(self) -> None:
         """End the request at the next step, keeping the tokens that it has. Does nothing if it has ended."""
@@ -93,10 +151,7 @@ class Request:
             raise
         if not state.finished:
             raise TimeoutError(f"the request has not ended after {timeout} seconds")
-        if state.finished.error:
-            raise RuntimeError(state.finished.error) from state.cause
-        text = before_stop(state.codec.answer(state.add.prompt, state.tokens), state.stops) if state.codec else None
-        return Result(state.tokens.copy(), text, state.finished.reason)
+        return _whole(state)
 
     def stream(self) -> Iterator[Result]:
         """The result in pieces, from its start and as they come. Leaving the loop early cancels the request.
@@ -104,21 +159,62 @@ class Request:
         Text that may begin a stop string, or is part of a character, is held back.
         """
         state, news = self._state, threading.Event()
-        text = state.codec and StreamedText(state.codec, state.add.prompt, state.stops)
-        tokens = characters = 0
+        reader = _Reader(state)
         state.listeners.append(news)
         try:
-            while not state.finished:
-                if new := state.tokens[tokens:]:
-                    piece = Result(new, text.add(new) if text else None, None)
-                    tokens, characters = tokens + len(new), characters + len(piece.text or "")
+            while not reader.done:
+                if piece := reader.read():
                     yield piece
                 else:
                     self._client.check_may_wait(state)
                     news.wait()
                     news.clear()
-            whole = self.result()
-            yield Result(whole.token_ids[tokens:], whole.text and whole.text[characters:], whole.finish_reason)
         finally:
             state.listeners.remove(news)
             self.cancel()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        """The result. Cancelling the task cancels the request."""
+        return self._ended().__await__()
+
+    async def __aiter__(self) -> AsyncGenerator[Result, None]:
+        """The pieces of `stream`. Cancelling the task, or leaving the loop early, cancels the request."""
+        async with contextlib.aclosing(merged([self])) as pieces:
+            async for _, piece in pieces:
+                yield piece
+
+    async def _ended(self) -> Result:
+        state, end = self._state, LoopEvent()
+        state.waiters.append(end)
+        try:
+            if not state.finished:
+                self._check_may_await()
+                await end.wait()
+            return _whole(state)
+        finally:
+            state.waiters.remove(end)
+            self.cancel()
+
+    def _check_may_await(self) -> None:
+        if any(self._client in pause for pause in _pauses.get()):
+            self._client.check_may_wait(self._state)
+
+
+async def merged(requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Result], None]:
+    """The pieces of all of them as they come, each with its request's index. Leaving early cancels them all."""
+    news, readers = LoopEvent(), {index: _Reader(request._state) for index, request in enumerate(requests)}
+    for request in requests:
+        request._state.listeners.append(news)
+    try:
+        while True:
+            for index, reader in readers.items():
+                if piece := reader.read():
+                    yield index, piece
+            if not (readers := {index: reader for index, reader in readers.items() if not reader.done}):
+                return
+            requests[next(iter(readers))]._check_may_await()
+            await news.wait()
+    finally:
+        for request in requests:
+            request._state.listeners.remove(news)
+            request.cancel()
