@@ -11,11 +11,12 @@ import torch
 from warploom.comm.api import Communicator
 from warploom.engine import generation_config
 from warploom.engine.client import ThreadClient
+from warploom.engine.core import EngineCore
 from warploom.engine.inputs import InputProcessor, listed
 from warploom.engine.request import Request, Result, inside_pause
 from warploom.engine.startup import Limits, make_core, prepare
 from warploom.engine.text import find_codec
-from warploom.engine.tp_group import join
+from warploom.engine.tp_group import TPGroup, join
 from warploom.formats.schemes import SCHEMES
 from warploom.models.live import ModelWatch
 from warploom.models.loader import open_source
@@ -78,7 +79,10 @@ class Engine:
             watch = ModelWatch(source.module) if source.module and not quantize else None
             core = make_core(model, sizes, watch, tp)
         self._model: Any = model
-        self._client = ThreadClient(core, source.name or source.config.model_type, watch, tp)
+        self._drive(core, source.name or source.config.model_type, watch, tp)
+
+    def _drive(self, core: EngineCore, name: str, watch: ModelWatch | None, tp: TPGroup | None) -> None:
+        self._client = ThreadClient(core, name, watch, tp)
         weakref.finalize(self, self._client.abandon).atexit = False
 
     def generate(

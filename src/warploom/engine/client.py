@@ -5,6 +5,7 @@ import contextlib
 import threading
 import traceback
 from collections.abc import Iterator
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -13,36 +14,30 @@ import torch
 from warploom.engine.core import EngineCore
 from warploom.engine.lockstep import Call, Lockstep
 from warploom.engine.messages import Abort, Finished, Message, Outputs, RequestId, Signal
-from warploom.engine.metrics import Monitor
+from warploom.engine.metrics import Load, Monitor
 from warploom.engine.request import RequestState
 from warploom.engine.tp_group import TPGroup
 from warploom.engine.waking import waking_once
 from warploom.models.live import ModelWatch
 
 CALL, CANCEL, PAUSE, RESUME, ABANDON, CLOSE = range(6)  # what callers ask of the thread
-_CLOSED = "the engine is closed"
+CLOSED = "the engine is closed"
 _PAUSED_SECONDS = 0.01  # between the steps of a paused engine, in which its ranks hear from one another
 
 
-class ThreadClient:
-    def __init__(self, core: EngineCore, name: str, watch: ModelWatch | None, tp: TPGroup | None) -> None:
-        """watch: None where the weights are the engine's own."""
-        self.core, self.watch, self.lockstep = core, watch, Lockstep(tp) if tp else None
-        self.queue, self.monitor = core.runner.queue, Monitor(name, core.scheduler)
+class BaseClient:
+    """The callers' side of a core, wherever that runs. Only `thread` gives requests their tokens and ends."""
+
+    thread: threading.Thread
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
         self.mail: SimpleQueue[tuple[int, Any]] = SimpleQueue()
         self.lock, self.closed = threading.Lock(), ""  # why; the lock lets no request in after that
-        self.calls = self.version = 0
+        self.calls = 0
         self.requests: dict[RequestId, RequestState] = {}  # that have not ended
         # Nor been cancelled. It has no lock, since the garbage collector may cancel a stream on any thread.
         self.wanted: set[RequestId] = set()
-        self.pausers: dict[threading.Event, threading.Thread] = {}  # a pause is the event that it has begun
-        # The rest belongs to the engine's thread.
-        self.pauses: set[threading.Event] = set()
-        self.pauses_so_far = 0
-        self.holding = self.resumed = self.abandoned = self.closing = self.over = False
-        self.thread = threading.Thread(target=self._serve, name="warploom engine", daemon=True)
-        self.thread.start()
-        atexit.register(self.close)  # Python would stop a daemon in the middle of a PyTorch call, which aborts
 
     @contextlib.contextmanager
     def _while_open(self) -> Iterator[None]:
@@ -65,23 +60,67 @@ class ThreadClient:
                 self._post(Call([]))
             raise
 
+    def _admit(self, requests: list[RequestState], follows_gap: bool = False) -> None:
+        for place, request in enumerate(requests):
+            request.add = request.add._replace(id=(self.calls, place))
+            self.monitor.submitted(request)
+        self.requests.update(new := {request.add.id: request for request in requests})
+        self.wanted.update(new)
+        self._post(Call([request.add for request in requests], requests[0].stops if requests else (), follows_gap))
+
+    def cancel(self, *requests: RequestState) -> None:
+        self.mail.put((CANCEL, ids := [request.add.id for request in requests]))
+        self.wanted.difference_update(ids)
+
+    @waking_once()
+    def _deliver(self, outputs: Outputs) -> list[RequestId]:
+        """Returns those that have met a stop string. They drop the tokens of the steps that are in flight."""
+        stopped = []
+        for request, token in zip(map(self.requests.__getitem__, outputs.ids), outputs.tokens, strict=True):
+            if not request.tokens:
+                self.monitor.first_token(request)
+            if request.accept(token):
+                stopped.append(request.add.id)
+                self.cancel(request)
+        for finished in outputs.finished:
+            self._end(finished)
+        if outputs.preemptions:
+            self.monitor.preempted(outputs.preemptions)
+        return stopped
+
+    def _end(self, finished: Finished, cause: BaseException | None = None) -> None:
+        request = self.requests.pop(finished.id)
+        self.wanted.discard(finished.id)
+        finished = request.outcome(finished, cause)
+        try:
+            self.monitor.ended(request, finished)
+        finally:
+            request.end(finished, cause)
+
+
+class ThreadClient(BaseClient):
+    def __init__(self, core: EngineCore, name: str, watch: ModelWatch | None, tp: TPGroup | None) -> None:
+        """watch: None where the weights are the engine's own."""
+        super().__init__(Monitor(name, partial(Load.of, core.scheduler)))
+        self.core, self.watch, self.lockstep = core, watch, Lockstep(tp) if tp else None
+        self.queue, self.version = core.runner.queue, 0
+        self.pausers: dict[threading.Event, threading.Thread] = {}  # a pause is the event that it has begun
+        # The rest belongs to the engine's thread.
+        self.pauses: set[threading.Event] = set()
+        self.pauses_so_far = 0
+        self.holding = self.resumed = self.abandoned = self.closing = self.over = False
+        self.thread = threading.Thread(target=self._serve, name="warploom engine", daemon=True)
+        self.thread.start()
+        atexit.register(self.close)  # Python would stop a daemon in the middle of a PyTorch call, which aborts
+
     def add(self, requests: list[RequestState]) -> None:
         with self.checking_call(), self._while_open():
             version = self.watch.version() if self.watch else 0
             # Whether the weights may have been written since the last call. See guard.py.
             if follows_gap := bool(self.watch) and (not self.wanted or version != self.version):
                 self.queue.follow_caller()
-            for place, request in enumerate(requests):
-                request.add = request.add._replace(id=(self.calls, place))
-                self.monitor.submitted(request)
-            self.requests.update(new := {request.add.id: request for request in requests})
-            self.wanted.update(new)
             self.version = version
-            self._post(Call([request.add for request in requests], requests[0].stops if requests else (), follows_gap))
-
-    def cancel(self, *requests: RequestState) -> None:
-        self.mail.put((CANCEL, ids := [request.add.id for request in requests]))
-        self.wanted.difference_update(ids)
+            self._admit(requests, follows_gap)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -105,7 +144,7 @@ class ThreadClient:
 
     def close(self) -> None:
         with self.lock:
-            self.closed = _CLOSED
+            self.closed = CLOSED
             self.mail.put((CLOSE, None))
         self.thread.join()
 
@@ -143,7 +182,7 @@ class ThreadClient:
             self.resumed = False
             if self.watch and self.requests:
                 self.version = self.watch.version()  # which raises if the engine no longer reads the model's weights
-        closed = _CLOSED if self.closing else ""
+        closed = CLOSED if self.closing else ""
         if not self.lockstep:
             inbox += [Abort(aborted)] if aborted else []
             inbox += [Signal.PAUSE] if self.pauses else []
@@ -152,7 +191,9 @@ class ThreadClient:
         if closed:
             return self._end_all(closed)
         self.holding = Signal.PAUSE in inbox
-        self._deliver(self.core.step(inbox))
+        stopped = self._deliver(outputs := self.core.step(inbox))
+        if self.lockstep and outputs.tokens:
+            self.lockstep.note(outputs.tokens, stopped)
 
     def _read_mail(self, seconds: float | None) -> tuple[list[Message], list[RequestId]]:
         """All that has come, and the ids to abort. It waits so long for the first, or with None for ever."""
@@ -178,32 +219,6 @@ class ThreadClient:
             self.abandoned |= order == ABANDON
             self.closing |= order == CLOSE
         return inbox, aborted
-
-    @waking_once()
-    def _deliver(self, outputs: Outputs) -> None:
-        """Up to two more steps are in flight when a stop string is found, and the request drops their tokens."""
-        stopped = []
-        for request, token in zip(map(self.requests.__getitem__, outputs.ids), outputs.tokens, strict=True):
-            if not request.tokens:
-                self.monitor.first_token(request)
-            if request.accept(token):
-                stopped.append(request.add.id)
-                self.cancel(request)
-        for finished in outputs.finished:
-            self._end(finished)
-        if outputs.preemptions:
-            self.monitor.preempted(outputs.preemptions)
-        if self.lockstep and outputs.tokens:
-            self.lockstep.note(outputs.tokens, stopped)
-
-    def _end(self, finished: Finished, cause: BaseException | None = None) -> None:
-        request = self.requests.pop(finished.id)
-        self.wanted.discard(finished.id)
-        finished = request.outcome(finished, cause)
-        try:
-            self.monitor.ended(request, finished)
-        finally:
-            request.end(finished, cause)
 
     def _fail(self, error: BaseException) -> None:
         """No page can be trusted. A sharded engine fails for good, since the ranks' collectives are out of step."""

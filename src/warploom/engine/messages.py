@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 RequestId = tuple[int, int]  # the number of its call, and its place in that
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -63,3 +63,10 @@ class Outputs:
     tokens: list[int] = field(default_factory=list)  # one for each of `ids`
     finished: list[Finished] = field(default_factory=list)
     preemptions: int = 0
+
+
+class Ready(NamedTuple):
+    """The first message from a core in another process."""
+
+    name: str  # the model's
+    attributes: dict[str, Any]  # of the `Engine`, but for those that hold the model or the core

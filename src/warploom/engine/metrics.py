@@ -4,6 +4,7 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple, Self
 
 from opentelemetry import metrics, trace
 
@@ -17,15 +18,26 @@ _serials = itertools.count()
 _monitors: "weakref.WeakValueDictionary[int, Monitor]" = weakref.WeakValueDictionary()
 
 
+class Load(NamedTuple):
+    """What the gauges show of a core."""
+
+    queue_length: int = 0
+    cache_use: float = 0.0
+
+    @classmethod
+    def of(cls, scheduler: Scheduler) -> Self:
+        return cls(len(scheduler.waiting), scheduler.cache.usage())
+
+
 def _seconds(name: str, meaning: str) -> metrics.Histogram:
     bounds = [2**power / 4000 for power in range(20)]  # the default ones suit milliseconds
     return _meter.create_histogram(f"warploom.engine.{name}", "s", meaning, explicit_bucket_boundaries_advisory=bounds)
 
 
-def _gauge(name: str, unit: str, meaning: str, read: Callable[[Scheduler], float]) -> None:
+def _gauge(name: str, unit: str, meaning: str) -> None:
     def observe(_: metrics.CallbackOptions) -> list[metrics.Observation]:
         monitors = filter(None, (reference() for reference in _monitors.valuerefs()))
-        return [metrics.Observation(read(monitor.scheduler), monitor.attributes) for monitor in monitors]
+        return [metrics.Observation(getattr(monitor.load(), name), monitor.attributes) for monitor in monitors]
 
     _meter.create_observable_gauge(f"warploom.engine.{name}", [observe], unit, meaning)
 
@@ -33,15 +45,15 @@ def _gauge(name: str, unit: str, meaning: str, read: Callable[[Scheduler], float
 _first_token = _seconds("time_to_first_token", "From a request's submission to its first token")
 _later_tokens = _seconds("time_per_token", "A request's mean time for each token after its first")
 _preemptions = _meter.create_counter("warploom.engine.preemptions", "{preemption}", "Requests that gave up their pages")
-_gauge("queue_length", "{request}", "Requests that wait to run", lambda s: len(s.waiting))
-_gauge("cache_use", "1", "The share of the cache that requests hold", lambda s: s.cache.usage())
+_gauge("queue_length", "{request}", "Requests that wait to run")
+_gauge("cache_use", "1", "The share of the cache that requests hold")
 
 
 class Monitor:
-    def __init__(self, model_name: str, scheduler: Scheduler) -> None:
+    def __init__(self, model_name: str, load: Callable[[], Load]) -> None:
         serial = next(_serials)
         self.attributes: dict[str, str | int] = {"gen_ai.request.model": model_name, "warploom.engine.id": serial}
-        self.scheduler, _monitors[serial] = scheduler, self
+        self.load, _monitors[serial] = load, self
 
     def submitted(self, request: RequestState) -> None:
         """On the caller's thread, whose current span is the parent."""

@@ -1,0 +1,101 @@
+"""The core in a process of its own. Starting one takes seconds, so each test follows one engine's whole life."""
+
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+from engine_helpers import PATIENCE, tiny
+
+import warploom as wl
+from warploom.engine.processes import CoreProcesses, count_ranks, is_follower
+from warploom.engine.remote import ProcessEngine
+from warploom.engine.worker import _portable
+
+PROMPTS, CONTEXT = [[1, 2, 3], [4] * 40], 8192
+ENDLESS = {"max_new_tokens": CONTEXT - 40, "ignore_eos": True}
+OPTIONS = {"max_batch": 2, "dtype": "float32"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    tiny(max_position_embeddings=CONTEXT).save_pretrained(path := tmp_path_factory.mktemp("model"))
+    return str(path)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_cores_answer_as_one_process_does_until_one_is_killed(folder, ranks, capfd):
+    if 0 < torch.cuda.device_count() < ranks:
+        pytest.skip("each rank needs a GPU")
+    with CoreProcesses(folder, ranks, **OPTIONS) as cores, wl.Engine(folder, **OPTIONS) as plain:
+        engine = ProcessEngine(cores)
+        family = [top := psutil.Process(cores.process.pid), *top.children()]
+        sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
+        assert {each.laddr.ip for each in sockets} <= ({"127.0.0.1", "::1"} if ranks > 1 else set())
+        for process in family:
+            process.terminate()
+            process.send_signal(signal.SIGINT)
+        for options in {}, {"temperature": 1.0, "seed": 5}:
+            assert engine.generate(PROMPTS, 8, **options) == plain.generate(PROMPTS, 8, **options)
+        with pytest.raises(ValueError, match=r"prompts\[1\] is empty"):
+            engine.generate([[1], []])
+
+        requests, load = [engine.submit(PROMPTS[1], **ENDLESS) for _ in range(3)], engine._client.monitor.load
+        until(lambda: load().queue_length == 1 and load().cache_use > 0)
+        for request in requests:
+            request.cancel()
+        assert {request.result(PATIENCE).finish_reason for request in requests} == {"cancelled"}
+        until(lambda: load() == (0, 0))
+
+        requests = [engine.submit(PROMPTS[1], **ENDLESS) for _ in range(3)]
+        next(stream := requests[0].stream())
+        assert not engine.failure.done()
+        (victim,) = [each for each in family if ranks == 1 or each.environ().get("RANK") == "1"]
+        victim.kill()
+        cause = "signal 9" if ranks == 1 else "lost rank 1"
+        for call in *(request.result for request in requests), lambda: list(stream), lambda: engine.submit([1]):
+            with pytest.raises(RuntimeError, match=cause):
+                call()
+        assert cause in engine.failure.result(0)
+    until(lambda: all(map(gone, family)))
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_an_error_at_start_comes_whole_and_once(folder, capfd):
+    with CoreProcesses(folder, kv_cache_bytes=1) as cores, pytest.raises(ValueError, match="kv_cache_bytes is 1, but"):
+        ProcessEngine(cores)
+    assert "kv_cache_bytes" not in capfd.readouterr().err
+
+
+def test_an_error_that_cannot_be_pickled_keeps_its_message_and_nearest_class():
+    class Local(FileNotFoundError):
+        pass
+
+    copy = _portable(Local("two\nlines"))
+    assert (type(copy), str(copy)) == (FileNotFoundError, "two\nlines")
+    assert "SystemExit(3)" in str(_portable(SystemExit(3)))
+
+
+def test_torchrun_decides_the_ranks(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")  # as a cluster may set for every job
+    assert (count_ranks(None), count_ranks(2), is_follower()) == (1, 2, False)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    assert (count_ranks(None), count_ranks(4), is_follower()) == (4, 4, True)
+    with pytest.raises(ValueError, match="tensor_parallel is 2, but torchrun's world size is 4"):
+        count_ranks(2)
