@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from warploom.engine.guard import WeightGuard
+from warploom.engine.matching import Matchers
 from warploom.engine.messages import Abort, Add, Finished, FinishReason, Message, Outputs, RequestId, Signal
 from warploom.engine.pool import Key
 from warploom.engine.runner import Runner
@@ -34,6 +35,7 @@ class EngineCore:
         self.runner, self.cache = runner, runner.cache
         self.scheduler = Scheduler(runner.cache, runner.sizes.max_batch, runner.sizes.max_step_tokens)
         self.guard: WeightGuard | None = None  # only for weights that a caller may write
+        self.matchers = Matchers()
         self.sequences: dict[RequestId, Sequence] = {}
         self.older: _Launched | None = None
         self.newer: _Launched | None = None
@@ -58,13 +60,18 @@ class EngineCore:
         for message in inbox:
             if isinstance(message, Add):
                 self.sequences[message.id] = sequence = Sequence(message)
-                self.scheduler.add(sequence)
+                if message.grammar:
+                    self.matchers.add(sequence, message.grammar)
+                else:
+                    self.scheduler.add(sequence)
             elif isinstance(message, Abort):
                 self._abort(message, outputs)
             else:
                 paused |= message is Signal.PAUSE
                 if guard:
                     guard.note_gap()
+        if self.matchers.compiling:
+            self._schedule_compiled(outputs)
         if guard and guard.unconfirmed and (error := guard.confirm()):
             self._abort(Abort(list(self.sequences), error), outputs)
         if guard and guard.gap and not paused and not self.in_flight:
@@ -85,10 +92,19 @@ class EngineCore:
     def reset(self) -> list[Finished]:
         """Cancel every request, and start again with an empty cache. The device may still be running."""
         self.scheduler.clear()
+        self.matchers.clear()
         sequences, self.sequences, self.older, self.newer = self.sequences, {}, None, None
         if self.guard:
             self.guard.note_gap()
         return [sequence.finish("cancelled") for sequence in sequences.values()]
+
+    def _schedule_compiled(self, outputs: Outputs) -> None:
+        idle = not self.in_flight and len(self.matchers.compiling) == len(self.sequences)
+        for sequence, error in self.matchers.compiled(idle).items():
+            if error:
+                self._fail_grammar(sequence, outputs, error)
+            else:
+                self.scheduler.add(sequence)
 
     def _launch(self, outputs: Outputs) -> None:
         step = self.scheduler.plan()
@@ -97,7 +113,7 @@ class EngineCore:
             self.newer = _Launched(step, self.runner.launch(step), self.scheduler.advance(step))
 
     def _accept(self, launched: _Launched, outputs: Outputs) -> None:
-        step, sampled = launched.step, self.wait()
+        step, sampled, constrained = launched.step, self.wait(), []
         if self.guard:
             self.guard.answered |= bool(step.sampled)
             if all(chunk.sequence.finished for chunk in step.chunks):
@@ -114,10 +130,19 @@ class EngineCore:
             sequence.tokens.append(token)
             outputs.ids.append(sequence.id)
             outputs.tokens.append(token)
-            if token in sequence.stop_tokens:
+            if token in sequence.stop_tokens or (sequence.fill_mask and self.matchers.ends_with(sequence, token)):
                 self._finish(sequence, outputs, "stop")
             elif end + 1 == sequence.final_length:
                 self._finish(sequence, outputs, "length")
+            elif sequence.fill_mask:
+                constrained.append(sequence)
+        if constrained:  # meanwhile the device runs the newer step's layers, and only its sampler waits for the masks
+            for sequence, error in self.matchers.compute_masks(constrained).items():
+                self._fail_grammar(sequence, outputs, error)
+
+    def _fail_grammar(self, sequence: Sequence, outputs: Outputs, cause: str) -> None:
+        error = f"the grammar of {sequence.name} failed after {len(sequence.tokens)} tokens: {cause}"
+        self._finish(sequence, outputs, "error", error)
 
     def _not_finite(self, sequence: Sequence) -> str:
         cause = "a weight is not finite, or an activation has overflowed"
@@ -131,5 +156,6 @@ class EngineCore:
 
     def _finish(self, sequence: Sequence, outputs: Outputs, reason: FinishReason, error: str | None = None) -> None:
         self.scheduler.remove(sequence)
+        self.matchers.remove(sequence)
         del self.sequences[sequence.id]
         outputs.finished.append(sequence.finish(reason, error))

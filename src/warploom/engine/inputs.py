@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 from warploom.engine.generation_config import Defaults
+from warploom.engine.grammar import GrammarCompiler
 from warploom.engine.messages import Add, Drawn, SamplingParams
 from warploom.engine.request import RequestState
 from warploom.engine.text import Codec
@@ -85,6 +86,8 @@ class InputProcessor:
         eos = eos.tolist() if hasattr(eos, "tolist") else eos
         eos = [eos] if isinstance(eos, int) else [] if eos is None else listed(name, eos, "token ids")
         self.eos = frozenset(whole(name, token, -1) for token in eos)
+        backend, ends = (self.codec.backend, self.codec.end_tokens) if self.codec else (codec, frozenset())
+        self.grammars = GrammarCompiler(backend, self.vocabulary, self.eos | ends)
 
     def requests(
         self,

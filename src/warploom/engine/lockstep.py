@@ -36,6 +36,7 @@ class Call(NamedTuple):
                 "max_new_tokens": first.max_new_tokens,
                 **first.sampling._asdict(),
                 "seed": _digest([None if isinstance(add.seed, Drawn) else add.seed for add in self.adds]),
+                "json_schema or regex": _digest([*{add.grammar: at for at, add in enumerate(self.adds)}.items()]),
                 "stop": self.stops,
                 "stop_token_ids or ignore_eos": sorted(first.stop_tokens),
             }

@@ -30,6 +30,7 @@ class Add(NamedTuple):
     seed: int = 0
     stop_tokens: frozenset[int] = frozenset()
     name: str = "the prompt"  # for errors
+    grammar: str | None = None  # that the answer follows: see grammar.py
 
 
 class Abort(NamedTuple):

@@ -1,7 +1,10 @@
 """A request as the core sees it, and the part of it that one step computes."""
 
 from array import array
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from warploom.engine.messages import Add, Finished, FinishReason
 
@@ -18,6 +21,7 @@ class Sequence:
         self.row = 0  # in the last step that sampled for it
         self.preemptions = self.reused_tokens = 0
         self.running = self.finished = False
+        self.fill_mask: Callable[[np.ndarray], None] | None = None  # overwrites it with the tokens that may come next
         # The cache writes the rest.
         self.reserved = 0  # tokens that it has room for
         self.computed = 0  # tokens that the cache stands for

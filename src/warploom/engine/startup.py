@@ -146,6 +146,8 @@ def make_core(model: Model, sizes: Sizes, watch: ModelWatch | None, tp: TPGroup 
     comm = tp.connect(model.device) if tp else None
     decoder, queue = _decoder(model, sizes), _queue(model.device, tp)
     core = EngineCore(runner := Runner(decoder, sizes, queue))
+    if tp:
+        core.matchers.gather = tp.link.exchange
     if watch:
         gather = tp.link.exchange if tp else lambda checksum: [checksum]
         core.guard = WeightGuard(core.scheduler, lambda: gather(watch.checksum()), watch.nbytes, sharded=bool(tp))

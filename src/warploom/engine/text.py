@@ -64,6 +64,12 @@ class Codec:
         plain = transformers.PreTrainedTokenizerBase.apply_chat_template
         return bool(self._tokenizer.chat_template) or type(self._tokenizer).apply_chat_template is not plain
 
+    @property
+    def backend(self) -> Any:
+        """The `tokenizers.Tokenizer` behind it, or why there is none."""
+        why = f"{type(self._tokenizer).__name__} is not built on the tokenizers library"
+        return getattr(self._tokenizer, "backend_tokenizer", why)
+
     def _check(self, name: str, text: str, context: int) -> None:
         if len(text) > context * self._longest_token:  # tokenising it could take minutes
             raise ValueError(f"{name} has {len(text)} characters, too many for the context of {context} tokens")
