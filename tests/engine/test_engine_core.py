@@ -19,7 +19,7 @@ from warploom.engine.core import EngineCore
 from warploom.engine.guard import WeightGuard
 from warploom.engine.messages import Abort, Add, Signal
 from warploom.engine.queues import Queue
-from warploom.engine.runner import SAMPLE, Runner, Sizes
+from warploom.engine.runner import DECODE, MIXED, Runner, Sizes
 from warploom.models.decoder import Decoder
 
 
@@ -153,7 +153,7 @@ def test_an_ordinary_kernel_begins_every_forward_pass_whatever_the_model_does():
         with Logging():
             log = []
             program()
-        assert kind == SAMPLE or log[:2] == [torch.ops.aten.index_select.default, "forward"]
+        assert kind not in (DECODE, MIXED) or log[:2] == [torch.ops.aten.index_select.default, "forward"]
 
 
 def test_the_core_imports_no_text_thread_or_clock():

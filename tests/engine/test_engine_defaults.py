@@ -17,6 +17,7 @@ from engine_helpers import (
 )
 
 import warploom as wl
+from warploom.engine.messages import SamplingParams
 
 PROMPTS = prompts_of(20, 3, 70, 17, 1, 33)
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
@@ -47,7 +48,7 @@ def test_only_keys_that_are_set_count(keys, given, wanted):
     with engine_for(having(**keys)) as engine:
         states = watch_requests(engine)
         engine.generate([[1]], 1, **given), engine.submit([1], 1, **given)
-    assert [state.add.sampling for state in states] == [wanted] * 2
+    assert [state.add.sampling for state in states] == [SamplingParams(*wanted)] * 2
 
 
 @pytest.mark.parametrize("pages, late", [(64, False), (7, False), (7, True)])
@@ -84,14 +85,14 @@ def test_lengths_and_stop_strings():
 
 
 def test_an_option_that_the_engine_lacks_is_refused_until_it_is_turned_off():
-    model = having(suppress_tokens=[5], min_p=0.1, num_beams=1, bad_words_ids=[], typical_p=1.0, chat_format="x")
+    model = having(begin_suppress_tokens=[5], typical_p=0.1, num_beams=1, bad_words_ids=[], top_h=None, chat_format="x")
     with engine_for(model) as engine:
-        with pytest.raises(ValueError, match=r"sets suppress_tokens to \[5\].*pass suppress_tokens=None"):
+        with pytest.raises(ValueError, match=r"sets begin_suppress_tokens to \[5\].*pass begin_suppress_tokens=None"):
             engine.generate(PROMPTS, 1)
-        assert engine.generate(PROMPTS, 1, suppress_tokens=None)  # min_p changes no greedy token
-        with pytest.raises(ValueError, match="pass min_p=None"):
-            engine.submit([1], 1, 1.0, suppress_tokens=None)
-        assert engine.submit([1], 1, 1.0, suppress_tokens=None, min_p=None).result()
+        assert engine.generate(PROMPTS, 1, begin_suppress_tokens=None)  # typical_p changes no greedy token
+        with pytest.raises(ValueError, match="pass typical_p=None"):
+            engine.submit([1], 1, 1.0, begin_suppress_tokens=None)
+        assert engine.submit([1], 1, 1.0, begin_suppress_tokens=None, typical_p=None).result()
 
 
 def test_a_bad_value_is_named_and_can_be_overridden():

@@ -32,7 +32,7 @@ BAD_REQUESTS = [
     ({"temperature": "hot"}, TypeError, "temperature"),
     *(({"top_p": value}, ValueError, "top_p") for value in (0, 1.1, math.nan)),
     *(({"repetition_penalty": value}, ValueError, "repetition_penalty") for value in (0, -1, math.nan, math.inf)),
-    ({"min_p": 0.1}, ValueError, "does not implement min_p"),
+    ({"typical_p": 0.1}, ValueError, "does not implement typical_p"),
     ({"temprature": None}, TypeError, "unexpected keyword argument 'temprature'"),
     ({"top_k": 0}, ValueError, "top_k is 0"),
     ({"top_k": True}, TypeError, "top_k"),

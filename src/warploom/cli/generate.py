@@ -43,7 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="for every prompt (default: a random one for each)")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="carry on past the model's end token")
-    add("--without", action="append", default=[], metavar="NAME", help="turn off one, such as min_p; may be repeated")
+    add(
+        "--without",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="turn off one, such as num_beams; may be repeated",
+    )
     parser.add_argument("--max-context", type=options.positive, metavar="N", help="in tokens (default: the model's)")
     parser.add_argument("--max-batch", type=options.positive, default=64, metavar="N", help="default: 64")
     parser.add_argument("--kv-cache-bytes", type=options.positive, metavar="N", help="default: as in wl.Engine")

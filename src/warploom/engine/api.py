@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, Self
 
@@ -99,6 +99,14 @@ class Engine:
         seed: int | Sequence[int] | None = None,
         stop: str | Iterable[str] | Unset | None = ...,
         stop_token_ids: Iterable[int] | None = None,
+        n: int = 1,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        min_p: float | Unset | None = ...,
+        presence_penalty: float | Unset | None = ...,
+        frequency_penalty: float | Unset | None = ...,
+        logit_bias: Mapping[int, float] | Unset | None = ...,
+        suppress_tokens: Iterable[int] | Unset | None = ...,
         **turned_off: None,
     ) -> list[Result]:
         """A result for each prompt, which is a string or a list of token ids. If any is refused, none runs.
@@ -112,13 +120,20 @@ class Engine:
         repetition_penalty: above 1, makes the tokens of the prompt and of the answer so far less likely.
         seed: 0 to 2**64 - 1, for every prompt, or a list of one for each. By default each gets a random one.
         stop, stop_token_ids: strings and tokens that end a request. A string may be a special token, but not hold one.
+        n: so many results for each prompt, next to one another. They share its pages, and differ even under one seed.
+        logprobs, prompt_logprobs: 0 to 20. Gives each token's logprob, and those of so many of the likeliest in its
+            place. They are the model's own, whatever the other options.
+        min_p: after top_k and top_p, keep only tokens that are at least this fraction as likely as the likeliest.
+        presence_penalty, frequency_penalty: taken from the logits of the answer's tokens, once and for each use.
+        logit_bias, suppress_tokens: numbers to add to the logits of some token ids, and ids that are never drawn.
         turned_off: options of the generation_config that the engine lacks, and otherwise refuses.
         """
         options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, seed, stop, stop_token_ids
+        others = logprobs, prompt_logprobs, min_p, presence_penalty, frequency_penalty, logit_bias, suppress_tokens
         with self._client.checking_call():
             given = listed("prompts", prompts, "strings or of token-id lists")
             named = {f"prompts[{at}]": prompt for at, prompt in enumerate(given)}
-            requests = self._inputs.requests(named, *options, **turned_off)
+            requests = self._inputs.requests(named, *options, *others, n, **turned_off)
         try:
             self._client.add(requests)
             return [Request(request, self._client).result() for request in requests]
@@ -139,12 +154,22 @@ class Engine:
         seed: int | None = None,
         stop: str | Iterable[str] | Unset | None = ...,
         stop_token_ids: Iterable[int] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        min_p: float | Unset | None = ...,
+        presence_penalty: float | Unset | None = ...,
+        frequency_penalty: float | Unset | None = ...,
+        logit_bias: Mapping[int, float] | Unset | None = ...,
+        suppress_tokens: Iterable[int] | Unset | None = ...,
         **turned_off: None,
     ) -> Request:
         """Start one request, with the options of `generate`, and return at once."""
         options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, seed, stop, stop_token_ids
+        others = logprobs, prompt_logprobs, min_p, presence_penalty, frequency_penalty, logit_bias, suppress_tokens
         with self._client.checking_call():
-            requests = self._inputs.requests({"prompt": prompt}, *options, **turned_off)
+            if turned_off.pop("n", 1) != 1:
+                raise TypeError("submit starts one request, so n can only be 1: use generate")
+            requests = self._inputs.requests({"prompt": prompt}, *options, *others, **turned_off)
         self._client.add(requests)
         return Request(requests[0], self._client)
 

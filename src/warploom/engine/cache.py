@@ -174,7 +174,8 @@ class KVCache:
 
     def _shareable(self, sequence: Sequence) -> int:
         """Of its pages. The last token is always computed, for its logits, and so never lies in a shared page."""
-        return (sequence.length - 1) // self.page_tokens if self._shares(sequence) else 0
+        reuses = self._shares(sequence) and sequence.prompt_top is None
+        return (sequence.length - 1) // self.page_tokens if reuses else 0
 
     def _known_pages(self, chunk: Chunk) -> int:
         """How many pages are full after the chunk, of tokens that the host has."""

@@ -76,6 +76,8 @@ class BaseClient:
     def _deliver(self, outputs: Outputs) -> list[RequestId]:
         """Returns those that have met a stop string. They drop the tokens of the steps that are in flight."""
         stopped = []
+        for id, scores in outputs.scores:
+            self.requests[id].scores.append(scores)
         for request, token in zip(map(self.requests.__getitem__, outputs.ids), outputs.tokens, strict=True):
             if not request.tokens:
                 self.monitor.first_token(request)

@@ -128,6 +128,8 @@ class EngineCore:
             if sequence.borrowed or sequence.suspected:
                 self.cache.confirm(sequence)
             sequence.tokens.append(token)
+            if sequence.scores:
+                outputs.scores += [(sequence.id, scores) for scores in sequence.scores]
             outputs.ids.append(sequence.id)
             outputs.tokens.append(token)
             if token in sequence.stop_tokens or (sequence.fill_mask and self.matchers.ends_with(sequence, token)):
@@ -148,6 +150,8 @@ class EngineCore:
         cause = "a weight is not finite, or an activation has overflowed"
         if self.runner.hidden.dtype == torch.float16:
             cause += " float16; bfloat16 has a wider range"
+        if sequence.fill_mask and sequence.sampling.logit_bias:
+            cause += "; or logit_bias and suppress_tokens forbid every token that the grammar allows"
         return f"the logits of {sequence.name} are not finite after {len(sequence.tokens)} tokens: {cause}"
 
     def _abort(self, abort: Abort, outputs: Outputs) -> None:

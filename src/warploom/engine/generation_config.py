@@ -13,17 +13,18 @@ from transformers.utils.hub import cached_file
 from warploom.runtime.checks import check_flag, whole
 
 # Options that would change the tokens and that the engine lacks, each with the value at which it does nothing.
-_LACKING_WHEN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_LACKING_WHEN_SAMPLING = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 _LACKING: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "penalty_alpha", "token_healing"), 0),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")),
+    **dict.fromkeys(("penalty_alpha", "token_healing"), 0),
+    **dict.fromkeys(("begin_suppress_tokens", "bad_words_ids", "sequence_bias")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints", "max_time")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
     **_LACKING_WHEN_SAMPLING,
 }
 NEW_TOKENS = 256
+_OURS = ("presence_penalty", "frequency_penalty")  # which Transformers lacks, but checkpoints set for servers
 _KEYS = {"stop": "stop_strings"}  # where ours has another name
 
 
@@ -45,7 +46,7 @@ def read(name: str, revision: str | None = None) -> Any:
     """Transformers would pass over a damaged file in silence. Without one, the keys are in config.json, as of old."""
     keys = read_json(name, revision, GENERATION_CONFIG_NAME, CONFIG_NAME)
     config = transformers.GenerationConfig()
-    vars(config).update({key: value for key, value in keys.items() if key in vars(config) or key in _LACKING})
+    vars(config).update({key: keys[key] for key in (*vars(config), *_LACKING, *_OURS) if key in keys})
     return config
 
 

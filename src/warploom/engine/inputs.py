@@ -1,5 +1,6 @@
 """From a call's prompts and options to requests that the core can run. Each error names the argument."""
 
+import hashlib
 import math
 import secrets
 from array import array
@@ -12,22 +13,33 @@ from warploom.engine.grammar import GrammarCompiler
 from warploom.engine.messages import Add, Drawn, SamplingParams
 from warploom.engine.request import RequestState
 from warploom.engine.text import Codec
+from warploom.ops.sample.choice import MOST_TOP
 from warploom.runtime.checks import check_flag, whole
 
 SEEDS = 2**64
 _HUGE = 1e30  # as good as any larger factor, and still finite in fp32
+_HUGE_OFFSET = 1e20  # likewise, even times a count
 _UNNUMBERED = -1, -1  # until a client takes the request
 
 
-def _number(name: str, value: Any, allows: Callable[[Any], bool], allowed: str) -> float:
-    """None turns it off, as 1 does."""
+def _number(name: str, value: Any, allows: Callable[[Any], bool], allowed: str, off: float = 1.0) -> float:
+    """None turns it off."""
     if value is None:
-        return 1.0
+        return off
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not allows(value):
         raise ValueError(f"{name} is {value}, but must be {allowed}")
-    return float(value) if value < _HUGE else _HUGE  # a whole number may be too large for a float
+    return float(max(-_HUGE, min(value, _HUGE)))  # a whole number may be too large for a float
+
+
+def _offset(name: str, value: Any) -> float:
+    offset = _number(name, value, lambda value: -math.inf < value < math.inf, "finite", off=0.0)
+    return max(-_HUGE_OFFSET, min(offset, _HUGE_OFFSET))
+
+
+def _top(name: str, value: Any) -> int | None:
+    return None if value is None else whole(name, value, 0, MOST_TOP + 1)
 
 
 def listed(name: str, value: Any, of: str) -> list[Any]:
@@ -51,6 +63,12 @@ def _seeds(seed: Any, count: int) -> list[int]:
     if len(given) != count:
         raise ValueError(f"seed lists {len(given)} seeds, but there must be one for each of {count} prompts")
     return [Drawn(secrets.randbelow(SEEDS)) if each is None else whole(name, each, 0, SEEDS) for name, each in given]
+
+
+def _sample_seed(seed: int, sample: int) -> int:
+    """The first sample keeps its prompt's seed. Counting up from it would repeat the samples of the next seed."""
+    digest = hashlib.sha256(f"{seed}, {sample}".encode()).digest()
+    return type(seed)(int.from_bytes(digest) % SEEDS) if sample else seed
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
@@ -101,10 +119,25 @@ class InputProcessor:
         seed: Any = None,
         stop: Any = ...,
         stop_token_ids: Any = None,
+        logprobs: Any = None,
+        prompt_logprobs: Any = None,
+        min_p: Any = ...,
+        presence_penalty: Any = ...,
+        frequency_penalty: Any = ...,
+        logit_bias: Any = ...,
+        suppress_tokens: Any = ...,
+        n: Any = 1,
         **turned_off: Any,
     ) -> list[RequestState]:
-        """prompts: by what an error should call them. The options are those of `Engine.generate`."""
-        sampling = self._sampling(temperature, top_k, top_p, repetition_penalty)
+        """n for each prompt. prompts: by what an error should call them. The options are those of `Engine.generate`."""
+        samples, choose = range(1 if n is None else whole("n", n, 1)), self.defaults.choose
+        sampling = self._sampling(temperature, top_k, top_p, repetition_penalty, min_p)._replace(
+            presence_penalty=_offset(*choose("presence_penalty", presence_penalty)),
+            frequency_penalty=_offset(*choose("frequency_penalty", frequency_penalty)),
+            logit_bias=self._bias(logit_bias, suppress_tokens),
+            logprobs=_top("logprobs", logprobs),
+            prompt_logprobs=_top("prompt_logprobs", prompt_logprobs),
+        )
         self.defaults.check_lacking(turned_off, samples=bool(sampling.temperature))
         stop_tokens, stops = self._stops(stop, stop_token_ids, ignore_eos)
         requests = []
@@ -113,10 +146,12 @@ class InputProcessor:
             most = self.defaults.new_tokens(max_new_tokens, name, len(tokens), self.limits)
             checked = _token_ids(name, tokens, self.vocabulary)
             add = Add(_UNNUMBERED, checked, most, sampling, own_seed, stop_tokens, name)
-            requests.append(RequestState(add, self.codec, stops))
+            requests += [
+                RequestState(add._replace(seed=_sample_seed(own_seed, at)), self.codec, stops) for at in samples
+            ]
         return requests
 
-    def _sampling(self, temperature: Any, top_k: Any, top_p: Any, penalty: Any) -> SamplingParams:
+    def _sampling(self, temperature: Any, top_k: Any, top_p: Any, penalty: Any, min_p: Any) -> SamplingParams:
         choose, do_sample = self.defaults.choose, self.defaults.keys["do_sample"]
         name, heat = choose("temperature", temperature)
         if heat is None or (temperature is ... and not do_sample):
@@ -127,8 +162,25 @@ class InputProcessor:
         factor = _number(name, factor, lambda value: 0 < value < math.inf, "finite and above 0")
         name, kept = choose("top_k", top_k)
         kept = 0 if kept is None else min(whole(name, kept, 1), self.vocabulary)
-        # A top-k of 1 is greedy, since sampling would keep every logit that ties for the best.
-        return SamplingParams(0.0 if kept == 1 else heat, mass, kept, 0.0 if factor == 1 else max(factor, 1 / _HUGE))
+        least = _number(*choose("min_p", min_p), lambda value: 0 <= value <= 1, "from 0 to 1", off=0.0)
+        heat = 0.0 if kept == 1 else heat  # since sampling would keep every logit that ties for the best
+        return SamplingParams(heat, mass, kept, 0.0 if factor == 1 else max(factor, 1 / _HUGE), least if heat else 0.0)
+
+    def _bias(self, logit_bias: Any, suppress_tokens: Any) -> tuple[tuple[int, float], ...]:
+        name, given = self.defaults.choose("logit_bias", logit_bias)
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"{name} must map token ids to numbers, not be {type(given).__name__}")
+        bias = {}
+        for key, value in (given or {}).items():
+            token = whole(f"a token id in {name}", key, 0, self.vocabulary)
+            forbids = isinstance(value, Real) and value == -math.inf
+            bias[token] = -math.inf if forbids else _offset(f"{name}[{token}]", value)
+        name, given = self.defaults.choose("suppress_tokens", suppress_tokens)
+        suppressed = _token_ids(name, [] if given is None else listed(name, given, "token ids"), self.vocabulary)
+        bias |= dict.fromkeys(suppressed, -math.inf)
+        if list(bias.values()).count(-math.inf) == self.vocabulary:
+            raise ValueError(f"logit_bias and {name} forbid every token")
+        return tuple(sorted((token, value) for token, value in bias.items() if value))
 
     def _need_codec(self, name: str) -> Codec:
         if self.codec is None:

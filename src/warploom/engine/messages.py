@@ -14,6 +14,16 @@ class SamplingParams(NamedTuple):
     top_p: float = 1.0
     top_k: int = 0  # 0 for none
     repetition_penalty: float = 0.0  # likewise
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # by token, with -inf for one that is suppressed
+    logprobs: int | None = None  # how many of the likeliest tokens come with each, or None for no logprobs
+    prompt_logprobs: int | None = None
+
+    @property
+    def has_offsets(self) -> bool:
+        return bool(self.logit_bias or self.presence_penalty or self.frequency_penalty)
 
 
 class Drawn(int):
@@ -62,6 +72,8 @@ class Outputs:
 
     ids: list[RequestId] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # one for each of `ids`
+    # Before the tokens: a prompt's logprobs with its first token, and then each token's. See logprobs.py.
+    scores: list[tuple[RequestId, bytes]] = field(default_factory=list)
     finished: list[Finished] = field(default_factory=list)
     preemptions: int = 0
 

@@ -5,9 +5,10 @@ import math
 import threading
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from warploom.engine.logprobs import Logprob, of_answer, of_prompt
 from warploom.engine.messages import Add, Finished
 from warploom.engine.text import Codec, StopWatcher, StreamedText, before_stop
 from warploom.engine.waking import LoopEvent
@@ -20,6 +21,8 @@ class Result:
     token_ids: list[int]  # including the one that ended the request
     text: str | None  # what they add to the prompt's, without special tokens, up to any stop; None with no tokenizer
     finish_reason: str | None  # "stop", "length" or "cancelled"; None until a stream's last piece
+    logprobs: list[Logprob] | None = None  # if asked for, one for each of token_ids
+    prompt_logprobs: list[Logprob | None] | None = None  # likewise of the prompt, in a stream's first piece
 
 
 class RequestState:
@@ -29,6 +32,7 @@ class RequestState:
         self.add, self.codec, self.stops = add, codec, stops
         self.watcher = StopWatcher(codec, add.prompt, stops) if codec and stops else None
         self.tokens: list[int] = []
+        self.scores: list[bytes] = []  # each comes before its token
         self.stopped = False  # by a string
         self.finished: Finished | None = None
         self.cause: BaseException | None = None  # of a failure of the whole engine
@@ -89,6 +93,15 @@ def inside_pause(client: Client) -> Iterator[None]:
         pause.clear()  # in the contexts that were copied from this one too
 
 
+def _scored(state: RequestState, piece: Result, start: int = 0) -> Result:
+    """With the logprobs that were asked for. start: the tokens before the piece."""
+    add, scores = state.add, state.scores
+    if add.sampling.logprobs is None and add.sampling.prompt_logprobs is None:
+        return piece
+    prompt = None if start else of_prompt(add, scores)
+    return replace(piece, logprobs=of_answer(add, scores, piece.token_ids, start), prompt_logprobs=prompt)
+
+
 def _whole(state: RequestState) -> Result:
     assert state.finished
     if state.finished.error:
@@ -110,10 +123,10 @@ class _Reader:
         if self.state.finished:
             whole, self.done = _whole(self.state), True
             text = whole.text and whole.text[self.characters :]
-            return Result(whole.token_ids[self.tokens :], text, whole.finish_reason)
+            return _scored(self.state, Result(whole.token_ids[self.tokens :], text, whole.finish_reason), self.tokens)
         if not (new := self.state.tokens[self.tokens :]):
             return None
-        piece = Result(new, self.text.add(new) if self.text else None, None)
+        piece = _scored(self.state, Result(new, self.text.add(new) if self.text else None, None), self.tokens)
         self.tokens, self.characters = self.tokens + len(new), self.characters + len(piece.text or "")
         return piece
 
@@ -151,7 +164,7 @@ class Request:
             raise
         if not state.finished:
             raise TimeoutError(f"the request has not ended after {timeout} seconds")
-        return _whole(state)
+        return _scored(state, _whole(state))
 
     def stream(self) -> Iterator[Result]:
         """The result in pieces, from its start and as they come. Leaving the loop early cancels the request.
@@ -190,7 +203,7 @@ class Request:
             if not state.finished:
                 self._check_may_await()
                 await end.wait()
-            return _whole(state)
+            return _scored(state, _whole(state))
         finally:
             state.waiters.remove(end)
             self.cancel()

@@ -1,4 +1,7 @@
-"""A planned step on the device: one upload, the programs for its padded size, and one download."""
+"""A planned step on the device: one upload, the programs for its padded size, and one download.
+
+A step with logprobs, or rows for the adjuster, has a second part, which is queued just before the next step.
+"""
 
 import math
 from array import array
@@ -11,20 +14,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from warploom.engine.adjuster import Adjuster
 from warploom.engine.cache import KVCache
 from warploom.engine.layout import PAGE_TOKENS, Arena, Layout
 from warploom.engine.queues import SLOTS, Queue
 from warploom.engine.scheduler import Step
+from warploom.engine.scorer import Scorer, Span
 from warploom.engine.sequence import NO_BLOCK, Chunk, Sequence
 from warploom.models.decoder import Decoder
 from warploom.ops.sample.api import sample
 from warploom.ops.sample.choice import BYTE_BITS, CHOICE, WORDS
 from warploom.runtime.integers import ceil_div
 
-Programs = dict[tuple[str, int], Callable[[], None]]  # by kind and padded size
-DECODE, MIXED, SAMPLE = "decode", "mixed", "sample"
+Programs = dict[tuple[str, int], Callable[[], None]]  # by kind, and padded size or the start of a slab
+DECODE, MIXED, SAMPLE, SCORE, FINISH = "decode", "mixed", "sample", "score", "finish"
 ROW_GRAIN, TOKEN_GRAIN, FEWEST_TOKENS = 8, 128, 16
 _OUTCOME_WORDS = 2  # a row's token, and whether it failed
+_GREEDY = bytes(CHOICE.size)
 _FIELD_WORDS = 4  # every field starts at a multiple of 16 bytes
 
 
@@ -61,6 +67,17 @@ class Fields(NamedTuple):
     choices: Any
     states: Any
     table_columns: Any  # the block tables transposed, so that an upload ends with the longest sequence's pages
+
+
+class _SecondPart(NamedTuple):
+    chunks: dict[int, Chunk]  # by row, those that sample and need it
+    choices: dict[int, bytes]  # of those that the adjuster samples
+    spans: list[Span]
+
+    def rows(self) -> list[tuple[int, Sequence]]:
+        """Without those that stopped, were aborted or were rejected after the step had been launched."""
+        chunks = self.chunks.items()
+        return [(row, each) for row, (each, _, end, _) in chunks if not each.finished and end == len(each.tokens)]
 
 
 class SeenTokens:
@@ -123,6 +140,7 @@ class Runner:
         self.arena = Arena(layout, decoder.state_specs, sizes.blocks, decoder.embedding.device)
         self.buffer = decoder.embedding.new_zeros(words, dtype=torch.int32)
         self.hidden = decoder.embedding.new_zeros(tokens, decoder.embedding.shape[1])
+        self.logits = decoder.embedding.new_empty(rows, decoder.logits_width)
         self.device = split(self.buffer)
         self.device.states.fill_(NO_BLOCK)
         # The host fills one while the device may still be reading the other.
@@ -130,6 +148,10 @@ class Runner:
         self.hosts = [split(staging.numpy()) for staging in self.staging]
         self.downloads = [split(staging).sampled for staging in self.staging]
         self.seen = SeenTokens(rows, decoder.vocabulary, self.buffer.device, queue)
+        self.adjuster = Adjuster(rows, decoder.vocabulary, self.buffer.device, queue)
+        self.scorer = Scorer(rows, tokens, self.buffer.device, queue)
+        self.second_parts: list[_SecondPart | None] = [None] * SLOTS
+        self.unfinished: _SecondPart | None = None  # the newest step's, until it is queued
         self.block_tables = [[array("i")] * rows for _ in range(SLOTS)]  # what each slot's rows hold
         self.own_places = np.arange(tokens, dtype=np.int32) + self.starts.tokens
         self.graphs: Programs = {}
@@ -140,12 +162,22 @@ class Runner:
 
     def programs(self) -> Programs:
         """Every one that a step can need, the largest first. Before the first step, they find only empty sequences."""
-        kinds = (MIXED, self.token_buckets), (DECODE, self.row_buckets), (SAMPLE, self.row_buckets)
+        by_rows = ((kind, self.row_buckets) for kind in (DECODE, SAMPLE, FINISH))
+        kinds = (MIXED, self.token_buckets), (SCORE, self.scorer.slab_starts), *by_rows
         return {(kind, n): partial(self._compute, kind, n, self.width) for kind, sizes in kinds for n in sizes[::-1]}
 
     def _compute(self, kind: str, size: int, width: int) -> None:
-        """DECODE is a whole step of one token a sequence. MIXED is the layers alone, which SAMPLE follows."""
+        """DECODE is a whole step of one token a sequence. MIXED is the layers alone, which SAMPLE follows.
+
+        After either, SCORE gives a slab of the prompts' logprobs, and FINISH is the second part.
+        """
         fields, hidden = self.device, self.hidden[:size]
+        if kind == SCORE:
+            return self.scorer.compute_prompts(self.decoder.logits(self.hidden[size : size + self.scorer.slab]), size)
+        if kind == FINISH:
+            logits = self.logits[:size, : self.decoder.vocabulary]
+            self.adjuster.compute(logits, self.seen.bitmaps, fields.sampled[:size])
+            return self.scorer.compute_answers(logits, fields.sampled[:size, 0])
         if kind == SAMPLE:
             hidden = self.hidden.index_select(0, fields.last_tokens[:size])
         else:
@@ -154,14 +186,20 @@ class Runner:
             self.decoder(self.arena.fence(self.buffer, fields.sources[:size], *sequences, query_starts), hidden)
         if kind != MIXED:
             choices = fields.choices[: size * WORDS].view(size, WORDS)
-            sample(self.decoder.logits(hidden), choices, self.seen.bitmaps, fields.sampled[:size])
+            sample(self.decoder.logits(hidden, self.logits[:size]), choices, self.seen.bitmaps, fields.sampled[:size])
+
+    def _run(self, kind: str, size: int, width: int = 0) -> None:
+        self.queue.run(self.graphs[kind, size] if self.graphs else partial(self._compute, kind, size, width))
 
     def launch(self, step: Step) -> int:
         """Returns the slot to collect, which must be done before the launch after next."""
+        self._finish()
         slot = self.slot = (self.slot + 1) % SLOTS
         host, queue, rows = self.hosts[slot], self.queue, len(step.chunks)
         width = self._write_sequences(host, step)
-        chosen = np.frombuffer(self._choices(step, slot), np.int32)
+        choices = self._choices(step, slot)
+        second = self.second_parts[slot] = self._second_part(step, choices, slot)
+        chosen = np.frombuffer(b"".join(choices), np.int32)
         host.choices[: len(chosen)], host.choices[len(chosen) :] = chosen, 0
         if step.tokens == rows:
             keys = [(DECODE, _fitting(self.row_buckets, rows))]
@@ -171,21 +209,53 @@ class Runner:
             host.last_tokens[:] = host.query_starts[1:] - 1
             keys = [(MIXED, _fitting(self.token_buckets, step.tokens))]
             keys += [(SAMPLE, _fitting(self.row_buckets, step.sampled))] if step.sampled else []
+        keys += [(SCORE, start) for start in self.scorer.slabs(second.spans)] if second else []
         upload = slice(self.starts.tokens, self.starts.table_columns + width * self.sizes.max_batch)
         queue.copy(self.buffer[upload], self.staging[slot][upload])
         for key in keys:
-            queue.run(self.graphs[key] if self.graphs else partial(self._compute, *key, width))
-        queue.copy(self.downloads[slot], self.device.sampled)
-        queue.mark(slot)
+            self._run(*key, width)
+        self.unfinished = second
+        if not second:
+            self._download()
         return slot
 
-    def _choices(self, step: Step, slot: int) -> bytes:
+    def _download(self) -> None:
+        self.queue.copy(self.downloads[self.slot], self.device.sampled)
+        self.queue.mark(self.slot)
+
+    def _second_part(self, step: Step, choices: list[bytes], slot: int) -> _SecondPart | None:
+        """It takes the adjuster's choices, so that the step's own sampler adds no token to their bitmaps."""
+        if not any(each.adjusted or each.scored or each.fill_mask for each, _, _, _ in step.chunks):
+            return None
+        second = _SecondPart({}, {}, self.scorer.upload_prompts(step.chunks, slot, self.queue))
+        for row, chunk in enumerate(step.chunks[: step.sampled]):
+            if chunk.sequence.adjusted or chunk.sequence.fill_mask:
+                second.choices[row], choices[row] = choices[row], _GREEDY
+            if row in second.choices or chunk.sequence.scored:
+                second.chunks[row] = chunk
+        return second
+
+    def _finish(self) -> None:
+        """Queue the newest step's second part. The tokens of all earlier steps must be in their sequences."""
+        second, self.unfinished, queue = self.unfinished, None, self.queue
+        if not second:
+            return
+        if rows := second.rows():
+            self.adjuster.upload(
+                [(row, each, second.choices[row]) for row, each in rows if row in second.choices], queue
+            )
+            self.scorer.upload_answers(rows, queue)
+            self._run(FINISH, _fitting(self.row_buckets, rows[-1][0] + 1))
+        self.scorer.download(rows, second.spans, queue)
+        self._download()
+
+    def _choices(self, step: Step, slot: int) -> list[bytes]:
         chunks, choices = step.chunks[: step.sampled], []
         rows = self.seen.place([chunk for chunk in chunks if chunk.sequence.sampling.repetition_penalty], slot)
         for sequence, _, end, _ in chunks:
-            temperature, top_p, top_k, penalty = sequence.sampling
+            temperature, top_p, top_k, penalty = sequence.sampling[:4]
             choices.append(CHOICE.pack(temperature, top_p, top_k, end, sequence.seed, penalty, rows.get(sequence, 0)))
-        return b"".join(choices)
+        return choices
 
     def _write_sequences(self, host: Fields, step: Step) -> int:
         """Padding is sequences of length 0, and whatever valid tokens were there. Returns the widest table."""
@@ -213,10 +283,19 @@ class Runner:
                 states[1, :, row] = sequence.source or states[0, :, row]
 
     def collect(self, slot: int) -> list[list[int]]:
-        """A token for each row of the step, and whether its logits were not finite. Only rows that sampled count."""
+        """A token for each row of the step, and whether its logits were not finite. Only rows that sampled count.
+
+        The tokens of all earlier steps must be in their sequences. This sets the `scores` of those that have them.
+        """
+        if slot == self.slot:
+            self._finish()
         self.queue.wait(slot)
-        return self.hosts[slot].sampled.tolist()
+        outcomes = self.hosts[slot].sampled.tolist()
+        if second := self.second_parts[slot]:
+            self.scorer.read(second.rows(), second.spans, outcomes)
+        return outcomes
 
     def drain(self) -> None:
+        self.unfinished = None
         self.queue.mark(self.slot)
         self.queue.wait(self.slot)

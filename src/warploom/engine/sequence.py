@@ -17,11 +17,16 @@ class Sequence:
         self.sampling, self.seed = request.sampling, request.seed
         self.tokens = request.prompt[:]
         self.length = len(self.tokens)  # which also counts tokens that are still being sampled
+        self.prompt_length = self.length
         self.final_length = self.length + request.max_new_tokens
         self.row = 0  # in the last step that sampled for it
         self.preemptions = self.reused_tokens = 0
         self.running = self.finished = False
         self.fill_mask: Callable[[np.ndarray], None] | None = None  # overwrites it with the tokens that may come next
+        self.adjusted = bool(self.sampling.min_p or self.sampling.has_offsets)
+        self.scored = self.sampling.logprobs is not None or self.sampling.prompt_logprobs is not None
+        self.prompt_scores = bytearray()
+        self.scores: list[bytes] = []  # that go with the token which has just been collected
         # The cache writes the rest.
         self.reserved = 0  # tokens that it has room for
         self.computed = 0  # tokens that the cache stands for
@@ -35,6 +40,11 @@ class Sequence:
         self.checkpoints: set[int] = set()  # in pages: its cached prefix, where it branched off, and its prompt
         self.snapshot = 0  # in pages: the last that it left behind
         self.digests: list[bytes] = []
+
+    @property
+    def prompt_top(self) -> int | None:
+        """Its `prompt_logprobs`, until they are all launched. Pages hold no logits, so till then it can reuse none."""
+        return self.sampling.prompt_logprobs if self.length == self.prompt_length else None
 
     def finish(self, reason: FinishReason, error: str | None = None) -> Finished:
         self.finished = True

@@ -26,6 +26,7 @@ class Decoder:
     def __init__(self, model: Model, positions: int) -> None:
         spec, weights, self.shard = model
         self.embedding, self.vocabulary = weights[spec.embedding.name], spec.vocabulary
+        self.logits_width = spec.vocabulary  # of the room that `logits` needs
         self.state_specs = spec.state_specs(self.shard)
         self.largest_state_specs = spec.state_specs(Shard(0, self.shard.ranks))
         capped = {} if spec.softcap is None else {"epilogue": _soft_cap, "operands": (float(spec.softcap),)}
@@ -50,8 +51,9 @@ class Decoder:
             else:
                 step.sublayer(hidden, batch, step.norm, hidden, hidden)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """out: dense [rows, logits_width], whose first columns they then are."""
+        return self.head(hidden, out=out)
 
 
 class ShardedDecoder(Decoder):
@@ -62,6 +64,10 @@ class ShardedDecoder(Decoder):
     """
 
     comm: Communicator | None = None
+
+    def __init__(self, model: Model, positions: int) -> None:
+        super().__init__(model, positions)
+        self.logits_width = Vocabulary(self.vocabulary).padded(self.shard) * self.shard.ranks
 
     def reduce(self, partial: Tensor) -> Tensor:
         if self.comm:
@@ -79,12 +85,16 @@ class ShardedDecoder(Decoder):
                 x = self.comm.all_reduce(x, residual=residual, norm=next_norm).normed
             residual, out = out, residual
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """Every rank gets the same bits, and so samples the same tokens, whatever its GPU or tuning file."""
         vocabulary = Vocabulary(self.vocabulary)
         own = hidden.new_empty(len(hidden), vocabulary.padded(self.shard))
         self.head(hidden, out=own[:, : len(vocabulary.part(self.shard))])
-        parts = own.new_empty(self.shard.ranks, *own.shape)
+        out = hidden.new_empty(len(hidden), self.logits_width) if out is None else out
+        by_rank = out.view(len(hidden), self.shard.ranks, -1).transpose(0, 1)
+        parts = by_rank if by_rank.is_contiguous() else own.new_empty(by_rank.shape)
         if self.comm:
             self.comm.all_gather(parts.flatten(0, 1), own)
-        return parts.transpose(0, 1).flatten(1)[:, : self.vocabulary]
+        if parts is not by_rank:
+            by_rank.copy_(parts)
+        return out[:, : self.vocabulary]
