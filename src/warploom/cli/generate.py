@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-context", type=options.positive, metavar="N", help="in tokens (default: the model's)")
     parser.add_argument("--max-batch", type=options.positive, default=64, metavar="N", help="default: 64")
     parser.add_argument("--kv-cache-bytes", type=options.positive, metavar="N", help="default: as in wl.Engine")
+    parser.add_argument("--host-cache-bytes", type=options.size, default=0, metavar="N", help="default: none")
     parser.set_defaults(stdout=sys.stdout)  # while a command runs, sys.stdout is stderr
 
 
@@ -173,6 +174,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     progress(f"Loading {name}, and starting the engine ...")
     batch = min(arguments.max_batch, len(prompts))
     sizes = {"max_batch": batch, "kv_cache_bytes": arguments.kv_cache_bytes, "max_context": max_context}
+    sizes["host_cache_bytes"] = arguments.host_cache_bytes
     with Engine(checkpoint, quantize=arguments.quantize, tokenizer=tokenizer, **sizes) as engine:
         model, requests, start = engine._model, [], time.perf_counter()
         for prompt, tokens in zip(prompts, encoded, strict=True):

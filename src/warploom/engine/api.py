@@ -39,6 +39,7 @@ class Engine:
     max_batch: the most requests that run at once, up to 1024. Others wait.
     kv_cache_bytes: on each rank. By default enough for `max_batch` full contexts, but at most half of the GPU's free
         memory, or 1 GiB on the CPU.
+    host_cache_bytes: pinned memory for the pages that the cache evicts, which then need not be computed again.
     max_step_tokens: the most tokens that a step computes, from `max_batch` to 65536. Longer prompts go in chunks.
     prefix_cache: whether requests that begin alike share pages.
     """
@@ -55,6 +56,7 @@ class Engine:
         tokenizer: Any = None,
         max_batch: int = 64,
         kv_cache_bytes: int | None = None,
+        host_cache_bytes: int = 0,
         max_step_tokens: int = 2304,
         prefix_cache: bool = True,
     ) -> None:
@@ -64,7 +66,9 @@ class Engine:
                 choice("quantize", quantize, SCHEMES)
             if tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
                 raise TypeError(f"tokenizer must be a Transformers tokenizer, not {type(tokenizer).__name__}")
-            limits = Limits.checked(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, max_context)
+            limits = Limits.checked(
+                max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, max_context, host_cache_bytes
+            )
             source = open_source(model_or_name, tp.comm.device if tp and tp.comm else None, dtype, revision)
             generation = (
                 source.module.generation_config

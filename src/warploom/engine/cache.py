@@ -29,7 +29,7 @@ class KVCache:
         return 1 - self.pool.free / len(self.pool.holders)
 
     def clear(self) -> None:
-        self.pool = BlockPool(len(self.pool.holders))
+        self.pool = self.pool.emptied()
 
     def admit(self, sequence: Sequence, beside: list[Chunk], step_tokens: int) -> bool:
         """Give it its cached prefix, unless it had better wait. beside: the step so far, of at most step_tokens."""
@@ -47,15 +47,16 @@ class KVCache:
             for other, _, end, _ in beside
             if end < other.length
         )
-        held = sum(pool.holders[block] > 0 for (_, group), block in found.items() if group < self.paged)
+        held = sum(pool.is_held(key) for (_, group), key in found.items() if group < self.paged)
         if blocks(sequence.length, step_tokens) - held + owed > pool.free:
             return False
         sequence.block_table = array("i", [NO_BLOCK]) * (pages * self.paged)
-        for (page, group), block in found.items():
+        borrowed, sequence.load = pool.borrow(list(found.values()))
+        for (page, group), block in zip(found, borrowed, strict=True):
             if group < self.paged:
-                sequence.block_table[page * self.paged + group] = pool.share(block)
+                sequence.block_table[page * self.paged + group] = block
             else:
-                sequence.state.append(pool.share(block))
+                sequence.state.append(block)
         sequence.checkpoints |= {pages, branch, self._shareable(sequence)}
         sequence.complete = sequence.borrowed = sequence.snapshot = pages
         sequence.computed = sequence.reserved = pages * self.page_tokens
@@ -183,7 +184,9 @@ class KVCache:
 
     def _completes(self, chunk: Chunk, page: int, digest: bytes) -> bool:
         sequence = chunk.sequence
-        writes = sequence.complete <= page < self._known_pages(chunk) and self._shares(sequence)
+        # An empty chunk's sequence is waiting for pages from host memory, and will then write the rest.
+        pages = self._known_pages(chunk) if chunk.start < chunk.end else self._shareable(sequence)
+        writes = sequence.complete <= page < pages and self._shares(sequence)
         return writes and self._digest(sequence, page) == digest
 
     def _digest(self, sequence: Sequence, page: int) -> bytes:
@@ -197,19 +200,19 @@ class KVCache:
     def _keys(self, sequence: Sequence, pages: Iterable[int], groups: range) -> list[Key]:
         return list(product([self._digest(sequence, page) for page in pages], groups))
 
-    def _find(self, sequence: Sequence) -> tuple[int, int, dict[tuple[int, int], int]]:
+    def _find(self, sequence: Sequence) -> tuple[int, int, dict[tuple[int, int], Key]]:
         """The pages of its longest cached prefix; those that full attention alone would allow, after which it branches
-        off from an earlier request; and the prefix's blocks, by page and group.
+        off from an earlier request; and the prefix's keys, by page and group.
         """
-        groups, known = list(enumerate(self.reaches)), self.pool.by_key
+        groups = list(enumerate(self.reaches))
         branch = self._longest(sequence, self._shareable(sequence), [each for each in groups if each[1] == WHOLE])
         pages = self._longest(sequence, branch, [each for each in groups if each[1] != WHOLE])
         needed = ((page, group) for group, reach in groups for page in range(max(0, pages - reach), pages))
-        return pages, branch, {(page, group): known[sequence.digests[page], group] for page, group in needed}
+        return pages, branch, {(page, group): (sequence.digests[page], group) for page, group in needed}
 
     def _longest(self, sequence: Sequence, pages: int, groups: list[tuple[int, int]]) -> int:
         """The most pages, up to so many, after which each of these groups has all that it reaches."""
-        known = self.pool.by_key
+        known = self.pool.known
         while True:
             needed = ((page, group) for group, reach in groups for page in range(max(0, pages - reach), pages))
             missing = next((page for page, group in needed if (self._digest(sequence, page), group) not in known), None)

@@ -97,11 +97,34 @@ class Layout:
         return sum(min(pages, reach + ahead) for reach in self.reaches) + self.state_blocks
 
 
+class Rows(NamedTuple):
+    """An arena as one matrix, so that a single kernel gathers whole blocks, however many layers they have."""
+
+    memory: Tensor
+    blocks: int
+    first: Tensor  # the rows of block 0
+    strides: Tensor  # how far each lies from the same row of the next block
+
+    @classmethod
+    def allocate(cls, cuts: list[int], blocks: int, device: torch.device) -> tuple["Rows", dict[int, Tensor]]:
+        """Also returns the slices, in which a block is cut at these bytes."""
+        width, memory = math.gcd(*cuts), torch.empty(blocks * cuts[-1], dtype=torch.uint8, device=device)
+        rows = [(a * blocks + at, b - a) for a, b in pairwise(cuts) for at in range(0, b - a, width)]
+        first, strides = torch.tensor(rows, device=device).T // width
+        slices = {a: memory[a * blocks : b * blocks].view(blocks, b - a) for a, b in pairwise(cuts)}
+        return cls(memory.view(-1, width).view(torch.int64), blocks, first, strides), slices
+
+    def of(self, blocks: Tensor) -> Tensor:
+        return (self.first + blocks[:, None] * self.strides).flatten()
+
+
 class Arena:
     """The blocks' memory, as each layer's tensors, whose first axis is the block."""
 
-    def __init__(self, layout: Layout, specs: Sequence[StateSpec], blocks: int, device: torch.device) -> None:
-        """specs: this rank's."""
+    def __init__(
+        self, layout: Layout, specs: Sequence[StateSpec], blocks: int, device: torch.device, *, joined: bool = False
+    ) -> None:
+        """specs: this rank's. joined: in one allocation, which gives it `rows`."""
         self.paged = len(layout.reaches)
         self.group_of = {layer: index for index, group in enumerate(layout.groups) for layer in group}
         spans: list[Any] = []
@@ -114,7 +137,10 @@ class Arena:
         # A block is stored in as many slices as its tensors allow, so that one layer's pages lie close, for the TLB.
         places = {span for span, _ in spans}
         cuts = sorted({at for span in places for at in span if not any(start < at < end for start, end in places)})
-        slices = {a: torch.empty(blocks, b - a, dtype=torch.uint8, device=device) for a, b in pairwise(cuts)}
+        if joined:
+            self.rows, slices = Rows.allocate(cuts, blocks, device)
+        else:
+            slices = {a: torch.empty(blocks, b - a, dtype=torch.uint8, device=device) for a, b in pairwise(cuts)}
         self.layers: list[tuple[Tensor, ...]] = [()] * len(specs)
         for (start, end), (layer, shape, dtype) in spans:
             cut = max(at for at in slices if at <= start)

@@ -1,7 +1,7 @@
 """The cache's blocks: who holds them, which can be found again, and which to overwrite next."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 Key = tuple[bytes, int]  # the digest of the tokens up to the end of a page, and a group of layers
 
@@ -20,6 +20,7 @@ class BlockPool:
         self.kept: OrderedDict[int, None] = OrderedDict()
         self.by_key: dict[Key, int] = {}
         self.keys: dict[int, Key] = {}
+        self.known: Container[Key] = self.by_key  # all that can be borrowed
         self.checked = True
         self.fresh: set[int] = set()  # published since the last gap, and before the check
         self.orphans: set[int] = set()  # whose weights were never checked before the next gap
@@ -27,6 +28,9 @@ class BlockPool:
     @property
     def free(self) -> int:
         return len(self.blank) + len(self.passed) + len(self.kept)
+
+    def emptied(self) -> "BlockPool":
+        return BlockPool(len(self.holders))
 
     def take(self) -> int:
         if not self.blank:
@@ -40,6 +44,20 @@ class BlockPool:
         self.kept.pop(block, None)
         self.holders[block] += 1
         return block
+
+    def is_held(self, key: Key) -> bool:
+        return key in self.by_key and self.holders[self.by_key[key]] > 0
+
+    def borrow(self, keys: list[Key]) -> tuple[list[int], int]:
+        """Their blocks, and the load from host memory that those need. It is 0 for none, as it always is here."""
+        return [self.share(self.by_key[key]) for key in keys], 0
+
+    def is_loaded(self, load: int, *, wait: bool) -> bool:
+        """wait: make it so for the step that is being planned, which will wait on the device."""
+        return True
+
+    def precede_step(self) -> None:
+        """Queue what must come before the step that has been planned."""
 
     def release(self, blocks: Iterable[int], *, passed: bool = False) -> None:
         for block in blocks:
@@ -77,8 +95,8 @@ class BlockPool:
             if key in self.by_key:
                 self.unpublish(self.by_key[key])
 
-    def may_share(self, block: int) -> bool:
-        return self.checked or block in self.fresh
+    def may_share(self, key: Key) -> bool:
+        return self.checked or self.by_key[key] in self.fresh
 
     def note_gap(self) -> None:
         self.orphans |= self.fresh

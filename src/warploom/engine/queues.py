@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ class Queue:
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
-    def run(self, program: Callable[[], None]) -> None:
+    def run(self, program: Callable[[], object]) -> None:
         program()
 
     def mark(self, slot: int) -> None:
@@ -37,6 +38,23 @@ class Queue:
 
     def wait(self, slot: int) -> None:
         """Until all before the slot's last mark is done."""
+
+    def beside(self) -> "Queue":
+        """Another, whose programs only events order with this one's."""
+        return Queue()
+
+    def record(self) -> Any:
+        """An event at this point of the queue."""
+
+    def follow(self, event: Any) -> None:
+        """Put later work behind it."""
+
+    def has_passed(self, event: Any) -> bool:
+        return True
+
+    def pinned(self, size: int) -> Tensor:
+        """So many bytes of host memory, which are freed with the tensor."""
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 class CudaQueue(Queue):
@@ -84,6 +102,32 @@ class CudaQueue(Queue):
 
     def wait(self, slot: int) -> None:
         self.events[slot].synchronize()
+
+    def beside(self) -> Queue:
+        return SideQueue(self.device)
+
+    def record(self) -> torch.cuda.Event:
+        return self.stream.record_event()
+
+    def follow(self, event: torch.cuda.Event) -> None:
+        self.stream.wait_event(event)
+
+    def has_passed(self, event: torch.cuda.Event) -> bool:
+        return event.query()
+
+    def pinned(self, size: int) -> Tensor:
+        """PyTorch would round the size up to a power of two, and never give the memory back."""
+        from warploom.runtime import driver
+
+        return torch.frombuffer(driver.pinned_bytes(self.device.index, size), dtype=torch.uint8)
+
+
+class SideQueue(CudaQueue):
+    """One that no thread adopts."""
+
+    def run(self, program: Callable[[], object]) -> None:
+        with torch.cuda.stream(self.stream):
+            program()
 
 
 class LocalQueue(CudaQueue):

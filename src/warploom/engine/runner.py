@@ -41,6 +41,7 @@ class Sizes(NamedTuple):
     max_step_tokens: int
     prefix_cache: bool = True
     page_tokens: int = PAGE_TOKENS
+    host_blocks: int = 0
 
 
 def buckets(smallest: int, grain: int, largest: int) -> list[int]:
@@ -137,7 +138,9 @@ class Runner:
             return Fields(*(buffer[start : start + math.prod(shape)].reshape(shape) for start, shape in places))
 
         self.cache = KVCache(layout, sizes.blocks, sizes.prefix_cache)
-        self.arena = Arena(layout, decoder.state_specs, sizes.blocks, decoder.embedding.device)
+        self.arena = Arena(
+            layout, decoder.state_specs, sizes.blocks, decoder.embedding.device, joined=sizes.host_blocks > 0
+        )
         self.buffer = decoder.embedding.new_zeros(words, dtype=torch.int32)
         self.hidden = decoder.embedding.new_zeros(tokens, decoder.embedding.shape[1])
         self.logits = decoder.embedding.new_empty(rows, decoder.logits_width)

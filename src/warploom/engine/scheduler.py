@@ -61,11 +61,16 @@ class Scheduler:
         """The tokens of every step but the last one launched must have been appended to their sequences."""
         running, cache = self.running, self.cache
         chunks: list[Chunk] = []
-        budget, preempted, unfinished = self.max_step_tokens, 0, 0
+        budget, preempted, unfinished, loading = self.max_step_tokens, 0, 0, False
         while len(chunks) < len(running) or (budget and not preempted and self._admit(chunks)):
             sequence = running[len(chunks)]
             start, end = sequence.computed, sequence.length
             if end - start > 1 or end > sequence.reserved:
+                if sequence.load and not cache.pool.is_loaded(sequence.load, wait=not chunks):
+                    loading = True  # the older ones do not wait for its pages, but it keeps its place and its room
+                    chunks.append(Chunk(sequence, start, start, None))
+                    continue
+                sequence.load = 0
                 later = len(running) - len(chunks) - 1
                 end = cache.chunk_end(sequence, budget - later)  # which leaves a token for each
                 if end > sequence.reserved and not cache.reserve(sequence, end, later):
@@ -76,6 +81,9 @@ class Scheduler:
                 unfinished += end < sequence.length
             chunks.append(Chunk(sequence, start, end, sequence.row if end > len(sequence.tokens) else None))
             budget -= end - start
+        cache.pool.precede_step()
+        if loading:
+            chunks = [chunk for chunk in chunks if chunk.start < chunk.end]
         if unfinished:
             chunks.sort(key=lambda chunk: chunk.end < chunk.sequence.length)
         return Step(chunks, self.max_step_tokens - budget, len(chunks) - unfinished, preempted)

@@ -33,6 +33,7 @@ class Sequence:
         self.block_table = array("i")  # for each page, a block or NO_BLOCK for each group of attention layers
         self.state: list[int] = []  # a block for each group of recurrent layers
         self.source: list[int] = []  # the snapshot that the planned step reads in place of those, if any
+        self.load = 0  # the last copy from host memory that its borrowed pages need, if any
         self.complete = 0  # of its pages, those that are full of tokens that the host has
         self.borrowed = 0  # of those, the first ones, if it found them and has yet to get a token from them
         self.first_own = self.final_length  # the first that it has ever written itself

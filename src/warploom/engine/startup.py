@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warploom.engine.copier import Copier
 from warploom.engine.core import EngineCore
 from warploom.engine.guard import WeightGuard
-from warploom.engine.layout import Layout
+from warploom.engine.layout import WHOLE, Layout
+from warploom.engine.offload import OffloadingPool
 from warploom.engine.queues import CudaQueue, LocalQueue, Queue
 from warploom.engine.runner import DECODE, Runner, Sizes
 from warploom.engine.tp_group import TPGroup
@@ -45,10 +47,17 @@ class Limits(NamedTuple):
     max_step_tokens: int
     prefix_cache: bool
     max_context: int | None
+    host_cache_bytes: int
 
     @classmethod
     def checked(
-        cls, max_batch: Any, kv_cache_bytes: Any, max_step_tokens: Any, prefix_cache: Any, max_context: Any
+        cls,
+        max_batch: Any,
+        kv_cache_bytes: Any,
+        max_step_tokens: Any,
+        prefix_cache: Any,
+        max_context: Any,
+        host_cache_bytes: Any,
     ) -> "Limits":
         max_batch = whole("max_batch", max_batch, 1, MOST_BATCH + 1)
         max_step_tokens = whole("max_step_tokens", max_step_tokens, 1, MOST_STEP_TOKENS + 1)
@@ -57,7 +66,10 @@ class Limits(NamedTuple):
         kv_cache_bytes = None if kv_cache_bytes is None else whole("kv_cache_bytes", kv_cache_bytes, 1)
         check_flag("prefix_cache", prefix_cache)
         max_context = None if max_context is None else whole("max_context", max_context, _SHORTEST)
-        return cls(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, max_context)
+        host_cache_bytes = whole("host_cache_bytes", host_cache_bytes, 0)
+        if host_cache_bytes and not prefix_cache:
+            raise ValueError("host_cache_bytes needs prefix_cache, by which the pages in host memory are found again")
+        return cls(max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, max_context, host_cache_bytes)
 
 
 def context_of(source: Source, max_context: int | None) -> int:
@@ -66,9 +78,27 @@ def context_of(source: Source, max_context: int | None) -> int:
     return max_context or source.spec.context
 
 
-def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
+def _host_blocks(source: Source, host_cache_bytes: int, ranks: int) -> int:
+    layout = Layout(source.spec.state_specs(Shard()), source.dtype)
+    lacking = {
+        "tensor parallelism": ranks > 1,
+        "a model with recurrent layers": layout.state_blocks,
+        "a model with sliding windows": any(reach != WHOLE for reach in layout.reaches),
+    }
+    if lacks := next(filter(lacking.get, lacking), None):
+        raise ValueError(f"host_cache_bytes is not implemented for {lacks}")
+    room = free_bytes(torch.device("cpu"))
+    if not layout.block_bytes <= host_cache_bytes < room:
+        raise ValueError(
+            f"host_cache_bytes is {host_cache_bytes}, but must be 0, or from one block, which takes "
+            f"{layout.block_bytes} bytes in this model, to less than the host's {room} bytes of memory"
+        )
+    return host_cache_bytes // layout.block_bytes
+
+
+def _sizes(model: Model, limits: Limits, room: int, host_blocks: int) -> Sizes:
     """The same on every rank, since blocks are taken to be as large as those of rank 0, which has the most heads."""
-    (max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, _), context = limits, model.spec.context
+    (max_batch, kv_cache_bytes, max_step_tokens, prefix_cache, *_), context = limits, model.spec.context
     layout = Layout.fitting(model.spec.state_specs(Shard(0, model.shard.ranks)), model.dtype)
     each, needed = layout.block_bytes, partial(layout.blocks, step_tokens=max_step_tokens)
     if kv_cache_bytes is None:
@@ -84,15 +114,16 @@ def _sizes(model: Model, limits: Limits, room: int) -> Sizes:
         )
     context = bisect_right(range(1, context + 1), blocks, key=needed)  # so one sequence alone always fits
     max_step_tokens = min(max_step_tokens, max_batch * context)
-    return Sizes(blocks, context, max_batch, max_step_tokens, prefix_cache, layout.page_tokens)
+    return Sizes(blocks, context, max_batch, max_step_tokens, prefix_cache, layout.page_tokens, host_blocks)
 
 
 def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | None) -> tuple[Model, Sizes]:
     """Raises unless every rank has the same settings and model. The cache fits the rank with the least room."""
     spec = replace(source.spec, context=context_of(source, limits.max_context))
+    host_blocks = limits.host_cache_bytes and _host_blocks(source, limits.host_cache_bytes, tp.size if tp else 1)
     if not tp:
         model = load(source, Shard(), scheme)._replace(spec=spec)
-        return model, _sizes(model, limits, free_bytes(model.device))
+        return model, _sizes(model, limits, free_bytes(model.device), host_blocks)
     if tp.comm and tp.comm.device != source.device:
         raise ValueError(f"the model is on {source.device}, but group is a communicator on {tp.comm.device}")
     digest = hashlib.sha256(repr(source.spec).encode())
@@ -105,7 +136,7 @@ def prepare(source: Source, scheme: str | None, limits: Limits, tp: TPGroup | No
     facts["quantize"] = None if source.importer and source.importer.schemes else scheme
     facts |= {f"config.{name}": value for name, value in source.config.to_dict().items() if name not in _INCIDENTAL}
     facts |= {"the weights' dtype": model.dtype, "the weights": digest.digest()}
-    return model, _sizes(model, limits, tp.settle(facts, model.device, free_bytes(model.device)))
+    return model, _sizes(model, limits, tp.settle(facts, model.device, free_bytes(model.device)), host_blocks)
 
 
 def _decoder(model: Model, sizes: Sizes) -> Decoder:
@@ -151,6 +182,11 @@ def make_core(model: Model, sizes: Sizes, watch: ModelWatch | None, tp: TPGroup 
     if watch:
         gather = tp.link.exchange if tp else lambda checksum: [checksum]
         core.guard = WeightGuard(core.scheduler, lambda: gather(watch.checksum()), watch.nbytes, sharded=bool(tp))
+    if sizes.host_blocks:
+        with queue.warming_up():
+            copier = Copier(queue, runner.arena.rows, sizes.host_blocks)
+            copier.warm_up()
+        core.cache.pool = OffloadingPool(sizes.blocks, copier, runner.layout.blocks(*[sizes.max_step_tokens] * 2))
     with queue.warming_up():
         graphed = isinstance(queue, CudaQueue) and _runs_on_kernels(runner, model)
         if isinstance(queue, LocalQueue) and not graphed:

@@ -1,6 +1,9 @@
 """The CUDA driver calls for kernels, streams and graphs. Imported only when a tensor is on a Hopper GPU."""
 
+import contextlib
 import ctypes
+import weakref
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -176,12 +179,36 @@ def relax_thread(device: int) -> Any:
     return checked("change the capture mode", cu.cuThreadExchangeStreamCaptureMode(relaxed))
 
 
-def pinned_words(device: int, count: int) -> ctypes.Array[ctypes.c_int]:
-    """Zeros in host memory that kernels can write. Made in relaxed mode, so that a capture may be under way."""
+@contextlib.contextmanager
+def _relaxed(device: int) -> Iterator[None]:
+    """So that a capture may be under way."""
     mode = relax_thread(device)
-    allocated = cu.cuMemHostAlloc(count * ctypes.sizeof(ctypes.c_int), cu.CU_MEMHOSTALLOC_PORTABLE)
-    checked("restore the capture mode", cu.cuThreadExchangeStreamCaptureMode(mode))
-    words = (ctypes.c_int * count).from_address(checked("pin memory", allocated))
+    try:
+        yield
+    finally:
+        checked("restore the capture mode", cu.cuThreadExchangeStreamCaptureMode(mode))
+
+
+def _pin(device: int, size: int) -> int:
+    with _relaxed(device):
+        return checked(f"pin {size} bytes of host memory", cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE))
+
+
+def _unpin(device: int, address: int) -> None:
+    with contextlib.suppress(DriverError), _relaxed(device):  # a device that has faulted refuses
+        cu.cuMemFreeHost(address)
+
+
+def pinned_bytes(device: int, size: int) -> ctypes.Array[ctypes.c_ubyte]:
+    """Host memory that copies can reach at PCIe's rate. It is freed with the array."""
+    memory = (ctypes.c_ubyte * size).from_address(address := _pin(device, size))
+    weakref.finalize(memory, _unpin, device, address).atexit = False
+    return memory
+
+
+def pinned_words(device: int, count: int) -> ctypes.Array[ctypes.c_int]:
+    """Zeros in host memory that kernels can write."""
+    words = (ctypes.c_int * count).from_address(_pin(device, count * ctypes.sizeof(ctypes.c_int)))
     ctypes.memset(words, 0, ctypes.sizeof(words))
     return words
 
