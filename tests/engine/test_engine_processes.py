@@ -1,5 +1,7 @@
 """The core in a process of its own. Starting one takes seconds, so each test follows one engine's whole life."""
 
+import contextlib
+import os
 import signal
 import time
 
@@ -38,42 +40,59 @@ def gone(process):
         return True
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_cores_answer_as_one_process_does_until_one_is_killed(folder, ranks, capfd):
-    if 0 < torch.cuda.device_count() < ranks:
-        pytest.skip("each rank needs a GPU")
+@contextlib.contextmanager
+def running(folder, ranks):
+    """An engine that has answered as a plain one does, its processes, and three requests that have far to go."""
     with CoreProcesses(folder, ranks, **OPTIONS) as cores, wl.Engine(folder, **OPTIONS) as plain:
         engine = ProcessEngine(cores)
         family = [top := psutil.Process(cores.process.pid), *top.children()]
         sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
         assert {each.laddr.ip for each in sockets} <= ({"127.0.0.1", "::1"} if ranks > 1 else set())
         for process in family:
+            assert os.getpgid(process.pid) != os.getpgrp()
             process.terminate()
             process.send_signal(signal.SIGINT)
         for options in {}, {"temperature": 1.0, "seed": 5}:
             assert engine.generate(PROMPTS, 8, **options) == plain.generate(PROMPTS, 8, **options)
+        yield engine, family, [engine.submit(PROMPTS[1], **ENDLESS) for _ in range(3)]
+    until(lambda: all(map(gone, family)))
+
+
+def test_one_rank_reports_its_load_cancels_and_exits_by_itself_when_its_parent_hangs_up(folder):
+    with running(folder, 1) as (engine, _, requests):
+        load = engine._client.monitor.load
+        until(lambda: load().queue_length == 1 and load().cache_use > 0)
         with pytest.raises(ValueError, match=r"prompts\[1\] is empty"):
             engine.generate([[1], []])
-
-        requests, load = [engine.submit(PROMPTS[1], **ENDLESS) for _ in range(3)], engine._client.monitor.load
-        until(lambda: load().queue_length == 1 and load().cache_use > 0)
         for request in requests:
             request.cancel()
         assert {request.result(PATIENCE).finish_reason for request in requests} == {"cancelled"}
         until(lambda: load() == (0, 0))
+        last = engine.submit([1], **ENDLESS)
+    assert last.result(PATIENCE).finish_reason == "cancelled"
+    assert engine._client.cores.process.returncode == 0 and not engine.failure.done()
+    with pytest.raises(RuntimeError, match="the engine is closed"):
+        engine.submit([1])
 
-        requests = [engine.submit(PROMPTS[1], **ENDLESS) for _ in range(3)]
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each rank needs a GPU")
+def test_when_one_of_two_ranks_is_killed_every_request_fails_and_no_process_is_left(folder, capfd):
+    with running(folder, 2) as (engine, family, requests):
         next(stream := requests[0].stream())
         assert not engine.failure.done()
-        (victim,) = [each for each in family if ranks == 1 or each.environ().get("RANK") == "1"]
-        victim.kill()
-        cause = "signal 9" if ranks == 1 else "lost rank 1"
+        next(each for each in family[1:] if each.environ()["RANK"] == "1").kill()
         for call in *(request.result for request in requests), lambda: list(stream), lambda: engine.submit([1]):
-            with pytest.raises(RuntimeError, match=cause):
+            with pytest.raises(RuntimeError, match="lost rank 1"):
                 call()
-        assert cause in engine.failure.result(0)
-    until(lambda: all(map(gone, family)))
+        assert "lost rank 1" in engine.failure.result(0)
+        until(lambda: all(map(gone, family)))
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_core_that_is_killed_at_start_is_reported(folder):
+    with CoreProcesses(folder) as cores, pytest.raises(ChildProcessError, match="was ended by signal 9"):
+        cores.process.kill()
+        ProcessEngine(cores)
 
 
 def test_an_error_at_start_comes_whole_and_once(folder, capfd):

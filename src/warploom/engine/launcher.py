@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -48,12 +49,14 @@ def launch(ranks: int, *words: str) -> None:
 
 
 if __name__ == "__main__":
-    ignore_stop_signals()
+    ignore_stop_signals(lambda *_: None)  # the ranks would inherit SIG_IGN
     logging.disable()  # the server reports a failure, once
     try:
         launch(int(sys.argv[1]), *sys.argv[2:])
     except ChildFailedError as error:  # the server hears this only if rank 0 could not tell it more
-        rank, failure = min(error.failures.items(), key=lambda item: item[1].exitcode)  # one that a signal ended first
+        codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        # The rest have exited because of the one that was killed, or the launcher has terminated them.
+        rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGTERM, codes[rank]))
         with contextlib.suppress(OSError):
-            send(Connection(0), ChildProcessError(f"rank {rank} {ending(failure.exitcode)}"))
+            send(Connection(0), ChildProcessError(f"rank {rank} {ending(codes[rank])}"))
     os._exit(0)  # unloading PyTorch is slow

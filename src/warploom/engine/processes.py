@@ -49,20 +49,21 @@ class CoreProcesses:
         module = "launcher" if ranks > 1 and not _torchrun_ranks() else "worker"
         command = [sys.executable, "-P", "-m", f"warploom.engine.{module}", str(ranks), model, json.dumps(options)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        self.connection, theirs = Pipe()
+        (self.connection, theirs), self.closed = Pipe(), False
         with theirs:  # and what a library prints there goes to standard error
             self.process = subprocess.Popen(
                 command, stdin=theirs.fileno(), stdout=2, env=environment, start_new_session=True
             )
 
-    def _hang_up(self) -> None:
-        """Closing the descriptor would not wake a thread that is using it."""
+    def hang_up(self) -> None:
+        """Makes the cores exit. Closing the descriptor would not wake a thread that is using it."""
         with socket.fromfd(self.connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as ours:
             ours.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Any thread may call it, any number of times."""
-        self._hang_up()
+        self.closed = True
+        self.hang_up()
         try:
             self.process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
@@ -82,10 +83,10 @@ def ending(code: int) -> str:
     return f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
 
-def ignore_stop_signals() -> None:
+def ignore_stop_signals(handler: Any = signal.SIG_IGN) -> None:
     """A service manager or torchrun may send them to every process, but it is the server that says when cores end."""
     for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, handler)
 
 
 def parent() -> Connection:

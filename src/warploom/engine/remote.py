@@ -4,6 +4,7 @@ Text stays on this side, which never touches CUDA. See worker.py for the other.
 """
 
 import contextlib
+import subprocess
 import threading
 from concurrent.futures import Future
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from warploom.engine.request import RequestState
 
 _START_SECONDS = 7200.0  # which may include a download
 _STEP_SECONDS = 600.0  # a large model's on the CPU may take minutes
+_DYING_SECONDS = 0.5  # for its return code, which comes only once its GPU's memory is free
 
 
 def _receive(cores: CoreProcesses, seconds: float) -> Any:
@@ -26,8 +28,11 @@ def _receive(cores: CoreProcesses, seconds: float) -> Any:
     try:
         message = cores.connection.recv()
     except (EOFError, OSError):
-        cores.close()
-        raise ChildProcessError(f"the engine's process {ending(cores.process.returncode or 0)}") from None
+        try:
+            how = ending(cores.process.wait(_DYING_SECONDS))
+        except subprocess.TimeoutExpired:
+            how = "has ended"
+        raise ChildProcessError(f"the engine's process {how}") from None
     if isinstance(message, Exception):
         raise message
     return message
@@ -51,22 +56,28 @@ class ProcessClient(BaseClient):
         """It always may, since nothing pauses."""
 
     def close(self) -> None:
-        with self.lock:
-            self.closed = self.closed or CLOSED
         self.cores.close()
         self.thread.join()
 
     def _write(self) -> None:
-        """All the mail that has come goes as one message."""
-        with contextlib.suppress(OSError):  # the reader finds out why
-            while True:
-                inbox: list[Message] = []
-                while not (inbox and self.mail.empty()):
-                    order, subject = self.mail.get()
-                    if order == CLOSE:
-                        return
-                    inbox += subject.messages() if order == CALL else [Abort(subject)]
+        try:
+            while inbox := self._gather():
                 send(self.cores.connection, inbox)
+        except OSError:
+            pass  # the reader finds out why
+        except BaseException:
+            self.cores.hang_up()  # or requests would wait for a core that never hears of them
+            raise
+
+    def _gather(self) -> list[Message]:
+        """All the mail that has come, once there is some. Nothing means that the engine is closed."""
+        inbox: list[Message] = []
+        while not (inbox and self.mail.empty()):
+            order, subject = self.mail.get()
+            if order == CLOSE:
+                return []
+            inbox += subject.messages() if order == CALL else [Abort(subject)]
+        return inbox
 
     def _read(self) -> None:
         try:
@@ -77,11 +88,11 @@ class ProcessClient(BaseClient):
             self._end_all(error)
 
     def _end_all(self, error: BaseException) -> None:
-        with self.lock:
-            cause = None if self.closed else error
-            self.closed = self.closed or f"the engine has failed: {error}"
-        if cause:
-            self.failure.set_result(self.closed)
+        cause = None if self.cores.closed else error
+        with self.lock:  # so that `failure` is set before any call is refused
+            self.closed = f"the engine has failed: {error}" if cause else CLOSED
+            if cause:
+                self.failure.set_result(self.closed)
         for id in list(self.requests):
             with contextlib.suppress(BaseException):  # the first error may have come from a span's processor
                 self._end(Finished(id, "cancelled"), cause)

@@ -5,6 +5,7 @@ its last message. It receives inboxes.
 """
 
 import contextlib
+import gc
 import json
 import os
 import pickle
@@ -14,7 +15,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -45,15 +46,10 @@ def _portable(error: BaseException) -> Exception:
     return copy
 
 
-def _world(ranks: int) -> dist.ProcessGroup | None:
-    if ranks == 1:
-        return None
-    if gpus := torch.cuda.is_available() and torch.cuda.device_count():
-        if gpus < (needed := int(os.environ["LOCAL_WORLD_SIZE"])):
-            raise ValueError(f"tensor_parallel puts {needed} ranks on this machine, each with a GPU, but it has {gpus}")
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if gpus else "gloo", timeout=timedelta(seconds=LOADING_SECONDS))
-    return dist.group.WORLD
+def _take_gpu() -> None:
+    if (gpus := torch.cuda.device_count()) < (needed := int(os.environ["LOCAL_WORLD_SIZE"])):
+        raise ValueError(f"tensor_parallel puts {needed} ranks on this machine, each with a GPU, but it has {gpus}")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 
 
 class _Parts(Engine):
@@ -77,16 +73,26 @@ class Worker:
     def run(self, model: str, options: dict[str, Any]) -> NoReturn:
         (watchdog := threading.Thread(target=self._watch, name="warploom watchdog", daemon=True)).start()
         try:
-            if group := _world(self.ranks):
-                self.heartbeat = ProcessLink(group, COLLECTIVE_SECONDS)
+            group = self._join() if self.ranks > 1 else None
+            ignore_stop_signals()  # until the heartbeat, only a signal from the launcher could end the others
+            if group and torch.cuda.is_available():
+                _take_gpu()
             parts = _Parts(model, group=group, **options)
-            ignore_stop_signals()
+            gc.freeze()  # or a full collection would walk all of PyTorch and Transformers between two steps
             self._tell(parts.ready)
             self._step(parts.core, parts.tp)
         except BaseException as error:
             self.error = _portable(error)
         watchdog.join()
         os._exit(1)
+
+    def _join(self) -> dist.ProcessGroup:
+        """It makes no CUDA context, so whatever goes wrong with a GPU reaches rank 0 by the heartbeat."""
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=LOADING_SECONDS))
+        group = cast(dist.ProcessGroup, dist.group.WORLD)
+        self.heartbeat = ProcessLink(group, COLLECTIVE_SECONDS)
+        return group
 
     def _tell(self, message: Any) -> None:
         if self.server and self.leads:
@@ -135,14 +141,15 @@ class Worker:
             error = self._await_end()
         except Exception as lost:
             error = ChildProcessError(str(lost))
-        if error:
-            with contextlib.suppress(OSError):
-                self._tell(error)
-        if error and not self.server:
-            if not self.heartbeat or isinstance(error, ChildProcessError):  # rank 0 may not know, or may be gone
-                print(f"rank {os.environ['RANK']}: {error}", file=sys.stderr, flush=True)
+        if not error:
+            os._exit(0)
+        with contextlib.suppress(OSError):
+            self._tell(error)
+        if not (self.leads or self.heartbeat):  # rank 0 cannot have heard
+            print(f"rank {os.environ['RANK']}: {error}", file=sys.stderr, flush=True)
+        if not self.server:
             time.sleep(_REPORT_SECONDS)
-        os._exit(bool(error))
+        os._exit(1)
 
 
 def follow(model: str, tensor_parallel: int | None = None, **options: Any) -> NoReturn:
@@ -151,5 +158,4 @@ def follow(model: str, tensor_parallel: int | None = None, **options: Any) -> No
 
 
 if __name__ == "__main__":
-    ignore_stop_signals()
     Worker(int(sys.argv[1]), parent()).run(sys.argv[2], json.loads(sys.argv[3]))
