@@ -9,6 +9,7 @@ from engine_helpers import PATIENCE, engine_for, tiny, watch_requests
 from engine_tokenizers import SPECIAL, WORDS, byte_fallback, byte_level, sentencepiece, word_ends
 from tokenizers import pre_tokenizers, processors
 
+from warploom.engine.chat import Chat
 from warploom.engine.text import Codec, StopWatcher, StreamedText, before_stop
 
 ROOM = 1000
@@ -101,7 +102,7 @@ def test_a_rendered_chat_has_the_tokens_of_its_messages():
     around = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)])
     tokenizer.backend_tokenizer.post_processor = around
     codec = Codec(tokenizer)
-    tokens = codec.encode_chat("chat", messages, ROOM)
+    tokens = Chat(codec, ROOM).encode("chat", messages)
     assert codec.encode("text", tokenizer.apply_chat_template(messages, tokenize=False), ROOM) == tokens
     assert (tokens.count(1), tokens[-1]) == (1, 3)
     for text, count in ("the end", 1), ("<s><s>a", 2), ("a<s>", 2):

@@ -17,6 +17,7 @@ from warploom.cli.output import Outcome
 from warploom.cli.prompts import OPTIONS, Prompt, read_prompts
 
 if TYPE_CHECKING:
+    from warploom.engine.chat import Chat
     from warploom.engine.request import Request
     from warploom.engine.text import Codec
 
@@ -81,11 +82,13 @@ def _refusing(prompt: Prompt) -> Iterator[None]:
         raise Refusal(f"{prompt.place}: {message}") from error
 
 
-def _encode(codec: "Codec", prompt: Prompt, context: int, arguments: argparse.Namespace) -> list[int]:
+def _encode(
+    codec: "Codec", chat: "Chat | None", prompt: Prompt, context: int, arguments: argparse.Namespace
+) -> list[int]:
     system = arguments.system if prompt.system is None else prompt.system
-    if codec.chats and not arguments.raw:
+    if chat:
         messages = [] if system is None else [{"role": "system", "content": system}]
-        return codec.encode_chat("the prompt", [*messages, {"role": "user", "content": prompt.text}], context)
+        return chat.encode("the prompt", [*messages, {"role": "user", "content": prompt.text}])
     if system is not None:
         why = "--raw leaves it out" if arguments.raw else f"{arguments.model} has none"
         raise ValueError(f"a system message needs a chat template, and {why}")
@@ -117,7 +120,8 @@ def _answer(prompt: Prompt, request: "Request", out: TextIO | None) -> dict[str,
                     print(piece.text, end="", file=out, flush=True)
             finally:
                 print(file=out, flush=True)
-        return vars(request.result())
+        result = request.result()
+        return {"token_ids": result.token_ids, "text": result.text, "finish_reason": result.finish_reason}
     except RuntimeError as error:
         progress(f"{prompt.place} failed: {one_line(error)}")
         return {"token_ids": [], "text": None, "finish_reason": "error", "error": one_line(error)}
@@ -151,6 +155,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     from warploom.bench import machine, models
     from warploom.engine import generation_config
     from warploom.engine.api import Engine
+    from warploom.engine.chat import find_chat
     from warploom.engine.inputs import InputProcessor
     from warploom.engine.startup import context_of
     from warploom.engine.text import Codec, load_tokenizer
@@ -161,14 +166,13 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     name = models.find(arguments.model, arguments.dtype, quantized=True, revision=revision).name
     checkpoint = Checkpoint(name, dtype=arguments.dtype and getattr(torch, arguments.dtype), revision=revision)
     context, generation = context_of(checkpoint, max_context), generation_config.read(name, revision)
-    codec, encoded = Codec(tokenizer := load_tokenizer(name, revision)), []
-    if not (codec.chats or arguments.raw):  # a multimodal model's may be only its processor's, as in Mistral Small 3.1
-        tokenizer.chat_template = generation_config.read_json(name, revision, "chat_template.json").get("chat_template")
+    codec, encoded = Codec(tokenizer := load_tokenizer(name, revision), name, revision), []
+    chat = None if arguments.raw else find_chat(codec, context)
     with refusing(TypeError):  # of a value in the generation_config
         inputs = InputProcessor(checkpoint.config, generation, codec, context, context, max_context)
     for prompt in prompts:
         with _refusing(prompt):
-            encoded.append(_encode(codec, prompt, context, arguments))
+            encoded.append(_encode(codec, chat, prompt, context, arguments))
             inputs.requests({"the prompt": encoded[-1]}, **prompt.options)
 
     progress(f"Loading {name}, and starting the engine ...")

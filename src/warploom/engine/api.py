@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from types import EllipsisType
 from typing import Any, Self
 
@@ -10,10 +11,11 @@ import torch
 
 from warploom.comm.api import Communicator
 from warploom.engine import generation_config
+from warploom.engine.chat import Chat, find_chat
 from warploom.engine.client import ThreadClient
 from warploom.engine.core import EngineCore
 from warploom.engine.inputs import InputProcessor, listed
-from warploom.engine.request import Request, Result, inside_pause
+from warploom.engine.request import Request, RequestState, Result, inside_pause
 from warploom.engine.startup import Limits, make_core, prepare
 from warploom.engine.text import find_codec
 from warploom.engine.tp_group import TPGroup, join
@@ -23,6 +25,7 @@ from warploom.models.loader import open_source
 from warploom.runtime.checks import choice
 
 Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
 Unset = EllipsisType
 
 
@@ -177,11 +180,66 @@ class Engine:
         self._client.add(requests)
         return Request(requests[0], self._client)
 
+    def chat(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        tools: Iterable[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Result]:
+        """The assistant's next turn in each conversation, which is a list of messages as in OpenAI's API.
+
+        A result's `text` is the answer alone, apart from its `reasoning` and its `tool_calls`.
+
+        tools: as in OpenAI's API, or Python functions with type hints and docstrings.
+        tool_choice: "auto", "none", "required", or {"name": ...} for one call of that tool.
+        parallel_tool_calls: whether an answer may have more than one call.
+        template_options: variables of the chat template, such as {"enable_thinking": False}.
+        options: those of `generate`. A `json_schema` or `regex` holds for the text that follows the reasoning.
+        """
+        options |= {"tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
+        requests = self._start_chat(conversations, template_options=template_options, **options)
+        try:
+            return [request.result() for request in requests]
+        finally:
+            for request in requests:
+                request.cancel()
+
+    def submit_chat(self, messages: Conversation, **options: Any) -> Request:
+        """Start the answer to one conversation, with the options of `chat`, and return at once."""
+        with self._client.checking_call():
+            if options.get("n", 1) != 1:
+                raise TypeError("submit_chat starts one request, so n can only be 1: use chat")
+            requests = self._chat.requests(self._inputs, {"messages": messages}, **options)
+        return self._run(requests)[0]
+
+    @cached_property
+    def _chat(self) -> Chat:
+        if not (chat := find_chat(self._inputs.need_codec("a conversation"), self._inputs.context)):
+            raise ValueError("the model's tokenizer has no chat template, so it cannot take messages")
+        return chat
+
+    def _start_chat(self, conversations: Iterable[Conversation], **options: Any) -> list[Request]:
+        """What `chat` waits for."""
+        with self._client.checking_call():
+            given = listed("conversations", conversations, "lists of messages")
+            if any(isinstance(each, Mapping) for each in given):
+                raise TypeError("conversations must be a list of lists of messages, even if there is only one")
+            named = {"messages" if len(given) == 1 else f"conversations[{at}]": each for at, each in enumerate(given)}
+            requests = self._chat.requests(self._inputs, named, **options)
+        return self._run(requests)
+
     def _start(self, prompts: Iterable[Prompt], **options: Any) -> list[Request]:
         """What `generate` would wait for."""
         with self._client.checking_call():
             given = listed("prompts", prompts, "strings or of token-id lists")
             requests = self._inputs.requests({f"prompts[{at}]": each for at, each in enumerate(given)}, **options)
+        return self._run(requests)
+
+    def _run(self, requests: list[RequestState]) -> list[Request]:
         self._client.add(requests)
         return [Request(request, self._client) for request in requests]
 

@@ -182,14 +182,14 @@ class InputProcessor:
             raise ValueError(f"logit_bias and {name} forbid every token")
         return tuple(sorted((token, value) for token, value in bias.items() if value))
 
-    def _need_codec(self, name: str) -> Codec:
+    def need_codec(self, name: str) -> Codec:
         if self.codec is None:
             raise ValueError(f"{name} is text, which needs a tokenizer, but {self.why_no_codec}: pass tokenizer=")
         return self.codec
 
     def _tokens(self, name: str, prompt: Any) -> list[Any]:
         if isinstance(prompt, str):
-            prompt = self._need_codec(name).encode(name, prompt, self.context) if prompt else []
+            prompt = self.need_codec(name).encode(name, prompt, self.context) if prompt else []
         if not (tokens := listed(name, prompt, "token ids, or a string")):
             raise ValueError(f"{name} is empty")
         return tokens
@@ -200,7 +200,7 @@ class InputProcessor:
         tokens = frozenset(_token_ids("stop_token_ids", given, self.vocabulary))
         name, stop = self.defaults.choose("stop", stop)
         if strings := _stop_strings(stop):
-            tokens |= self._need_codec(name).special_stops(strings, self.context)
+            tokens |= self.need_codec(name).special_stops(strings, self.context)
         if not ignore_eos:
             tokens |= self.eos | (self.codec.end_tokens if self.codec else frozenset())
         return tokens, strings

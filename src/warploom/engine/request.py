@@ -5,11 +5,12 @@ import math
 import threading
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from warploom.engine.logprobs import Logprob, of_answer, of_prompt
 from warploom.engine.messages import Add, Finished
+from warploom.engine.reply import Reply, ReplyFormat, ToolCall
 from warploom.engine.text import Codec, StopWatcher, StreamedText, before_stop
 from warploom.engine.waking import LoopEvent
 
@@ -20,17 +21,20 @@ class Result:
 
     token_ids: list[int]  # including the one that ended the request
     text: str | None  # what they add to the prompt's, without special tokens, up to any stop; None with no tokenizer
-    finish_reason: str | None  # "stop", "length" or "cancelled"; None until a stream's last piece
+    finish_reason: str | None  # "stop", "length", "cancelled" or "tool_calls"; None until a stream's last piece
     logprobs: list[Logprob] | None = None  # if asked for, one for each of token_ids
     prompt_logprobs: list[Logprob | None] | None = None  # likewise of the prompt, in a stream's first piece
+    reasoning: str | None = None  # in a chat, whose text is then without it and without the calls
+    tool_calls: list[ToolCall] = field(default_factory=list)  # in a stream, each is whole in one piece
 
 
 class RequestState:
     """Once it is submitted, only the client's thread changes it."""
 
-    def __init__(self, add: Add, codec: Codec | None, stops: tuple[str, ...]) -> None:
-        self.add, self.codec, self.stops = add, codec, stops
-        self.watcher = StopWatcher(codec, add.prompt, stops) if codec and stops else None
+    def __init__(self, add: Add, codec: Codec | None, stops: tuple[str, ...], reply: ReplyFormat | None = None) -> None:
+        self.add, self.codec, self.stops, self.reply = add, codec, stops, reply
+        self.before: Sequence[int] = () if reply else add.prompt  # whose text the answer's continues
+        self.watcher = StopWatcher(codec, self.before, stops) if codec and stops else None
         self.tokens: list[int] = []
         self.scores: list[bytes] = []  # each comes before its token
         self.stopped = False  # by a string
@@ -102,33 +106,37 @@ def _scored(state: RequestState, piece: Result, start: int = 0) -> Result:
     return replace(piece, logprobs=of_answer(add, scores, piece.token_ids, start), prompt_logprobs=prompt)
 
 
-def _whole(state: RequestState) -> Result:
-    assert state.finished
-    if state.finished.error:
-        raise RuntimeError(state.finished.error) from state.cause
-    text = before_stop(state.codec.answer(state.add.prompt, state.tokens), state.stops) if state.codec else None
-    return Result(state.tokens.copy(), text, state.finished.reason)
-
-
 class _Reader:
-    """A stream's place in its request."""
+    """A stream's place in its request. Once that has ended, a new reader's one piece is the whole result."""
 
     def __init__(self, state: RequestState) -> None:
-        self.state, self.text = state, state.codec and StreamedText(state.codec, state.add.prompt, state.stops)
+        self.state, self.reply = state, state.reply and Reply(state.reply)
+        self.text = StreamedText(state.codec, state.before, state.stops) if state.codec and not state.finished else None
         self.tokens = self.characters = 0
         self.done = False
 
     def read(self) -> Result | None:
         """All that has come since the last piece, if anything has."""
         if self.state.finished:
-            whole, self.done = _whole(self.state), True
-            text = whole.text and whole.text[self.characters :]
-            return _scored(self.state, Result(whole.token_ids[self.tokens :], text, whole.finish_reason), self.tokens)
-        if not (new := self.state.tokens[self.tokens :]):
-            return None
-        piece = _scored(self.state, Result(new, self.text.add(new) if self.text else None, None), self.tokens)
-        self.tokens, self.characters = self.tokens + len(new), self.characters + len(piece.text or "")
-        return piece
+            return self.rest()
+        new = self.state.tokens[self.tokens :]
+        return self._piece(new, self.text.add(new) if self.text else None, None) if new else None
+
+    def rest(self) -> Result:
+        state, self.done = self.state, True
+        assert state.finished
+        if state.finished.error:
+            raise RuntimeError(state.finished.error) from state.cause
+        text = before_stop(state.codec.answer(state.before, state.tokens), state.stops) if state.codec else None
+        return self._piece(state.tokens[self.tokens :], text and text[self.characters :], state.finished.reason)
+
+    def _piece(self, tokens: list[int], text: str | None, reason: str | None) -> Result:
+        start, self.tokens, self.characters = self.tokens, self.tokens + len(tokens), self.characters + len(text or "")
+        if not self.reply:
+            return _scored(self.state, Result(tokens, text, reason), start)
+        text, reasoning, calls = self.reply.add(text or "", last=self.done)
+        reason = "tool_calls" if reason == "stop" and self.reply.calls else reason
+        return _scored(self.state, Result(tokens, text, reason, reasoning=reasoning or None, tool_calls=calls), start)
 
 
 class Request:
@@ -164,7 +172,7 @@ class Request:
             raise
         if not state.finished:
             raise TimeoutError(f"the request has not ended after {timeout} seconds")
-        return _scored(state, _whole(state))
+        return _Reader(state).rest()
 
     def stream(self) -> Iterator[Result]:
         """The result in pieces, from its start and as they come. Leaving the loop early cancels the request.
@@ -203,7 +211,7 @@ class Request:
             if not state.finished:
                 self._check_may_await()
                 await end.wait()
-            return _scored(state, _whole(state))
+            return _Reader(state).rest()
         finally:
             state.waiters.remove(end)
             self.cancel()

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -39,8 +40,9 @@ def _after(before: str, text: str) -> str:
 class Codec:
     """Nobody else may use its tokenizer. Any thread may use the codec."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, name: str = "", revision: str | None = None) -> None:
+        """name, revision: of the model."""
+        self._tokenizer, self.name, self.revision = tokenizer, name, revision
         tokenizer.encode("", verbose=False)  # clears truncation and padding now, so that no later call writes
         vocabulary = tokenizer.get_vocab()
         self.end_tokens: frozenset[int] = frozenset({tokenizer.eos_token_id} - {None})
@@ -53,6 +55,7 @@ class Codec:
             self._special = {token for token, added in backend.get_added_tokens_decoder().items() if added.special}
         self._special_names = {tokenizer.convert_ids_to_tokens(token): token for token in sorted(self._special)}
         self._pieces: dict[int, str] = {}
+        self._marks: dict[int, str] = {}
         self._bytes = {vocabulary[name]: byte for byte in range(256) if (name := f"<0x{byte:02X}>") in vocabulary}
         self._byte_tokens = {byte: token for token, byte in self._bytes.items()}
         spelled = [self._byte_tokens[byte] for byte in _REPLACEMENT.encode() if byte in self._byte_tokens]
@@ -70,7 +73,17 @@ class Codec:
         why = f"{type(self._tokenizer).__name__} is not built on the tokenizers library"
         return getattr(self._tokenizer, "backend_tokenizer", why)
 
-    def _check(self, name: str, text: str, context: int) -> None:
+    @property
+    def template(self) -> str:
+        """The chat template's source, or that of them all where there are several."""
+        template = getattr(self._tokenizer, "chat_template", None) or ""
+        return "".join(template.values()) if isinstance(template, dict) else template
+
+    @template.setter
+    def template(self, template: str | None) -> None:
+        self._tokenizer.chat_template = template
+
+    def check(self, name: str, text: str, context: int) -> None:
         if len(text) > context * self._longest_token:  # tokenising it could take minutes
             raise ValueError(f"{name} has {len(text)} characters, too many for the context of {context} tokens")
         try:
@@ -80,7 +93,7 @@ class Codec:
 
     def encode(self, name: str, text: str, context: int) -> list[int]:
         """With the tokens that the tokenizer puts around a text, unless it begins with BOS as a rendered chat does."""
-        self._check(name, text, context)
+        self.check(name, text, context)
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(text, verbose=False)
         if len(tokens) > 1 and tokens[0] == tokens[1] and tokens[0] in self._special:
@@ -90,19 +103,48 @@ class Codec:
             raise ValueError(f"{name} begins with {bos}, which this tokenizer takes for plain text: pass token ids")
         return tokens
 
-    def encode_chat(self, name: str, messages: list[dict[str, str]], context: int) -> list[int]:
-        for message in messages:
-            self._check(f"the {message['role']} message of {name}", message["content"], context)
+    def encode_pieces(self, name: str, pieces: list[str], context: int) -> list[int]:
+        """Of one text, with nothing put around it, and no token that spans two pieces."""
+        self.check(name, "".join(pieces), context)
+        encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        tokens, line = encode(pieces[0]), encode("\n")
+        for piece in pieces[1:]:
+            if len(tokens) > context:
+                raise ValueError(f"{name} has too many tokens for the context of {context}")
+            after = encode("\n" + piece)  # or SentencePiece would begin it with a space
+            tokens += after[len(line) :] if after[: len(line)] == line else encode(piece)
+        return tokens
+
+    def apply_template(self, name: str, messages: list[dict[str, Any]], /, **options: Any) -> Any:
         try:
-            return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+            return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)
         except Exception as error:  # a template is a program, which may raise anything
             raise ValueError(f"the chat template refused {name}: {error}") from error
+
+    def control_tokens(self) -> dict[str, int]:
+        """The special tokens, and the other added ones that the chat template writes, such as <think>."""
+        added, template = self._tokenizer.get_added_vocab() if self.template else {}, self.template
+        return {name: token for name, token in added.items() if name.strip() and name in template} | self._special_names
+
+    def marking(self, marks: dict[int, str]) -> "Codec":
+        """A codec in whose text these tokens, special or not, are these characters."""
+        codec = copy.copy(self)
+        codec._marks, codec._special, codec._pieces = marks, self._special - marks.keys(), {}
+        return codec
+
+    def spell(self, tokens: Iterable[int]) -> str:
+        """With the special tokens."""
+        known = [token for token in tokens if token < self._size]
+        return self._tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def visible(self, tokens: Iterable[int]) -> list[int]:
         """Those that have text."""
         return [token for token in tokens if token < self._size and token not in self._special]
 
     def decode(self, visible: list[int]) -> str:
+        if self._marks and not self._marks.keys().isdisjoint(visible):
+            runs = groupby(visible, self._marks.get)
+            return "".join(mark * len([*run]) if mark else self.decode([*run]) for mark, run in runs)
         text = self._tokenizer.decode(visible, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         if self._byte_fallback and _REPLACEMENT in text and (mended := self._mend(visible)) != visible:
             return self.decode(mended)
@@ -141,7 +183,7 @@ class Codec:
         """The special tokens that these strings name. The text leaves them out, so it would never match."""
         found = set()
         for stop in stops:
-            self._check("stop", stop, context)
+            self.check("stop", stop, context)
             for spelling, token in self._special_names.items():
                 if spelling == stop:
                     found.add(token)
@@ -157,7 +199,7 @@ def find_codec(tokenizer: Any, name: str, revision: str | None = None) -> Codec 
     except Exception as error:  # the Rust library raises no narrower class
         raise TypeError(f"tokenizer cannot be copied, and the engine needs one of its own: {error}") from error
     try:
-        return Codec(load_tokenizer(name, revision) if own is None else own)
+        return Codec(load_tokenizer(name, revision) if own is None else own, name, revision)
     except ValueError as error:
         return str(error)
 
