@@ -4,7 +4,7 @@ import os
 import re
 import time
 import warnings
-from itertools import chain
+from itertools import chain, count
 
 import pytest
 import torch
@@ -30,10 +30,11 @@ from engine_logits import (
     model_of,
     stock_logits,
 )
+from engine_tokenizers import byte_level
 from ranks import Ranks, nccl_on_one_gpu, run_ranks
 
 import warploom as wl
-from warploom.engine import startup
+from warploom.engine import matching, startup
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 UNEVEN = {"num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 203, "vocab_size": 515}
@@ -141,6 +142,26 @@ def _an_overflow():
 
 def test_an_overflow_fails_one_request_on_every_rank(ranks):
     ranks.run(_an_overflow)
+
+
+def _grammars():
+    """The last rank's core has yet to compile the grammar when the others have, and every rank must wait for it."""
+    with sharded(tokenizer=byte_level()) as engine, pytest.MonkeyPatch.context() as patch:
+        matchers, polls = engine._client.core.matchers, count()
+        if is_last():
+            patch.setattr(
+                matching, "_status", lambda each, real=matching._status: real(each) if next(polls) > 3 else None
+            )
+        plain, coded = engine.submit([7, 8], 12, ignore_eos=True), engine.submit([7], 12, 1.0, regex="[a-f]{9}")
+        with pytest.raises(RuntimeError, match="differ in json_schema or regex"):
+            engine.generate([[7]], 3, regex="a" if is_last() else "b")
+        assert re.fullmatch("[a-f]{9}", coded.result(PATIENCE).text)
+        assert not matchers.matching
+        return plain.result(PATIENCE), coded.result(PATIENCE)
+
+
+def test_a_grammar_starts_at_the_same_step_on_every_rank(ranks):
+    alike(ranks.run(_grammars))
 
 
 def _pauses():

@@ -114,6 +114,8 @@ class Engine:
         frequency_penalty: float | Unset | None = ...,
         logit_bias: Mapping[int, float] | Unset | None = ...,
         suppress_tokens: Iterable[int] | Unset | None = ...,
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
         **turned_off: None,
     ) -> list[Result]:
         """A result for each prompt, which is a string or a list of token ids. If any is refused, none runs.
@@ -133,6 +135,7 @@ class Engine:
         min_p: after top_k and top_p, keep only tokens that are at least this fraction as likely as the likeliest.
         presence_penalty, frequency_penalty: taken from the logits of the answer's tokens, once and for each use.
         logit_bias, suppress_tokens: numbers to add to the logits of some token ids, and ids that are never drawn.
+        json_schema, regex: what the whole answer must match. {"type": "object"} is any JSON object.
         turned_off: options of the generation_config that the engine lacks, and otherwise refuses.
         """
         options = max_new_tokens, temperature, ignore_eos, top_k, top_p, repetition_penalty, seed, stop, stop_token_ids
@@ -140,7 +143,7 @@ class Engine:
         with self._client.checking_call():
             given = listed("prompts", prompts, "strings or of token-id lists")
             named = {f"prompts[{at}]": prompt for at, prompt in enumerate(given)}
-            requests = self._inputs.requests(named, *options, *others, n, **turned_off)
+            requests = self._inputs.requests(named, *options, *others, n, json_schema, regex, **turned_off)
         try:
             self._client.add(requests)
             return [Request(request, self._client).result() for request in requests]
@@ -168,6 +171,8 @@ class Engine:
         frequency_penalty: float | Unset | None = ...,
         logit_bias: Mapping[int, float] | Unset | None = ...,
         suppress_tokens: Iterable[int] | Unset | None = ...,
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
         **turned_off: None,
     ) -> Request:
         """Start one request, with the options of `generate`, and return at once."""
@@ -176,7 +181,7 @@ class Engine:
         with self._client.checking_call():
             if turned_off.pop("n", 1) != 1:
                 raise TypeError("submit starts one request, so n can only be 1: use generate")
-            requests = self._inputs.requests({"prompt": prompt}, *options, *others, **turned_off)
+            requests = self._inputs.requests({"prompt": prompt}, *options, *others, 1, json_schema, regex, **turned_off)
         self._client.add(requests)
         return Request(requests[0], self._client)
 

@@ -54,7 +54,7 @@ Part = str | list["Part"] | Json | Regex | Until | OneOf | Repeat  # a string ma
 SPACE = OneOf([Regex("whitespace", _WHITESPACE), []])
 
 
-def constraint(json_schema: Any, regex: Any) -> Part | None:
+def constraint(json_schema: Any, regex: Any) -> Json | Regex | None:
     if json_schema is not None and regex is not None:
         raise ValueError("json_schema and regex are both given, but an answer can follow only one")
     if json_schema is not None:
@@ -167,10 +167,13 @@ def cause(error: str) -> str:
 
 def _compile(tokenizer: Any, grammar: str) -> Compiled:
     from llguidance import LLMatcher, LLParserLimits
+    from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
     limits = LLParserLimits(max_items_in_row=_ITEMS_PER_KEY * MOST_KEYS, verbose_errors=False)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    return Compiled(matcher, np.frombuffer(matcher.compute_bitmask(), np.int32))
+    mask = allocate_token_bitmask(1, tokenizer.vocab_size)
+    fill_next_token_bitmask(matcher, mask)
+    return Compiled(matcher, mask[0])
 
 
 def _start_compiling(tokenizer: Any, grammar: str) -> Future[Compiled]:
@@ -196,12 +199,16 @@ class GrammarCompiler:
 
     @cached_property
     def _tokenizer(self) -> Any:
+        """llguidance's, or why there is none."""
+        if isinstance(self.backend, str) or not self.eos:
+            return self.backend if isinstance(self.backend, str) else "it has no EOS token"
         from llguidance import LLTokenizer
 
-        if isinstance(self.backend, str) or not self.eos:
-            raise ValueError(self.backend if isinstance(self.backend, str) else "it has no EOS token")
         size = max(self.width, max(self.backend.get_vocab().values()) + 1)  # no mask allows a head's padding
-        return LLTokenizer(self.backend.to_str(), n_vocab=size, eos_token=self.eos)
+        try:
+            return LLTokenizer(self.backend.to_str(), n_vocab=size, eos_token=self.eos)
+        except ValueError as error:
+            return f"llguidance says: {cause(str(error))}"
 
     @cached_property
     def _special(self) -> dict[str, int]:
@@ -216,16 +223,12 @@ class GrammarCompiler:
 
     def prepare(self) -> str | None:
         """Index the vocabulary, which happens once and holds the GIL. Returns why it cannot be done, if so."""
-        try:
-            _ = self._tokenizer
-        except ValueError as error:
-            return str(error)
-        return None
+        return self._tokenizer if isinstance(self._tokenizer, str) else None
 
     def compile(self, name: str, part: Part) -> str:
         """The grammar, once it is known to work. name: for an error that no one part is to blame for."""
         if why := self.prepare():
-            raise ValueError(f"{name} needs a tokenizer that llguidance can read, but {why}")
+            raise ValueError(f"{name} needs a tokenizer to match tokens with, but {why}")
         lark = _Lark(part, self._special)
         if error := self.start(grammar := "\n".join(lark.lines)).result().matcher.get_error():
             place = _PLACE.match(error)

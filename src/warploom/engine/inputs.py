@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from warploom.engine.generation_config import Defaults
-from warploom.engine.grammar import GrammarCompiler
+from warploom.engine.grammar import GrammarCompiler, constraint
 from warploom.engine.messages import Add, Drawn, SamplingParams
 from warploom.engine.request import RequestState
 from warploom.engine.text import Codec
@@ -127,6 +127,8 @@ class InputProcessor:
         logit_bias: Any = ...,
         suppress_tokens: Any = ...,
         n: Any = 1,
+        json_schema: Any = None,
+        regex: Any = None,
         **turned_off: Any,
     ) -> list[RequestState]:
         """n for each prompt. prompts: by what an error should call them. The options are those of `Engine.generate`."""
@@ -140,12 +142,14 @@ class InputProcessor:
         )
         self.defaults.check_lacking(turned_off, samples=bool(sampling.temperature))
         stop_tokens, stops = self._stops(stop, stop_token_ids, ignore_eos)
+        shape = constraint(json_schema, regex)
+        grammar = self.grammars.compile(shape.name, shape) if shape else None
         requests = []
         for (name, prompt), own_seed in zip(prompts.items(), _seeds(seed, len(prompts)), strict=True):
             tokens = self._tokens(name, prompt)
             most = self.defaults.new_tokens(max_new_tokens, name, len(tokens), self.limits)
             checked = _token_ids(name, tokens, self.vocabulary)
-            add = Add(_UNNUMBERED, checked, most, sampling, own_seed, stop_tokens, name)
+            add = Add(_UNNUMBERED, checked, most, sampling, own_seed, stop_tokens, name, grammar)
             requests += [
                 RequestState(add._replace(seed=_sample_seed(own_seed, at)), self.codec, stops) for at in samples
             ]

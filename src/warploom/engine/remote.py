@@ -110,6 +110,7 @@ class ProcessEngine(Engine):
     def __init__(self, cores: CoreProcesses) -> None:
         name, attributes = _receive(cores, _START_SECONDS)
         vars(self).update(attributes)
+        self._inputs.grammars.prepare()
         self._client = client = ProcessClient(cores, name)  # type: ignore[assignment]
         self.failure = client.failure
 
