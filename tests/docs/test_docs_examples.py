@@ -25,6 +25,7 @@ NEED_A_GPU = {
     "multi-gpu#several-ranks-on-one-gpu",
     "serving#on-one-gpu",
 }
+NEED_A_SERVER = {"README#warploom"}  # the server's tests run it
 ALSO_ON_A_GPU = {"README#use", "kernels#compiling-and-launching", "operators#operators"}
 # These programs want a GPU for each rank, so they run only in their CPU form, as two processes over Gloo.
 # Each has its sections, and the names that must end up equal on both ranks.
@@ -72,10 +73,12 @@ def in_folder(folder, monkeypatch):
 
 
 def test_the_listed_sections_have_examples():
-    assert {block.section for block in EXAMPLES} >= NEED_A_GPU | ALSO_ON_A_GPU | UNDER_TORCHRUN
+    assert {block.section for block in EXAMPLES} >= NEED_A_GPU | NEED_A_SERVER | ALSO_ON_A_GPU | UNDER_TORCHRUN
 
 
-@pytest.mark.parametrize("examples", by_page({block.section for block in EXAMPLES} - NEED_A_GPU - UNDER_TORCHRUN))
+@pytest.mark.parametrize(
+    "examples", by_page({block.section for block in EXAMPLES} - NEED_A_GPU - NEED_A_SERVER - UNDER_TORCHRUN)
+)
 def test_on_the_cpu(examples, capsys):
     if torch.cuda.is_available():
         pytest.skip("examples that find a GPU would use it")

@@ -17,6 +17,7 @@ from warploom.bench import Refusal, one_line, progress, refusing
 COMMANDS = {
     "try": ("try_model", "run a model on warploom, and show its speed and error beside stock PyTorch's"),
     "generate": ("generate", "stream a language model's answers, and show its speed beside the GPU's limit"),
+    "serve": ("serve", "serve a language model over HTTP, with OpenAI's API"),
     "bench": ("bench", "time operators against their peers, show and compare saved runs, or load a server"),
     "probe": ("probe", "measure what is commonly claimed of Hopper, and give a verdict on each claim"),
     "plan": ("plan", "predict a collective or a model's step on a cluster, or export an NCCL tuner; needs no GPU"),

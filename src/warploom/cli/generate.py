@@ -1,9 +1,7 @@
 """`warploom generate`."""
 
 import argparse
-import contextlib
 import os
-import re
 import sys
 import time
 from collections import Counter
@@ -25,9 +23,7 @@ EXAMPLE = "Explain in a few sentences why the sky is blue."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, "float16 if the checkpoint is, else bfloat16; float32 on a CPU")
-    parser.add_argument("--revision", help="a branch, tag or commit of a Hugging Face name")
-    options.add_quantize(parser)
+    options.add_engine(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated (default: an example)")
     source.add_argument("--prompts", type=Path, metavar="FILE", help="one a line: plain text, or JSON in a .jsonl file")
@@ -44,17 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="for every prompt (default: a random one for each)")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="carry on past the model's end token")
-    add(
-        "--without",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="turn off one, such as num_beams; may be repeated",
-    )
-    parser.add_argument("--max-context", type=options.positive, metavar="N", help="in tokens (default: the model's)")
-    parser.add_argument("--max-batch", type=options.positive, default=64, metavar="N", help="default: 64")
-    parser.add_argument("--kv-cache-bytes", type=options.positive, metavar="N", help="default: as in wl.Engine")
-    parser.add_argument("--host-cache-bytes", type=options.size, default=0, metavar="N", help="default: none")
+    add("--without", action="append", default=[], metavar="NAME", help="turn off one, such as top_k; may be repeated")
     parser.set_defaults(stdout=sys.stdout)  # while a command runs, sys.stdout is stderr
 
 
@@ -71,15 +57,6 @@ def _prompts(arguments: argparse.Namespace) -> list[Prompt]:
         if shared.setdefault(name, None) is not None:
             raise Refusal(f"{name} has a value, but is also named by --without")
     return [prompt._replace(options={**shared, **prompt.options}) for prompt in prompts]
-
-
-@contextlib.contextmanager
-def _refusing(prompt: Prompt) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        message = re.sub(r"pass (\w+)=None", r"pass --without \1", one_line(error))
-        raise Refusal(f"{prompt.place}: {message}") from error
 
 
 def _encode(
@@ -171,7 +148,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     with refusing(TypeError):  # of a value in the generation_config
         inputs = InputProcessor(checkpoint.config, generation, codec, context, context, max_context)
     for prompt in prompts:
-        with _refusing(prompt):
+        with options.refusing_request(f"{prompt.place}: "):
             encoded.append(_encode(codec, chat, prompt, context, arguments))
             inputs.requests({"the prompt": encoded[-1]}, **prompt.options)
 
@@ -182,7 +159,7 @@ def _generate(arguments: argparse.Namespace, prompts: list[Prompt]) -> dict[str,
     with Engine(checkpoint, quantize=arguments.quantize, tokenizer=tokenizer, **sizes) as engine:
         model, requests, start = engine._model, [], time.perf_counter()
         for prompt, tokens in zip(prompts, encoded, strict=True):
-            with _refusing(prompt):
+            with options.refusing_request(f"{prompt.place}: "):
                 requests.append(engine.submit(tokens, **prompt.options))
         if not (arguments.prompt or arguments.prompts):
             progress(f"With no --prompt, asking: {EXAMPLE}")

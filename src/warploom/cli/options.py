@@ -1,11 +1,12 @@
 """Arguments that several commands share."""
 
 import argparse
+import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from warploom.bench import Refusal
+from warploom.bench import Refusal, one_line
 from warploom.formats.schemes import SCHEMES
 from warploom.planner.units import parse_size
 from warploom.runtime.files import check_writable
@@ -68,3 +69,22 @@ def add_model(parser: argparse.ArgumentParser, default: str = "bfloat16 if the c
 
 def add_quantize(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize", type=str.lower, choices=SCHEMES, help="quantise 16-bit weights (default: no)")
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, "float16 if the checkpoint is, else bfloat16; float32 on a CPU")
+    parser.add_argument("--revision", help="a branch, tag or commit of a Hugging Face name")
+    add_quantize(parser)
+    parser.add_argument("--max-context", type=positive, metavar="N", help="in tokens (default: the model's)")
+    parser.add_argument("--max-batch", type=positive, default=64, metavar="N", help="default: 64")
+    parser.add_argument("--kv-cache-bytes", type=size, metavar="SIZE", help="default: as in wl.Engine")
+    parser.add_argument("--host-cache-bytes", type=size, default=0, metavar="SIZE", help="default: none")
+
+
+@contextlib.contextmanager
+def refusing_request(prefix: str = "") -> Iterator[None]:
+    """The engine's refusal of a request, in the words of the command line."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise Refusal(prefix + re.sub(r"pass (\w+)=None", r"pass --without \1", one_line(error))) from error

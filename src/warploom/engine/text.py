@@ -8,11 +8,13 @@ from itertools import groupby
 from typing import Any
 
 import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _REPLACEMENT = "\ufffd"  # what bytes decode to that are no character, or not yet
 _UNFINISHED_BYTES = 3  # the most that an unfinished character has, each of which may decode to U+FFFD
 _CONTEXT = 2 * _UNFINISHED_BYTES + 2  # characters, enough though both ends cut one and a first space is dropped
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_BYTE_LEVEL = {character: byte for byte, character in bytes_to_unicode().items()}
 _HARMONY_ENDS = {"<|return|>", "<|call|>"}  # end gpt-oss's turn, though its first checkpoints list only the one
 
 
@@ -56,6 +58,8 @@ class Codec:
         self._special_names = {tokenizer.convert_ids_to_tokens(token): token for token in sorted(self._special)}
         self._pieces: dict[int, str] = {}
         self._marks: dict[int, str] = {}
+        self._token_bytes: dict[int, bytes] = {}
+        self._letter = [vocabulary["a"]] if "a" in vocabulary else []  # after which a token keeps its first space
         self._bytes = {vocabulary[name]: byte for byte in range(256) if (name := f"<0x{byte:02X}>") in vocabulary}
         self._byte_tokens = {byte: token for token, byte in self._bytes.items()}
         spelled = [self._byte_tokens[byte] for byte in _REPLACEMENT.encode() if byte in self._byte_tokens]
@@ -166,6 +170,19 @@ class Codec:
         if token not in self._pieces:
             self._pieces[token] = self.decode(self.visible([token]))
         return self._pieces[token]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token stands for inside a text, which may be part of a character; a special one has its name."""
+        if token not in self._token_bytes:
+            name = self._tokenizer.convert_ids_to_tokens(token) if token < self._size else None
+            text = name if token in self._special else self.answer(self._letter, [token])
+            if self._byte_fallback and token in self._bytes:
+                self._token_bytes[token] = bytes([self._bytes[token]])
+            elif name and text and _REPLACEMENT in text and _BYTE_LEVEL.keys() >= set(name):
+                self._token_bytes[token] = bytes(map(_BYTE_LEVEL.__getitem__, name))
+            else:
+                self._token_bytes[token] = (text or "").encode()
+        return self._token_bytes[token]
 
     def context(self, tokens: Sequence[int]) -> tuple[list[int], str]:
         """Enough of the last tokens for what follows to decode as it would after all of them, and their text."""
