@@ -35,6 +35,7 @@ def parts(result):
         ("qwen", " a <~think> b <~tool_call>\n</s>", " a <think> b <tool_call>\n", None, []),
         ("qwen", f"<think>{QWEN_G}</think>a", "a", QWEN_G, []),
         ("spelled", f"{THINK}{QWEN_F}\n{QWEN_G}", "", "hm", [F, G]),
+        ("spelled", "a <think> b", "a <think> b", None, []),
         ("xml", f"{THINK}So.\n\n{XML_F}\n<tool_call>\n<function=g>\n</function>\n</tool_call>", "So.", "hm", [F, G]),
         ("llama", f'<|python_tag|>{{"name": "f", "parameters": {TEXT}}}; {{"name": "g"}}</s>', "", None, [F, G]),
         ("llama", '{"type": "function", "name": "g", "parameters": {}}', "", None, [G]),
@@ -204,6 +205,10 @@ def test_tools_are_refused_where_they_would_be_ignored_or_not_understood():
             smol.state(**options)
     with pytest.raises(ValueError, match="calls cannot be parsed"):
         scripted("plain").state(tools=TOOLS)
+    forgetful = tokenizer_of("qwen")
+    forgetful.chat_template = forgetful.chat_template.replace("m.tool_calls", "()")
+    with pytest.raises(ValueError, match="tool_calls, which the model's chat template ignores"):
+        Scripted(forgetful).state([{"role": "assistant", "tool_calls": [{"name": "g"}]}])
 
 
 def test_an_engine_answers_messages_as_it_does_their_text_and_their_tokens():

@@ -101,7 +101,7 @@ def simulate(seed):
         for id, token in zip(outputs.ids, outputs.tokens, strict=True):
             assert id in was_wanted and token == following(weights, tokens[id])
             tokens[id].append(token)
-        for id, reason, error, reused_tokens, preemptions in outputs.finished:
+        for id, reason, error, reused_tokens, preemptions, _ in outputs.finished:
             add, new = adds[id], tokens[id][len(adds[id].prompt) :]
             ends = [token in add.stop_tokens for token in new]
             right = "stop" if any(ends) else "length" if len(new) == add.max_new_tokens else "cancelled"

@@ -215,6 +215,7 @@ def test_a_preempted_request_runs_again_while_its_pages_are_still_being_stored(m
     script.add([0] * 30, 40), script.add([1] * 40, 15)
     script.finish()
     assert (script.finished[1].preemptions, script.finished[1].reused_tokens) == (1, 32)
+    assert not script.finished[1].cached_tokens
     assert script.loads.done and script.stores.work
 
 

@@ -62,6 +62,8 @@ class KVCache:
         sequence.computed = sequence.reserved = pages * self.page_tokens
         sequence.first_own = min(sequence.first_own, pages)
         sequence.reused_tokens += sequence.computed
+        if not sequence.preemptions:
+            sequence.cached_tokens = sequence.computed
         return True
 
     def chunk_end(self, sequence: Sequence, budget: int) -> int:

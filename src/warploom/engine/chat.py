@@ -4,7 +4,7 @@ import inspect
 import re
 import secrets
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
@@ -54,7 +54,9 @@ class Chat:
         self.spelled = re.compile(f"(?={_any_of(spellings)})(.)" if self.template and spellings else "(?!)(.)", re.S)
         signs = self.template or " ".join(self.controls)
         self.calls = next((each for each in CALL_FORMATS if all(sign in signs for sign in each.signs)), None)
-        self.thinking = next((pair for pair in THINKING if pair[1] in signs or pair[1] in self.controls), None)
+        self.thinking = next(
+            (pair for pair in THINKING if any(each in signs or each in self.controls for each in pair)), None
+        )
         # Those that the parser looks for, and so must see though they are special.
         known = "".join(self.thinking or ()) + (repr(self.calls).replace("\\", "") if self.calls else "")
         markers = [spelling for spelling in spellings if spelling in known]
@@ -76,6 +78,8 @@ class Chat:
         if (tools or any("tool_calls" in each or each["role"] == "tool" for each in messages)) and not self._has_tools:
             subject = "tools are given" if tools else f"{name} holds tool calls or their results"
             raise ValueError(f"{subject}, but the model's chat template ignores tools")
+        if self.template and "tool_calls" not in self.template and any("tool_calls" in each for each in messages):
+            raise ValueError(f"{name} holds tool_calls, which the model's chat template ignores: put them in content")
         given = {"tools": [{"type": "function", "function": each} for each in tools.values()]} if tools else {}
         try:
             messages, given = self._cut(name, messages), self._cut("tools", given)
@@ -129,18 +133,19 @@ class Chat:
         schema = constraint(json_schema, regex)
         answer = self._answer(schema, allowed, required, parallel)
         subject = "tools" if required or schema is None else "regex" if json_schema is None else "json_schema"
-        fields = response_fields(self.calls, self.thinking, bool(allowed))
-        for field in fields.values():
-            for key in field.keys() & {"open_pattern", "close_pattern"}:
-                for marker, stand_in in self.stand_ins.items():
-                    field[key] = field[key].replace(re.escape(marker), stand_in)
+        fields = response_fields(self.calls, self.thinking, bool(allowed), self.stand_ins)
+
+        @cache
+        def grammar(opened: bool, closed: bool) -> str | None:
+            if answer is None:
+                return None
+            return inputs.grammars.compile(subject, answer if closed else [self._reasoning(opened), answer])
+
         requests = []
         for plain in inputs.requests(prompts, **options):
-            add, tail = plain.add, self.marking.decode(self.marking.visible(plain.add.prompt[-_TAIL:])).rstrip()
-            opened, closed = (tail.endswith(self._marked(each)) for each in self.thinking) if self.thinking else (0, 0)
-            if answer is not None:
-                whole = answer if closed else [self._reasoning(bool(opened)), answer]
-                add = add._replace(grammar=inputs.grammars.compile(subject, whole))
+            tail = self.marking.decode(self.marking.visible(plain.add.prompt[-_TAIL:])).rstrip()
+            opened, closed = [tail.endswith(self._marked(each)) for each in self.thinking or ()] or [False, False]
+            add = plain.add._replace(grammar=grammar(opened, closed))
             prefix = self._marked(self.thinking[0]) if self.thinking and opened else ""
             reply = ReplyFormat(fields, prefix, self.spellings, self.shown, self.calls, allowed, parallel)
             requests.append(RequestState(add, self.marking, tuple(map(self._marked, plain.stops)), reply))

@@ -91,8 +91,13 @@ CALL_FORMATS = (
 )
 
 
-def response_fields(calls: CallFormat | None, thinking: tuple[str, str] | None, tools: bool) -> dict[str, Any]:
-    """The fields of a response template. Calls are left as text, since the parser cannot go on after a bad one."""
+def response_fields(
+    calls: CallFormat | None, thinking: tuple[str, str] | None, tools: bool, stand_ins: dict[str, str]
+) -> dict[str, Any]:
+    """The fields of a response template. Calls are left as text, since the parser cannot go on after a bad one.
+
+    stand_ins: the character that the parser sees for each marker that is a token.
+    """
     fields: dict[str, Any] = {"text": {}}
     if calls is HARMONY:
         end = re.escape(HARMONY.closing)
@@ -103,7 +108,12 @@ def response_fields(calls: CallFormat | None, thinking: tuple[str, str] | None, 
             fields["calls"]["close_pattern"] = f"(?<={re.escape(calls.closing)}){GAP}"
     if thinking:
         opening, closing = (GAP + re.escape(marker) + GAP for marker in thinking)
-        fields["reasoning"] = {"open_pattern": opening, "close_pattern": closing}
+        start = "" if thinking[0].startswith(tuple(stand_ins)) else r"\A"  # later, mere letters are only a mention
+        fields["reasoning"] = {"open_pattern": start + opening, "close_pattern": closing}
     if "calls" in fields:
         fields["calls"] |= {"transform": ["{opening}", "{content}"], "content_args": {"strip": False}}
+    for field in fields.values():
+        for key in field.keys() & {"open_pattern", "close_pattern"}:
+            for marker, stand_in in stand_ins.items():
+                field[key] = field[key].replace(re.escape(marker), stand_in)
     return fields

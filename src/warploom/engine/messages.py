@@ -64,6 +64,7 @@ class Finished(NamedTuple):
     error: str | None = None
     reused_tokens: int = 0
     preemptions: int = 0
+    cached_tokens: int = 0  # the reused tokens of its first admission, which others had computed
 
 
 @dataclass

@@ -152,8 +152,7 @@ class Request:
     @property
     def cached_tokens(self) -> int:
         """How many of the prompt's tokens came from the prefix cache. 0 until the request has ended."""
-        finished = self._state.finished
-        return min(finished.reused_tokens, len(self._state.add.prompt)) if finished else 0
+        return self._state.finished.cached_tokens if self._state.finished else 0
 
     def cancel(self) -> None:
         """End the request at the next step, keeping the tokens that it has. Does nothing if it has ended."""

@@ -20,7 +20,7 @@ class Sequence:
         self.prompt_length = self.length
         self.final_length = self.length + request.max_new_tokens
         self.row = 0  # in the last step that sampled for it
-        self.preemptions = self.reused_tokens = 0
+        self.preemptions = self.reused_tokens = self.cached_tokens = 0
         self.running = self.finished = False
         self.fill_mask: Callable[[np.ndarray], None] | None = None  # overwrites it with the tokens that may come next
         self.adjusted = bool(self.sampling.min_p or self.sampling.has_offsets)
@@ -49,7 +49,7 @@ class Sequence:
 
     def finish(self, reason: FinishReason, error: str | None = None) -> Finished:
         self.finished = True
-        return Finished(self.id, reason, error, self.reused_tokens, self.preemptions)
+        return Finished(self.id, reason, error, self.reused_tokens, self.preemptions, self.cached_tokens)
 
 
 class Chunk(NamedTuple):
