@@ -1,6 +1,6 @@
 """The time to a first token whose prefix is recomputed, in host memory or on the GPU: python benchmarks/host_cache.py
 
-Prompts take turns in a cache that holds one of them, so each that comes back also pushes another out.
+A new prompt fills the cache before each try, so a prefix that comes back must also push as many pages out.
 """
 
 import argparse
@@ -13,14 +13,17 @@ from engine import COMMON, SIZES
 
 import warploom as wl
 
-PROMPTS, ROUNDS, SPARE_TOKENS = 3, 5, 64
+TRIES, SPARE_TOKENS = 9, 64
+PLACES = {"recomputed": (1, 0), "in host memory": (1, 3), "on the GPU": (3, 0)}  # prompts that each cache holds
 
 
-def milliseconds(engine: wl.Engine, prompts: list[list[int]]) -> float:
-    times = []
-    for prompt in prompts:
+def milliseconds(engine: wl.Engine, tokens: int) -> float:
+    (prompt, *others), times = torch.randint(COMMON["vocab_size"], (1 + TRIES, tokens + 1)).tolist(), []
+    engine.generate([prompt], max_new_tokens=1)
+    for other in others:
+        engine.generate([other], max_new_tokens=1)
         start = time.perf_counter()
-        engine.generate([prompt], max_new_tokens=1, temperature=0)
+        engine.generate([prompt], max_new_tokens=1)
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times)
 
@@ -35,13 +38,11 @@ def main() -> None:
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     room = context * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
-    prompts = torch.randint(config.vocab_size, (PROMPTS, arguments.tokens + 1)).tolist()
     print(f"Llama-{arguments.size} on {torch.cuda.get_device_name()}, a prefix of {arguments.tokens:,} tokens")
     times = {}
-    for where, device, host in ("recomputed", 1, 0), ("in host memory", 1, PROMPTS), ("on the GPU", PROMPTS, 0):
+    for where, (device, host) in PLACES.items():
         with wl.Engine(model, max_batch=1, kv_cache_bytes=device * room, host_cache_bytes=host * room) as engine:
-            milliseconds(engine, prompts)
-            times[where] = milliseconds(engine, prompts * ROUNDS)
+            times[where] = milliseconds(engine, arguments.tokens)
         print(f"{where}: {times[where]:.1f} ms, {times['recomputed'] / times[where]:.1f} times as soon", flush=True)
 
 

@@ -1,8 +1,10 @@
 """Pages in host memory: the core against queues that run in any order that their events allow, and whole engines."""
 
 import random
+import weakref
 from array import array
 from collections import Counter, deque
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -63,8 +65,12 @@ class Stream(Queue):
             self.done += 1
 
 
-def mark(weights, tokens):
-    return hash((weights, *tokens)) % 2**62
+def marks_of(weights, tokens):
+    return list(accumulate(tokens, lambda mark, token: hash((mark, token)) % (2**61 - 1), initial=weights))
+
+
+def following(weights, tokens):
+    return marks_of(weights, tokens)[-1] % 4
 
 
 class Device:
@@ -88,7 +94,7 @@ class Device:
         tokens = [*tokens] if source is None else [*tokens, self.results[-1][source][0]]
         read = [(pages[block, place], length) for block, place, length in reads for pages in self.pages]
         failed = BAD in tokens[len(reads) :] or any(value == SPOILED for value, _ in read)
-        marks = [mark(self.weights, tokens[:length]) for length in range(len(tokens) + 1)]
+        marks = marks_of(self.weights, tokens)
         sound = all(value == marks[length] for value, length in read)
         for block, place, length in writes:
             for pages in self.pages:
@@ -113,13 +119,13 @@ def check_pool(pool, held):
 def simulate(seed):
     """A caller submits, cancels, pauses and writes the weights, while each queue runs early, late or at random."""
     rng, seen = random.Random(seed), Counter()
-    sizes = Sizes(rng.randint(6, 14), CONTEXT, rng.randint(2, 4), rng.choice([20, 40, 96]))
-    core = EngineCore(device := Device(sizes._replace(host_blocks=rng.choice([1, 3, 8, 40, 40]))))
-    core.guard = guard.WeightGuard(core.scheduler, device.checksums, rng.choice([0, 1 << 30]), sharded=False)
+    sizes = Sizes(rng.randint(6, 10), CONTEXT, rng.randint(2, 4), rng.choice([20, 40, 96]))
+    core = EngineCore(device := Device(sizes._replace(host_blocks=rng.choice([1, 5, 10, 40, 40, 40]))))
+    core.guard = guard.WeightGuard(core.scheduler, device.checksums, rng.choice([0, 1 << 30, 1 << 30]), sharded=False)
     paces = {queue: rng.choice([0, 0.2, 1]) for queue in (device.queue, *device.queue.others)}
     stems = [[rng.randrange(4) for _ in range(80)] for _ in range(4)]
-    tokens, wanted, paused, cancelling = {}, set(), False, rng.choice([0, 0.05])
-    arriving = rng.choice([0.03, 0.3])
+    tokens, wanted, paused, cancelling = {}, set(), False, rng.choice([0, 0.05, 0.3])
+    arriving, writing, longest = rng.choice([0.1, 0.5]), rng.choice([0, 0.05, 0.3]), rng.choice([2, 30])
     while len(tokens) < 25 or core.busy:
         for queue in rng.sample(list(paces), len(paces)):
             if rng.random() < paces[queue]:
@@ -129,19 +135,17 @@ def simulate(seed):
         if wanted and rng.random() < cancelling:
             inbox.append(Abort([id := rng.choice(sorted(wanted))]))
             wanted.remove(id)
-        if (not wanted or (paused and not core.in_flight)) and rng.random() < 0.2:
+        if (not wanted or (paused and not core.in_flight)) and rng.random() < writing:
             device.weights = rng.randrange(2)
         if len(tokens) < 25 and rng.random() < arriving:
             id, prompt = (len(tokens), 0), rng.choice(stems)[: rng.randint(10, 64)] + [BAD] * (rng.random() < 0.1)
-            inbox += [Signal.CHECK_WEIGHTS] * (not wanted) + [
-                Add(id, array("i", prompt), rng.randint(1, min(40, CONTEXT - len(prompt))))
-            ]
+            inbox += [Signal.CHECK_WEIGHTS] * (not wanted) + [Add(id, array("i", prompt), rng.randint(1, longest))]
             tokens[id] = prompt
             wanted.add(id)
         paused = rng.random() < (0.7 if paused else 0.04)
         outputs = core.step(inbox + [Signal.PAUSE] * paused)
         for id, token in zip(outputs.ids, outputs.tokens, strict=True):
-            assert token == mark(device.weights, tokens[id]) % 4 and BAD not in tokens[id]
+            assert token == following(device.weights, tokens[id]) and BAD not in tokens[id]
             tokens[id].append(token)
         for finished in outputs.finished:
             assert finished.reason == ("length", "error")[BAD in tokens[finished.id]] or finished.id not in wanted
@@ -157,7 +161,7 @@ def simulate(seed):
 
 def test_no_page_is_lost_stale_read_before_its_copy_or_overwritten_during_it(monkeypatch):
     monkeypatch.setattr(copier, "_PIECE_BYTES", 2 * cache_for("full", 1).layout.block_bytes)
-    seen = sum(map(simulate, range(50)), Counter())
+    seen = sum(map(simulate, range(80)), Counter())
     assert min(seen[what] for what in ("length", "error", "cancelled", "preempted", "sat out", "loads")) > 20, seen
 
 
@@ -176,7 +180,7 @@ class Script:
     def step(self, *inbox):
         outputs = self.core.step(inbox)
         for (at, _), token in zip(outputs.ids, outputs.tokens, strict=True):
-            assert token == mark(0, self.tokens[at]) % 4
+            assert token == following(0, self.tokens[at])
             self.tokens[at].append(token)
         self.finished |= {finished.id[0]: finished for finished in outputs.finished}
 
@@ -217,6 +221,18 @@ def test_a_preempted_request_runs_again_while_its_pages_are_still_being_stored(m
     assert (script.finished[1].preemptions, script.finished[1].reused_tokens) == (1, 32)
     assert not script.finished[1].cached_tokens
     assert script.loads.done and script.stores.work
+
+
+def test_a_page_whose_weights_were_never_checked_is_dropped_though_it_was_stored_later():
+    script = Script(6)
+    pool = script.core.cache.pool
+    pool.note_gap()
+    script.run([0] * 81)
+    pool.note_gap()
+    script.run([1] * 81)
+    pool.note_check(same_weights=True)
+    script.run([0] * 81, [1] * 81)
+    assert [script.finished[at].reused_tokens for at in (2, 3)] == [0, 80]
 
 
 @pytest.mark.parametrize("specs", [[KvSpec(2, 64, 64)] * 3, [KvSpec(1, 64, 512), KvSpec(0, 8, 8), KvSpec(3, 8, 24)]])
@@ -274,13 +290,14 @@ def test_a_prefix_from_host_memory_gives_what_one_that_stayed_does(device):
             assert answer(engine, prompt) == answer(roomy, prompt)
 
 
-@pytest.mark.parametrize("quick_bytes", [0, 1 << 30])
-def test_no_stored_page_is_hit_after_the_weights_changed(quick_bytes, monkeypatch):
+@pytest.mark.parametrize(("quick_bytes", "evicts"), [(0, False), (0, True), (1 << 30, True)])
+def test_no_stored_page_is_hit_after_the_weights_changed(quick_bytes, evicts, monkeypatch):
     monkeypatch.setattr(guard, "_QUICK_BYTES", quick_bytes)
     with offloading(model := tiny()) as engine:
         answer(engine, FIRST), answer(engine, SECOND)
         model.model.layers[0].self_attn.v_proj.weight.data.neg_()
-        answer(engine, THIRD)  # which evicts pages of the old weights before the check
+        if evicts:  # pages of the old weights, perhaps before the check
+            answer(engine, THIRD)
         for prompt in (FIRST, SECOND):
             assert answer(engine, prompt) == (stock_tokens(model, prompt, 4), 0)
 
@@ -305,6 +322,13 @@ def test_a_failed_step_empties_the_host_cache_too():
         del runner.launch
         assert [answer(engine, prompt)[1] for prompt in (FIRST, SECOND)] == [0, 0]
         assert answer(engine, FIRST) == (stock_tokens(model, FIRST, 4), 64)
+
+
+def test_closing_frees_the_host_memory(device):
+    with offloading(tiny().to(device, torch.bfloat16)) as engine:
+        answer(engine, FIRST), answer(engine, SECOND)
+        memory = weakref.ref(engine._client.core.cache.pool.copier.stores.host)
+    assert memory() is None
 
 
 @pytest.mark.parametrize(

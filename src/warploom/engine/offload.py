@@ -74,7 +74,8 @@ class OffloadingPool(BlockPool):
     def precede_step(self) -> None:
         if self.taken or self.awaited:
             for block in islice(chain(self.passed, self.kept), max(0, self.ahead - len(self.blank))):
-                self._store(block)
+                if self.keys[block] not in self.host.by_key:
+                    self._store(block)
             self._queue_stores()
             self.copier.precede_step(self.taken, self.awaited)
             self.taken, self.awaited = [], 0

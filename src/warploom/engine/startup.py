@@ -186,7 +186,8 @@ def make_core(model: Model, sizes: Sizes, watch: ModelWatch | None, tp: TPGroup 
         with queue.warming_up():
             copier = Copier(queue, runner.arena.rows, sizes.host_blocks)
             copier.warm_up()
-        core.cache.pool = OffloadingPool(sizes.blocks, copier, runner.layout.blocks(*[sizes.max_step_tokens] * 2))
+        ahead = runner.layout.blocks(sizes.max_step_tokens, sizes.max_step_tokens)
+        core.cache.pool = OffloadingPool(sizes.blocks, copier, ahead)
     with queue.warming_up():
         graphed = isinstance(queue, CudaQueue) and _runs_on_kernels(runner, model)
         if isinstance(queue, LocalQueue) and not graphed:
