@@ -13,7 +13,7 @@ from engine import COMMON, SIZES
 
 import warploom as wl
 
-TRIES, SPARE_TOKENS = 9, 64
+TRIES, SPARE_TOKENS = 9, 16
 PLACES = {"recomputed": (1, 0), "in host memory": (1, 3), "on the GPU": (3, 0)}  # prompts that each cache holds
 
 

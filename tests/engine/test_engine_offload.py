@@ -15,6 +15,7 @@ from engine_helpers import (
     OVERFLOW,
     engine_for,
     ids,
+    loaded,
     overflowing,
     page_bytes,
     prompts_of,
@@ -33,6 +34,7 @@ from warploom.engine.queues import CudaQueue, Queue
 from warploom.engine.runner import Sizes
 from warploom.models.loader import open_source
 from warploom.models.state import KvSpec
+from warploom.runtime.target import H100
 
 BAD, SPOILED, CONTEXT = 9, -1, 96
 
@@ -322,6 +324,11 @@ def test_a_failed_step_empties_the_host_cache_too():
         del runner.launch
         assert [answer(engine, prompt)[1] for prompt in (FIRST, SECOND)] == [0, 0]
         assert answer(engine, FIRST) == (stock_tokens(model, FIRST, 4), 64)
+
+
+def test_steps_launch_the_same_kernels():
+    model, sizes = loaded(model_of("deepseek_dense").bfloat16()), Sizes(7, CONTEXT, 1, 2)
+    assert startup.kernels_for(model, sizes._replace(host_blocks=3), H100) == startup.kernels_for(model, sizes, H100)
 
 
 def test_closing_frees_the_host_memory(device):
