@@ -10,6 +10,7 @@ import warploom as wl
 from warploom.calibration.model import Calibrated, Report as CalibrationReport
 from warploom.comm.call import Reduction
 from warploom.cudagraphs.api import Graphed
+from warploom.engine.logprobs import Logprob
 from warploom.engine.request import Request, Result
 from warploom.formats.api import SparseWeight
 from warploom.patching.accuracy import Comparison
@@ -22,6 +23,7 @@ RETURNED = {
     "Communicator.all_reduce(...)": Reduction,
     "compare(...)": Comparison,
     "Engine.generate(...)[0]": Result,
+    "Engine.generate(...)[0].logprobs[0]": Logprob,
     "Engine.submit(...)": Request,
     "graphed(...)": Graphed,
     "optimize(...)": Report,

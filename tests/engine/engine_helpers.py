@@ -54,6 +54,14 @@ def tiny(kind="llama", **options):
     return model
 
 
+def cast(model, device, dtype):
+    """Frequencies stay in fp32, as they do in a loaded model."""
+    model = copy.deepcopy(model).to(device)
+    for weight in model.state_dict(keep_vars=True).values():
+        weight.data = weight.data.to(dtype)
+    return model
+
+
 def overflowing(device="cpu"):
     """In fp16, where the token OVERFLOW and no other overflows the first MLP."""
     model = tiny(num_hidden_layers=3).to(device, torch.float16)

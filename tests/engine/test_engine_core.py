@@ -148,7 +148,7 @@ def test_an_ordinary_kernel_begins_every_forward_pass_whatever_the_model_does():
 
     runner = Runner(decoder := Decoder(loaded(tiny()), 32), Sizes(2, 32, 2, 32), Queue())
     runner.decoder = lambda batch, hidden: log.append("forward")
-    runner.decoder.logits = decoder.logits
+    runner.decoder.logits, runner.decoder.vocabulary = decoder.logits, decoder.vocabulary
     for (kind, _), program in runner.programs().items():
         with Logging():
             log = []

@@ -10,7 +10,7 @@ import json
 import pytest
 import torch
 from engine_families import FAMILIES, SHARDED_ON_A_GPU, config_of, model_of
-from engine_helpers import VOCABULARY, ids, loaded, prompts_of, watch_requests
+from engine_helpers import VOCABULARY, cast, ids, loaded, prompts_of, watch_requests
 from engine_logits import YARN
 from safetensors.torch import save_file
 from test_engine_local_ranks import local_ranks, results_of
@@ -54,14 +54,6 @@ class Logits:
         stock = stock_logits(cast(model, found.device, torch.bfloat16), prompts, tokens)
         error, stock_error = ((each - exact).abs().amax(-1).quantile(rank) for each in (found, stock))
         assert error <= 2 * stock_error + exact.abs().max() * torch.finfo(torch.bfloat16).eps / 2 < exact.std()
-
-
-def cast(model, device, dtype):
-    """Frequencies stay in fp32, as they do in a loaded model."""
-    model = copy.deepcopy(model).to(device)
-    for weight in model.state_dict(keep_vars=True).values():
-        weight.data = weight.data.to(dtype)
-    return model
 
 
 @torch.no_grad()

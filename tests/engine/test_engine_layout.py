@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 from engine_families import model_of
-from engine_helpers import ids, page_bytes, pages_held, prompts_of, stock_tokens, watch_requests
-from test_engine_families import NEW, Logits, cast
+from engine_helpers import cast, ids, page_bytes, pages_held, prompts_of, stock_tokens, watch_requests
+from test_engine_families import NEW, Logits
 
 import warploom as wl
 from warploom.engine.layout import PAGE_TOKENS, Arena, Layout

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from engine_helpers import PATIENCE, engine_for, ids, loaded, only_replays, tiny, watch_requests
+from engine_helpers import DEVICES, PATIENCE, cast, engine_for, ids, loaded, only_replays, tiny, watch_requests
 from engine_logits import NEW, PROMPTS, SEEDS, assert_within_contract, model_of
 from engine_tokenizers import byte_fallback, byte_level
 from traps import sms_of
@@ -174,6 +174,23 @@ def test_no_token_is_handed_out_from_a_step_whose_collective_failed():
             with pytest.raises(RuntimeError, match=message):
                 request.result(PATIENCE)
     assert not states[0].tokens
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_shards_score_and_adjust_as_one_engine_does(device):
+    model = cast(tiny(vocab_size=515), device, torch.bfloat16 if device == "cuda" else torch.float32)
+    options = {"logprobs": 2, "prompt_logprobs": 1, "logit_bias": {514: 90, 3: 60}, "frequency_penalty": 50}
+    with engines_for(model, local_ranks(device, 2)) as engines, only_replays(*engines):
+        requests = [[engine.submit(prompt, 3, **options) for prompt in PROMPTS[:3]] for engine in engines]
+        results = list(map(results_of, zip(*requests, strict=True)))
+    assert ids(results) == [[514, 3, 514]] * 3
+    whole = torch.tensor([PROMPTS[0] + results[0].token_ids], device=device)
+    stock, exact = (
+        each(whole).logits[0, :-1].float().log_softmax(-1).gather(1, whole[:, 1:].T)[:, 0].cpu()
+        for each in (model, cast(model, device, torch.float32))
+    )
+    found = torch.tensor([each.logprob for each in results[0].prompt_logprobs[1:] + results[0].logprobs])
+    assert (found - exact).abs().max() <= (2 * (stock - exact).abs().max() if device == "cuda" else 1e-4)
 
 
 def test_a_shards_kernels_are_all_found_ahead():

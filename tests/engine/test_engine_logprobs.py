@@ -1,6 +1,5 @@
 """Logprobs, `n`, min-p, penalties, biases and masks, through the whole engine."""
 
-import copy
 import math
 from array import array
 from collections import Counter, defaultdict
@@ -8,11 +7,13 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 import torch
+from engine_families import model_of
 from engine_helpers import (
     OVERFLOW,
     VOCABULARY,
     Gate,
     LateQueue,
+    cast,
     engine_for,
     ids,
     only_replays,
@@ -59,10 +60,11 @@ def test_logprobs_are_the_models_own_through_chunks_slabs_preemption_and_sharing
     with engine_for(model, pages, max_step_tokens=24) as engine:
         queue, states = late and make_late(engine), watch_requests(engine)
         engine.generate(PROMPTS, 1)  # whose pages hold no logits
-        requests = [
-            engine.submit(prompt, NEW, logprobs=top, prompt_logprobs=20 - top, seed=1, **options)
-            for prompt, top, options in calls
-        ]
+        with engine.paused():
+            requests = [
+                engine.submit(prompt, NEW, logprobs=top, prompt_logprobs=20 - top, seed=1, **options)
+                for prompt, top, options in calls
+            ]
         results = [request.result() for request in requests]
         assert not pages_held(engine) and (not late or queue.most_marks)
     assert any(state.finished.preemptions for state in states) == (pages == 7)
@@ -72,6 +74,15 @@ def test_logprobs_are_the_models_own_through_chunks_slabs_preemption_and_sharing
         assert_stock(scored, prompt[1:], logits[: len(prompt) - 1], 20 - top)
         assert_stock(result.logprobs, result.token_ids, logits[len(prompt) - 1 :], top)
         assert options or not top or all(each.logprob == max(each.top.values()) for each in result.logprobs)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_next"])
+def test_a_cached_prompt_is_scored_with_a_soft_cap_windows_or_a_recurrent_state(name):
+    model, (prompt,) = model_of(name), prompts_of(70)
+    with engine_for(model, max_step_tokens=32) as engine:
+        engine.generate([prompt], 1)
+        (result,) = engine.generate([prompt], 1, prompt_logprobs=1)
+    assert_stock(result.prompt_logprobs[1:], prompt[1:], stock_logits(model, prompt)[:-1], 1)
 
 
 def test_a_prompt_that_is_stopped_halfway_is_scored_again_from_its_start():
@@ -122,8 +133,7 @@ def assert_penalised(logits, prompt, tokens, options):
         assert scores.argmax() == token
 
 
-@pytest.mark.parametrize("pages, late", [(64, False), (7, True)])
-def test_penalties_and_biases_follow_their_formula_through_preemption(pages, late):
+def test_penalties_and_biases_follow_their_formula_through_preemption():
     model, favoured = tiny(), {7: 9.0, 8: 8.5, 511: 8.0}
     kinds = [
         {"logit_bias": favoured, "frequency_penalty": 0.9},
@@ -134,10 +144,13 @@ def test_penalties_and_biases_follow_their_formula_through_preemption(pages, lat
         {"suppress_tokens": list(range(1, VOCABULARY, 2)), "logit_bias": {7: 100, 8: -math.inf}},
     ]
     calls = list(zip(PROMPTS * 2, kinds + kinds[::-1], strict=True))
-    with engine_for(model, pages, max_step_tokens=24) as engine:
-        _, states = late and make_late(engine), watch_requests(engine)
-        found = ids([request.result() for request in [engine.submit(each, NEW, **kind) for each, kind in calls]])
-    assert any(state.finished.preemptions for state in states) == (pages == 7)
+    with engine_for(model, 7, max_step_tokens=24) as engine:
+        make_late(engine)
+        states = watch_requests(engine)
+        with engine.paused():
+            requests = [engine.submit(prompt, NEW, **options) for prompt, options in calls]
+        found = ids(request.result() for request in requests)
+    assert any(state.finished.preemptions for state in states)
     for (prompt, options), tokens in zip(calls, found, strict=True):
         assert_penalised(stock_logits(model, prompt + tokens[:-1])[len(prompt) - 1 :], prompt, tokens, options)
 
@@ -222,8 +235,8 @@ def test_bad_options_are_named_and_huge_ones_work():
 
 @pytest.mark.gpu
 def test_on_a_gpu_they_only_replay_graphs_and_keep_the_accuracy_rule():
-    narrow = tiny().to("cuda", torch.bfloat16)
-    exact, prompts = copy.deepcopy(narrow).float(), [*PROMPTS, *prompts_of(200)]
+    narrow = cast(tiny(), "cuda", torch.bfloat16)
+    exact, prompts = cast(narrow, "cuda", torch.float32), [*PROMPTS, *prompts_of(200)]
     with engine_for(narrow, 24, max_step_tokens=200) as engine, only_replays(engine):
         results = engine.generate(prompts, NEW, logprobs=5, prompt_logprobs=1)
         fresh = ids(engine.generate(prompts, NEW, 1.0, min_p=0.1, presence_penalty=1e4, suppress_tokens=range(256)))

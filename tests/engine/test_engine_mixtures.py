@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 from engine_families import config_of, model_of
-from engine_helpers import ids, prompts_of
+from engine_helpers import cast, ids, prompts_of
 from safetensors.torch import load_file, save_file
-from test_engine_families import NEW, SIZES, Logits, cast
+from test_engine_families import NEW, SIZES, Logits
 from test_engine_local_ranks import local_ranks, results_of
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

@@ -105,7 +105,7 @@ def test_the_head_sees_only_rows_that_sample():
     with engine_for(tiny()) as engine:
         decoder, rows = engine._client.core.runner.decoder, []
         head = decoder.head
-        decoder.head = lambda hidden: (rows.append(len(hidden)), head(hidden))[1]
+        decoder.head = lambda hidden, out: (rows.append(len(hidden)), head(hidden))[1]
         engine.generate(prompts_of(200), 2)
     assert rows == [1, 1]
 
@@ -188,12 +188,12 @@ def test_a_folder_of_safetensors(tmp_path):
             engine.generate(["hello"])
 
 
-def test_the_sampler_is_among_the_kernels_found_ahead_and_compiles_cleanly():
+def test_the_samplers_are_among_the_kernels_found_ahead_and_compile_cleanly():
     sizes, found = runner.Sizes(blocks=8, context=128, max_batch=1, max_step_tokens=1), []
-    for dtype, vocabulary in (torch.bfloat16, 512), (torch.float16, 509):
+    for dtype, vocabulary, name in (torch.bfloat16, 512, "adjust_rows"), (torch.float16, 509, "score_rows"):
         model = loaded(tiny(vocab_size=vocabulary).to(dtype))
-        found += [k for k in kernels_for(model, sizes, H100) if k.name == "sample_rows"]
-    assert len(found) == 2
+        found += [k for k in kernels_for(model, sizes, H100) if k.name in ("sample_rows", name)]
+    assert len(found) == 4
     with ThreadPoolExecutor(2) as pool:
         for compiled in pool.map(compile_kernel, found):
             assert "registers" in compiled.log and "warning" not in compiled.log and not compiled.defects

@@ -64,7 +64,7 @@ def test_a_failure_after_the_first_token_keeps_the_borrowed_pages_too():
     with engine_for(model := overflowing()) as engine:
         states, _ = watch_requests(engine), engine.generate([GOOD], 1)
         head, calls = engine._client.core.runner.decoder.head, iter([1, torch.nan])
-        engine._client.core.runner.decoder.head = lambda hidden: head(hidden) * next(calls, 1)
+        engine._client.core.runner.decoder.head = lambda hidden, out: head(hidden) * next(calls, 1)
         with pytest.raises(RuntimeError, match="after 50 tokens"):
             engine.generate([GOOD], 4)
         assert ids(engine.generate([GOOD], 4)) == answers(model, GOOD) and states[-1].finished.reused_tokens == len(
@@ -76,7 +76,7 @@ def test_an_overflow_past_a_stop_string_is_no_fault():
     with engine_for(model := tiny(), tokenizer=byte_fallback()) as engine:
         the = byte_fallback().convert_tokens_to_ids("▁the")
         logits = iter([torch.eye(model.config.vocab_size)[[the]]])
-        engine._client.core.runner.decoder.head = lambda _: next(logits, torch.full((1, OVERFLOW + 1), torch.nan))
+        engine._client.core.runner.decoder.head = lambda _, out: next(logits, torch.full((1, OVERFLOW + 1), torch.nan))
         result = engine.submit([5], 9, stop="the").result()
     assert (result.token_ids, result.finish_reason) == ([the], "stop")
 

@@ -107,7 +107,7 @@ def test_an_interrupt_cancels_all_of_a_call(engine):
 def test_a_failed_step_is_reported_to_those_who_wait(engine, kind, monkeypatch):
     activations = []
 
-    def fail(hidden):
+    def fail(hidden, out):
         activations.append(weakref.ref(hidden))
         raise kind("no room")
 

@@ -101,11 +101,14 @@ def norm():
 
 
 def sample():
-    from warploom.ops.sample.api import sample
+    from warploom.ops.sample.api import sample, sample_adjusted, score
 
     for dtype, width in product(FLOATS, (50257, 128256)):
         logits = empty(4, width, dtype=dtype)
         yield f"{dtype} {width}", plans_of(sample, logits, whole(4, 8), empty(4, dtype=torch.uint8), whole(4, 2))
+        tables = empty(4, dtype=torch.uint8), whole(4, 2), empty(4, 8, dtype=torch.float32), whole(4, 2)
+        yield f"{dtype} {width} adjusted", plans_of(sample_adjusted, logits, whole(4, 14), *tables)
+        yield f"{dtype} {width} scored", plans_of(score, logits, whole(4), whole(4), whole(4, 41))
 
 
 def checksum():

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import warploom as wl
 from warploom.ops import dispatch, fallback
 from warploom.ops.norm.api import add_norm
-from warploom.ops.sample.api import sample
+from warploom.ops.sample.api import sample, sample_adjusted, score
 from warploom.runtime import launch
 from warploom.runtime.alarm import Alarm
 from warploom.runtime.arguments import Address, Number, TensorMap
@@ -48,6 +48,16 @@ def sampling(_):
     return Case(sample, (torch.zeros(2, 64, dtype=torch.half), words(2, 8), seen, words(2, 2)))
 
 
+def adjusting(device):
+    logits, _, seen, out = sampling(device).tensors()
+    return Case(sample_adjusted, (logits, out.new_zeros(2, 14), seen, out, torch.zeros(2, 64), out.new_zeros(2, 2)))
+
+
+def scoring(_):
+    words = partial(torch.zeros, dtype=torch.int32)
+    return Case(score, (torch.zeros(2, 64, dtype=torch.half), words(2), words(2), words(2, 41)))
+
+
 CASES = operator_cases.CASES | {
     "route": lambda _: Case(partial(wl.route, top_k=2), (torch.zeros(37, 8, dtype=torch.half),)),
     "attention, lse": lambda device: Case(partial(wl.attention, return_lse=True), dense(device, 9, 30)),
@@ -56,6 +66,8 @@ CASES = operator_cases.CASES | {
     "append_kv": append_kv,
     "rope": rotation,
     "sample": sampling,
+    "sample, adjusted": adjusting,
+    "sample, scored": scoring,
     "norm, added": added_norm,
 }
 del CASES["lstm, step by step"]  # which is the other LSTM, unless a test forces its path

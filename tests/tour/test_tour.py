@@ -15,8 +15,8 @@ import warploom as wl
 from warploom.ops.checksum.api import checksum
 from warploom.ops.conv.api import ConvCall
 from warploom.ops.dispatch import dispatch
-from warploom.ops.sample.api import sample
-from warploom.ops.sample.choice import CHOICE
+from warploom.ops.sample.api import sample, sample_adjusted, score
+from warploom.ops.sample.choice import ADJUSTMENT, CHOICE, SCORE_WORDS
 
 BF = torch.bfloat16
 
@@ -146,6 +146,21 @@ def sampling():
     )
 
 
+def adjusting():
+    def scored(logits, choices, seen, out, offsets, masks):
+        scores = out.new_zeros(2, SCORE_WORDS)
+        sample_adjusted(logits, choices, seen, out, offsets, masks)
+        score(logits, out[:, 0], out.new_full((2,), 21), scores)
+        return out, scores[:, 1::2], scores.view(torch.float32)[:, ::2]
+
+    _, logits, choices, seen, out = sampling()
+    asked = torch.frombuffer(
+        bytearray(ADJUSTMENT.pack(1, 2, 0, 3000, 30, 0) + ADJUSTMENT.pack(1, 2, -1, 0, 0, -1)), dtype=torch.int32
+    )
+    masks = torch.full((1, 94), 0x55555555, dtype=torch.int32)
+    return scored, logits, torch.cat([choices, asked.view(2, -1)], 1), seen, out, torch.randn(1, 3008), masks
+
+
 CALLS = {
     "few rows": product(3),
     "tiles": product(257),
@@ -183,6 +198,7 @@ CALLS = {
     "delta net, decode": delta_net([1, 1, 1]),
     "delta net, prompts": delta_net([170, 1, 2]),
     "sampling": sampling,
+    "adjusted sampling and scores": adjusting,
     "checksum": lambda: (checksum, [normal(700, 1001), normal(3)]),
 }
 

@@ -244,9 +244,8 @@ class Runner:
         if not second:
             return
         if rows := second.rows():
-            self.adjuster.upload(
-                [(row, each, second.choices[row]) for row, each in rows if row in second.choices], queue
-            )
+            adjusted = [(row, each, second.choices[row]) for row, each in rows if row in second.choices]
+            self.adjuster.upload(adjusted, queue)
             self.scorer.upload_answers(rows, queue)
             self._run(FINISH, _fitting(self.row_buckets, rows[-1][0] + 1))
         self.scorer.download(rows, second.spans, queue)

@@ -43,7 +43,7 @@ class Scorer:
 
     def compute_prompts(self, logits: Tensor, start: int) -> None:
         places = slice(start, start + self.slab)
-        score(logits, *self.targets[places].unbind(1), self.of_prompts[places])
+        score(logits, self.targets[places, 0], self.targets[places, 1], self.of_prompts[places])
 
     def compute_answers(self, logits: Tensor, tokens: Tensor) -> None:
         score(logits, tokens, self.counts[: len(logits)], self.of_answers[: len(logits)])

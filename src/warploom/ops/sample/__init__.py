@@ -1,1 +1,1 @@
-"""Choosing each row's next token from its logits, for the engine."""
+"""Choosing each row's next token from its logits, and its logprobs, for the engine."""

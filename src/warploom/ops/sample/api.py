@@ -31,7 +31,7 @@ def sample(logits: Tensor, choices: Tensor, seen: Tensor, out: Tensor) -> None:
 def sample_adjusted(logits: Tensor, choices: Tensor, seen: Tensor, out: Tensor, offsets: Tensor, masks: Tensor) -> None:
     """As `sample`, for the rows whose adjustment is active. The others' outcomes stay as they are.
 
-    choices: [rows, ADJUSTED_WORDS], whose rows may be an even number of words apart.
+    choices: dense int32 [rows, ADJUSTED_WORDS].
     offsets: dense fp32 [any, vocabulary rounded up to whole vectors], which are added to logits. No two rows share one.
     masks: dense int32 [any, words], of the allowed tokens. A row with none allowed fails.
     """
