@@ -37,7 +37,7 @@ OBJECT = {"type": "object"}
 PERSON = OBJECT | {
     "properties": {
         "name": {"type": "string", "maxLength": 6},
-        "age": {"type": "integer", "minimum": 2**31, "maximum": 2**33},
+        "age": {"type": "integer", "minimum": 2**31, "maximum": 2**33, "multipleOf": 10},
         "pets": {"type": "array", "items": {"$ref": "#/$defs/pet"}, "maxItems": 2},
     },
     "required": ["name", "age", "pets"],
@@ -51,6 +51,7 @@ def assert_person(text):
     assert list(person) == ["name", "age", "pets"]
     assert len(person["name"]) <= 6
     assert 2**31 <= person["age"] <= 2**33
+    assert person["age"] % 10 == 0
     assert len(person["pets"]) <= 2
     assert set(person["pets"]) <= {"cat", "日本", None}
 
@@ -232,6 +233,7 @@ REFUSED = [
     ({"json_schema": {"const": "\ud800"}}, "json_schema is refused: .*surrogates"),
     ({"json_schema": {"maximum": float("nan")}}, "json_schema is refused: Out of range"),
     ({"json_schema": {"const": 2**53 + 1}}, "json_schema is refused: the size of a whole number"),
+    ({"json_schema": {"allOf": [{"multipleOf": 99.73}, {"multipleOf": 9967}]}}, "json_schema is refused: .* 99400891"),
     ({"json_schema": {"type": "text"}}, "json_schema is refused: Invalid type: text$"),
     ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "json_schema is refused: .*uniqueItems"),
     ({"json_schema": {"$ref": "other.json"}}, "json_schema is refused: .*does not fetch"),

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from engine_helpers import PATIENCE, tiny
+from engine_tokenizers import byte_level
 
 import warploom as wl
 from warploom.engine.processes import CoreProcesses, count_ranks, is_follower
@@ -23,6 +24,7 @@ OPTIONS = {"max_batch": 2, "dtype": "float32"}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     tiny(max_position_embeddings=CONTEXT).save_pretrained(path := tmp_path_factory.mktemp("model"))
+    byte_level().save_pretrained(path)
     return str(path)
 
 
@@ -52,7 +54,7 @@ def running(folder, ranks):
             assert os.getpgid(process.pid) != os.getpgrp()
             process.terminate()
             process.send_signal(signal.SIGINT)
-        for options in {}, {"temperature": 1.0, "seed": 5}:
+        for options in {}, {"temperature": 1.0, "seed": 5}, {"regex": "[a-f]{6}"}:
             assert engine.generate(PROMPTS, 8, **options) == plain.generate(PROMPTS, 8, **options)
         yield engine, family, [engine.submit(PROMPTS[1], **ENDLESS) for _ in range(3)]
     until(lambda: all(map(gone, family)))

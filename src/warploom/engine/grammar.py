@@ -1,10 +1,12 @@
 """What an answer must look like: from a JSON schema or a regex to a grammar, which llguidance compiles."""
 
 import json
+import math
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from decimal import Decimal
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ import numpy as np
 MOST_CHARACTERS = 100_000  # of a schema, as compact JSON
 MOST_KEYS, MOST_PATTERN = 1000, 2000  # of one object in it, and characters of a regex: compiling either is quadratic
 MOST_WHOLE = 2**53  # llguidance rounds a schema's numbers to doubles
+MOST_MULTIPLE = 100_000  # it visits every remainder of a multipleOf, and of those that it combines
 _WHITESPACE = r"[ \t\r\n]{1,24}"  # bounded, or a model that favours it would never close its object
 _ANY_TEXT = "(?s:.*)"
 _OPTIONS = '%llguidance {"no_forcing": true}'  # or every mask would tokenise all the text that is certain to come
@@ -67,8 +70,13 @@ def _within(what: str, size: int, most: int) -> None:
         raise ValueError(f"{what} is {size}, but the limit is {most}")
 
 
-def _checked_object(members: dict[str, Any]) -> dict[str, Any]:
+def _checked_object(divisors: set[int], members: dict[str, Any]) -> dict[str, Any]:
+    """divisors: the digits of each multipleOf so far."""
     _within("the number of keys in an object", len(members), MOST_KEYS)
+    if (multiple := members.get("multipleOf")) and isinstance(multiple, int | float):
+        number = Decimal(str(float(multiple))).normalize()
+        divisors.add(int(number.scaleb(max(0, -int(number.as_tuple().exponent)))))
+        _within("the least common multiple of its multipleOf values' digits", math.lcm(*divisors), MOST_MULTIPLE)
     keyed = members.get("patternProperties")
     for pattern in (members.get("pattern"), *(keyed if isinstance(keyed, dict) else ())):
         _within("the length of a pattern", len(pattern) if isinstance(pattern, str) else 0, MOST_PATTERN)
@@ -88,7 +96,8 @@ def _schema_rule(name: str, schema: Any) -> str:
         text = compact(json.loads(schema) if isinstance(schema, str) else dict(schema))
         _within("its length in characters", len(text), MOST_CHARACTERS)
         text.encode()
-        if not isinstance(schema := json.loads(text, object_hook=_checked_object, parse_int=_checked_whole), dict):
+        schema = json.loads(text, object_hook=partial(_checked_object, set()), parse_int=_checked_whole)
+        if not isinstance(schema, dict):
             raise ValueError("it is not a JSON object")
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name} is refused: {error}") from None
@@ -159,7 +168,7 @@ class Compiled(NamedTuple):
 
 def cause(error: str) -> str:
     """Of one of llguidance's errors, without the listing of the grammar or of its own state."""
-    text = re.split(r"\n +\d+ \| |\n<non-verbose/>", _PLACE.sub("", error, count=1))[0]
+    text = re.split(r"\n +\d+ \| |<non-verbose/>|<backtrace>", _PLACE.sub("", error, count=1))[0]
     if "regex parse error" in text:  # which shows the whole pattern first
         text = text.rpartition("error: ")[2]
     return " ".join(text.replace("NoExtensionBias", "no token can match it").split())[:_LONGEST_CAUSE]
