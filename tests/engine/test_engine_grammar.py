@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import sys
 import threading
 from functools import cache
 from unittest import mock
@@ -188,7 +189,7 @@ def test_a_bias_against_every_allowed_token_ends_only_its_own_request(engine):
 def test_requests_run_while_the_core_compiles_anothers_grammar(engine, monkeypatch):
     """As in a process of its own, the core has a copy of the compiler, which has yet to see the grammar."""
     compiler, go, compile = pickle.loads(pickle.dumps(engine._inputs.grammars)), threading.Event(), grammar._compile
-    monkeypatch.setattr(engine._client.core.matchers, "compiler", compiler)
+    monkeypatch.setattr(engine._client.core.matchers, "start", compiler.start)
     wanted = engine.submit([5], 4, regex="7").result(PATIENCE)
     engine._inputs.grammars.compile("regex", Regex("regex", "slow"))
     monkeypatch.setattr(grammar, "_compile", lambda *arguments: go.wait(PATIENCE) and compile(*arguments))
@@ -202,12 +203,18 @@ def test_requests_run_while_the_core_compiles_anothers_grammar(engine, monkeypat
 
 
 def test_a_core_that_cannot_compile_ends_only_that_request(engine, monkeypatch):
-    monkeypatch.setattr(engine._client.core.matchers, "compiler", GrammarCompiler("there is none", 0, ()))
+    monkeypatch.setattr(engine._client.core.matchers, "start", mock.Mock(side_effect=RuntimeError("no thread")))
     with engine.paused():
         bad, plain = engine.submit([5], 4, regex="7"), engine.submit([5], 4, ignore_eos=True)
-    with pytest.raises(RuntimeError, match="the grammar of prompt failed"):
+    with pytest.raises(RuntimeError, match=r"the grammar of prompt failed.*no thread"):
         bad.result(PATIENCE)
     assert plain.result(PATIENCE).finish_reason == "length"
+
+
+def test_plain_requests_need_no_llguidance(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with engine_for(model := tiny(), tokenizer=byte_level()) as engine:
+        assert ids(engine.generate([[5]], 3, ignore_eos=True)) == [stock_tokens(model, [5], 3)]
 
 
 def nested(depth):

@@ -85,7 +85,7 @@ class Engine:
             )
             watch = ModelWatch(source.module) if source.module and not quantize else None
             core = make_core(model, sizes, watch, tp)
-            core.matchers.compiler = self._inputs.grammars
+            core.matchers.start = self._inputs.grammars.start
         self._model: Any = model
         self._drive(core, source.name or source.config.model_type, watch, tp)
 

@@ -1,6 +1,7 @@
 """The engine's core. It knows token ids and messages, and nothing of text, threads, clocks or callers.
 
-The same inboxes always give the same outputs, which is how the ranks of a sharded engine stay in step.
+The same inboxes always give the same outputs, which is how the ranks of a sharded engine stay in step. The one
+exception is the step at which a grammar has compiled, on which the ranks agree.
 """
 
 from collections.abc import Iterable

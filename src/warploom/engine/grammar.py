@@ -10,7 +10,7 @@ from decimal import Decimal
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
+from warploom.engine.matching import PLACE, Compiled, cause
 
 MOST_CHARACTERS = 100_000  # of a schema, as compact JSON
 MOST_KEYS, MOST_PATTERN = 1000, 2000  # of one object in it, and characters of a regex: compiling either is quadratic
@@ -23,8 +23,6 @@ _ITEMS_PER_KEY = 8  # room in the parser for each optional property that may com
 _CACHED = 16  # grammars
 _STACK_BYTES = 1 << 29  # llguidance follows $refs by recursion, and an overflow would end the process
 _STACK_LOCK = threading.Lock()  # the size of new threads' stacks is one setting for the whole process
-_PLACE = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
-_LONGEST_CAUSE = 300
 
 
 class Json(NamedTuple):
@@ -150,7 +148,7 @@ class _Lark:
                 if first in self.special:  # spelled in ordinary tokens, it would end the text for a parser alone
                     before = self._rule(f"{text} & ~({text} {spelling} {text})", "TEXT")
                     return f"{before}? {self._expression(marker)}"
-                return f"{self._rule(f'{text} {spelling}', attributes='[lazy]')} {self._expression(rest)}"
+                return f"{self._rule(f'{text} {spelling}', attributes='[lazy]')} {self._expression([*rest])}"
             case OneOf(parts):
                 return f"({' | '.join(map(self._expression, parts))})"
             case Repeat(repeated):
@@ -159,19 +157,6 @@ class _Lark:
                 return " ".join(map(self._literal, self._pieces(part))) or '""'
             case _:
                 return " ".join(map(self._expression, part)) or '""'
-
-
-class Compiled(NamedTuple):
-    matcher: Any  # llguidance's, at the start of an answer, for requests to copy
-    mask: np.ndarray  # of the first token
-
-
-def cause(error: str) -> str:
-    """Of one of llguidance's errors, without the listing of the grammar or of its own state."""
-    text = re.split(r"\n +\d+ \| |<non-verbose/>|<backtrace>", _PLACE.sub("", error, count=1))[0]
-    if "regex parse error" in text:  # which shows the whole pattern first
-        text = text.rpartition("error: ")[2]
-    return " ".join(text.replace("NoExtensionBias", "no token can match it").split())[:_LONGEST_CAUSE]
 
 
 def _compile(tokenizer: Any, grammar: str) -> Compiled:
@@ -226,9 +211,12 @@ class GrammarCompiler:
         return {added[token].content: token for token in added if self._tokenizer.is_special_token(token)}
 
     @cached_property
-    def start(self) -> Callable[[str], Future[Compiled]]:
-        """Compiles a grammar on a thread of its own, without the GIL, unless it is among the last few."""
+    def _recent(self) -> Callable[[str], Future[Compiled]]:
         return lru_cache(_CACHED)(partial(_start_compiling, self._tokenizer))
+
+    def start(self, grammar: str) -> Future[Compiled]:
+        """Compile it on a thread of its own, without the GIL, unless it is among the last few."""
+        return self._recent(grammar)
 
     def prepare(self) -> str | None:
         """Index the vocabulary, which happens once and holds the GIL. Returns why it cannot be done, if so."""
@@ -240,6 +228,6 @@ class GrammarCompiler:
             raise ValueError(f"{name} needs a tokenizer to match tokens with, but {why}")
         lark = _Lark(part, self._special)
         if error := self.start(grammar := "\n".join(lark.lines)).result().matcher.get_error():
-            place = _PLACE.match(error)
+            place = PLACE.match(error)
             raise ValueError(f"{lark.names.get(int(place[1]), name) if place else name} is refused: {cause(error)}")
         return grammar

@@ -1,18 +1,33 @@
 """Keeping each constrained sequence to its grammar, in the core."""
 
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from warploom.engine.grammar import Compiled, GrammarCompiler, cause
 from warploom.engine.sequence import Sequence
 
 _MOST_THREADS = 8
 _IDLE_SECONDS = 0.005  # that a core with nothing to run waits for a grammar, before it reads its inbox again
+PLACE = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")  # in the grammar, of an error
+_LONGEST_CAUSE = 300
+
+
+class Compiled(NamedTuple):
+    matcher: Any  # llguidance's, at the start of an answer, for requests to copy
+    mask: np.ndarray  # of the first token
+
+
+def cause(error: str) -> str:
+    """Of one of llguidance's errors, without the listing of the grammar or of its own state."""
+    text = re.split(r"\n +\d+ \| |<non-verbose/>|<backtrace>", PLACE.sub("", error, count=1))[0]
+    if "regex parse error" in text:  # which shows the whole pattern first
+        text = text.rpartition("error: ")[2]
+    return " ".join(text.replace("NoExtensionBias", "no token can match it").split())[:_LONGEST_CAUSE]
 
 
 class _Matcher:
@@ -34,14 +49,14 @@ class Matchers:
     """A matcher follows the tokens that the host has accepted, so preemption and retries leave it as it is."""
 
     def __init__(self) -> None:
-        self.compiler = GrammarCompiler("the engine's core was given none", 0, ())
+        self.start: Callable[[str], Future[Compiled]]  # compiles a grammar; whoever has the tokenizer sets it
         self.gather: Callable[[Any], list[Any]] = lambda own: [own]  # from every rank
         self.compiling: dict[Sequence, Future[Compiled]] = {}
         self.matching: dict[Sequence, _Matcher] = {}
 
     def add(self, sequence: Sequence, grammar: str) -> None:
         try:
-            self.compiling[sequence] = self.compiler.start(grammar)
+            self.compiling[sequence] = self.start(grammar)
         except Exception as error:  # such as having no thread to spare
             self.compiling[sequence] = Future()
             self.compiling[sequence].set_exception(error)

@@ -80,7 +80,7 @@ class Worker:
             parts = _Parts(model, group=group, **options)
             gc.freeze()  # or a full collection would walk all of PyTorch and Transformers between two steps
             self._tell(parts.ready)
-            parts.core.matchers.compiler.prepare()  # while the server does likewise
+            parts._inputs.grammars.prepare()  # while the server does likewise
             self._step(parts.core, parts.tp)
         except BaseException as error:
             self.error = _portable(error)
