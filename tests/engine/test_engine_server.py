@@ -31,6 +31,7 @@ from engine_helpers import (
     pages_held,
     tiny,
 )
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from warploom import cli
 from warploom.engine.text import Codec
@@ -51,15 +52,18 @@ def chatting():
 
 
 @contextlib.contextmanager
-def serving(model, **settings):
-    with engine_for(model, tokenizer=chatting()) as engine, listen("127.0.0.1", 0) as listener:
+def serving(model, tokenizer=None, **settings):
+    with engine_for(model, tokenizer=tokenizer or chatting()) as engine, listen("127.0.0.1", 0) as listener:
         server, address = Server(engine, Settings("tiny", KEY, **settings)), url(listener)
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
         headers = {"Authorization": f"Bearer {KEY}"}
-        with httpx.Client(base_url=address, headers=headers, timeout=PATIENCE, trust_env=False, verify=False) as http:
+        http = httpx.Client(base_url=address, headers=headers, timeout=PATIENCE, trust_env=False, verify=False)
+        try:
             yield SimpleNamespace(model=model, engine=engine, http=http, thread=thread, address=address)
-        server.should_exit = True
-        thread.join(PATIENCE)
+        finally:
+            http.close()
+            server.should_exit = True
+            thread.join(PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -184,12 +188,45 @@ def test_openais_client_reads_a_chat_with_logprobs_under_a_schema(served):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, "strict": True}}
     ask = {"model": "tiny", "messages": HELLO, "response_format": form, "logprobs": True, "top_logprobs": 3}
     (whole,) = client.chat.completions.create(**ask).choices
-    with client.chat.completions.stream(**ask) as stream:
-        (joined,) = stream.get_final_completion().choices
-    for choice in whole, joined:
+    with client.chat.completions.stream(**ask, n=2) as stream:
+        first, second = stream.get_final_completion().choices
+    for choice in whole, first, second:
         assert json.loads(choice.message.content) == {"a": "日"} and choice.finish_reason == "stop"
         assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode() == choice.message.content
         assert {len(each.top_logprobs) for each in choice.logprobs.content} == {3}
+
+
+@pytest.mark.parametrize("arguments", [{}, {"days": [1, 2]}])
+def test_reasoning_and_a_call_are_the_same_streamed_and_can_be_replayed(arguments):
+    tokenizer = chatting()
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.chat_template = (
+        "{{ tools[0].function.name }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        '<tool_call>"arguments": {{ c.function.arguments | tojson }}</tool_call>{% endfor %}{% endfor %}<think>'
+    )
+    properties = {name: {"const": value} for name, value in arguments.items()}
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    # It thinks "b" until the penalty makes it stop.
+    bias = dict(zip(tokenizer.convert_tokens_to_ids(["b", "</think>"]), (100, 80), strict=True))
+    ask = {"model": "tiny", "messages": HELLO, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    ask |= {"logit_bias": bias, "frequency_penalty": 2}
+    with serving(tiny(), tokenizer) as served:
+        completions = openai.OpenAI(base_url=f"{served.address}/v1", api_key=KEY).chat.completions
+        (whole,) = completions.create(**ask).choices
+        state = ChatCompletionStreamState()
+        for chunk in completions.create(**ask, stream=True):
+            state.handle_chunk(chunk)
+        for choice in whole, *state.get_final_completion().choices:
+            message, (call,) = choice.message, choice.message.tool_calls
+            assert choice.finish_reason == "tool_calls" and not message.content
+            assert (
+                set(message.reasoning_content) == {"b"} and message.reasoning_content == whole.message.reasoning_content
+            )
+            assert (call.function.name, json.loads(call.function.arguments)) == ("f", arguments)
+            turns = [*HELLO, message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "a"}]
+            tokens = post(served, "/tokenize", messages=turns, tools=tools)["tokens"]
+            assert f'"arguments": {json.dumps(arguments)}<' in tokenizer.decode(tokens)
 
 
 def test_the_readmes_call_works(served, capsys):

@@ -24,7 +24,16 @@ class ChatChoice:
 
     def __init__(self, codec: Codec, index: int, streamed: bool) -> None:
         self.codec, self.index, self.streamed = codec, index, streamed
-        self.begun, self.calls = False, 0
+        self.calls = 0
+
+    def opening(self) -> Object:
+        """A stream's first delta. OpenAI's client would count twice any logprobs that came with it."""
+        return {
+            "index": self.index,
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
 
     def _token(self, token: int, logprob: float) -> Object:
         spelling = self.codec.token_bytes(token)
@@ -36,8 +45,7 @@ class ChatChoice:
 
     def render(self, result: Result) -> Object | None:
         """None for a piece with nothing to tell."""
-        message: Object = {} if self.begun else {"role": "assistant", "content": None if result.tool_calls else ""}
-        self.begun = True
+        message: Object = {} if self.streamed else {"role": "assistant", "content": None if result.tool_calls else ""}
         if result.text:
             message["content"] = result.text
         if result.reasoning:

@@ -126,11 +126,12 @@ class Reply(Response):
     async def _events(self) -> AsyncGenerator[bytes, None]:
         options = self.body.stream_options
         head = self.head | {"usage": None} if options.include_usage else self.head
+        unopened = {choice.index: choice.opening() for choice in self.choices if isinstance(choice, ChatChoice)}
 
-        def chunk(index: int, piece: Result) -> bytes | None:
-            choice = self._render(index, piece)
+        def chunk(index: int, piece: Result) -> bytes:
+            choices = filter(None, (unopened.pop(index, None), self._render(index, piece)))
             usage = {"usage": self._usage(final=False)} if options.continuous_usage_stats else {}
-            return _event({**head, "choices": [choice], **usage}) if choice else None
+            return b"".join(_event({**head, "choices": [choice], **usage}) for choice in choices)
 
         async with contextlib.aclosing(merged(self.requests)) as pieces:
             async for index, piece in pieces:
