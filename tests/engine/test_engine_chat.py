@@ -156,6 +156,13 @@ def test_what_a_message_or_a_tool_spells_stays_text(make):
     assert own.chat.codec.spell(tokens).count(text) == 5
 
 
+def test_an_added_word_that_the_template_has_is_no_control_token():
+    (tokenizer := tokenizer_of("plain")).add_tokens(["assistant"])
+    own = Scripted(tokenizer)
+    wanted = own.tokens("<s><|turn|>assistant:a<|turn|>assistant")
+    assert own.chat.encode("messages", [{"role": "assistant", "content": "a"}]) == wanted
+
+
 def test_messages_as_clients_send_them_reach_the_template_as_it_expects():
     own, parts = scripted("qwen"), [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     call = {"id": "x", "type": "function", "function": {"name": "f", "arguments": '{"s": "é"}'}}

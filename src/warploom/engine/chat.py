@@ -57,7 +57,7 @@ class Chat:
         self.thinking = next(
             (pair for pair in THINKING if any(each in signs or each in self.controls for each in pair)), None
         )
-        # Those that the parser looks for, and so must see though they are special.
+        # The parser must see every token that the format's patterns name, though it is special.
         known = "".join(self.thinking or ()) + (repr(self.calls).replace("\\", "") if self.calls else "")
         markers = [spelling for spelling in spellings if spelling in known]
         self.stand_ins = {marker: chr(_FIRST_STAND_IN + at) for at, marker in enumerate(markers)}
@@ -132,7 +132,7 @@ class Chat:
         parallel = parallel_tool_calls and not isinstance(tool_choice, Mapping)
         schema = constraint(json_schema, regex)
         answer = self._answer(schema, allowed, required, parallel)
-        subject = "tools" if required or schema is None else "regex" if json_schema is None else "json_schema"
+        subject = "tools" if required or schema is None else schema.name
         fields = response_fields(self.calls, self.thinking, bool(allowed), self.stand_ins)
 
         @cache

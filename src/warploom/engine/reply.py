@@ -50,7 +50,7 @@ def _json_calls(form: CallFormat, text: str) -> Iterator[tuple[str, Any]]:
         else:
             for call in value if isinstance(value, list) else [value]:
                 # A name beside other keys is data, such as an answer to a schema, and no call.
-                bare = {} if set(call) == {"name"} else None
+                bare: Any = {} if set(call) == {"name"} else None
                 arguments = call["arguments"] if "arguments" in call else call.get("parameters", bare)
                 yield call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments
 

@@ -15,6 +15,7 @@ _UNFINISHED_BYTES = 3  # the most that an unfinished character has, each of whic
 _CONTEXT = 2 * _UNFINISHED_BYTES + 2  # characters, enough though both ends cut one and a first space is dropped
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _BYTE_LEVEL = {character: byte for byte, character in bytes_to_unicode().items()}
+_MARKER = re.compile(r"[^\w\s]")  # how one begins, unlike an added word or run of spaces
 _HARMONY_ENDS = {"<|return|>", "<|call|>"}  # end gpt-oss's turn, though its first checkpoints list only the one
 
 
@@ -128,7 +129,8 @@ class Codec:
     def control_tokens(self) -> dict[str, int]:
         """The special tokens, and the other added ones that the chat template writes, such as <think>."""
         added, template = self._tokenizer.get_added_vocab() if self.template else {}, self.template
-        return {name: token for name, token in added.items() if name.strip() and name in template} | self._special_names
+        markers = {name: token for name, token in added.items() if _MARKER.match(name) and name in template}
+        return markers | self._special_names
 
     def marking(self, marks: dict[int, str]) -> "Codec":
         """A codec in whose text these tokens, special or not, are these characters."""

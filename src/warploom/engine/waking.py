@@ -25,7 +25,8 @@ def _set_soon(loop: asyncio.AbstractEventLoop, events: Iterable[asyncio.Event]) 
 @contextlib.contextmanager
 def waking_once() -> Iterator[None]:
     """Each loop hears at the end of all that is set inside: a wake-up is a system call, which gives up the GIL."""
-    _held.events = events = {}
+    events: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
+    _held.events = events
     try:
         yield
     finally:
