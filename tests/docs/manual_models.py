@@ -12,7 +12,8 @@ def save_models(folder):
     letters = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({letter: at for at, letter in enumerate(letters)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<s>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     shape = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 512}
     shape |= {"num_hidden_layers": 1, "num_attention_heads": 4}
     heads = {"num_key_value_heads": 2, "head_dim": 64, "eos_token_id": None}
