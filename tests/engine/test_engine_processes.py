@@ -24,7 +24,9 @@ OPTIONS = {"max_batch": 2, "dtype": "float32"}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     tiny(max_position_embeddings=CONTEXT).save_pretrained(path := tmp_path_factory.mktemp("model"))
-    byte_level().save_pretrained(path)
+    tokenizer = byte_level()
+    tokenizer.chat_template = "{{ messages[0].content }}:"
+    tokenizer.save_pretrained(path)
     return str(path)
 
 
@@ -54,8 +56,12 @@ def running(folder, ranks):
             assert os.getpgid(process.pid) != os.getpgrp()
             process.terminate()
             process.send_signal(signal.SIGINT)
-        for options in {}, {"temperature": 1.0, "seed": 5}, {"regex": "[a-f]{6}"}:
+        for options in {}, {"temperature": 1.0, "seed": 5, "n": 2}, {"regex": "[a-c]{3}!!!", "stop": "!"}:
             assert engine.generate(PROMPTS, 8, **options) == plain.generate(PROMPTS, 8, **options)
+        messages = [{"role": "user", "content": "Hello"}]
+        ours, theirs = (each.chat([messages], max_new_tokens=4, logprobs=2)[0] for each in (engine, plain))
+        assert ours.text == theirs.text and len(ours.logprobs) == 4
+        assert [list(each.top) for each in ours.logprobs] == [list(each.top) for each in theirs.logprobs]
         yield engine, family, [engine.submit(PROMPTS[1], **ENDLESS) for _ in range(3)]
     until(lambda: all(map(gone, family)))
 
