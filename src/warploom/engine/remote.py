@@ -4,6 +4,7 @@ Text stays on this side, which never touches CUDA. See worker.py for the other.
 """
 
 import contextlib
+import logging
 import subprocess
 import threading
 from concurrent.futures import Future
@@ -89,6 +90,8 @@ class ProcessClient(BaseClient):
 
     def _end_all(self, error: BaseException) -> None:
         cause = None if self.cores.closed else error
+        for trace in getattr(cause, "__notes__", ()):  # of a step that raised
+            logging.getLogger(__name__).error(trace)
         with self.lock:  # so that `failure` is set before any call is refused
             self.closed = f"the engine has failed: {error}" if cause else CLOSED
             if cause:
