@@ -132,8 +132,8 @@ class Worker:
     def _await_end(self) -> Exception | None:
         """Every rank gets the same answer at once: the error of the first that has one, or None if the server went."""
         while True:
-            news = [(self._closed(), self.error)]
-            closed, errors = zip(*(self.heartbeat.exchange(*news) if self.heartbeat else news), strict=True)
+            news = self._closed(), self.error
+            closed, errors = zip(*(self.heartbeat.exchange(news) if self.heartbeat else [news]), strict=True)
             if any(closed) or any(errors):
                 return None if any(closed) else next(filter(None, errors))
 
