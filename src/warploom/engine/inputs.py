@@ -30,8 +30,9 @@ def _number(name: str, value: Any, allows: Callable[[Any], bool], allowed: str, 
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not allows(value):
         raise ValueError(f"{name} is {value}, but must be {allowed}")
-    huge = -_HUGE if value < 0 else _HUGE
-    return float(value) if abs(value) < _HUGE else huge  # a whole number may be too large for a float
+    if value < -_HUGE:  # a whole number may be too large for a float
+        return -_HUGE
+    return float(value) if value < _HUGE else _HUGE
 
 
 def _offset(name: str, value: Any) -> float:
