@@ -142,11 +142,15 @@ def test_without_usage_events_are_counted_and_the_report_says_so(server, bench):
     assert "12 out" in report and "4 answers came with no usage" in report
 
 
-def test_a_share_of_the_requests_disconnects(bench):
+def test_a_share_of_the_requests_disconnects(server, bench):
+    """Only the warm-up is answered, so the others are either dropped or time out."""
+    over = threading.Event()
+    server.script = lambda number: (200, WHOLE) if number == 1 or over.wait(60) else None
     random.seed(0)
-    found = bench("--requests", "100", "--output-tokens", "3", "--disconnect", "0.3", "--json")
-    assert 15 < found["disconnected"] < 45 and found["completed"] == 100 - found["disconnected"]
-    assert "0 requests completed, 4 disconnected" in bench("--output-tokens", "3", "--disconnect", "1")
+    found = bench("--streams", "100", "--requests", "100", "--disconnect", "0.3", "--timeout", "2", "--json", code=1)
+    over.set()
+    assert 15 < found["disconnected"] < 45
+    assert found["errors"] == {"no whole answer in 2 s": 100 - found["disconnected"]}
 
 
 @pytest.mark.parametrize(

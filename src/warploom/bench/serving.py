@@ -93,21 +93,19 @@ def _why(error: Exception, load: Load) -> str:
     return one_line(error) if isinstance(error, BadReply | OSError) else f"a broken reply: {one_line(error)}"
 
 
-async def _ask(address: Address, load: Load) -> Answer:
+async def _ask(address: Address, load: Load, leave_after: float | None = None) -> Answer:
     answer, route = Answer(), "chat/completions" if load.chat else "completions"
-    leave_after = random.randrange(load.output_tokens) if random.random() < load.disconnect else None
+    patience = asyncio.timeout(None)
     try:
-        async with asyncio.timeout(load.timeout), address.request(route, load.fields()) as exchange:
+        async with asyncio.timeout(load.timeout), address.request(route, load.fields()) as exchange, patience:
             sent = time.perf_counter()
-            if leave_after == 0:
-                return Answer(dropped=True)
+            if leave_after is not None:
+                patience.reschedule(asyncio.get_running_loop().time() + leave_after)
             async for event in exchange.events():
                 answer.take(event, time.perf_counter() - sent)
-                if len(answer.arrivals) == leave_after and not answer.seconds:
-                    return Answer(dropped=True)
         return answer if answer.seconds else Answer(error="the stream ended with no finish_reason")
     except _FAILURES as error:
-        return Answer(error=_why(error, load))
+        return Answer(dropped=True) if patience.expired() else Answer(error=_why(error, load))
 
 
 async def _first_model(address: Address, load: Load) -> str:
@@ -153,18 +151,25 @@ def summarise(answers: Sequence[Answer], seconds: float) -> dict[str, Any]:
 
 async def _measure(address: Address, load: Load) -> dict[str, Any]:
     load = replace(load, model=load.model or await _first_model(address, load))
-    if error := (await _ask(address, replace(load, disconnect=0))).error:
-        raise Refusal(f"the warm-up request failed: {error}")
+    latest = await _ask(address, load)
+    if latest.error:
+        raise Refusal(f"the warm-up request failed: {latest.error}")
+    answers: list[Answer] = []
 
-    async def stream(turns: Iterator[int]) -> list[Answer]:
-        return [await _ask(address, load) for _ in turns]
+    async def stream(turns: Iterator[int]) -> None:
+        nonlocal latest
+        for _ in turns:
+            # At a time and not at a token, so that some leave while they wait in the queue, or are being prefilled.
+            leave_after = random.uniform(0, latest.seconds) if random.random() < load.disconnect else None
+            answers.append(answer := await _ask(address, load, leave_after))
+            if answer.seconds and leave_after is None:
+                latest = answer
 
     turns, streams = iter(range(load.requests)), min(load.streams, load.requests)
     start, busy_before = time.perf_counter(), time.thread_time()
-    answers = await asyncio.gather(*(stream(turns) for _ in range(streams)))
+    await asyncio.gather(*(stream(turns) for _ in range(streams)))
     seconds, busy = time.perf_counter() - start, time.thread_time() - busy_before
-    summary = summarise([answer for each in answers for answer in each], seconds)
-    return {"model": load.model, "streams": streams, **summary, "client_busy": busy / seconds}
+    return {"model": load.model, "streams": streams, **summarise(answers, seconds), "client_busy": busy / seconds}
 
 
 def measure(url: str, load: Load, api_key: str | None = None) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schema", type=_json_object, metavar="JSON", help="a JSON schema for every answer, or its file")
     add("--logprobs", **count, help="ask for this many top logprobs with every token")
     add("--extra", type=_json_object, metavar="JSON", help="more fields for every request; null removes one")
-    add("--disconnect", type=float, metavar="SHARE", help="of the requests, to drop at a random token (default: 0)")
+    add("--disconnect", type=float, metavar="SHARE", help="of the requests, to drop at a random time (default: 0)")
     add("--timeout", type=options.positive, metavar="SECONDS", help=f"for each request (default: {Load.timeout})")
 
 
