@@ -293,7 +293,8 @@ def test_every_other_refusal_has_openais_shape(served):
     assert error_of(http.post(TEXT, json=LONG | {"model": "other"}), 404)["code"] == "model_not_found"
     error_of(http.get("/v1/embeddings"), 404)
     error_of(http.get(TEXT), 405)
-    error_of(http.post("/tokenize", json={}), 400)
+    for body in {}, {"messages": HELLO, "add_special_tokens": True}, {"prompt": "a", "reasoning_effort": "low"}:
+        error_of(http.post("/tokenize", json=body), 400)
     error_of(http.post("/detokenize", json={"tokens": [2**70]}), 400)
     for content in b" " * 100_001, iter([b" " * 60_000] * 2):  # with a length, and chunked
         assert "100000 bytes" in error_of(http.post(TEXT, content=content, headers=as_json), 413)["message"]

@@ -21,9 +21,11 @@ _STREAMS: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 def _tokenize(service: Service, body: Tokenize) -> Response:
     if (body.prompt is None) == (not body.messages):
         raise ApiError(400, "give either prompt or messages")
+    if body.add_special_tokens if body.messages else any(body.template().values()):
+        raise ApiError(400, "add_special_tokens is for a prompt, and tools and the template's options are for messages")
     if body.prompt is None:
         tokens = service.engine._chat.encode("messages", body.turns(), **body.template())
-    elif body.add_special_tokens:
+    elif body.add_special_tokens is not False:
         tokens = service.codec.encode("prompt", body.prompt, service.context)
     else:
         tokens = service.codec.encode_pieces("prompt", [body.prompt], service.context)

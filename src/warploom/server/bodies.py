@@ -86,10 +86,11 @@ class Generation(Addressed):
     def options(self) -> Object:
         """Only those that are given, so that the others come from the model's generation_config."""
         options = {name: getattr(self, name) for name in (*_SAME_NAMES, "top_p", "stop", "regex", "ignore_eos")}
+        bias = {int(token): value for token, value in (self.logit_bias or {}).items()}
         options |= {
-            "n": self.n if self.n > 1 else None,
+            "n": self.n,
             "seed": self.seed and self.seed % SEEDS,
-            "logit_bias": self.logit_bias and {int(token): bias for token, bias in self.logit_bias.items()},
+            "logit_bias": None if self.logit_bias is None else bias,
             "json_schema": self.response_format and self.response_format.enforced(),
         }
         options = {name: value for name, value in options.items() if value is not None}
@@ -184,7 +185,7 @@ class Tokenize(Conversation):
 
     messages: Items[Message] = []
     prompt: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # by default for a prompt; a template writes its own
 
 
 class Detokenize(Addressed):

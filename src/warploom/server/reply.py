@@ -6,6 +6,7 @@ import dataclasses
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -38,13 +39,13 @@ class Reply(Response):
 
     def __init__(self, service: Service, body: Chat | Completion) -> None:
         super().__init__()
-        self.service, self.body, self.arrived = service, body, time.perf_counter()
+        self.service, self.asked, self.arrived = service, body, time.perf_counter()
         self.kind = ChatChoice if isinstance(body, Chat) else TextChoice
-        self.prompts = [body.messages] if isinstance(body, Chat) else body.prompts
+        self.prompts: list[Any] = [body.messages] if isinstance(body, Chat) else body.prompts
         self.requests: list[Request] = []
         self.choices: list[Choice] = []
         self.prompt_tokens = self.completion_tokens = 0  # a prompt counts once, however many choices it has
-        self.error: str | None = "500"  # until we know better
+        self.error: str | None = None  # for the metrics
         self.head = {
             "id": f"{self.kind.prefix}-{uuid.uuid4().hex}",
             "object": self.kind.chunk if body.stream else self.kind.whole,
@@ -55,21 +56,23 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, name = self.service, self.service.settings.name
         try:
-            service.check_model(self.body.model)
-            with service.holding(len(self.prompts) * self.body.n):
+            service.check_model(self.asked.model)
+            with service.holding(len(self.prompts) * self.asked.n):
                 await service.call(self._start)
-                answer = asyncio.create_task(
-                    self._stream(send) if self.body.stream else self._whole(scope, receive, send)
-                )
+                answer = asyncio.create_task((self._stream if self.asked.stream else self._whole)(scope, receive, send))
                 watch = asyncio.create_task(_disconnect(receive))
                 try:
                     await asyncio.wait((answer, watch), return_when=asyncio.FIRST_COMPLETED)
-                    self.error = answer.result() if answer.done() else "disconnect"
+                    # uvloop raises it for a write to a connection that was reset a moment ago.
+                    if not answer.done() or isinstance(answer.exception(), RuntimeError):
+                        self.error = "disconnect"
+                    else:
+                        answer.result()
                 finally:
                     answer.cancel()
                     watch.cancel()
-        except ApiError as error:
-            self.error = str(error.status_code)
+        except BaseException as error:
+            self.error = str(error.status_code if isinstance(error, ApiError) else 500)
             raise
         finally:
             for request in self.requests:
@@ -79,7 +82,7 @@ class Reply(Response):
             metrics.count(name, input=self.prompt_tokens, cached=self._cached_tokens(), output=output)
 
     def _start(self) -> None:
-        body, engine, codec = self.body, self.service.engine, self.service.codec
+        body, engine, codec = self.asked, self.service.engine, self.service.codec
         if (entries := body.n * body.entries(self.service.context)) > MOST_ENTRIES:
             what = f"{entries} logprobs or echoed tokens, but the limit is {MOST_ENTRIES}"
             raise ApiError(400, f"the reply could hold {what}: lower max_tokens, n or the number of logprobs")
@@ -95,7 +98,7 @@ class Reply(Response):
         self.prompt_tokens = sum(len(request._state.add.prompt) for request in self.requests[:: body.n])
 
     def _cached_tokens(self) -> int:
-        return sum(request.cached_tokens for request in self.requests[:: self.body.n])
+        return sum(request.cached_tokens for request in self.requests[:: self.asked.n])
 
     def _usage(self, final: bool = True) -> Object:
         prompt, answer = self.prompt_tokens, self.completion_tokens
@@ -105,7 +108,7 @@ class Reply(Response):
     def _render(self, index: int, result: Result) -> Object | None:
         if result.finish_reason == "cancelled":  # and not by us, who would have stopped listening
             raise RuntimeError("the engine closed while it held this request")
-        if self.body.max_tokens == 0:  # the engine makes at least one
+        if self.asked.max_tokens == 0:  # the engine makes at least one
             reason = result.finish_reason and "length"
             result = dataclasses.replace(result, token_ids=[], text="", logprobs=[], finish_reason=reason)
         self.completion_tokens += len(result.token_ids)
@@ -124,7 +127,7 @@ class Reply(Response):
         await response(scope, receive, send)
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        options = self.body.stream_options
+        options = self.asked.stream_options
         head = self.head | {"usage": None} if options.include_usage else self.head
         unopened = {choice.index: choice.opening() for choice in self.choices if isinstance(choice, ChatChoice)}
 
@@ -133,24 +136,23 @@ class Reply(Response):
             usage = {"usage": self._usage(final=False)} if options.continuous_usage_stats else {}
             return b"".join(_event({**head, "choices": [choice], **usage}) for choice in choices)
 
-        async with contextlib.aclosing(merged(self.requests)) as pieces:
-            async for index, piece in pieces:
-                event = await asyncio.to_thread(chunk, index, piece) if piece.prompt_logprobs else chunk(index, piece)
-                if event:
-                    yield event
+        try:
+            async with contextlib.aclosing(merged(self.requests)) as pieces:
+                async for index, piece in pieces:
+                    long = piece.prompt_logprobs
+                    if event := await asyncio.to_thread(chunk, index, piece) if long else chunk(index, piece):
+                        yield event
+        except RuntimeError as error:  # the status has gone, so it can only be an event
+            failure = self.service.failure(error)
+            self.error = str(failure.status_code)
+            yield _event(failure.body)
+            return
         if options.include_usage:
             yield _event(head | {"choices": [], "usage": self._usage()})
 
-    async def _stream(self, send: Send) -> str | None:
-        """Returns the status of an error, which by now can only be an event."""
+    async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        last, status = b"", None
-        try:
-            async with contextlib.aclosing(self._events()) as events:
-                async for event in events:
-                    await send({"type": "http.response.body", "body": event, "more_body": True})
-        except RuntimeError as error:
-            failure = self.service.failure(error)
-            last, status = _event(failure.body), str(failure.status_code)
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
-        return status
+        async with contextlib.aclosing(self._events()) as events:
+            async for event in events:
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
