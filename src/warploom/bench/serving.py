@@ -41,7 +41,8 @@ class Load:
     def fields(self) -> dict[str, Any]:
         """Of one request. Its prompt is never seeded, or a second run would be served from the prefix cache."""
         prompt = random_prompt(self.prompt_tokens)
-        fields = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
+        fields: dict[str, Any] = {"model": self.model, "temperature": 0}
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
         if self.chat:
             fields |= {"messages": [{"role": "user", "content": prompt}], "max_completion_tokens": self.output_tokens}
             fields |= {} if self.logprobs is None else {"logprobs": True, "top_logprobs": self.logprobs}
@@ -127,7 +128,7 @@ def _milliseconds(seconds: Sequence[float]) -> dict[str, float] | None:
 def summarise(answers: Sequence[Answer], seconds: float) -> dict[str, Any]:
     """Rates and times are of the completed requests alone."""
     done = [answer for answer in answers if answer.seconds]
-    times = {
+    times: dict[str, list[float]] = {
         "first_token": [answer.arrivals[0] for answer in done],
         "inter_token": [gap for answer in done for gap in np.diff(answer.arrivals)],
         "per_token": [(each.seconds - each.arrivals[0]) / (each.tokens - 1) for each in done if each.tokens > 1],
