@@ -1,6 +1,7 @@
 """The server's life: its signals, and the end of its engine."""
 
 import gc
+import logging
 import signal
 import socket
 
@@ -43,6 +44,8 @@ class Server(uvicorn.Server):
         metrics.set_meter_provider(MeterProvider([PrometheusMetricReader(scope_info_enabled=False)]))
         # uvicorn raises the signal again once it has drained, which by default would end us with the engine open.
         signal.signal(signal.SIGTERM, self.handle_exit)
+        # A stream may write several events before it hears that its client has left, and asyncio warns of each.
+        logging.getLogger("asyncio").addFilter(lambda record: record.msg != "socket.send() raised exception.")
         gc.freeze()  # or each full collection would stall every stream to walk PyTorch's and Transformers' modules
         self.run([listener])
         return self.engine._client.closed
