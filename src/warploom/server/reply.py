@@ -63,11 +63,10 @@ class Reply(Response):
                 watch = asyncio.create_task(_disconnect(receive))
                 try:
                     await asyncio.wait((answer, watch), return_when=asyncio.FIRST_COMPLETED)
-                    # uvloop raises it for a write to a connection that was reset a moment ago.
-                    if not answer.done() or isinstance(answer.exception(), RuntimeError):
-                        self.error = "disconnect"
-                    else:
+                    if answer.done():
                         answer.result()
+                    else:
+                        self.error = "disconnect"
                 finally:
                     answer.cancel()
                     watch.cancel()
