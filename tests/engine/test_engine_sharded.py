@@ -330,8 +330,8 @@ def _against_the_groups_own_sums(device):
 @pytest.mark.gpu
 def test_two_processes_on_the_kernels_against_nccl():
     served, _ = alike(run_ranks(_against_the_groups_own_sums, 2, "cuda", backend="nccl", env=nccl_on_one_gpu))
-    # Captured once each: three sizes of mixed step, of decoding step and of sampling, with two layers.
-    assert served == 3 * 4 + 3 * (4 + 1) + 3 * 1
+    # Captured once each: three sizes of mixed step, of decoding step and of sampling, with two layers; and one slab.
+    assert served == 3 * 4 + 3 * (4 + 1) + 3 * 1 + 1
 
 
 def _by_name(folder, whole_bytes):
