@@ -195,6 +195,9 @@ def test_messages_as_clients_send_them_reach_the_template_as_it_expects():
         ({"tool_choice": "required"}, "there are no tools"),
         ({"template_options": {"chat_template": "a"}}, "cannot set chat_template"),
         ({"template_options": {"bos_token": "a"}}, "cannot set bos_token"),
+        ({"template_options": {"reasoning_effort": "none"}}, "reasoning_effort is given, but"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, r"messages\[0\].function_call is not"),
+        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, r"messages\[0\].prefix is not"),
     ],
 )
 def test_bad_input_is_refused_by_name(options, words):

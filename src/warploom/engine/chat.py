@@ -75,6 +75,8 @@ class Chat:
             raise TypeError(f"template_options must be a mapping, not {type(options).__name__}")
         if taken := _NOT_OPTIONS.intersection(options):
             raise ValueError(f"template_options cannot set {min(taken)}")
+        if self.template and "reasoning_effort" in options and "reasoning_effort" not in self.template:
+            raise ValueError("reasoning_effort is given, but the model's chat template ignores it")
         if (tools or any("tool_calls" in each or each["role"] == "tool" for each in messages)) and not self._has_tools:
             subject = "tools are given" if tools else f"{name} holds tool calls or their results"
             raise ValueError(f"{subject}, but the model's chat template ignores tools")

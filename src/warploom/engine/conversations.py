@@ -11,6 +11,7 @@ from warploom.engine.inputs import listed
 from warploom.runtime.checks import choice
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
+_UNSUPPORTED = "audio", "function_call", "prefix", "refusal"  # in a message, whose template would drop them
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
@@ -64,6 +65,8 @@ def _call(name: str, value: Any) -> dict[str, Any]:
 
 def _message(name: str, value: Any, template: str) -> dict[str, Any]:
     message = _given(name, value)
+    if key := next(filter(message.get, _UNSUPPORTED), None):
+        raise ValueError(f"{name}.{key} is not supported")
     choice(f"{name}.role", role := _string(f"{name}.role", message.get("role")), _ROLES)
     if role == "developer" and not re.search("['\"]developer['\"]", template):
         message["role"] = "system"
