@@ -110,7 +110,7 @@ def arguments_of(problem: Problem, tiling: Tiling) -> Record:
         "segments": segments,
         **{f"operand{index}": record for index, record in enumerate(operand_views(problem, shape))},
         "numbers": [Number(slot) for slot in range(len(problem.program.numbers))],
-        "grid": _grid(tiling, grouped and not problem.batched),
+        "grid": _grid(tiling, problem.routed),
         "batches": divisor(problem.experts) if problem.batched else None,
         "row_count": None,
         "row_vectors": None,

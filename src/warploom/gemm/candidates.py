@@ -50,7 +50,7 @@ def variants(problem: Problem) -> list[Variant]:
     taller = small._replace(rows=shapes.TALLER_ROWS)
     if problem.channels:
         return _variants(problem, problem.a.convolution_shapes)
-    if tiles := (problem.b.expert_shapes if problem.schedule == "Grouped" else problem.b.shapes)(small):
+    if tiles := (problem.b.expert_shapes if problem.routed else problem.b.shapes)(small):
         crowded = not problem.tma_stores if problem.grouped else problem.parts == 2 and problem.has_inputs
         if crowded and problem.b.activations:
             tiles = tuple(shape for shape in tiles if shape.accumulators <= BESIDE_SCALES)
@@ -121,8 +121,7 @@ def _tilings(problem: Problem, variant: Variant, target: Target) -> Iterator[Til
         if high > (tile_rows if variant.b.multicasts else 1) or wide > tile_columns:
             continue
         unit_rows, unit_columns = ceil_div(tile_rows, high), ceil_div(tile_columns, wide)
-        routed = problem.grouped and not problem.batched
-        most_rows = most_row_tiles(problem.x.rows, problem.experts, shape.rows) if routed else unit_rows
+        most_rows = most_row_tiles(problem.x.rows, problem.experts, shape.rows) if problem.routed else unit_rows
         units = most_rows * unit_columns
         band = 1 if problem.grouped else min(unit_rows, BAND_ROWS // (shape.rows * high))
         for splits in SPLITS:

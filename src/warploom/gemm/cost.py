@@ -154,7 +154,7 @@ def predict(problem: Problem, tiling: Tiling, target: Target) -> float:
         loops, pauses = loop + later_tiles * max(loop, epilogue), 0.0
     else:
         loops, pauses = loop + later_tiles * loop, later_tiles * (epilogue + RESTART * (not problem.grouped))
-    unhidden = ROUTED_UNHIDDEN if shape.small_m and problem.schedule == "Grouped" else UNHIDDEN
+    unhidden = ROUTED_UNHIDDEN if shape.small_m and problem.routed else UNHIDDEN
     main = _slowest(loops, _memory(problem, tiling, target)) + unhidden * loop * (1 + later_tiles)
     return _overhead(tiling, target) + main + pauses + split + epilogue
 

@@ -87,6 +87,11 @@ class Problem:
         return len(self.weights[0].shape) == 3
 
     @property
+    def routed(self) -> bool:
+        """Whether only a table on the device says which rows each expert has."""
+        return self.grouped and not self.batched
+
+    @property
     def experts(self) -> int:
         return self.weights[0].shape[0] if self.grouped else 1
 
