@@ -3,6 +3,7 @@ import copy
 import dataclasses
 import random
 import threading
+import time
 from collections import deque
 from functools import cache
 
@@ -60,6 +61,13 @@ def cast(model, device, dtype):
     for weight in model.state_dict(keep_vars=True).values():
         weight.data = weight.data.to(dtype)
     return model
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def overflowing(device="cpu"):

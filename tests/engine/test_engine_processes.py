@@ -3,12 +3,11 @@
 import contextlib
 import os
 import signal
-import time
 
 import psutil
 import pytest
 import torch
-from engine_helpers import PATIENCE, tiny
+from engine_helpers import PATIENCE, tiny, until
 from engine_tokenizers import byte_level
 
 import warploom as wl
@@ -28,13 +27,6 @@ def folder(tmp_path_factory):
     tokenizer.chat_template = "{{ messages[0].content }}:"
     tokenizer.save_pretrained(path)
     return str(path)
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def gone(process):

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from importlib.resources import files
@@ -30,6 +29,7 @@ from engine_helpers import (
     overflowing,
     pages_held,
     tiny,
+    until,
 )
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
@@ -100,13 +100,6 @@ def error_of(response, status):
     error = response.json()["error"]
     assert set(error) == {"message", "type", "param", "code"}
     return error
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def test_a_batch_has_the_engines_answers_whole_and_streamed(served):
