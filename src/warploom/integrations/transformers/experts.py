@@ -52,10 +52,14 @@ def _is_gpt_oss(module: Any) -> bool:
     return (type(module).__module__, type(module).__name__) == _GPT_OSS
 
 
-def _options(module: Any) -> dict[str, Any] | None:
-    """For wl.moe, or None if it does not have the module's activation."""
+def _has_known_activation(module: Any) -> bool:
+    return _is_gpt_oss(module) or bool(_activation(module))
+
+
+def _options(module: Any) -> dict[str, Any]:
+    """For wl.moe."""
     if not _is_gpt_oss(module):
-        return {"activation": name} if (name := _activation(module)) else None
+        return {"activation": _activation(module)}
     biases = {"gate_up_bias": autocast(module.gate_up_proj_bias), "down_bias": autocast(module.down_proj_bias)}
     return {"alpha": module.alpha, "limit": module.limit, "up_offset": 1.0, "interleaved": True, **biases}
 
@@ -68,7 +72,7 @@ def _fallback_reason(module: Any, plain_gate: bool, x: Tensor, weights: Tensor) 
     for flag, usual, meaning in () if _is_gpt_oss(module) else _FLAGS:
         if getattr(module, flag, usual) != usual:
             return f"the model's experts {meaning}"
-    if not (plain_gate or _is_gpt_oss(module)) or "_apply_gate" in vars(module) or not _options(module):
+    if not (plain_gate or _is_gpt_oss(module)) or "_apply_gate" in vars(module) or not _has_known_activation(module):
         return "the model's experts have a gate or activation of their own"
     if module.training and _wants_gradients(module, x, weights):
         return "the model is training, and the kernels have no gradient"
@@ -91,7 +95,7 @@ def _on_kernels(module: Any, x: Tensor, gate_up: Weight, down: Weight, ids: Tens
     weights = weights if weights.dtype is x.dtype else weights.float()
     if _is_gpt_oss(module):
         gate_up, down = _transposed(gate_up), _transposed(down)
-    return moe(x, gate_up, down, ids, weights, **_options(module) or {})
+    return moe(x, gate_up, down, ids, weights, **_options(module))
 
 
 def _dense_fallback_reason(module: Any, x: Tensor, weights: Tensor) -> str | None:
@@ -123,7 +127,7 @@ def _experts_if_able(
 
 def _quantized_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     x, ids, weights = autocast(hidden_states), top_k_index, top_k_weights
-    if not _options(module):  # it has since been replaced, or given a hook
+    if not _has_known_activation(module):  # it has since been replaced, or given a hook
         x = count_fallback(x, "the model's experts have an activation of their own", "moe")
         return inspect.unwrap(type(module).forward)(module, x, ids, weights)
     return _on_kernels(module, x, module.gate_up_proj, module.down_proj, ids, weights).to(hidden_states.dtype)
