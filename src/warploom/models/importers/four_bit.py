@@ -61,5 +61,4 @@ class Int4(Layout):
         """As `wl.QuantizedWeight` takes them, but that a row's last word may not be full."""
         if data.dtype in WORDS and columns % IN_A_WORD:
             data = split_words(data)[..., :columns]
-        g_idx = g_idx if g_idx is None or g_idx.is_meta else g_idx.cpu()
         return unwrap(QuantizedWeight(data, scales, self.scheme, group=self.group, zeros=zeros, g_idx=g_idx))
