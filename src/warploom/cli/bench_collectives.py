@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _request(arguments: argparse.Namespace) -> Request:
-    given = {name: value for name in (*OPTIONS, "dtype") if (value := getattr(arguments, name)) is not None}
+    given = options.given(arguments, (*OPTIONS, "dtype"))
     # A bound that is not given makes way for the one that is.
     given.setdefault("min_bytes", min(Request.min_bytes, given.get("max_bytes", Request.max_bytes)))
     given.setdefault("max_bytes", max(Request.max_bytes, given["min_bytes"]))

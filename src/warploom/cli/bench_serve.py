@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         raise Refusal("name the server with --url, such as --url http://127.0.0.1:8000")
     if arguments.dtype:
         raise Refusal("--dtype is the server's to choose, and does not apply to serve")
-    given = {name: value for name in _LOAD if (value := getattr(arguments, name)) is not None}
+    given = options.given(arguments, _LOAD)
     given.setdefault("requests", _REQUESTS_A_STREAM * given.get("streams", Load.streams))
     load = Load(**given)
     if not 0 <= load.disconnect <= 1:

@@ -52,7 +52,7 @@ def _prompts(arguments: argparse.Namespace) -> list[Prompt]:
         prompts = [Prompt(f"prompt {number}", text) for number, text in enumerate(arguments.prompt or [EXAMPLE], 1)]
     if empty := [prompt.place for prompt in prompts if not prompt.text.strip()]:
         raise Refusal(f"{empty[0]} is empty")
-    shared = {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
+    shared = options.given(arguments, OPTIONS)
     for name in (name.replace("-", "_") for name in arguments.without):
         if shared.setdefault(name, None) is not None:
             raise Refusal(f"{name} has a value, but is also named by --without")

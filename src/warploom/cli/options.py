@@ -5,6 +5,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from warploom.bench import Refusal, one_line
 from warploom.formats.schemes import SCHEMES
@@ -79,6 +80,10 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-batch", type=positive, default=64, metavar="N", help="default: 64")
     parser.add_argument("--kv-cache-bytes", type=size, metavar="SIZE", help="default: as in wl.Engine")
     parser.add_argument("--host-cache-bytes", type=size, default=0, metavar="SIZE", help="default: none")
+
+
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 @contextlib.contextmanager

@@ -39,10 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-body-bytes", type=options.size, metavar="SIZE", help="a larger body gets 413 (default: 8 MiB)")
 
 
-def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict:
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
-
-
 def _api_key(given: str | None) -> str | None:
     key = os.environ.get(KEY_VARIABLE) if given is None else given
     if key is not None and not re.fullmatch("[!-~]+", key := key.strip()):  # an empty one must not open the server
@@ -62,7 +58,7 @@ def _serve(arguments: argparse.Namespace, key: str | None, listener: socket.sock
         engine = ProcessEngine(cores)
     with engine:
         with options.refusing_request():
-            server = Server(engine, Settings(name, key, without=without, **_given(arguments, _LIMITS)))
+            server = Server(engine, Settings(name, key, without=without, **options.given(arguments, _LIMITS)))
         progress(f"Serving {name} at {url(listener)}/v1")
         if failure := server.serve_process(listener):
             progress(f"warploom serve: {failure}")
@@ -71,7 +67,7 @@ def _serve(arguments: argparse.Namespace, key: str | None, listener: socket.sock
 
 @refusing(ValueError)  # how the engine refuses
 def run(arguments: argparse.Namespace) -> Outcome:
-    model, engine_options = os.path.expanduser(arguments.model), _given(arguments, _ENGINE_OPTIONS)
+    model, engine_options = os.path.expanduser(arguments.model), options.given(arguments, _ENGINE_OPTIONS)
     if is_follower():
         from warploom.engine.worker import follow
 
