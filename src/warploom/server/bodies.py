@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from warploom.engine.inputs import SEEDS
+from warploom.ops.sample.choice import MOST_TOP
 from warploom.server.errors import ApiError
 
-MOST_SAMPLES, MOST_TOOLS, MOST_STOPS, LONGEST_STOP, MOST_TOKEN_IDS, MOST_TOP = 128, 128, 32, 256, 1024, 20
+MOST_SAMPLES, MOST_TOOLS, MOST_STOPS, LONGEST_STOP, MOST_TOKEN_IDS = 128, 128, 32, 256, 1024
 MOST_ENTRIES = 2**23  # of a reply: its logprobs, with the top ones, or else what it echoes
 
 T = TypeVar("T")
