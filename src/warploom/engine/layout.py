@@ -16,7 +16,7 @@ from torch import Tensor
 from warploom.models.state import KvSpec, Recurrent, RecurrentSpec, StateSpec
 from warploom.ops.attention.paged import paged_attention
 from warploom.runtime.checks import MAX_EXTENT
-from warploom.runtime.integers import ceil_div
+from warploom.runtime.integers import ceil_div, round_up
 
 PAGE_TOKENS = 16  # or a multiple, where a page must be as large as a recurrent state
 WHOLE = MAX_EXTENT  # the reach of full attention
@@ -31,8 +31,7 @@ def _tensors(spec: StateSpec, tokens: int, dtype: torch.dtype) -> list[tuple[tup
 
 
 def _sizes(spec: StateSpec, tokens: int, dtype: torch.dtype) -> list[int]:
-    sizes = (math.prod(shape) * kind.itemsize for shape, kind in _tensors(spec, tokens, dtype))
-    return [size + -size % _ALIGNMENT for size in sizes]
+    return [round_up(math.prod(shape) * kind.itemsize, _ALIGNMENT) for shape, kind in _tensors(spec, tokens, dtype)]
 
 
 def step_bytes(spec: StateSpec, length: int, dtype: torch.dtype) -> int:
