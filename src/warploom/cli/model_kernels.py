@@ -138,9 +138,8 @@ def _trace(checkpoint: Checkpoint, batches: Sequence[int], lengths: Sequence[int
                 continue  # only its head can be quantised
             runs = _runs(checkpoint, model, batches, lengths)
             _perform(checkpoint, model_class.__name__, runs)
-            if quantized.scheme_of(
-                model
-            ):  # such layers launch kernels outside a graph too, as for the prompt of a long answer
+            # Quantised layers launch kernels outside a graph too, as for the prompt of a long answer.
+            if quantized.scheme_of(model):
                 with torch.compiler.set_stance("force_eager"), _PlanOnlyMode():
                     _perform(checkpoint, f"{model_class.__name__}, uncompiled", runs)
 
