@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from warploom.gemm.program import ACCUMULATOR, NUMBER, Program, Step
+from warploom.gemm.program import ACCUMULATOR, NUMBER, Program
+from warploom.gemm.tracer import Trace
 from warploom.ops.fields import Runtime
 from warploom.runtime import checks
 
@@ -37,26 +38,21 @@ class Gate:
 
     def program(self) -> Program:
         """Of two sums: the gate, and then the other half."""
-        steps: list[Step] = [(ACCUMULATOR, 0), (ACCUMULATOR, 1)]
-
-        def step(*added: str | int) -> int:
-            steps.append(added)
-            return len(steps) - 1
-
-        gate, up = 0, 1
+        trace = Trace()
+        gate, up = trace.emit((ACCUMULATOR, 0)), trace.emit((ACCUMULATOR, 1))
         if self.limit is not None:
-            limit = step(NUMBER, _LIMIT)
-            gate, up = step("minimum", gate, limit), step("maximum", step("minimum", up, limit), step("neg", limit))
+            limit = trace.emit((NUMBER, _LIMIT))
+            gate, up = trace.apply("minimum", gate, limit), trace.apply("minimum", up, limit)
+            up = trace.apply("maximum", up, trace.apply("neg", limit))
         if self.up_offset is not None:
-            up = step("add", up, step(NUMBER, _OFFSET))
+            up = trace.apply("add", up, trace.emit((NUMBER, _OFFSET)))
         if self.alpha is None:
-            gate = step(self.activation, gate)
+            gate = trace.apply(self.activation, gate)
         else:
-            alpha = step(NUMBER, _ALPHA)
-            gate = step("div", step(self.activation, step("mul", gate, alpha)), alpha)
-        step("mul", gate, up)
-        numbers = self.alpha, self.limit, self.up_offset
-        return Program(tuple(steps), tuple(each or 0.0 for each in numbers) * (numbers != (None,) * 3))
+            alpha = trace.emit((NUMBER, _ALPHA))
+            gate = trace.apply("div", trace.apply(self.activation, trace.apply("mul", gate, alpha)), alpha)
+        program, numbers = trace.finish(trace.apply("mul", gate, up)), (self.alpha, self.limit, self.up_offset)
+        return program if numbers == (None,) * 3 else program._replace(numbers=tuple(each or 0.0 for each in numbers))
 
     def __call__(self, sums: torch.Tensor) -> torch.Tensor:
         """The reference."""
